@@ -1,0 +1,27 @@
+"""feedrate keeps the accelerator fed: it benchmarks and tunes PyTorch data loaders.
+
+The names exported here are the whole public interface. They load on first use, so that importing
+feedrate does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from feedrate.bench.adapter import Adapter
+    from feedrate.tuning.api import tune
+
+__version__ = "0.1.0"
+__all__ = ["Adapter", "tune"]
+
+_MODULES = {"Adapter": "feedrate.bench.adapter", "tune": "feedrate.tuning.api"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'feedrate' has no attribute {name!r}")
+    return getattr(import_module(_MODULES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Machine limits, the timing loop, process-tree CPU and memory, and statistics."""

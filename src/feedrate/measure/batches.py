@@ -1,0 +1,43 @@
+"""Looking into a batch of unknown structure."""
+
+from collections.abc import Iterator, Mapping, Sized
+from typing import Any
+
+_MAX_DEPTH = 16
+
+
+def count_samples(batch: Any) -> int:
+    """The length of the first array in a batch, or of its first list of plain values."""
+    for _ in range(_MAX_DEPTH):
+        if (shape := getattr(batch, "shape", None)) is not None:
+            return int(shape[0]) if len(shape) else 1
+        if isinstance(batch, tuple | list):
+            if not batch or not _is_column(batch[0]) or _is_list_of_samples(batch):
+                return len(batch)
+            batch = batch[0]
+        elif isinstance(batch, Mapping) and batch:
+            batch = next(iter(batch.values()))
+        else:
+            break
+    return len(batch) if isinstance(batch, Sized) and not isinstance(batch, str | bytes) else 1
+
+
+def _is_column(value: Any) -> bool:
+    return isinstance(value, tuple | list | Mapping) or len(getattr(value, "shape", ())) > 0
+
+
+def _is_list_of_samples(batch: tuple[Any, ...] | list[Any]) -> bool:
+    """Fields such as (images, labels) are few and differ in shape. Samples are many, or alike."""
+    if len(batch) > 8:
+        return True
+    ranks = {len(getattr(item, "shape", ())) for item in batch}
+    return ranks == {3} and all(item.shape[0] in (1, 3) for item in batch)
+
+
+def arrays_in(batch: Any, depth: int = 0) -> Iterator[Any]:
+    """Every tensor and array in a nest of tuples, lists and mappings."""
+    if hasattr(batch, "shape"):
+        yield batch
+    elif depth < _MAX_DEPTH and isinstance(batch, tuple | list | Mapping):
+        for item in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from arrays_in(item, depth + 1)

@@ -1,0 +1,80 @@
+"""The limits that Linux control groups put on this process, in version 1 and version 2.
+
+A limit on any ancestor binds too, so each question is asked of every group from ours up to the
+mount point. Where there are no control groups, there are no answers.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from feedrate.records.machine import Limit
+
+_UNLIMITED = 1 << 60  # Version 1 says "no limit" with a number near 2**63.
+_MEMORY_FILES = {
+    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    2: ("memory.max", "memory.current", ""),
+}
+
+
+class ControlGroups:
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._cpu = list(_groups(root, "cpu"))
+        self._memory = [
+            (version, folder, limit)
+            for version, folder in _groups(root, "memory")
+            for limit in _numbers(folder / _MEMORY_FILES[version][0])
+            if limit < _UNLIMITED
+        ]
+
+    def cpu_limits(self) -> list[Limit]:
+        limits = []
+        for version, folder in self._cpu:
+            names = ["cpu.max"] if version == 2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+            match [number for name in names for number in _numbers(folder / name)]:
+                case [quota, period] if period > 0:  # "max" and "-1" are not read as numbers.
+                    limits.append(Limit(f"cgroup v{version}", quota / period))
+        return limits
+
+    def memory_limits(self) -> list[Limit]:
+        return [Limit(f"cgroup v{version}", limit) for version, _, limit in self._memory]
+
+    def free_memory(self) -> list[int]:
+        """The bytes left under each memory limit. The page cache counts as free: it gives way."""
+        free = []
+        for version, folder, limit in self._memory:
+            _, usage, prefix = _MEMORY_FILES[version]
+            cached = (f"{prefix}active_file", f"{prefix}inactive_file")
+            counters = (line.split() for line in _read(folder / "memory.stat").splitlines())
+            cache = sum(int(fields[1]) for fields in counters if fields and fields[0] in cached)
+            free.append(limit - sum(_numbers(folder / usage)) + cache)
+        return free
+
+
+def _groups(root: Path, controller: str) -> Iterator[tuple[int, Path]]:
+    """The version and folder of our group and of each ancestor, for one controller."""
+    ours = {}
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            ours[1 if controllers else 2] = PurePosixPath(path)
+    for line in _read(root / "proc/self/mountinfo").splitlines():
+        mount, _, filesystem = (part.split() for part in line.partition(" - "))
+        version = {"cgroup": 1, "cgroup2": 2}.get(filesystem[0], 0) if filesystem else 0
+        if version not in ours or (version == 1 and controller not in filesystem[-1].split(",")):
+            continue
+        # A container mounts only its own part of the tree, and mount[3] says which.
+        visible = ours[version].is_relative_to(mount[3])
+        inner = ours[version].relative_to(mount[3]) if visible else PurePosixPath()
+        for group in (inner, *inner.parents):
+            yield version, root / mount[4].lstrip("/") / group
+
+
+def _numbers(path: Path) -> list[int]:
+    return [int(word) for word in _read(path).split() if word.isdigit()]
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""

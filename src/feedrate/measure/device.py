@@ -1,0 +1,65 @@
+"""The GPU's part in a timing: the transfer to it, and its use."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from feedrate.records.timing import DeviceUse
+
+
+class Device:
+    """Moves each batch to a CUDA device, and waits for the work that the step queued there.
+
+    Without that wait, the queued work would hold up the next transfer and be charged to the loader.
+    """
+
+    def __init__(self, index: int = 0, *, pass_moved: bool = True) -> None:
+        """`pass_moved=False` is for a user's own step, which expects what the loader gave."""
+        self._device = torch.device("cuda", index)
+        self._pass_moved = pass_moved
+        self._transfer_seconds = 0.0
+        self._step_seconds: list[float] = []
+        self._peak_bytes = 0
+        torch.cuda.synchronize(self._device)  # Starts CUDA before any clock does.
+
+    def consumer(self, step: Callable[[Any], object] | None) -> Callable[[Any], None]:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        stream = torch.cuda.current_stream(self._device)
+
+        def consume(batch: Any) -> None:
+            if self._pass_moved:
+                began = time.perf_counter()
+                batch = move(batch, self._device)
+                torch.cuda.synchronize(self._device)
+                self._transfer_seconds += time.perf_counter() - began
+            if step is not None:
+                start.record(stream)
+                step(batch)
+                end.record(stream)
+                torch.cuda.synchronize(self._device)
+                self._step_seconds.append(start.elapsed_time(end) / 1000)
+            self._peak_bytes = max(self._peak_bytes, torch.cuda.memory_reserved(self._device))
+
+        return consume
+
+    def use(self, wall_seconds: float) -> DeviceUse:
+        """`wall_seconds` runs from the end of the first step to the end of the last."""
+        return DeviceUse(
+            name=torch.cuda.get_device_name(self._device),
+            transfer_seconds=self._transfer_seconds,
+            utilisation=sum(self._step_seconds[1:]) / wall_seconds if wall_seconds > 0 else 0.0,
+            peak_memory_bytes=self._peak_bytes,
+        )
+
+
+def move(batch: Any, device: torch.device) -> Any:
+    """The same nest of tuples, lists and mappings, with its tensors on `device`."""
+    if isinstance(batch, torch.Tensor):
+        return batch.to(device, non_blocking=True)
+    if isinstance(batch, Mapping):
+        return {key: move(value, device) for key, value in batch.items()}
+    if isinstance(batch, tuple | list):
+        return [move(item, device) for item in batch]
+    return batch

@@ -1,0 +1,126 @@
+"""Runs a job in this very process, under the same guard as a supervised one.
+
+This is for a user's own step, for a process that has started CUDA, and for systems without a safe
+fork. A thread watches, and a signal breaks the job off. A crash of a worker is survived; a crash of
+this process cannot be.
+"""
+
+import _thread
+import contextlib
+import gc
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import psutil
+
+from feedrate.errors import summarise
+from feedrate.measure.outcome import Guard, Outcome
+from feedrate.measure.processes import (
+    GONE,
+    end_processes,
+    family,
+    is_forkserver,
+    is_resource_tracker,
+)
+from feedrate.measure.watchdog import POLL_SECONDS, Watchdog
+from feedrate.records.codec import to_data
+from feedrate.units import format_seconds
+
+_BREAK = signal.SIGTERM if sys.platform == "win32" else signal.SIGUSR2
+
+
+class _Stopped(BaseException):
+    """Not an `Exception`, so that a data set which swallows errors lets it through."""
+
+
+def run_inline(job: Callable[[], object], guard: Guard) -> Outcome:
+    sentry = _Sentry(guard)
+    with _handling(_BREAK, sentry.interrupt), contextlib.ExitStack() as afterwards:
+        try:
+            with sentry:
+                value = job()
+            return Outcome("ok", to_data(value), peak_memory_bytes=sentry.watchdog.peak_bytes)
+        except BaseException as error:
+            if sys.platform != "win32":
+                # torch answers a worker's death with an exception, wherever we happen to be. Keep
+                # it quiet until the loader, which the traceback still holds, has been collected.
+                afterwards.enter_context(_handling(signal.SIGCHLD, signal.SIG_DFL))
+            afterwards.callback(gc.collect)
+            end_processes(sentry.workers())
+            if not isinstance(error, Exception | _Stopped):
+                raise
+            return sentry.verdict or Outcome("failed", reason=summarise(error))
+
+
+class _Sentry:
+    def __init__(self, guard: Guard) -> None:
+        self.verdict: Outcome | None = None
+        self._guard = guard
+        self._older = set(family(os.getpid()))
+        self.watchdog = Watchdog(
+            lambda: [psutil.Process(), *self.workers()], guard.max_memory_bytes
+        )
+        self._on_main_thread = threading.current_thread() is threading.main_thread()
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+
+    def __enter__(self) -> None:
+        self._thread.start()
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._thread.join()
+
+    def workers(self) -> list[psutil.Process]:
+        """The processes that the job started, less the helpers that multiprocessing keeps."""
+        found = []
+        for process in set(family(os.getpid())) - self._older:
+            with contextlib.suppress(*GONE):
+                helper = is_resource_tracker(process) or is_forkserver(process)
+                if not (helper and process.ppid() == os.getpid()):
+                    found.append(process)
+        return found
+
+    def interrupt(self, *_: object) -> None:
+        if self.verdict and not self._done.is_set():
+            raise _Stopped
+
+    def _watch(self) -> None:
+        deadline = time.monotonic() + self._guard.timeout_seconds
+        while not self.verdict:
+            if self._done.wait(POLL_SECONDS):
+                return
+            if overflow := self.watchdog.check():
+                self.verdict = Outcome("memory", None, overflow, self.watchdog.peak_bytes)
+            elif time.monotonic() > deadline:
+                limit = format_seconds(self._guard.timeout_seconds)
+                self.verdict = Outcome("timeout", reason=f"stopped at the time limit of {limit}")
+        while True:
+            self._break_off()
+            if self._done.wait(1):  # The signal may have landed in a finaliser, which drops it.
+                return
+
+    def _break_off(self) -> None:
+        if not self._on_main_thread:  # Signals reach only that one. Dead workers are noticed too.
+            end_processes(self.workers())
+        elif sys.platform == "win32":
+            _thread.interrupt_main(_BREAK)
+        else:
+            signal.pthread_kill(threading.main_thread().ident or 0, _BREAK)
+
+
+@contextlib.contextmanager
+def _handling(number: int, handler: Any) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    earlier = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, signal.SIG_DFL if earlier is None else earlier)

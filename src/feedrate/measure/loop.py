@@ -1,0 +1,144 @@
+"""The one timing loop. Everything that feedrate says about speed comes through here."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from feedrate.errors import RunError
+from feedrate.measure.batches import count_samples
+from feedrate.measure.processes import family
+from feedrate.measure.rate import sustained_rate
+from feedrate.measure.usage import Counters, memory_bytes
+from feedrate.records.timing import Timing
+
+if TYPE_CHECKING:
+    from feedrate.measure.device import Device
+
+Step = Callable[[Any], object]
+
+_MAX_BATCHES = 100_000  # Enough for any rate, and it bounds the size of a record.
+
+
+@dataclass(frozen=True)
+class Span:
+    """How long to time, from the first batch on. Epochs follow one another until that is over."""
+
+    seconds: float
+    queue: int = 0
+    """The batches that the loader works ahead. Timing lasts for three such queues at least."""
+    min_epochs: int = 0
+    max_seconds: float = math.inf
+    """When to settle for less than that, if batches are slow."""
+    max_epochs: float = math.inf
+
+
+@dataclass
+class _Log:
+    arrivals: list[float] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    epoch_ends: list[int] = field(default_factory=list)
+    steps: list[float] = field(default_factory=list)
+    counters: list[Counters] = field(default_factory=list)
+    """Read at the first batch and after the last."""
+    memory_bytes: int = 0
+
+    def close(self) -> "_Log":
+        self.counters.append(Counters.read())
+        self.memory_bytes = memory_bytes(family(os.getpid()))
+        return self
+
+
+def time_batches(
+    build: Callable[[], Iterable[Any]],
+    span: Span,
+    *,
+    step: Step | None = None,
+    device: "Device | None" = None,
+    count: Callable[[Any], int] = count_samples,
+) -> Timing:
+    """Build a loader, draw batches from it, and hand each to `step`, on `device` if given.
+
+    Memory is read once, at the end. The watchdog that guards the call follows it from outside, and
+    `Outcome.timing` takes the higher figure.
+    """
+    before = Counters.read()
+    started = time.perf_counter()
+    loader = repeatable(build)
+    built = time.perf_counter()
+    log = _draw(loader, span, device.consumer(step) if device else step, count)
+    del loader
+    finished = time.perf_counter()
+
+    first, last = log.counters
+    arrivals = tuple(round(at - started, 7) for at in log.arrivals)
+    stepping = log.arrivals[-1] + log.steps[-1] - log.arrivals[0] - log.steps[0] if log.steps else 0
+    disk = last.disk_read_bytes
+    return Timing(
+        samples_per_second=sustained_rate(arrivals, log.sizes, log.epoch_ends, span.queue),
+        setup_seconds=built - started,
+        first_batch_seconds=log.arrivals[0] - built,
+        total_seconds=finished - started,
+        arrivals=arrivals,
+        batch_sizes=tuple(log.sizes),
+        epoch_ends=tuple(log.epoch_ends),
+        utilisation=sum(log.steps[1:]) / stepping if step and len(log.steps) > 1 else None,
+        cpu_seconds=max(0.0, last.cpu_seconds - before.cpu_seconds),
+        cpu_seconds_per_sample=max(0.0, last.cpu_seconds - first.cpu_seconds)
+        / max(1, sum(log.sizes[1:])),
+        disk_read_bytes=None if disk is None else max(0, disk - (before.disk_read_bytes or 0)),
+        other_load=last.other_load_since(before),
+        peak_memory_bytes=log.memory_bytes,
+        device=device.use(stepping) if device else None,
+    )
+
+
+def repeatable(build: Callable[[], Iterable[Any]]) -> Iterable[Any]:
+    """A built loader. A generator holds only one epoch, so it is built again for each."""
+    loader = build()
+    return _Rebuilt(build, loader) if isinstance(loader, Iterator) else loader
+
+
+@dataclass
+class _Rebuilt:
+    build: Callable[[], Iterable[Any]]
+    unused: Iterable[Any] | None
+
+    def __iter__(self) -> Iterator[Any]:
+        loader, self.unused = self.unused, None
+        return iter(self.build() if loader is None else loader)
+
+
+def _draw(
+    loader: Iterable[Any], span: Span, step: Step | None, count: Callable[[Any], int]
+) -> _Log:
+    log = _Log()
+    arrivals, sizes, steps, clock = log.arrivals, log.sizes, log.steps, time.perf_counter
+    enough_batches = max(3 * span.queue, 8)
+    enough_at = give_up_at = math.inf
+    while len(log.epoch_ends) < span.max_epochs:
+        drawn, enough_epochs = len(arrivals), len(log.epoch_ends) >= span.min_epochs
+        for batch in loader:
+            now = clock()
+            arrivals.append(now)
+            sizes.append(count(batch))
+            if step is not None:
+                step(batch)
+                steps.append(clock() - now)
+            if not log.counters:
+                log.counters.append(Counters.read())
+                enough_at, give_up_at = clock() + span.seconds, clock() + span.max_seconds
+            elif (
+                (now >= enough_at and len(arrivals) >= enough_batches and enough_epochs)
+                or (now >= give_up_at and len(arrivals) >= 3)
+                or len(arrivals) >= _MAX_BATCHES
+            ):
+                return log.close()  # Inside the loop, while the workers are still there.
+        if len(arrivals) == drawn:
+            break
+        log.epoch_ends.append(len(arrivals))
+    if not arrivals:
+        raise RunError("the loader gave no batch.")
+    return log.close()

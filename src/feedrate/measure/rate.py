@@ -1,0 +1,52 @@
+"""The sustained rate of a stream of batches, from their arrival times.
+
+The rate is always samples over wall time, never a mean of rates. The care goes into the choice of
+window. A loader works ahead, so a window is fair only if the loader is equally far ahead at both
+of its ends. That holds whenever the consumer has just had to wait: the queue is empty then. So each
+epoch's window runs from one longer-than-average gap to the last such gap. This leaves out a queue
+that filled during start-up and a buffer that drains at the end, declared or not, and takes whole
+rounds from workers that deliver in bursts.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+Window = tuple[int, int]
+"""Two batches. It holds the time between their arrivals, and the samples after the first."""
+
+
+def sustained_rate(
+    arrivals: Sequence[float], sizes: Sequence[int], epoch_ends: Sequence[int], queue: int = 0
+) -> float:
+    """Samples a second. `queue` is the number of batches that the loader is known to work ahead."""
+    if len(arrivals) < 2:
+        return sizes[0] / arrivals[0]
+    starts = [0, *(end for end in epoch_ends if end < len(arrivals))]
+    epochs = pairwise([*starts, len(arrivals)])
+    windows = [_steady(arrivals, start, end - 1, queue) for start, end in epochs]
+    if len(starts) > 1:
+        wall = arrivals[-1] - arrivals[0]
+        restarts = _seconds(arrivals, [(start - 1, start) for start in starts[1:]])
+        if _seconds(arrivals, windows) < wall / 3 or restarts > wall / 4:
+            # The epochs are little longer than the loader's buffers, so nothing in them is steady.
+            # Whole epochs can hide no work, at the price of counting their restarts.
+            windows = [(0, starts[-1])]
+    samples = sum(sum(sizes[first + 1 : last + 1]) for first, last in windows)
+    return samples / max(_seconds(arrivals, windows), 1e-9)
+
+
+def _steady(arrivals: Sequence[float], first: int, last: int, queue: int) -> Window:
+    first += min(max(queue - 1, 0), (last - first) // 2)
+    if first == last:
+        return first, last
+    span = arrivals[last] - arrivals[first]
+    long_gap = 0.999 * span / (last - first)
+    waits = [i for i in range(first + 1, last + 1) if arrivals[i] - arrivals[i - 1] >= long_gap]
+    # One or two long gaps are stalls, not a rhythm, and they belong in the figure.
+    if len(waits) >= 3 and arrivals[waits[-1]] - arrivals[waits[0]] >= span / 2:
+        return waits[0], waits[-1]
+    return first, last
+
+
+def _seconds(arrivals: Sequence[float], windows: Sequence[Window]) -> float:
+    return sum(arrivals[last] - arrivals[first] for first, last in windows)

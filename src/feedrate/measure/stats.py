@@ -1,0 +1,67 @@
+"""Medians with intervals, and whether two series of runs really differ."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+SMALLEST_DIFFERENCE = 0.05
+"""A difference below this is a tie, however sure we are of it."""
+
+_SINGLE_RUN_SPREAD = 0.3  # How far two lone runs of one loader may lie apart on a shared machine.
+
+# Student's t for a two-sided 95% interval, from 1 degree of freedom on.
+_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    low: float
+    high: float
+
+
+def median_interval(values: Sequence[float]) -> Estimate:
+    """The median, between the two order statistics that hold the true one with 95% confidence.
+
+    This assumes nothing about the distribution. Up to eight values it is their whole range, which
+    gives 94% for five values and less for fewer.
+    """
+    ordered, n = sorted(values), len(values)
+    cut, tail = 0, 1
+    while 2 * (tail := tail + math.comb(n, cut + 1)) / 2**n <= 0.05:
+        cut += 1
+    return Estimate(statistics.median(ordered), ordered[cut], ordered[-1 - cut])
+
+
+def speed_ratio(first: Sequence[float], second: Sequence[float]) -> Estimate:
+    """How many times as fast `first` is, with a 95% interval, from runs that were taken in turns.
+
+    Pairing the runs by round cancels a machine's slow drift. The interval is Student's, on the
+    logarithms of the ratios. From seven rounds on, the extremes are trimmed (Tukey and McLaughlin),
+    so that one disturbed run cannot hide a real difference.
+    """
+    logs = sorted(math.log(a / b) for a, b in zip(first, second, strict=False))
+    n = len(logs)
+    trim = n // 7
+    kept = logs[trim : n - trim]
+    centre = statistics.fmean(kept)
+    if n == 1:
+        margin = math.log1p(_SINGLE_RUN_SPREAD)
+    else:
+        winsorised = [kept[0]] * trim + kept + [kept[-1]] * trim
+        error = statistics.stdev(winsorised) * math.sqrt((n - 1) / (len(kept) * (len(kept) - 1)))
+        margin = _student(len(kept) - 1) * error
+    return Estimate(math.exp(centre), math.exp(centre - margin), math.exp(centre + margin))
+
+
+def differs(ratio: Estimate) -> bool:
+    """Whether a ratio is both significant and large."""
+    significant = ratio.low > 1 or ratio.high < 1
+    return significant and max(ratio.value, 1 / ratio.value) >= 1 + SMALLEST_DIFFERENCE
+
+
+def _student(degrees: int) -> float:
+    if degrees <= len(_T):
+        return _T[degrees - 1]
+    return 1.96 + 2.372 / degrees + 3.1 / degrees**2  # Within 0.002 of the exact value.

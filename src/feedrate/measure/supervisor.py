@@ -1,0 +1,182 @@
+"""Runs a job in a process of its own, under a time limit and a memory watchdog.
+
+`feedrate.measure.child` states the protocol. However the job ends, no process of it is left.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+from threadpoolctl import ThreadpoolController
+
+from feedrate.measure import child
+from feedrate.measure.outcome import Guard, Outcome
+from feedrate.measure.processes import end_processes, family, is_forkserver
+from feedrate.measure.watchdog import POLL_SECONDS, Watchdog
+from feedrate.units import format_seconds
+
+
+def can_fork() -> bool:
+    """Whether a fork of this process could run a loader."""
+    if sys.platform != "linux":  # On macOS, system libraries do not survive a fork.
+        return False
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        return False
+    return not any(map(is_forkserver, psutil.Process().children()))
+
+
+def run_forked(job: Callable[[], object], guard: Guard) -> Outcome:
+    """Run a job in a copy of this process. Its memory is counted together with ours."""
+    _stop_openmp_threads()
+    child.flush_output()
+    with _scratch() as scratch, contextlib.ExitStack() as pipe:
+        lifeline, held = os.pipe()
+        pipe.callback(os.close, held)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # A DataLoader forks just the same.
+            pid = os.fork()
+        if pid == 0:
+            os.close(held)
+            os.setsid()
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            child.serve(job, scratch, lifeline)
+        os.close(lifeline)
+        return _supervise(_Fork(pid), scratch, guard, with_us=[psutil.Process()])
+
+
+def run_command(
+    command: Sequence[str],
+    request: object,
+    guard: Guard,
+    *,
+    log: Path,
+    environ: Mapping[str, str],
+    on_progress: Callable[[Any], None] = lambda _: None,
+) -> Outcome:
+    """Run a program that calls `child.serve`. Each progress message restarts the time limit.
+
+    Its last argument is the scratch folder, which holds `request.json`. Its input is the lifeline.
+    """
+    with _scratch() as scratch, open(log, "ab") as output:
+        (scratch / "request.json").write_text(json.dumps(request), encoding="ascii")
+        with subprocess.Popen(
+            [*command, str(scratch)],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            env={**environ, child.LOGGED: "1"},
+            start_new_session=True,
+        ) as process:
+            return _supervise(process, scratch, guard, on_progress=on_progress)
+
+
+class _Fork:
+    """The little of `subprocess.Popen` that supervising needs."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self._status: int | None = None
+
+    def poll(self) -> int | None:
+        return self._reap(os.WNOHANG)
+
+    def wait(self) -> int | None:
+        return self._reap(0)
+
+    def _reap(self, flags: int) -> int | None:
+        if self._status is None:
+            try:
+                pid, status = os.waitpid(self.pid, flags)
+                self._status = os.waitstatus_to_exitcode(status) if pid else None
+            except ChildProcessError:  # The program ignores SIGCHLD, so the status is lost.
+                self._status = 0
+        return self._status
+
+
+def _supervise(
+    process: "_Fork | subprocess.Popen[bytes]",
+    scratch: Path,
+    guard: Guard,
+    *,
+    with_us: Sequence[psutil.Process] = (),
+    on_progress: Callable[[Any], None] = lambda _: None,
+) -> Outcome:
+    seen: set[psutil.Process] = set()  # Orphans leave the tree, and must still be ended.
+
+    def members() -> list[psutil.Process]:
+        seen.update(found := family(process.pid))
+        return [*with_us, *found]
+
+    try:
+        watchdog = Watchdog(members, guard.max_memory_bytes)
+        deadline = time.monotonic() + guard.timeout_seconds
+        inbox = _Inbox(scratch / child.MESSAGES)
+        while True:
+            status = process.poll()  # Before the messages, so that last words are not missed.
+            for message in inbox.take():
+                if "value" in message:
+                    return Outcome("ok", message["value"], peak_memory_bytes=watchdog.peak_bytes)
+                if "error" in message:
+                    return Outcome("failed", reason=message["error"])
+                deadline = time.monotonic() + guard.timeout_seconds
+                on_progress(message["progress"])
+            if status is not None:
+                return Outcome("failed", reason=_describe_exit(status))
+            if overflow := watchdog.check():
+                return Outcome("memory", reason=overflow, peak_memory_bytes=watchdog.peak_bytes)
+            if time.monotonic() > deadline:
+                limit = format_seconds(guard.timeout_seconds)
+                return Outcome("timeout", reason=f"stopped at the time limit of {limit}")
+            time.sleep(POLL_SECONDS)
+    finally:
+        members()
+        end_processes(seen, group=process.pid)
+        process.wait()
+
+
+class _Inbox:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._read = 0
+
+    def take(self) -> list[dict[str, Any]]:
+        """The whole lines that are new."""
+        with open(self._path, "rb") as file:
+            file.seek(self._read)
+            *lines, _ = file.read().split(b"\n")
+        self._read += sum(len(line) + 1 for line in lines)
+        return [json.loads(line) for line in lines]
+
+
+@contextlib.contextmanager
+def _scratch() -> Iterator[Path]:
+    # A short name, since multiprocessing puts sockets in here and their paths are limited.
+    with tempfile.TemporaryDirectory(prefix="fr-", ignore_cleanup_errors=True) as folder:
+        Path(folder, child.MESSAGES).touch()
+        yield Path(folder)
+
+
+def _describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"the process ended with exit status {status}"
+    return f"the process was killed by signal {-status} ({signal.strsignal(-status)})"
+
+
+def _stop_openmp_threads() -> None:
+    """After a fork, GNU OpenMP waits for ever on threads that did not come along.
+
+    They start again by themselves when they are next needed, here and in the child.
+    """
+    for library in ThreadpoolController().select(prefix="libgomp").lib_controllers:
+        if pause := getattr(library.dynlib, "omp_pause_resource_all", None):
+            pause(1)

@@ -1,0 +1,70 @@
+"""What the timing loop measures."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Settings = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class DeviceUse:
+    name: str
+    transfer_seconds: float
+    """The time that all batches took to reach the device."""
+    utilisation: float
+    """The share of wall time in which the device was working on a step, the first left out."""
+    peak_memory_bytes: int
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One stream of batches, timed."""
+
+    samples_per_second: float
+    """Samples over wall time, past the prefetch queue."""
+    setup_seconds: float
+    """Building the loader."""
+    first_batch_seconds: float
+    """From the built loader to its first batch."""
+    total_seconds: float
+    """From the start of set-up to the end of wrap-up."""
+    arrivals: tuple[float, ...]
+    """When each batch came, in seconds from the start of set-up."""
+    batch_sizes: tuple[int, ...]
+    epoch_ends: tuple[int, ...]
+    """How many batches had come at the end of each complete epoch."""
+    utilisation: float | None
+    """The consumer's share of wall time, the first step left out. None without a step."""
+    cpu_seconds: float
+    """Of the whole process tree, start-up included."""
+    cpu_seconds_per_sample: float
+    """Of the whole process tree, after the first batch."""
+    disk_read_bytes: int | None
+    """What the page cache did not serve. None where the system does not tell."""
+    other_load: float
+    """The share of our CPUs that other programs, or the hypervisor, took meanwhile."""
+    peak_memory_bytes: int
+    """PSS of the process tree, plus its batches in shared memory."""
+    device: DeviceUse | None = None
+
+    @property
+    def epoch_samples(self) -> list[int]:
+        """The number of samples in each complete epoch."""
+        bounds = zip((0, *self.epoch_ends), self.epoch_ends, strict=False)
+        return [sum(self.batch_sizes[start:end]) for start, end in bounds]
+
+
+TrialStatus = Literal["ok", "memory", "timeout", "failed"]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One timing of one setting. A trial that went wrong has a reason in place of a timing."""
+
+    settings: Settings
+    status: TrialStatus
+    timing: Timing | None = None
+    reason: str = ""
+    samples_per_second: float | None = None
+    """The score. When a DataLoader is tuned, it counts the start of each epoch."""
+    stage: Literal["search", "confirm"] = "search"
