@@ -1,0 +1,1 @@
+"""Which samples exist, and their labels: class folders, manifests and COCO files."""

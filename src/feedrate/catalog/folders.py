@@ -1,0 +1,84 @@
+"""Class folders, with or without `train/` and `val/` above them, and flat folders."""
+
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+
+import numpy as np
+
+from feedrate.catalog.catalog import Catalog, Texts
+from feedrate.errors import InputError
+from feedrate.storage.base import Storage
+from feedrate.units import format_count
+
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif"),
+    *(".ppm", ".pgm", ".tif", ".tiff", ".webp", ".avif"),
+)
+_TRAINING = {"train", "training"}
+_HELD_OUT = {"val", "valid", "validation", "test", "testing", "dev", "eval"}
+_LITTER = {"__macosx", "__pycache__", "$recycle.bin", "system volume information", "@eadir"}
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def read_folder(storage: Storage) -> Catalog:
+    """Classes and samples come in the order that torchvision's `ImageFolder` gives them."""
+    split = _training_split(storage)
+    notes = [f"Using the {split}/ folder."] if split else []
+    passed_over: list[str] = []
+
+    def enter(folder: str) -> bool:
+        if litter := _is_litter(folder):
+            passed_over.append(f"{folder}/")
+        return not litter
+
+    by_class: dict[str, list[str]] = {}
+    for key in storage.walk(split, enter):
+        if _is_litter(key) or not is_image_name(key):
+            passed_over.append(key)
+        else:
+            name, nested, _ = key.removeprefix(split).lstrip("/").partition("/")
+            by_class.setdefault(name if nested else "", []).append(key)
+    if not by_class:
+        raise InputError(
+            f"there is no image under {storage.locate(split)}. Images are recognised by these "
+            f"endings: {' '.join(IMAGE_SUFFIXES)}"
+        )
+
+    loose = by_class.pop("", [])
+    if len(loose) > sum(map(len, by_class.values())):  # A flat folder, with a stray one inside.
+        passed_over += [f"{PurePosixPath(split, name)}/" for name in by_class]
+        groups, classes = [loose], []
+    else:
+        passed_over += loose
+        classes = sorted(by_class)
+        groups = [by_class[name] for name in classes]
+    if passed_over:
+        notes.append(f"Passed over {_listed(passed_over)}.")
+    keys = (key for group in groups for key in sorted(group, key=lambda k: k.rpartition("/")))
+    targets = np.repeat(np.arange(len(groups), dtype=np.int64), [len(group) for group in groups])
+    return Catalog(storage, Texts.of(keys), tuple(classes), targets, tuple(notes))
+
+
+def _training_split(storage: Storage) -> str:
+    """The folder to train on, if the top folders are splits. A class may be called "train" too."""
+    folders = {name for name in storage.entries()[0] if not _is_litter(name)}
+    training = sorted(name for name in folders if name.lower() in _TRAINING)
+    if not training:
+        return ""
+    others = {name.lower() for name in folders} - _TRAINING
+    holds_classes = any(not _is_litter(name) for name in storage.entries(training[0])[0])
+    return training[0] if others <= _HELD_OUT or (others & _HELD_OUT and holds_classes) else ""
+
+
+def _is_litter(key: str) -> bool:
+    name = key.rpartition("/")[2]
+    return name.startswith(".") or name.lower() in _LITTER
+
+
+def _listed(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    more = f" and {format_count(len(ordered) - 5, 'other')}" if len(ordered) > 5 else ""
+    return ", ".join(ordered[:5]) + more

@@ -1,0 +1,56 @@
+"""Tells what kind of source a path is, by its content, and reads it."""
+
+import os
+import re
+
+from feedrate.catalog.catalog import Catalog
+from feedrate.catalog.coco import is_coco, read_coco
+from feedrate.catalog.folders import is_image_name, read_folder
+from feedrate.catalog.manifest import MissingFilesError, read_manifest
+from feedrate.catalog.tables import json_rows, json_values, separated_rows
+from feedrate.catalog.text import read_text
+from feedrate.errors import InputError
+from feedrate.storage.base import Storage
+from feedrate.storage.local import open_location
+
+_JSON = re.compile(r"\s*(\{|\[\s*[\[{\]])")
+
+
+def open_catalog(source: str | os.PathLike[str]) -> Catalog:
+    storage, key = open_location(source)
+    if is_image_name(key):
+        raise InputError(f"{key} is one image. Give the folder that holds the data set.")
+    if not (key := key or _instances_file(storage)):
+        return read_folder(storage)
+    failures = []
+    for text in read_text(storage, key):  # The right encoding is the one whose files exist.
+        try:
+            return _read_listing(storage, key, text)
+        except MissingFilesError as failure:
+            failures.append(failure)
+    raise failures[0]
+
+
+def _read_listing(storage: Storage, key: str, text: str) -> Catalog:
+    if _JSON.match(text) or key.lower().endswith((".json", ".jsonl", ".ndjson")):
+        values = list(json_values(text, key))
+        if len(values) == 1 and is_coco(values[0][1]):
+            return read_coco(storage, key, values[0][1])
+        rows = json_rows(values, key)
+    else:
+        rows = separated_rows(text, key)
+    if not rows:
+        raise InputError(f"{key} is empty.")
+    return read_manifest(storage, key, rows)
+
+
+def _instances_file(storage: Storage) -> str:
+    """The file that makes a folder a COCO data set, if there is one. Training data comes first."""
+    if "annotations" not in storage.entries()[0]:
+        return ""
+    files = storage.entries("annotations")[1]
+    found = sorted(name for name in files if re.fullmatch(r"instances.*\.json", name))
+    chosen = [name for name in found if "train" in name] or found
+    if len(chosen) > 1:
+        raise InputError(f"annotations/ holds {' and '.join(chosen)}. Give the one to use.")
+    return f"annotations/{chosen[0]}" if chosen else ""
