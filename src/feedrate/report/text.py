@@ -1,0 +1,83 @@
+"""Words and figures that every view shares. What a user named stays plain text in all of them."""
+
+import io
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from feedrate.records.machine import Machine
+from feedrate.records.notice import Notice
+from feedrate.records.timing import Settings
+from feedrate.units import format_bytes, format_count
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that would steer a terminal or reorder the text around them."""
+    return "".join(
+        ascii(c)[1:-1] if c not in "\n\u200c\u200d" and unicodedata.category(c)[0] == "C" else c
+        for c in text
+    )
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Text that Rich will not read as markup."""
+    return Text(printable(text), style=style)
+
+
+def format_settings(settings: Settings) -> str:
+    pairs = [f"{name}={value!r}" for name, value in settings.items() if value is not None]
+    return ", ".join(pairs) or "its defaults"
+
+
+def join_names(names: Iterable[str]) -> str:
+    *most, last = dict.fromkeys(names)
+    return f"{', '.join(most)} and {last}" if most else last
+
+
+def machine_line(machine: Machine) -> str:
+    facts = [format_count(machine.cpus, "CPU"), format_bytes(machine.memory_bytes)]
+    facts += [f"{machine.gpus.count(gpu)} x {gpu}" for gpu in dict.fromkeys(machine.gpus)] or [
+        "no GPU"
+    ]
+    return (
+        f"{machine.processor}: {', '.join(facts)}, torch {machine.versions.get('torch', 'missing')}"
+    )
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """A table of text, for the terminal and the page alike."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    left: Sequence[int] = (0,)
+    """The columns of words. The others hold figures."""
+
+    def __rich__(self) -> Table:
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+        for column, title in enumerate(self.header):
+            words = column in self.left
+            table.add_column(
+                plain(title),
+                justify="left" if words else "right",
+                overflow="fold",
+                no_wrap=not words,
+            )
+        for row in self.rows:
+            table.add_row(*map(plain, row))
+        return table
+
+
+def notice_lines(notices: Iterable[Notice]) -> list[Text]:
+    return [Text.assemble(("note: ", "yellow"), plain(str(notice))) for notice in notices]
+
+
+def as_plain_text(renderable: object) -> str:
+    buffer = io.StringIO()
+    Console(file=buffer, width=100, force_terminal=False, force_jupyter=False).print(renderable)
+    return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())

@@ -1,0 +1,1 @@
+"""Searches (numbers in, settings out), the trials that feed them, and remembered results."""

@@ -1,0 +1,61 @@
+"""The loader and the step that a user names on the command line."""
+
+import contextlib
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from feedrate.errors import InputError, summarise
+from feedrate.targets import load_target, split_target
+
+
+def named_loader(target: str, batch_size: int | None) -> DataLoader[Any]:
+    """A bare data set gets a plain loader, shuffled if it can be."""
+    with _blaming(target):
+        found: Any = load_target(target)
+        if isinstance(found, type) or (callable(found) and not _is_data(found)):
+            found = found()
+        if isinstance(found, DataLoader):
+            if batch_size is not None:
+                raise InputError(f"{target} has a batch size of its own. Leave --batch-size out.")
+            return found
+        if not _is_data(found):
+            raise InputError(
+                f"{target} gives a {type(found).__name__}, not a DataLoader or a data set."
+            )
+        return DataLoader(found, batch_size or 64, shuffle=not isinstance(found, IterableDataset))
+
+
+def named_step(target: str) -> Callable[[Any], object]:
+    with _blaming(target):
+        found = load_target(target)
+    if not callable(found):
+        raise InputError(f"--step {target} is a {type(found).__name__}, not a function of a batch.")
+    return found
+
+
+def _is_data(found: object) -> bool:
+    indexed = hasattr(found, "__getitem__") and hasattr(found, "__len__")
+    return isinstance(found, DataLoader | Dataset) or (
+        indexed and not isinstance(found, str | dict)
+    )
+
+
+@contextlib.contextmanager
+def _blaming(target: str) -> Iterator[None]:
+    """Turn a failure of the user's code into a message with its line."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        file = split_target(target)[0]
+        lines = [
+            frame.lineno
+            for frame in traceback.extract_tb(error.__traceback__)
+            if frame.filename == file
+        ]
+        where = f" at line {lines[-1]}" if lines else ""
+        raise InputError(f"{target} failed{where}: {summarise(error)}") from None

@@ -1,0 +1,118 @@
+"""What kind of data set a loader has: the size, the cost and the source of its samples."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sized
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+from urllib.parse import urlsplit
+
+import numpy as np
+from torch.utils.data import DataLoader
+
+from feedrate.measure.batches import arrays_in
+from feedrate.tuning.dataloader import batch_size_of, is_iterable_style
+from feedrate.tuning.memory import Kind
+from feedrate.tuning.state import private_copy
+
+_SAMPLES = 12
+_SECONDS = 0.15  # For one pass. A remembered result should come back at once.
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    sample: Any
+    seconds: float
+
+
+def probe_kind(loader: DataLoader[Any], step: Callable[[Any], object] | None) -> Kind:
+    """Load a few samples twice. The quicker time counts, so that a cold cache changes nothing."""
+    loader = private_copy(loader)
+    keys = _keys(loader)
+    first = _load(loader, keys)
+    second = _load(loader, keys[: len(first)])
+    costs = [min(a.seconds, b.seconds) for a, b in zip(first, second, strict=False)]
+    samples = [loaded.sample for loaded in first]
+    batched = loader.batch_sampler is not None
+    size = batch_size_of(loader) or len(samples)
+    batch = loader.collate_fn(samples if batched else samples[0])
+    step_seconds = 0.0
+    if step is not None:
+        whole = loader.collate_fn((samples * size)[:size]) if batched else batch
+        step_seconds = min(_timed(lambda: step(whole)).seconds for _ in range(2))
+    shared = sum(getattr(array, "nbytes", 0) for array in arrays_in(batch))
+    return Kind(shared / (len(samples) if batched else size), statistics.fmean(costs), step_seconds)
+
+
+def describe_source(dataset: Any, depth: int = 0) -> list[str]:
+    """The classes that a data set is made of, and the disks or hosts that its attributes name."""
+    found = {f"{type(dataset).__module__}.{type(dataset).__qualname__}"}
+    for value in getattr(dataset, "__dict__", {}).values():
+        for item in _first_items(value):
+            if isinstance(item, str | os.PathLike):
+                found.update(_origin(os.fsdecode(item)))
+            elif depth < 4 and type(item).__module__ != "builtins" and _is_dataset(item):
+                found.update(describe_source(item, depth + 1))
+    return sorted(found)
+
+
+def _keys(loader: DataLoader[Any]) -> list[Any]:
+    if is_iterable_style(loader):
+        return [None] * _SAMPLES
+    drawn = next(iter(loader.sampler if loader.batch_sampler is None else loader.batch_sampler))
+    keys = [drawn] if loader.batch_sampler is None else list(drawn)
+    if isinstance(keys[0], int) and isinstance(loader.dataset, Sized):
+        # The same samples at every call, whatever the shuffle.
+        count = len(loader.dataset)
+        return np.random.default_rng(0).choice(count, min(count, _SAMPLES), replace=False).tolist()  # type: ignore[no-any-return]
+    return keys[:_SAMPLES]
+
+
+def _load(loader: DataLoader[Any], keys: list[Any]) -> list[_Loaded]:
+    dataset: Any = loader.dataset
+    stream = iter(dataset) if is_iterable_style(loader) else (dataset[key] for key in keys)
+    loaded: list[_Loaded] = []
+    while len(loaded) < len(keys) and sum(each.seconds for each in loaded[1:]) < _SECONDS:
+        one = _timed(lambda: list(islice(stream, 1)))
+        if not one.sample:
+            break
+        loaded.append(_Loaded(one.sample[0], one.seconds))
+    return loaded
+
+
+def _timed(call: Callable[[], Any]) -> _Loaded:
+    started = time.perf_counter()
+    return _Loaded(call(), time.perf_counter() - started)
+
+
+def _first_items(value: Any, depth: int = 0) -> Iterator[Any]:
+    if isinstance(value, list | tuple) and depth < 2:
+        for item in value[:2]:
+            yield from _first_items(item, depth + 1)
+    elif not isinstance(value, Mapping):
+        yield value
+
+
+def _is_dataset(item: Any) -> bool:
+    return (
+        hasattr(type(item), "__getitem__")
+        and hasattr(item, "__dict__")
+        and not hasattr(item, "shape")
+    )
+
+
+def _origin(text: str) -> list[str]:
+    """A host without its credentials, or a mount point."""
+    try:
+        if "://" in text:
+            return [f"{urlsplit(text).scheme}://{urlsplit(text).hostname}"]
+    except ValueError:
+        return []
+    if not os.path.exists(text):
+        return []
+    path = os.path.realpath(text)
+    while not os.path.ismount(path) and os.path.dirname(path) != path:
+        path = os.path.dirname(path)
+    return [path]

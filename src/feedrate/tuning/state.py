@@ -1,0 +1,79 @@
+"""Keeps trials from changing the caller's random state, sampler and data set."""
+
+import contextlib
+import io
+import pickle
+import random
+import types
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+Thing = TypeVar("Thing")
+
+_BIG = 10_000  # A container with more items than this is data rather than state.
+_SHARED = (torch.Tensor, np.ndarray, torch.nn.Module, type, types.FunctionType, types.ModuleType)
+
+
+@contextlib.contextmanager
+def random_state_kept() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    try:
+        with torch.random.fork_rng(devices=list(devices)):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def private_copy(thing: Thing) -> Thing:
+    """A copy with generators and counters of its own, which shares the bulk of the data.
+
+    What cannot be copied, such as a lock or an open file, is shared too.
+    """
+    shared: list[Any] = []
+
+    class Writer(pickle.Pickler):
+        def persistent_id(self, value: Any) -> int | None:
+            if not _is_shared(value):
+                return None
+            shared.append(value)
+            return len(shared) - 1
+
+    class Reader(pickle.Unpickler):
+        def persistent_load(self, index: int) -> Any:
+            return shared[index]
+
+    buffer = io.BytesIO()
+    try:
+        Writer(buffer, pickle.HIGHEST_PROTOCOL).dump(thing)
+        buffer.seek(0)
+        copied: Thing = Reader(buffer).load()
+    except Exception:  # Classes that pickle themselves raise whatever they like.
+        return thing
+    return copied
+
+
+def _is_shared(value: Any) -> bool:
+    kind = type(value)
+    if kind in (list, tuple, dict, set, frozenset, bytes, bytearray, str):
+        return len(value) > _BIG
+    if value is None or kind in (bool, int, float):
+        return False
+    if isinstance(value, _SHARED):
+        return True
+    if isinstance(value, torch.Generator):
+        return False
+    # Only objects that are plain attributes, or random generators, are known to copy cheaply.
+    is_generator = kind.__module__.startswith(("numpy.random", "random"))
+    is_plain = (
+        hasattr(value, "__dict__")
+        and kind.__reduce_ex__ is object.__reduce_ex__
+        and kind.__reduce__ is object.__reduce__
+        and kind.__getstate__ is object.__getstate__
+        and not kind.__module__.startswith(("multiprocessing", "threading", "_io", "builtins"))
+    )
+    return not (is_generator or is_plain or kind is types.MethodType)
