@@ -1,0 +1,1 @@
+"""From a data set to a verified ranking of loaders, each at its own best settings."""

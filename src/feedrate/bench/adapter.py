@@ -1,0 +1,69 @@
+"""The base class for adding a library to the benchmark."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from feedrate.bench.workload import Workload
+from feedrate.records.timing import Settings
+from feedrate.tuning.grid import Space
+from feedrate.tuning.subject import queued_batches
+
+__all__ = ["Adapter", "Settings", "Space", "Workload"]
+
+
+class Adapter:
+    """How to install one library, convert data for it, and build its loader.
+
+    Only `build` is required. Import the library inside the methods: the class is read before its
+    requirements are installed. Each method may be called in another process, so keep no state on
+    the instance.
+    """
+
+    name: ClassVar[str] = ""
+    """The row's name. By default, the name of the class."""
+    requires: ClassVar[Sequence[str]] = ()
+    """pip requirements, for an environment of the adapter's own."""
+    install_hint: ClassVar[str] = ""
+    """What to do if installing them fails, such as the system packages to get."""
+    environ: ClassVar[Mapping[str, str]] = {}
+    """Environment variables for the adapter's processes."""
+    decoder: ClassVar[str] = "Pillow"
+    """Much of a lead is the decoder's and not the library's, so results name it."""
+
+    def unsupported(self, data: Workload) -> str | None:
+        """Why the library cannot do this workload, if it cannot."""
+        return None
+
+    def space(self, data: Workload) -> Space:
+        """The settings to tune, and their values. By default there are none."""
+        return {}
+
+    def convert(self, data: Workload, folder: Path) -> None:
+        """Write the samples into an empty folder, if the library has a format of its own."""
+
+    def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+        """A loader that gives one shuffled epoch each time that it is iterated.
+
+        A batch is `(images, targets)`, as `data.collate` makes it. The settings come as keywords.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no build method.")
+
+    def queue(self, data: Workload, settings: Settings) -> int:
+        """How many batches the loader works ahead. Timing starts after them."""
+        return queued_batches(settings)
+
+    def uses_processes(self, settings: Settings) -> bool:
+        """Whether those batches pass through shared memory."""
+        return bool(settings.get("num_workers"))
+
+    @staticmethod
+    def worker_counts(data: Workload) -> list[int]:
+        """1, 2, 4 and so on, up to all of the CPUs."""
+        return sorted({2**power for power in range(data.cpus.bit_length())} | {data.cpus})
+
+    @classmethod
+    def dataloader_space(cls, data: Workload) -> Space:
+        """The usual space for a library that runs under torch's DataLoader."""
+        with_workers = {"num_workers": cls.worker_counts(data), "prefetch_factor": [2, 4]}
+        return [{"num_workers": [0]}, with_workers]

@@ -1,0 +1,12 @@
+"""One short file a library. Each is a recipe that can be copied."""
+
+BUILT_IN = {
+    "torch": "torch:Torch",
+    "torch-tv": "torch_tv:TorchvisionDecoder",
+    "torchdata": "torchdata:Torchdata",
+    "webdataset": "webdataset:WebDataset",
+    "ffcv": "ffcv:FFCV",
+    "deeplake": "deeplake:DeepLake",
+    "hub": "hub:Hub",
+    "squirrel": "squirrel:Squirrel",
+}

@@ -1,0 +1,88 @@
+"""FFCV: one file of images that it encodes again, and a pipeline that Numba compiles."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from feedrate.bench.adapter import Adapter, Settings, Space, Workload
+
+
+@dataclass
+class Decoded:
+    data: Workload
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.data.decode(self.data.read(index)), self.data.target(index)
+
+
+class FFCV(Adapter):
+    name = "ffcv"
+    requires = ("ffcv==1.0.2", "numba", "opencv-python-headless")
+    install_hint = (
+        "FFCV compiles against OpenCV and libjpeg-turbo. On Debian or Ubuntu: "
+        "apt install g++ pkg-config libopencv-dev libturbojpeg0-dev"
+    )
+    decoder = "libjpeg-turbo"
+
+    def unsupported(self, data: Workload) -> str | None:
+        if data.task == "detection":
+            return "each field has a pipeline of its own, so boxes cannot follow a crop or a flip"
+        return None
+
+    def space(self, data: Workload) -> Space:
+        return {"num_workers": self.worker_counts(data), "batches_ahead": [3]}
+
+    def queue(self, data: Workload, settings: Settings) -> int:
+        return int(settings["batches_ahead"])
+
+    def uses_processes(self, settings: Settings) -> bool:
+        return False  # Its workers are threads.
+
+    def convert(self, data: Workload, folder: Path) -> None:
+        from ffcv.fields import IntField, RGBImageField
+        from ffcv.writer import DatasetWriter
+
+        # It cannot keep a JPEG as it is. A page has to hold the largest image once encoded again.
+        fields = {"image": RGBImageField(write_mode="jpg", jpeg_quality=90), "label": IntField()}
+        largest = max(Path(data.path(i)).stat().st_size for i in range(len(data)))
+        page_size = 1 << max(23, (4 * largest).bit_length())
+        writer = DatasetWriter(str(folder / "data.beton"), fields, page_size, data.cpus)
+        writer.from_indexed_dataset(Decoded(data))
+
+    def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+        from ffcv import transforms
+        from ffcv.fields import decoders
+        from ffcv.loader import Loader, OrderOption
+
+        recipe = data.recipe
+        size, mean, std = (recipe.size,) * 2, np.array(recipe.mean), np.array(recipe.std)
+        decoder = {
+            "none": decoders.SimpleRGBImageDecoder(),
+            "resize": decoders.CenterCropRGBImageDecoder(size, ratio=1),
+            "random-resized": decoders.RandomResizedCropRGBImageDecoder(size),
+        }[recipe.crop]
+        image = [decoder, transforms.RandomHorizontalFlip()]
+        if recipe.cutout:
+            image.append(transforms.Cutout(recipe.cutout, tuple(round(255 * m) for m in mean)))
+        image += [
+            transforms.NormalizeImage(255 * mean, 255 * std, np.float32),
+            transforms.ToTensor(),
+            transforms.ToTorchImage(),
+        ]
+        label = [decoders.IntDecoder(), transforms.ToTensor(), transforms.Squeeze(1)]
+        loader: Iterable[Any] = Loader(
+            str(folder / "data.beton"),
+            batch_size=data.batch_size,
+            order=OrderOption.RANDOM,
+            os_cache=True,
+            drop_last=False,
+            pipelines={"image": image, "label": label},
+            **settings,
+        )
+        return loader

@@ -1,0 +1,62 @@
+"""Hub 2.7.5, the last release before it became Deep Lake: chunks of files, and a shuffle buffer."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from feedrate.bench.adapter import Adapter, Settings, Space, Workload
+
+
+def load_row(data: Workload, row: dict[str, Any]) -> Any:
+    target = row["target"].tolist() if data.task == "detection" else row["target"].item()
+    image, target = data.transform(data.decode(row["image"].tobytes()), target)
+    # The shuffle buffer takes only tensors and arrays.
+    return image, target if data.task == "detection" else np.array(target)
+
+
+class Hub(Adapter):
+    name = "hub"
+    requires = ("hub==2.7.5", "numpy<2", "numcodecs<0.16")
+    install_hint = "Hub needs NumPy 1, which has no wheels past Python 3.12."
+    environ: ClassVar[Mapping[str, str]] = {"BUGGER_OFF": "true"}  # Its telemetry.
+
+    def space(self, data: Workload) -> Space:
+        return {"num_workers": [0, *self.worker_counts(data)]}
+
+    def queue(self, data: Workload, settings: Settings) -> int:
+        buffered = data.shuffle_buffer // data.batch_size if settings["num_workers"] else 0
+        return super().queue(data, settings) + buffered
+
+    def convert(self, data: Workload, folder: Path) -> None:
+        import hub
+
+        # A worker reads whole chunks, so there must be enough of them.
+        sizes = [Path(data.path(i)).stat().st_size for i in range(len(data))]
+        chunk = max(min(sum(sizes) // len(data.shards()), 16_000_000), 4 * max(sizes))
+        with hub.empty(str(folder / "hub")) as dataset:
+            dataset.create_tensor("image", dtype="uint8", max_chunk_size=chunk)
+            dataset.create_tensor("target", dtype="float32")
+            for i in range(len(data)):
+                target = np.array(data.target(i), np.float32)
+                dataset.image.append(np.frombuffer(data.read(i), np.uint8))
+                dataset.target.append(target.reshape(-1, 5) if data.task == "detection" else target)
+
+    def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+        import hub
+
+        # With workers, the buffer holds transformed samples. Its size is in megabytes.
+        buffer_bytes = data.shuffle_buffer * data.batch_bytes // data.batch_size
+        loader: Iterable[Any] = hub.load(str(folder / "hub"), read_only=True).pytorch(
+            transform=partial(load_row, data),
+            batch_size=data.batch_size,
+            shuffle=True,
+            buffer_size=max(1, buffer_bytes // 1_000_000),
+            collate_fn=data.collate,
+            pin_memory=data.gpu,
+            return_index=False,
+            **settings,
+        )
+        return loader

@@ -1,0 +1,54 @@
+"""Squirrel: gzipped MessagePack shards, read as a stream under torch's DataLoader."""
+
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from feedrate.bench.adapter import Adapter, Space, Workload
+
+
+def load_sample(data: Workload, sample: dict[str, Any]) -> Any:
+    return data.transform(data.decode(sample["image"]), sample["target"])
+
+
+class Squirrel(Adapter):
+    name = "squirrel"
+    requires = ("squirrel-core>=0.20,<0.21",)
+
+    def space(self, data: Workload) -> Space:
+        return self.dataloader_space(data)
+
+    def convert(self, data: Workload, folder: Path) -> None:
+        from squirrel.driver import MessagepackDriver
+
+        store = MessagepackDriver(str(folder / "shards")).store
+        for number, shard in enumerate(data.shards()):
+            samples = [{"image": data.read(i), "target": data.target(i)} for i in shard]
+            store.set(samples, key=f"{number:05}")
+
+    def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+        from squirrel.driver import MessagepackDriver
+        from squirrel.iterstream.torch_composables import SplitByWorker, TorchIterable
+        from torch.utils.data import DataLoader
+
+        driver = MessagepackDriver(str(folder / "shards"))
+        samples = driver.get_iter(
+            keys_iterable=sorted(driver.keys()),
+            # Split first: workers that each shuffled all the keys their own way would overlap.
+            key_hooks=[SplitByWorker, partial(shuffled, size=len(data.shards()))],
+            shuffle_item_buffer=data.shuffle_buffer,
+            max_workers=0,
+        ).map(partial(load_sample, data))
+        return DataLoader(
+            samples.compose(TorchIterable, enforce_worker_check=False),
+            batch_size=data.batch_size,
+            collate_fn=data.collate,
+            pin_memory=data.gpu,
+            persistent_workers=settings["num_workers"] > 0,
+            **settings,
+        )
+
+
+def shuffled(keys: Any, size: int) -> Any:
+    return keys.shuffle(size)

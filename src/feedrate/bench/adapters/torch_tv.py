@@ -1,0 +1,49 @@
+"""PyTorch's own DataLoader with torchvision's decoder, which keeps Pillow out of the pipeline."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from feedrate.bench.adapter import Adapter, Space, Workload
+
+
+@dataclass
+class Tensors:
+    data: Workload
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, index: int) -> Any:
+        from torchvision.io import decode_image
+
+        try:
+            image = decode_image(self.data.path(index), mode="RGB")
+        except RuntimeError:  # It reads only JPEG, PNG, WebP and GIF.
+            image = None
+        if image is None or image.ndim != 3:  # An animation comes with all of its frames.
+            image = self.data.decode(self.data.read(index))
+        return self.data.transform(image, self.data.target(index))
+
+
+class TorchvisionDecoder(Adapter):
+    name = "torch-tv"
+    decoder = "torchvision"
+
+    def space(self, data: Workload) -> Space:
+        return self.dataloader_space(data)
+
+    def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+        from torch.utils.data import DataLoader
+
+        tensors: Any = Tensors(data)
+        return DataLoader(
+            tensors,
+            batch_size=data.batch_size,
+            shuffle=True,
+            collate_fn=data.collate,
+            pin_memory=data.gpu,
+            persistent_workers=settings["num_workers"] > 0,
+            **settings,
+        )

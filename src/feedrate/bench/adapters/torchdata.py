@@ -1,0 +1,44 @@
+"""Torchdata's nodes, which took the place of the DataPipes that the paper measured."""
+
+import multiprocessing
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from feedrate.bench.adapter import Adapter, Settings, Space, Workload
+
+
+def load_batch(data: Workload, indices: list[int]) -> Any:
+    import torch
+
+    if multiprocessing.parent_process():
+        # Its processes are not seeded, so all would draw the same flips and crops.
+        torch.default_generator.manual_seed(hash(tuple(indices)) % 2**32)
+    samples = [data.transform(data.decode(data.read(i)), data.target(i)) for i in indices]
+    return data.collate(samples)
+
+
+class Torchdata(Adapter):
+    name = "torchdata"
+    requires = ("torchdata>=0.11,<0.12",)
+
+    def space(self, data: Workload) -> Space:
+        parallel = {"method": ["thread", "process"], "num_workers": self.worker_counts(data)}
+        return [{"num_workers": [0]}, parallel]
+
+    def uses_processes(self, settings: Settings) -> bool:
+        return settings.get("method") == "process"
+
+    def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+        from torch.utils.data import RandomSampler
+        from torchdata import nodes
+
+        node = nodes.SamplerWrapper(RandomSampler(range(len(data))))
+        # Batching the indices first sends each worker one message a batch, not one a sample.
+        node = nodes.Batcher(node, data.batch_size, drop_last=False)
+        node = nodes.ParallelMapper(node, partial(load_batch, data), **settings)
+        if data.gpu:
+            node = nodes.PinMemory(node)
+        loader: Iterable[Any] = nodes.Loader(node)
+        return loader

@@ -1,0 +1,87 @@
+"""What to make of a ranking: the recommendation, and reasons for caution."""
+
+import statistics
+from collections.abc import Iterator
+
+from feedrate.bench.ranking import in_doubt
+from feedrate.measure.stats import speed_ratio
+from feedrate.records.bench import Result
+from feedrate.records.notice import Notice
+from feedrate.report.text import format_settings, join_names
+from feedrate.units import format_bytes, format_rate, format_seconds
+
+_FED = 0.9  # MLPerf Storage's bar for an accelerator's utilisation.
+_BUSY_MACHINE = 0.1
+_WIDE_SPREAD = 0.1
+
+
+def recommend(ranked: list[Result]) -> tuple[str | None, str]:
+    """The loader to use, and why. Of those that tie, it is the one that asks least of its user."""
+    local = [result for result in ranked if result.scenario == "local" and result.rank]
+    if not local:
+        return None, "No loader could be ranked."
+    tied = [result for result in local if result.rank == 1]
+    best = min(
+        tied, key=lambda r: (r.conversion is not None, r.loader not in ("torch", "torch-tv"))
+    )
+    how = f" with {format_settings(best.settings)}" if best.settings else ""
+    speed = f"{format_rate(best.samples_per_second or 0)} samples/s"
+    lines = [f"Use {best.loader}{how}: {speed}."]
+    if others := [result.loader for result in tied if result is not best]:
+        simpler = best.conversion is None and any(result.conversion for result in tied)
+        lines.append(f"It ties with {join_names(others)}{', and needs no conversion' * simpler}.")
+    behind = [result for result in local if result.rank != 1]
+    if rival := next((r for r in behind if r.loader == "torch"), behind[0] if behind else None):
+        gain = speed_ratio(best.speeds, rival.speeds)
+        lines.append(
+            f"That is {gain.value:.2f}x {rival.loader}'s speed ({gain.low:.2f} to {gain.high:.2f})."
+        )
+    if best.conversion:
+        took, size = best.conversion.seconds, best.conversion.size_bytes
+        lines.append(
+            f"Converting the samples took {format_seconds(took)} and {format_bytes(size)}."
+        )
+    if (busy := best.median(lambda timing: timing.utilisation)) is not None:
+        verdict = "so loading is not the limit" if busy >= _FED else "so loading is still the limit"
+        lines.append(f"The step is busy {busy:.0%} of the time, {verdict}.")
+    return best.loader, " ".join(lines)
+
+
+def cautions(ranked: list[Result]) -> Iterator[Notice]:
+    timed = [result for result in ranked if result.rank]
+    runs = [run for result in timed for run in result.runs]
+    quieter = "Stop other work, or raise --runs."
+    if busy := [run for run in runs if run.timing.other_load > _BUSY_MACHINE]:
+        most = max(run.timing.other_load for run in busy)
+        message = (
+            f"The machine was noisy: in {len(busy)} of {len(runs)} runs, other programs took up "
+            f"to {most:.0%} of the CPUs."
+        )
+        yield Notice("noisy", message, quieter)
+    if spread := [result.loader for result in timed if _spread(result) > _WIDE_SPREAD]:
+        message = (
+            f"The runs of {join_names(spread)} were noisy: they vary by over {_WIDE_SPREAD:.0%}."
+        )
+        yield Notice("spread", message, quieter)
+    if doubtful := sorted(loader for loader, _ in in_doubt(ranked)):
+        message = f"The runs of {join_names(doubtful)} are too few to rule out a large difference."
+        yield Notice("undecided", message, "Raise --runs.")
+    for scenario, wanted, remedy in (
+        ("local", "warm", "The samples may not fit in memory: lower --samples."),
+        ("cold", "cold", "A file system in memory or on a network cannot be confirmed cold."),
+    ):
+        states = [
+            (r.loader, run.page_cache) for r in timed if r.scenario == scenario for run in r.runs
+        ]
+        if odd := [loader for loader, state in states if state not in (wanted, "unknown")]:
+            message = f"The page cache was not {wanted} in some runs of {join_names(odd)}."
+            yield Notice(f"not-{wanted}", message, remedy)
+    cramped = [(r.loader, t.reason) for r in timed for t in r.trials if "/dev/shm" in t.reason]
+    if cramped:
+        message = f"A setting of {join_names(name for name, _ in cramped)} was {cramped[-1][1]}."
+        yield Notice("shm", message, "In Docker, --shm-size sets its size.")
+
+
+def _spread(result: Result) -> float:
+    speeds = result.speeds
+    return statistics.stdev(speeds) / statistics.fmean(speeds) if len(speeds) > 1 else 0

@@ -1,0 +1,51 @@
+"""What a child process is told about one contender, and what it answers."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from feedrate.records.bench import Conversion, Fault
+from feedrate.records.timing import Settings, Trial
+from feedrate.units import format_seconds
+
+Model = Literal["resnet18", "fasterrcnn"]
+
+
+@dataclass(frozen=True)
+class Consumer:
+    step_seconds: float | None = None
+    model: Model | None = None
+
+    def __str__(self) -> str:
+        if self.model:
+            return {"resnet18": "ResNet-18", "fasterrcnn": "Faster R-CNN"}[self.model]
+        return f"a step of {format_seconds(self.step_seconds)}" if self.step_seconds else "nothing"
+
+
+@dataclass(frozen=True)
+class Assignment:
+    target: str
+    workload: str
+    """The saved workload."""
+    folder: str
+    """Its converted form."""
+    marked_workload: str
+    marked_folder: str
+    consumer: Consumer
+    batch_sizes: tuple[int, ...]
+    run_seconds: float
+    timeout_seconds: float
+    """For one trial or run."""
+    pass_seconds: float
+    """For a job that goes through all of the data: converting, or verifying."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A contender after converting, tuning and verifying. With a reason or a fault, it is out."""
+
+    conversion: Conversion | None = None
+    settings: Settings = field(default_factory=dict)
+    trials: tuple[Trial, ...] = ()
+    batch_trials: tuple[Trial, ...] = ()
+    faults: tuple[Fault, ...] = ()
+    reason: str = ""

@@ -1,0 +1,51 @@
+"""The program that runs in a contender's environment. `feedrate.measure.child` has the protocol."""
+
+import gc
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from feedrate.bench.assignment import Assignment
+from feedrate.bench.contenders import describe
+from feedrate.bench.workload import Workload
+from feedrate.errors import InputError
+from feedrate.measure import child
+from feedrate.records.codec import from_data
+
+
+def answer(request: dict[str, Any], scratch: Path) -> object:
+    if request["job"] == "install":
+        return subprocess.run(request["command"], stdin=subprocess.DEVNULL).returncode
+    if request["job"] == "describe":
+        try:
+            return describe(request["target"], Workload.load(request["workload"]))
+        except InputError as mistake:
+            return str(mistake)
+
+    _allow_many_open_files()
+    gc.disable()  # Importing torch makes a million objects and no garbage.
+    from feedrate.bench.entrant import Entrant
+
+    gc.freeze()
+    gc.enable()
+    entrant = Entrant(from_data(request["assignment"], Assignment))
+    if request["job"] == "prepare":
+        return entrant.prepare(lambda stage: child.send(scratch, "progress", stage))
+    return entrant.run(request["settings"], one_epoch=request["cold"])
+
+
+def _allow_many_open_files() -> None:
+    """Each tensor in a queue holds a descriptor, and a shell's usual 1,024 is soon reached."""
+    if sys.platform == "linux":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    asked = json.loads((folder / "request.json").read_text(encoding="ascii"))
+    child.serve(lambda: answer(asked, folder), folder, child.take_lifeline_from_input())

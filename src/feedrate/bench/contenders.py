@@ -1,0 +1,116 @@
+"""The loaders that were asked for, as plain facts that can be had without installing them."""
+
+import difflib
+import inspect
+import os
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+
+from feedrate.bench.adapter import Adapter
+from feedrate.bench.adapters import BUILT_IN
+from feedrate.bench.environments import child_command
+from feedrate.bench.workload import Workload
+from feedrate.errors import InputError
+from feedrate.measure.outcome import Guard
+from feedrate.measure.supervisor import run_command
+from feedrate.records.codec import from_data
+from feedrate.targets import load_target, split_target
+
+_BUILT_IN_PACKAGE = "feedrate.bench.adapters."
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    target: str
+    requires: tuple[str, ...] = ()
+    install_hint: str = ""
+    environ: dict[str, str] = field(default_factory=dict)
+    decoder: str = ""
+    code: str = ""
+    unsupported: str | None = None
+    broken: str | None = None
+    """Why the adapter's file could not be read."""
+
+    @property
+    def is_peer(self) -> bool:
+        return self.target.startswith(_BUILT_IN_PACKAGE) and bool(self.requires)
+
+
+def resolve_names(names: Sequence[str]) -> list[str]:
+    """The target of each name in `--loaders`. By default, all that are built in."""
+    targets = []
+    for name in names or BUILT_IN:
+        if name.lower() in BUILT_IN:
+            targets.append(_BUILT_IN_PACKAGE + BUILT_IN[name.lower()])
+        elif ":" in name or name.endswith(".py"):
+            targets.append(":".join(split_target(name)))
+        else:
+            close = difflib.get_close_matches(name.lower(), BUILT_IN, n=1)
+            hint = f"Did you mean {close[0]}? " if close else ""
+            raise InputError(
+                f"there is no loader {name!r}. {hint}Choose from {', '.join(BUILT_IN)}, "
+                "or give your own as file.py:Class."
+            )
+    return targets
+
+
+def load_adapter(target: str) -> Adapter:
+    kind = load_target(target)
+    if not (isinstance(kind, type) and issubclass(kind, Adapter)):
+        raise InputError(f"{target.rpartition(':')[2]} is not a subclass of feedrate.Adapter.")
+    return kind()
+
+
+def describe(target: str, data: Workload | None = None) -> Contender:
+    adapter = load_adapter(target)
+    kind = type(adapter)
+    requires = (adapter.requires,) if isinstance(adapter.requires, str) else tuple(adapter.requires)
+    for requirement in requires:
+        try:
+            Requirement(requirement)
+        except InvalidRequirement:
+            raise InputError(
+                f"{kind.__name__}.requires has {requirement!r}, which is no pip requirement. "
+                "Write `name`, `name>=1.2` or `name @ url`."
+            ) from None
+    return Contender(
+        name=str(vars(kind).get("name") or kind.__name__),
+        target=target,
+        requires=requires,
+        install_hint=adapter.install_hint,
+        environ={name: str(value) for name, value in adapter.environ.items()},
+        decoder=adapter.decoder,
+        code=inspect.getsource(sys.modules[kind.__module__]),
+        unsupported=adapter.unsupported(data) if data else None,
+    )
+
+
+def gather(targets: Sequence[str], workload: Path, guard: Guard, log: Path) -> list[Contender]:
+    """A user's file is read in a child, since it may hang or crash. A repeated name is numbered."""
+    data = Workload.load(workload)
+    contenders, seen = [], Counter[str]()
+    for target in targets:
+        built_in = target.startswith(_BUILT_IN_PACKAGE)
+        found = describe(target, data) if built_in else _ask_child(target, workload, guard, log)
+        seen[found.name] += 1
+        number = f" #{seen[found.name]}" if seen[found.name] > 1 else ""
+        contenders.append(replace(found, name=found.name + number))
+    return contenders
+
+
+def _ask_child(target: str, workload: Path, guard: Guard, log: Path) -> Contender:
+    request = {"job": "describe", "target": target, "workload": str(workload)}
+    outcome = run_command(
+        child_command(sys.executable), request, guard, log=log, environ=os.environ
+    )
+    if outcome.status != "ok":
+        return Contender(target.rpartition(":")[2], target, broken=outcome.reason)
+    if isinstance(outcome.value, str):
+        raise InputError(outcome.value)
+    return from_data(outcome.value, Contender)

@@ -1,0 +1,158 @@
+"""From `DATA` to the samples that are benchmarked: which ones, how many, and with which recipe."""
+
+import hashlib
+import io
+import math
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from feedrate.bench import cifar, generated, recipe
+from feedrate.catalog.catalog import Boxes, Catalog, Integers
+from feedrate.catalog.sources import open_catalog
+from feedrate.errors import InputError
+from feedrate.records.notice import Notice
+from feedrate.units import format_bytes, format_count
+
+SHORTEST_EPOCH = 2048
+"""A smaller data set is repeated, since its epoch would be little more than the prefetch queue."""
+MAX_PIXELS = 100_000_000
+_DEFAULT_BYTES = 2_000_000_000  # However large the files, a default sample stays below this.
+_MOST_SKIPPED = 0.05
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    catalog: Catalog
+    recipe: recipe.Recipe
+    default_samples: int
+    batch_sizes: tuple[int, ...] = (16, 64, 128)
+    batch_size: int = 64
+
+
+@dataclass(frozen=True)
+class Selection:
+    catalog: Catalog
+    content: str
+    size_bytes: int
+    notices: tuple[Notice, ...]
+
+
+def open_source(data: str | None, size: int | None, samples: float | None) -> Source:
+    """A file or folder of that name comes before the names `random` and `cifar10`."""
+    name = (data or "random").lower().replace("-", "")
+    path = Path(data).expanduser() if data else None
+    if name == "random" and not (path and path.exists()):
+        count = generated.PAPER_SAMPLES if samples == math.inf else int(samples or SHORTEST_EPOCH)
+        steps = recipe.for_random(size)
+        return Source("RANDOM", generated.random_set(count, steps.size), steps, count)
+    assert data is not None
+    assert path is not None
+    if name == "cifar10" and not path.exists():
+        catalog = open_catalog(cifar.downloaded())
+    else:
+        catalog = open_catalog(cifar.from_original_files(path) or data)
+    name = path.absolute().name
+    if isinstance(catalog.targets, Boxes):
+        return Source(name, catalog, recipe.for_coco(size), 1024, (1, 2, 4), 4)
+    if set(catalog.classes) <= set(cifar.CLASSES) and catalog.classes and _is_32_pixels(catalog):
+        return Source("CIFAR-10", catalog, recipe.for_cifar10(size), 10_240)
+    return Source(name, catalog, recipe.for_photos(size), SHORTEST_EPOCH)
+
+
+def select(source: Source, samples: float | None, *, skip_bad: bool, repeat: bool) -> Selection:
+    """A seeded choice in random order, as libraries that read shards in sequence expect.
+
+    Every chosen image is decoded once. A bad file is then named here, rather than hanging or
+    failing each library in its own way.
+    """
+    catalog = source.catalog
+    wanted = source.default_samples if samples is None else samples
+    order = np.random.default_rng(0).permutation(len(catalog))[: int(min(wanted, len(catalog)))]
+    content = hashlib.sha256()
+    good: list[int] = []
+    sizes: list[int] = []
+    problems: list[str] = []
+    total = 0
+    for index in order.tolist():
+        if samples is None and total > _DEFAULT_BYTES:
+            break
+        try:
+            file = _read_checked(catalog, index)
+        except InputError as problem:
+            problems.append(str(problem))
+            _tolerate(problems, len(order), skip_bad=skip_bad)
+            continue
+        content.update(hashlib.sha256(file).digest() + catalog.targets[index].tobytes())
+        good.append(index)
+        sizes.append(len(file))
+        total += len(file)
+
+    notices = [Notice("catalog", note) for note in catalog.notes]
+    if problems:
+        skipped = format_count(len(problems), "bad sample")
+        notices.append(Notice("skipped", f"Skipped {skipped}. The first: {problems[0]}"))
+    count = len(good)
+    if len(good) + len(problems) < len(catalog):
+        message = f"Sampled {count:,} of {len(catalog):,} images ({format_bytes(total)})."
+        notices.append(Notice("sampled", message, "--samples takes more, or `all`."))
+    elif repeat:
+        room = count * max(_DEFAULT_BYTES // max(total, 1), 1)
+        count = max(
+            count, int(min(wanted, room, SHORTEST_EPOCH if samples in (None, math.inf) else wanted))
+        )
+        if count > len(good):
+            message = f"Repeated {format_count(len(good), 'image')} to make an epoch of {count:,}."
+            notices.append(Notice("repeated", message))
+    content.update(str(count).encode())
+    chosen: Integers = np.resize(np.array(good, np.int64), count)
+    size_bytes = int(np.resize(sizes, count).sum())
+    return Selection(catalog.take(chosen), content.hexdigest()[:16], size_bytes, tuple(notices))
+
+
+def _read_checked(catalog: Catalog, index: int) -> bytes:
+    key = catalog.keys[index]
+    if catalog.storage.size(key) is None:
+        raise InputError(f"cannot read sample {index} ({key}): it is not a file, or a broken link.")
+    try:
+        file = catalog.read(index)
+    except OSError as error:
+        raise InputError(f"cannot read sample {index} ({key}): {error.strerror}.") from None
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(file)) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
+            image.draft("RGB", (1, 1))  # A JPEG is still read to its end, at an eighth of the size.
+            image.load()
+    except Exception as error:  # Pillow's decoders raise errors of many kinds.
+        if not file:
+            cause = "the file is empty"
+        elif isinstance(error, Image.UnidentifiedImageError):
+            cause = "it is not an image of a known format"
+        elif "truncated" in str(error).lower():
+            cause = f"the file ends after {len(file):,} bytes"
+        else:
+            cause = str(error).rstrip(".")
+        raise InputError(f"cannot decode sample {index} ({key}): {cause}.") from None
+    return file
+
+
+def _tolerate(problems: list[str], count: int, *, skip_bad: bool) -> None:
+    if not skip_bad:
+        raise InputError(f"{problems[0]}\nReplace the file, or pass --skip-bad.")
+    if len(problems) > min(math.ceil(count * _MOST_SKIPPED), count - 1):
+        raise InputError(
+            f"more than {_MOST_SKIPPED:.0%} of the samples are bad, which is too many to skip. "
+            f"The first: {problems[0]}"
+        )
+
+
+def _is_32_pixels(catalog: Catalog) -> bool:
+    try:
+        return Image.open(io.BytesIO(catalog.read(0))).size == (32, 32)
+    except (OSError, Image.DecompressionBombError):
+        return False

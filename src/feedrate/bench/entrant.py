@@ -1,0 +1,169 @@
+"""One contender at work, inside its own environment: converting, tuning, verifying and running.
+
+While it prepares, this process never imports the library itself. Each stage and each trial runs in
+a fork of it, so it starts with fresh memory and may crash alone.
+"""
+
+import contextlib
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from feedrate.bench import transforms  # noqa: F401  # Imported once, before any clock starts.
+from feedrate.bench.assignment import Assignment, Prepared
+from feedrate.bench.contenders import load_adapter
+from feedrate.bench.verify import verify_marked, verify_real
+from feedrate.bench.workload import Workload
+from feedrate.errors import RunError
+from feedrate.measure.loop import Span, Step, repeatable
+from feedrate.measure.models import FasterRCNNStep, ResNet18Step
+from feedrate.measure.outcome import Guard
+from feedrate.measure.steps import EmulatedStep
+from feedrate.records.bench import Conversion, Fault
+from feedrate.records.codec import from_data, from_json, to_json
+from feedrate.records.timing import Settings, Timing, Trial
+from feedrate.storage.cache import files_in, filling, is_complete
+from feedrate.tuning.grid import Grid
+from feedrate.tuning.session import Session
+from feedrate.tuning.subject import Subject
+from feedrate.tuning.trials import Trials
+
+_CLOSE = 0.85  # A setting with this share of the best speed may be the best on another try.
+
+
+class Entrant:
+    def __init__(self, assignment: Assignment) -> None:
+        self._assignment = assignment
+        self._adapter = load_adapter(assignment.target)
+        self._data = Workload.load(assignment.workload)
+        self._folder = Path(assignment.folder)
+        patience = min(assignment.timeout_seconds / 4, 10 * assignment.run_seconds)
+        self._run_span = Span(assignment.run_seconds, min_epochs=1, max_seconds=patience)
+        self._trial_span = Span(0.4 * assignment.run_seconds, max_seconds=patience / 3)
+
+    def run(self, settings: Settings, *, one_epoch: bool) -> Timing:
+        subject = self._subject(self._data)
+        span = replace(self._run_span, queue=subject.queue(settings))
+        if one_epoch:
+            span = replace(span, seconds=math.inf, max_epochs=1)
+        return self._trials(self._data).time(settings, span)
+
+    def prepare(self, report: Callable[[str], None]) -> Prepared:
+        done = Prepared()
+        marked = Workload.load(self._assignment.marked_workload)
+        marked_folder = Path(self._assignment.marked_folder)
+        try:
+            report("converting")
+            done = replace(done, conversion=self._convert(marked, marked_folder))
+            report("tuning")
+            settings, trials = self._tune(lambda: report("tuning"))
+            done = replace(done, trials=trials)
+            if settings is None:
+                worst = min(trials, key=lambda trial: trial.status == "memory")
+                raise RunError(worst.reason)
+            done = replace(done, settings=settings)
+            for check, data, folder in (
+                (verify_marked, marked, marked_folder),
+                (verify_real, self._data, self._folder),
+            ):
+                report("verifying")
+                if faults := self._verify(check, data, folder, settings):
+                    return replace(done, faults=faults)
+            return replace(done, batch_trials=self._sweep(settings, report))
+        except RunError as error:
+            return replace(done, reason=str(error))
+
+    def _convert(self, marked: Workload, marked_folder: Path) -> Conversion | None:
+        def convert(data: Workload, folder: Path) -> None:
+            started = time.perf_counter()
+            (folder / "data").mkdir()
+            self._adapter.convert(data, folder / "data")
+            seconds = time.perf_counter() - started
+            size = sum(path.stat().st_size for path in files_in(folder / "data"))
+            (folder / "conversion.json").write_text(to_json(Conversion(seconds, size)))
+
+        # The marked set goes first, so that importing the library is not in the real set's time.
+        pairs = [(marked, marked_folder), (self._data, self._folder)]
+        if not all(is_complete(folder) for _, folder in pairs):
+            pairs = pairs[:1] if is_complete(self._folder) else pairs
+            with contextlib.ExitStack() as stack:
+                for _, folder in pairs:
+                    stack.enter_context(filling(folder))
+                self._one_pass("converting", lambda: [convert(*pair) for pair in pairs])
+        conversion = from_json((self._folder / "conversion.json").read_text(), Conversion)
+        return conversion if conversion.size_bytes else None
+
+    def _tune(self, report: Callable[[], None]) -> tuple[Settings | None, tuple[Trial, ...]]:
+        session = Session(self._trials(self._data), self._trial_span, on_trial=lambda *_: report())
+        session.search(Grid(self._adapter.space(self._data)), give_up_on_hang=True)
+        leaders = session.best(2)
+        speeds = [trial.samples_per_second or 0 for trial in leaders]
+        if len(leaders) == 2 and speeds[1] > _CLOSE * speeds[0]:
+            again = session.confirm([trial.settings for trial in leaders], rounds=2)
+            first, second = (
+                statistics.median([speed, *more]) if more else 0
+                for speed, more in zip(speeds, again, strict=True)
+            )
+            leaders = leaders[::-1] if second > first else leaders
+        return leaders[0].settings if leaders else None, tuple(session.taken)
+
+    def _verify(
+        self,
+        check: Callable[[Iterable[Any], Workload], list[Fault]],
+        data: Workload,
+        folder: Path,
+        settings: Settings,
+    ) -> tuple[Fault, ...]:
+        def build() -> Iterable[Any]:
+            return self._adapter.build(data, folder / "data", **settings)
+
+        found = self._one_pass("verifying", lambda: check(repeatable(build), data))
+        return from_data(found, tuple[Fault, ...])
+
+    def _sweep(self, settings: Settings, report: Callable[[str], None]) -> tuple[Trial, ...]:
+        trials = []
+        for size in self._assignment.batch_sizes:
+            if size != self._data.batch_size:
+                report(f"batch size {size}")
+                data = replace(self._data, batch_size=size)
+                trial = self._trials(data).run(settings, self._trial_span)
+                trials.append(replace(trial, settings={**settings, "batch_size": size}))
+        return tuple(trials)
+
+    def _one_pass(self, doing: str, job: Callable[[], object]) -> Any:
+        trials = replace(self._trials(self._data), guard=Guard(self._assignment.pass_seconds))
+        outcome = trials.guarded(job)
+        if outcome.status != "ok":
+            raise RunError(f"while {doing}: {outcome.reason}")
+        return outcome.value
+
+    def _trials(self, data: Workload) -> Trials:
+        guard = Guard(self._assignment.timeout_seconds)
+        return Trials(self._subject(data), guard, self._make_step, gpu=data.gpu)
+
+    def _subject(self, data: Workload) -> Subject:
+        adapter = self._adapter
+
+        def shm_bytes(settings: Settings) -> int:
+            held = adapter.queue(data, settings) + 1
+            return held * data.batch_bytes if adapter.uses_processes(settings) else 0
+
+        return Subject(
+            build=lambda settings: adapter.build(data, self._folder / "data", **settings),
+            queue=lambda settings: adapter.queue(data, settings),
+            shm_bytes=shm_bytes,
+            count=lambda batch: len(batch[0] if isinstance(batch, tuple | list) else batch),
+        )
+
+    def _make_step(self) -> Step | None:
+        consumer, data = self._assignment.consumer, self._data
+        classes, device = len(data.catalog.classes), "cuda" if data.gpu else "cpu"
+        if consumer.model == "resnet18":
+            return ResNet18Step(classes, device)
+        if consumer.model == "fasterrcnn":
+            return FasterRCNNStep(classes, data.recipe.size, device)
+        return EmulatedStep(consumer.step_seconds) if consumer.step_seconds else None

@@ -1,0 +1,149 @@
+"""Checks that a loader delivers what was asked for, before its speed counts for anything."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from feedrate.bench import marked
+from feedrate.bench.counts import count_faults
+from feedrate.bench.delivery import BadBatchError, checked_epoch
+from feedrate.bench.workload import Workload
+from feedrate.records.bench import Fault
+
+_LEVEL_ERROR = 4  # Of 255. Lossy encoding moves a flat colour by less.
+_BOX_ERROR = 8
+
+
+def verify_real(loader: Iterable[Any], data: Workload) -> list[Fault]:
+    """One epoch of the real data: counts, labels, shape, type and range."""
+    seen: Counter[object] = Counter()
+    try:
+        for _, targets in checked_epoch(loader, data):
+            seen.update(_label(target) for target in targets)
+    except BadBatchError as error:
+        return [error.fault]
+    if faults := count_faults([seen.total()], len(data)):
+        return faults
+    targets = [data.target(index) for index in range(len(data))]
+    wanted = Counter(t if isinstance(t, int) else tuple(int(row[4]) for row in t) for t in targets)
+    if wrong := (seen - wanted).total():
+        return [Fault("labels", f"at least {wrong:,} labels are not those of the data set")]
+    return []
+
+
+def verify_marked(loader: Iterable[Any], data: Workload) -> list[Fault]:
+    """Two epochs of marked images: each one's identity and label, the order, and augmentation."""
+    try:
+        epochs = [_read_epoch(loader, data) for _ in range(2)]
+    except BadBatchError as error:
+        return [error.fault]
+    if not all(len(epoch.ids) for epoch in epochs):
+        return [Fault("missing", "an epoch has no samples")]
+    # Ids mean nothing if the values are off, and order means nothing if ids repeat.
+    return (
+        list(_value_faults(epochs[0]))
+        or list({fault.code: fault for e in epochs for fault in _identity_faults(e, data)}.values())
+        or [*_order_faults(*epochs), *_augmentation_faults(epochs[0], epochs[1], data)]
+    )
+
+
+@dataclass(frozen=True)
+class _Epoch:
+    """What the pixels of each sample say, in the order of delivery. Colours run from 0 to 255."""
+
+    ids: NDArray[np.int64]
+    red: NDArray[np.float32]
+    blue: NDArray[np.float32]
+    """At the left edge and at the right edge."""
+    cut_out: NDArray[np.bool_]
+    targets: list[Any]
+
+    @property
+    def flipped(self) -> NDArray[np.bool_]:
+        return self.blue[:, 0] > self.blue[:, 1]
+
+
+def _read_epoch(loader: Iterable[Any], data: Workload) -> _Epoch:
+    recipe = data.recipe
+    mean, std = torch.tensor(recipe.mean)[:, None], torch.tensor(recipe.std)[:, None]
+    # A cutout covers too few of these rows to move a median.
+    rows = torch.linspace(0, recipe.size - 1, 9).long()
+    lines, cut_out, targets = (
+        [torch.empty(0, 3, recipe.size)],
+        [torch.empty(0, dtype=torch.bool)],
+        [],
+    )
+    for images, batch_targets in checked_epoch(loader, data):
+        lines.append(255 * (images[:, :, rows].median(2).values * std + mean))
+        cut_out.append((images[:, :, ::4, ::4].abs().amax(1) < 0.03).flatten(1).any(1))
+        targets += batch_targets
+    line = torch.cat(lines).numpy()
+    red, green = np.median(line[:, 0], 1), np.median(line[:, 1], 1)
+    ids = marked.read_ids(red, green)
+    return _Epoch(ids, red, line[:, 2][:, [0, -1]], torch.cat(cut_out).numpy(), targets)
+
+
+def _value_faults(epoch: _Epoch) -> Iterator[Fault]:
+    off = np.abs(epoch.red[:, None] - marked.LEVELS).min(1)
+    darkest, brightest = epoch.blue.min(), epoch.blue.max()
+    spans_ramp = (
+        max(abs(darkest - marked.RAMP[0]), abs(brightest - marked.RAMP[1])) < 4 * _LEVEL_ERROR
+    )
+    if not spans_ramp or off.mean() > _LEVEL_ERROR / 2:
+        yield Fault("range", "values are not the images' own, normalised as asked")
+
+
+def _identity_faults(epoch: _Epoch, data: Workload) -> Iterator[Fault]:
+    times = np.bincount(epoch.ids, minlength=marked.COUNT)[: marked.COUNT]
+    if repeated := int((times > 1).sum()):
+        yield Fault(
+            "duplicates", f"{repeated} of {marked.COUNT} samples come more than once an epoch"
+        )
+    if missing := int((times == 0).sum()):
+        yield Fault("missing", f"{missing} of {marked.COUNT} samples do not come in an epoch")
+    labels = marked.label_of(epoch.ids).tolist()
+    wanted = [(label,) for label in labels] if data.task == "detection" else labels
+    if wrong := sum(_label(t) != label for t, label in zip(epoch.targets, wanted, strict=True)):
+        yield Fault("labels", f"{wrong} of {len(wanted)} labels are not their image's")
+    elif data.task == "detection" and (astray := _boxes_astray(epoch, data.recipe.size)):
+        yield Fault("boxes", f"{astray} of {len(wanted)} boxes do not follow their image")
+
+
+def _boxes_astray(epoch: _Epoch, size: int) -> int:
+    """The blue under a box's edges must be the blue that lay there before the crop and the flip."""
+    edges = np.array([target["boxes"][0, [0, 2]].tolist() for target in epoch.targets]) / size
+    left, right = epoch.blue[:, :1], epoch.blue[:, 1:]
+    under = np.sort(left + (right - left) * edges, axis=1)
+    wanted = np.interp(marked.BOX[::2], (0, 1), marked.RAMP)
+    return int((np.abs(under - wanted).max(1) > _BOX_ERROR).sum())
+
+
+def _order_faults(first: _Epoch, second: _Epoch) -> Iterator[Fault]:
+    steps = Counter(np.diff(first.ids).tolist())
+    if max(steps.values()) > marked.COUNT / 2:
+        yield Fault("shuffle", "most samples come in their stored order")
+    elif len(set(pairwise(first.ids)) & set(pairwise(second.ids))) > marked.COUNT / 2:
+        yield Fault("shuffle", "the second epoch repeats the order of the first")
+
+
+def _augmentation_faults(first: _Epoch, second: _Epoch, data: Workload) -> Iterator[Fault]:
+    # A fair coin strays this far from a half in 499 throws less than once in a billion times.
+    if abs((share := first.flipped.mean()) - 0.5) > 0.15:
+        yield Fault("augmentation", f"{share:.0%} of the images are flipped, not half")
+    elif (first.flipped[first.ids.argsort()] != second.flipped[second.ids.argsort()]).mean() < 0.35:
+        yield Fault("augmentation", "each image is flipped the same way in every epoch")
+    widths = np.abs(first.blue[:, 1] - first.blue[:, 0]) / (marked.RAMP[1] - marked.RAMP[0])
+    if data.recipe.crop in ("random-resized", "around-boxes") and widths.std() < 0.05:
+        yield Fault("augmentation", "the images are not cropped at random")
+    if data.recipe.cutout and first.cut_out.mean() < 0.9:
+        yield Fault("augmentation", "the images have no cutout")
+
+
+def _label(target: Any) -> object:
+    return target if isinstance(target, int) else tuple(target["labels"].tolist())

@@ -1,0 +1,108 @@
+"""The work that every contender is given. An adapter sees it as `data`."""
+
+import io
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from PIL import Image
+
+from feedrate.bench.recipe import Recipe
+from feedrate.catalog.catalog import Boxes, Catalog, Texts
+from feedrate.records.codec import from_data, to_data
+from feedrate.storage.local import LocalStorage
+
+if TYPE_CHECKING:
+    import torch
+
+    from feedrate.bench.transforms import Transform
+
+Target = int | list[list[float]]
+"""A class number; or for detection, a row of left, top, right, bottom and class for each box."""
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    catalog: Catalog
+    recipe: Recipe
+    batch_size: int
+    cpus: int
+    gpu: bool = False
+    """Whether batches go on to a GPU, so that a loader should pin them."""
+
+    def __len__(self) -> int:
+        return len(self.catalog)
+
+    @property
+    def task(self) -> Literal["classification", "detection"]:
+        return "detection" if isinstance(self.catalog.targets, Boxes) else "classification"
+
+    @property
+    def batch_bytes(self) -> int:
+        return self.batch_size * 3 * self.recipe.size**2 * 4
+
+    @property
+    def shuffle_buffer(self) -> int:
+        """The samples in a shuffle buffer: well under an epoch, as in real training."""
+        return min(1000, max(len(self) // 8, 2))
+
+    def path(self, index: int) -> str:
+        return self.catalog.storage.locate(self.catalog.keys[index])
+
+    def read(self, index: int) -> bytes:
+        """The image's file, as it is."""
+        return self.catalog.read(index)
+
+    def target(self, index: int) -> Target:
+        target: Target = self.catalog.targets[index].tolist()
+        return target
+
+    def shards(self) -> list[range]:
+        """The samples in equal parts, enough of them to keep every worker busy."""
+        count = min(len(self), max(8, 2 * self.cpus))
+        return [range(len(self) * i // count, len(self) * (i + 1) // count) for i in range(count)]
+
+    def decode(self, file: bytes) -> Image.Image:
+        image = Image.open(io.BytesIO(file))
+        image.load()
+        return image if image.mode == "RGB" else image.convert("RGB")
+
+    def transform(self, image: Any, target: Any) -> "tuple[torch.Tensor, Any]":
+        """Apply the recipe to a Pillow image or a uint8 tensor, and to its target."""
+        return self._transform(image, target)
+
+    def collate(self, samples: "list[tuple[torch.Tensor, Any]]") -> "tuple[torch.Tensor, Any]":
+        """Join transformed samples into the batch that a loader has to deliver."""
+        from feedrate.bench.transforms import collate
+
+        return collate(samples)
+
+    @cached_property
+    def _transform(self) -> "Transform":
+        from feedrate.bench.transforms import Transform
+
+        return Transform(self.recipe)
+
+    def save(self, path: Path) -> None:
+        """Without pickle, since a peer's environment may have another NumPy."""
+        catalog, targets = self.catalog, self.catalog.targets
+        plain = [catalog.storage.locate(""), catalog.classes, to_data(self.recipe)]
+        arrays: dict[str, Any] = {"keys": catalog.keys.data, "key_offsets": catalog.keys.offsets}
+        if isinstance(targets, Boxes):
+            arrays |= {"boxes": targets.rows, "box_offsets": targets.offsets}
+        else:
+            arrays |= {"labels": targets}
+        np.savez(path, plain=json.dumps([*plain, self.batch_size, self.cpus, self.gpu]), **arrays)
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Workload":
+        with np.load(path) as saved:
+            root, classes, recipe, *rest = json.loads(str(saved["plain"]))
+            keys = Texts(saved["keys"], saved["key_offsets"])
+            boxed = "boxes" in saved
+            targets = Boxes(saved["boxes"], saved["box_offsets"]) if boxed else saved["labels"]
+        catalog = Catalog(LocalStorage(root), keys, tuple(classes), targets)
+        return cls(catalog, from_data(recipe, Recipe), *rest)

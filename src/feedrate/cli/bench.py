@@ -1,0 +1,162 @@
+"""`feedrate bench`."""
+
+import math
+import sys
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from feedrate.cli.output import HtmlPath, JsonPath, check_writable, show
+from feedrate.errors import InputError
+from feedrate.units import parse_seconds
+
+MAX_SAMPLES = 100_000_000
+MAX_BATCH_SIZE = 65_536
+
+
+class Model(StrEnum):
+    resnet18 = "resnet18"
+    fasterrcnn = "fasterrcnn"
+
+
+def bench(
+    data: Annotated[
+        str | None,
+        Argument(
+            metavar="[DATA]",
+            help="Class folders, a flat folder, a CSV, TSV or JSON Lines manifest, a COCO "
+            "instances file, or `cifar10`. By default, generated noise.",
+        ),
+    ] = None,
+    loaders: Annotated[
+        list[str] | None,
+        Option(metavar="A,B", help="Names, or your own as file.py:Class. By default, all."),
+    ] = None,
+    install: Annotated[
+        bool, Option("--install", help="Install missing peers, each in its own environment.")
+    ] = False,
+    samples: Annotated[
+        str | None, Option(metavar="N|all", help="Samples in an epoch. By default, a few thousand.")
+    ] = None,
+    runs: Annotated[
+        int | None,
+        Option(
+            min=1,
+            max=1000,
+            metavar="N",
+            help="Runs a loader. By default 5, or up to 10 in a close call.",
+        ),
+    ] = None,
+    run_time: Annotated[str, Option(metavar="TIME", help="The least that a run lasts.")] = "2s",
+    step: Annotated[
+        str | None, Option(metavar="TIME", help="Emulate a training step, such as 50ms.")
+    ] = None,
+    model: Annotated[
+        Model | None, Option(case_sensitive=False, help="Train a real model on the batches.")
+    ] = None,
+    size: Annotated[
+        int | None, Option(min=32, max=4096, metavar="PIXELS", help="The side of delivered images.")
+    ] = None,
+    batch_size: Annotated[
+        int | None,
+        Option(
+            min=1,
+            max=MAX_BATCH_SIZE,
+            metavar="N",
+            help="For the ranking. By default 64, or 4 for COCO.",
+        ),
+    ] = None,
+    batch_sizes: Annotated[
+        str | None, Option(metavar="A,B|none", help="Others to chart. By default, the paper's.")
+    ] = None,
+    cold: Annotated[bool, Option("--cold", help="Also rank with an empty page cache.")] = False,
+    skip_bad: Annotated[
+        bool, Option("--skip-bad", help="Leave out files that cannot be decoded, up to 5%.")
+    ] = False,
+    timeout: Annotated[str, Option(metavar="TIME", help="When a run counts as hung.")] = "120s",
+    fresh: Annotated[
+        bool, Option("--fresh", help="Do not resume an interrupted benchmark.")
+    ] = False,
+    json: JsonPath = None,
+    html: HtmlPath = None,
+) -> None:
+    """Rank loaders on a data set, each verified and tuned."""
+    from feedrate.bench.assignment import Consumer
+    from feedrate.bench.benchmark import run_benchmark
+    from feedrate.bench.plan import Options
+    from feedrate.records.bench import Benchmark
+    from feedrate.records.codec import to_json
+    from feedrate.report.bench import show_benchmark
+    from feedrate.report.progress import Progress
+    from feedrate.storage.cache import write_atomically
+
+    if step and model:
+        raise InputError("--step and --model are both consumers. Give one of them.")
+    if data is not None and not data.strip():
+        raise InputError("DATA is empty. Give a path, or leave it out for generated noise.")
+    check_writable(json, html, inputs=(data,))
+    options = Options(
+        data=data,
+        loaders=tuple(filter(None, (name.strip() for name in ",".join(loaders or []).split(",")))),
+        samples=_samples(samples),
+        size=size,
+        batch_size=batch_size,
+        batch_sizes=_batch_sizes(batch_sizes),
+        consumer=Consumer(
+            parse_seconds(step, "--step", allow_zero=True) if step else None, model and model.value
+        ),
+        runs=runs,
+        run_seconds=parse_seconds(run_time, "--run-time"),
+        timeout_seconds=parse_seconds(timeout, "--timeout"),
+        install=install,
+        cold=cold,
+        skip_bad=skip_bad,
+        fresh=fresh,
+    )
+    if options.run_seconds > options.timeout_seconds / 4:
+        raise InputError("--run-time may be a quarter of --timeout at most. Raise --timeout too.")
+
+    def save(so_far: Benchmark) -> None:
+        if json and (so_far.complete or json.is_file() or not json.exists()):
+            write_atomically(json, to_json(so_far))
+
+    try:
+        with Progress() as progress:
+            benchmark = run_benchmark(options, progress.update, save)
+    except KeyboardInterrupt:
+        print("Interrupted. The same command goes on from here.", file=sys.stderr)
+        raise typer.Exit(130) from None
+    show(show_benchmark(benchmark))
+    if html:
+        from feedrate.report.pages import benchmark_page
+
+        write_atomically(html, benchmark_page(benchmark))
+    # A peer that nobody named, and that is merely not installed, is no failure.
+    failures = {"wrong", "failed"} | ({"unavailable"} if loaders or install else set())
+    if not benchmark.recommended or any(each.status in failures for each in benchmark.results):
+        raise typer.Exit(1)
+
+
+def _samples(text: str | None) -> float | None:
+    if text is None or text.lower() == "all":
+        return None if text is None else math.inf
+    return _count(text.replace(",", ""), "--samples", "`all`", MAX_SAMPLES)
+
+
+def _batch_sizes(text: str | None) -> tuple[int, ...] | None:
+    if text is None or text.lower() == "none":
+        return None if text is None else ()
+    return tuple(
+        sorted(
+            {_count(part, "--batch-sizes", "`none`", MAX_BATCH_SIZE) for part in text.split(",")}
+        )
+    )
+
+
+def _count(text: str, option: str, word: str, most: int) -> int:
+    digits = text.strip().replace("_", "")
+    if not (digits.isdecimal() and len(digits) < 20 and 1 <= int(digits) <= most):
+        raise InputError(f"{option} takes whole numbers from 1 to {most:,}, or {word}: {text!r}")
+    return int(digits)
