@@ -131,6 +131,10 @@ class _Schedule:
         result = self._results[name, "local"] = self._entries[name].prepare(report)
         if result.status == "ok":
             self._took["prepare"][name] = time.monotonic() - started
+            # If it joins a resumed benchmark, the others run again so that all take turns.
+            self._results.update(
+                {key: replace(self._results[key], runs=()) for key in self._live()}
+            )
             if self._plan.options.cold:
                 self._results[name, "cold"] = replace(
                     result, scenario="cold", trials=(), batch_trials=()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from feedrate.bench import cifar, generated, recipe
 from feedrate.catalog.catalog import Boxes, Catalog, Integers
@@ -131,7 +131,7 @@ def _read_checked(catalog: Catalog, index: int) -> bytes:
     except Exception as error:  # Pillow's decoders raise errors of many kinds.
         if not file:
             cause = "the file is empty"
-        elif isinstance(error, Image.UnidentifiedImageError):
+        elif isinstance(error, UnidentifiedImageError):
             cause = "it is not an image of a known format"
         elif "truncated" in str(error).lower():
             cause = f"the file ends after {len(file):,} bytes"

@@ -78,22 +78,25 @@ class Entrant:
             return replace(done, reason=str(error))
 
     def _convert(self, marked: Workload, marked_folder: Path) -> Conversion | None:
-        def convert(data: Workload, folder: Path) -> None:
-            started = time.perf_counter()
-            (folder / "data").mkdir()
-            self._adapter.convert(data, folder / "data")
-            seconds = time.perf_counter() - started
-            size = sum(path.stat().st_size for path in files_in(folder / "data"))
-            (folder / "conversion.json").write_text(to_json(Conversion(seconds, size)))
-
         # The marked set goes first, so that importing the library is not in the real set's time.
-        pairs = [(marked, marked_folder), (self._data, self._folder)]
-        if not all(is_complete(folder) for _, folder in pairs):
-            pairs = pairs[:1] if is_complete(self._folder) else pairs
+        jobs = [(marked, marked_folder), (self._data, self._folder)]
+        while jobs and is_complete(jobs[-1][1]):
+            jobs.pop()
+
+        def convert() -> None:
+            for data, folder in jobs:
+                started = time.perf_counter()
+                (folder / "data").mkdir()
+                self._adapter.convert(data, folder / "data")
+                seconds = time.perf_counter() - started
+                size = sum(path.stat().st_size for path in files_in(folder / "data"))
+                (folder / "conversion.json").write_text(to_json(Conversion(seconds, size)))
+
+        if jobs:
             with contextlib.ExitStack() as stack:
-                for _, folder in pairs:
+                for _, folder in jobs:
                     stack.enter_context(filling(folder))
-                self._one_pass("converting", lambda: [convert(*pair) for pair in pairs])
+                self._one_pass("converting", convert)
         conversion = from_json((self._folder / "conversion.json").read_text(), Conversion)
         return conversion if conversion.size_bytes else None
 

@@ -93,9 +93,8 @@ class Entry:
         outcome = self._ask(request, self._plan.options.timeout_seconds)
         if (timing := outcome.timing()) is None:
             return self._failed(result, f"in run {len(result.runs) + 1}: {outcome.reason}")
-        result = replace(
-            result, runs=(*result.runs, Run(timing, _page_cache(timing, size, len(data))))
-        )
+        state = _page_cache(timing, size, len(data), evicted=cold)
+        result = replace(result, runs=(*result.runs, Run(timing, state)))
         faults = count_faults(timing.epoch_samples, len(data))
         return _wrong(result, tuple(faults)) if faults else result
 
@@ -175,9 +174,11 @@ def _wrong(result: Result, faults: tuple[Fault, ...]) -> Result:
     return replace(result, status="wrong", faults=faults, reason=reason, remedy=remedy)
 
 
-def _page_cache(timing: Timing, size_bytes: int, samples: int) -> PageCache:
-    if timing.disk_read_bytes is None:
+def _page_cache(timing: Timing, size_bytes: int, samples: int, *, evicted: bool) -> PageCache:
+    # A loader may read a whole cold data set before its first batch.
+    read = timing.disk_read_bytes if evicted else timing.later_disk_read_bytes
+    if read is None:
         return "unknown"
     touched = size_bytes * min(1, sum(timing.batch_sizes) / samples)
-    share = timing.disk_read_bytes / max(touched, 1)
+    share = read / max(touched, 1)
     return "warm" if share < 0.1 else "cold" if share > 0.5 else "mixed"

@@ -38,7 +38,7 @@ def rank(results: Iterable[Result]) -> list[Result]:
 
 def in_doubt(ranked: list[Result]) -> set[tuple[str, str]]:
     """The loader and scenario of each result in a tie that could hide a large difference."""
-    doubtful = set()
+    doubtful: set[tuple[str, str]] = set()
     timed = (result for result in ranked if result.rank)
     for _, (leader, *others) in groupby(timed, lambda result: (result.scenario, result.rank)):
         for other in others:

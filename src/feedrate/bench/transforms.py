@@ -61,4 +61,6 @@ def collate(samples: list[tuple[torch.Tensor, Any]]) -> tuple[torch.Tensor, Any]
     images, targets = zip(*samples, strict=True)
     # In a worker, torch's own collate stacks straight into shared memory.
     stacked = torch.utils.data.default_collate(list(images))
-    return stacked, list(targets) if isinstance(targets[0], dict) else torch.tensor(targets)
+    if isinstance(targets[0], dict):
+        return stacked, list(targets)
+    return stacked, torch.tensor([int(target) for target in targets])

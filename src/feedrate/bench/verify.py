@@ -31,7 +31,9 @@ def verify_real(loader: Iterable[Any], data: Workload) -> list[Fault]:
     if faults := count_faults([seen.total()], len(data)):
         return faults
     targets = [data.target(index) for index in range(len(data))]
-    wanted = Counter(t if isinstance(t, int) else tuple(int(row[4]) for row in t) for t in targets)
+    wanted = Counter[object](
+        t if isinstance(t, int) else tuple(int(row[4]) for row in t) for t in targets
+    )
     if wrong := (seen - wanted).total():
         return [Fault("labels", f"at least {wrong:,} labels are not those of the data set")]
     return []

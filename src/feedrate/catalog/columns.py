@@ -33,9 +33,12 @@ class Columns:
 
 def find_columns(rows: list[Row], name: str) -> Columns:
     top = [cells for _, cells in rows[:_MAX_TITLE_ROWS]]
-    first = next((i for i, cells in enumerate(top) if _is_sample(cells)), None)
-    # The header is the nearest row above the samples that names a path column. A title is none.
-    named = [i for i, cells in enumerate(top[:first]) if _named(cells, _PATH_NAMES)]
+    # The header is the nearest row above the samples that names a path column. A title is none,
+    # and it is no sample either, even if it ends in the name of an image.
+    headers = [i for i, row in enumerate(top) if _named(row, _PATH_NAMES) and not _is_sample(row)]
+    title_rows = headers[0] if headers and headers[0] < 5 else 0
+    first = next((i for i in range(title_rows, len(top)) if _is_sample(top[i])), None)
+    named = [i for i in headers if first is None or i < first]
     if first is None:  # Files without an ending are fine, if a header says where they are.
         if not named:
             raise InputError(

@@ -2,8 +2,7 @@
 
 import math
 import sys
-from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
@@ -14,11 +13,6 @@ from feedrate.units import parse_seconds
 
 MAX_SAMPLES = 100_000_000
 MAX_BATCH_SIZE = 65_536
-
-
-class Model(StrEnum):
-    resnet18 = "resnet18"
-    fasterrcnn = "fasterrcnn"
 
 
 def bench(
@@ -54,7 +48,7 @@ def bench(
         str | None, Option(metavar="TIME", help="Emulate a training step, such as 50ms.")
     ] = None,
     model: Annotated[
-        Model | None, Option(case_sensitive=False, help="Train a real model on the batches.")
+        Literal["resnet18", "fasterrcnn"] | None, Option(help="Train a real model on the batches.")
     ] = None,
     size: Annotated[
         int | None, Option(min=32, max=4096, metavar="PIXELS", help="The side of delivered images.")
@@ -104,9 +98,7 @@ def bench(
         size=size,
         batch_size=batch_size,
         batch_sizes=_batch_sizes(batch_sizes),
-        consumer=Consumer(
-            parse_seconds(step, "--step", allow_zero=True) if step else None, model and model.value
-        ),
+        consumer=Consumer(parse_seconds(step, "--step", allow_zero=True) if step else None, model),
         runs=runs,
         run_seconds=parse_seconds(run_time, "--run-time"),
         timeout_seconds=parse_seconds(timeout, "--timeout"),

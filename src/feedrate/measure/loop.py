@@ -75,7 +75,6 @@ def time_batches(
     first, last = log.counters
     arrivals = tuple(round(at - started, 7) for at in log.arrivals)
     stepping = log.arrivals[-1] + log.steps[-1] - log.arrivals[0] - log.steps[0] if log.steps else 0
-    disk = last.disk_read_bytes
     return Timing(
         samples_per_second=sustained_rate(arrivals, log.sizes, log.epoch_ends, span.queue),
         setup_seconds=built - started,
@@ -88,7 +87,8 @@ def time_batches(
         cpu_seconds=max(0.0, last.cpu_seconds - before.cpu_seconds),
         cpu_seconds_per_sample=max(0.0, last.cpu_seconds - first.cpu_seconds)
         / max(1, sum(log.sizes[1:])),
-        disk_read_bytes=None if disk is None else max(0, disk - (before.disk_read_bytes or 0)),
+        disk_read_bytes=last.disk_read_since(before),
+        later_disk_read_bytes=last.disk_read_since(first),
         other_load=last.other_load_since(before),
         peak_memory_bytes=log.memory_bytes,
         device=device.use(stepping) if device else None,

@@ -25,18 +25,31 @@ def sustained_rate(
     epochs = pairwise([*starts, len(arrivals)])
     windows = [_steady(arrivals, start, end - 1, queue) for start, end in epochs]
     if len(starts) > 1:
-        wall = arrivals[-1] - arrivals[0]
+        wall = arrivals[-1] - arrivals[1]
         restarts = _seconds(arrivals, [(start - 1, start) for start in starts[1:]])
         if _seconds(arrivals, windows) < wall / 3 or restarts > wall / 4:
             # The epochs are little longer than the loader's buffers, so nothing in them is steady.
             # Whole epochs can hide no work, at the price of counting their restarts.
-            windows = [(0, starts[-1])]
+            return whole_epoch_rate(arrivals, sizes, epoch_ends)
+    return _rate(arrivals, sizes, windows)
+
+
+def whole_epoch_rate(
+    arrivals: Sequence[float], sizes: Sequence[int], epoch_ends: Sequence[int]
+) -> float:
+    """From one epoch's first batch to a later one's, without the first epoch if possible."""
+    starts = [end for end in epoch_ends if end < len(arrivals)]
+    return _rate(arrivals, sizes, [(starts[0] if len(starts) > 1 else 0, starts[-1])])
+
+
+def _rate(arrivals: Sequence[float], sizes: Sequence[int], windows: Sequence[Window]) -> float:
     samples = sum(sum(sizes[first + 1 : last + 1]) for first, last in windows)
     return samples / max(_seconds(arrivals, windows), 1e-9)
 
 
 def _steady(arrivals: Sequence[float], first: int, last: int, queue: int) -> Window:
-    first += min(max(queue - 1, 0), (last - first) // 2)
+    # The first step is a warm-up, and the queue fills behind it.
+    first += min(max(queue, 1), (last - first) // 2)
     if first == last:
         return first, last
     span = arrivals[last] - arrivals[first]

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -30,6 +31,8 @@ def can_fork() -> bool:
     """Whether a fork of this process could run a loader."""
     if sys.platform != "linux":  # On macOS, system libraries do not survive a fork.
         return False
+    if threading.current_thread() is not threading.main_thread():
+        return False
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         return False
     return not any(map(is_forkserver, psutil.Process().children()))
@@ -39,6 +42,7 @@ def run_forked(job: Callable[[], object], guard: Guard) -> Outcome:
     """Run a job in a copy of this process. Its memory is counted together with ours."""
     _stop_openmp_threads()
     child.flush_output()
+    tree = _Tree(guard, with_us=True)
     with _scratch() as scratch, contextlib.ExitStack() as pipe:
         lifeline, held = os.pipe()
         pipe.callback(os.close, held)
@@ -51,7 +55,7 @@ def run_forked(job: Callable[[], object], guard: Guard) -> Outcome:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             child.serve(job, scratch, lifeline)
         os.close(lifeline)
-        return _supervise(_Fork(pid), scratch, guard, with_us=[psutil.Process()])
+        return _supervise(_Fork(pid), tree, scratch, guard)
 
 
 def run_command(
@@ -77,7 +81,7 @@ def run_command(
             env={**environ, child.LOGGED: "1"},
             start_new_session=True,
         ) as process:
-            return _supervise(process, scratch, guard, on_progress=on_progress)
+            return _supervise(process, _Tree(guard, with_us=False), scratch, guard, on_progress)
 
 
 class _Fork:
@@ -103,22 +107,33 @@ class _Fork:
         return self._status
 
 
+class _Tree:
+    """The processes of a job, and the watchdog on their memory."""
+
+    def __init__(self, guard: Guard, *, with_us: bool) -> None:
+        self.root: int | None = None
+        self._us = [psutil.Process()] if with_us else []
+        self._seen: set[psutil.Process] = set()  # Orphans leave the tree, and must still be ended.
+        self.watchdog = Watchdog(self._members, guard.max_memory_bytes)
+
+    def end(self) -> None:
+        self._members()
+        end_processes(self._seen, group=self.root)
+
+    def _members(self) -> list[psutil.Process]:
+        self._seen.update(found := family(self.root) if self.root else [])
+        return [*self._us, *found]
+
+
 def _supervise(
     process: "_Fork | subprocess.Popen[bytes]",
+    tree: _Tree,
     scratch: Path,
     guard: Guard,
-    *,
-    with_us: Sequence[psutil.Process] = (),
     on_progress: Callable[[Any], None] = lambda _: None,
 ) -> Outcome:
-    seen: set[psutil.Process] = set()  # Orphans leave the tree, and must still be ended.
-
-    def members() -> list[psutil.Process]:
-        seen.update(found := family(process.pid))
-        return [*with_us, *found]
-
+    tree.root, watchdog = process.pid, tree.watchdog
     try:
-        watchdog = Watchdog(members, guard.max_memory_bytes)
         deadline = time.monotonic() + guard.timeout_seconds
         inbox = _Inbox(scratch / child.MESSAGES)
         while True:
@@ -139,8 +154,7 @@ def _supervise(
                 return Outcome("timeout", reason=f"stopped at the time limit of {limit}")
             time.sleep(POLL_SECONDS)
     finally:
-        members()
-        end_processes(seen, group=process.pid)
+        tree.end()
         process.wait()
 
 

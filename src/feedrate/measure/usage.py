@@ -43,6 +43,11 @@ class Counters:
         counts_reads = os.path.exists("/proc/self/io")
         return cls(time.perf_counter(), cpu, disk if counts_reads else None, busy)
 
+    def disk_read_since(self, earlier: "Counters") -> int | None:
+        if self.disk_read_bytes is None or earlier.disk_read_bytes is None:
+            return None
+        return max(0, self.disk_read_bytes - earlier.disk_read_bytes)
+
     def other_load_since(self, earlier: "Counters") -> float:
         """The share of our CPUs that went to others."""
         everyone = self.machine_cpu_seconds - earlier.machine_cpu_seconds

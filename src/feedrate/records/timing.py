@@ -41,6 +41,8 @@ class Timing:
     """Of the whole process tree, after the first batch."""
     disk_read_bytes: int | None
     """What the page cache did not serve. None where the system does not tell."""
+    later_disk_read_bytes: int | None
+    """The part of that which came after the first batch, and so is no library's own code."""
     other_load: float
     """The share of our CPUs that other programs, or the hypervisor, took meanwhile."""
     peak_memory_bytes: int

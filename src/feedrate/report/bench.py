@@ -82,12 +82,8 @@ def detail_sheet(ranked: list[Result]) -> Sheet:
         versions = ", ".join(f"{name} {number}" for name, number in result.versions.items())
         setup = _median(result, lambda t: t.setup_seconds, format_seconds)
         gpu = [
-            _median(
-                result,
-                lambda t: t.device and t.device.transfer_seconds / len(t.arrivals),
-                format_seconds,
-            ),
-            _median(result, lambda t: t.device and t.device.utilisation, "{:.0%}".format),
+            _median(result, _transfer_seconds, format_seconds),
+            _median(result, lambda t: t.device.utilisation if t.device else None, "{:.0%}".format),
         ]
         rows.append(
             [
@@ -112,3 +108,7 @@ def _median(
 ) -> str:
     value = result.median(figure)
     return "-" if value is None else show(value)
+
+
+def _transfer_seconds(timing: Timing) -> float | None:
+    return timing.device.transfer_seconds / len(timing.arrivals) if timing.device else None

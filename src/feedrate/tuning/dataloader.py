@@ -10,6 +10,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from feedrate.errors import InputError
 from feedrate.measure.batches import arrays_in, count_samples
+from feedrate.measure.rate import whole_epoch_rate
 from feedrate.records.timing import Settings, Timing
 from feedrate.tuning.state import private_copy
 from feedrate.tuning.subject import Subject, queued_batches
@@ -58,9 +59,9 @@ def rebuild(loader: DataLoader[Any], settings: Settings) -> DataLoader[Any]:
 
 
 def batch_size_of(loader: DataLoader[Any]) -> int | None:
-    if loader.batch_sampler is None and not isinstance(loader.sampler, BatchSampler):
-        return 1
-    size = getattr(loader.batch_sampler or loader.sampler, "batch_size", None)
+    if loader.batch_sampler is None:
+        return loader.sampler.batch_size if isinstance(loader.sampler, BatchSampler) else 1
+    size = getattr(loader.batch_sampler, "batch_size", None)
     return size if isinstance(size, int) else None
 
 
@@ -98,11 +99,8 @@ def as_subject(loader: DataLoader[Any], sample_bytes: float) -> Subject:
 
 def epoch_rate(timing: Timing, batches: int | None, *, restarts: bool) -> float:
     """Samples over the total time of an epoch, which is DPT's score."""
-    if ends := timing.epoch_ends:  # Whole epochs were seen, so nothing has to be projected.
-        last = min(ends[-1], len(timing.arrivals) - 1)
-        if last:
-            seconds = timing.arrivals[last] - timing.arrivals[0]
-            return sum(timing.batch_sizes[1 : last + 1]) / max(seconds, 1e-9)
+    if timing.epoch_ends and timing.epoch_ends[0] < len(timing.arrivals):
+        return whole_epoch_rate(timing.arrivals, timing.batch_sizes, timing.epoch_ends)
     if not batches or not restarts:
         return timing.samples_per_second
     batch = sum(timing.batch_sizes) / len(timing.batch_sizes)

@@ -14,6 +14,7 @@ import torch
 Thing = TypeVar("Thing")
 
 _BIG = 10_000  # A container with more items than this is data rather than state.
+_PICKLING_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__")
 _SHARED = (torch.Tensor, np.ndarray, torch.nn.Module, type, types.FunctionType, types.ModuleType)
 
 
@@ -71,9 +72,7 @@ def _is_shared(value: Any) -> bool:
     is_generator = kind.__module__.startswith(("numpy.random", "random"))
     is_plain = (
         hasattr(value, "__dict__")
-        and kind.__reduce_ex__ is object.__reduce_ex__
-        and kind.__reduce__ is object.__reduce__
-        and kind.__getstate__ is object.__getstate__
+        and all(getattr(kind, hook) is getattr(object, hook) for hook in _PICKLING_HOOKS)
         and not kind.__module__.startswith(("multiprocessing", "threading", "_io", "builtins"))
     )
     return not (is_generator or is_plain or kind is types.MethodType)

@@ -1,11 +1,17 @@
 """Squirrel: gzipped MessagePack shards, read as a stream under torch's DataLoader."""
 
-from collections.abc import Iterable
+import random
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from feedrate.bench.adapter import Adapter, Space, Workload
+
+
+def shuffled(keys: Iterable[str]) -> Iterator[str]:
+    listed = list(keys)
+    yield from random.sample(listed, len(listed))
 
 
 def load_sample(data: Workload, sample: dict[str, Any]) -> Any:
@@ -36,7 +42,7 @@ class Squirrel(Adapter):
         samples = driver.get_iter(
             keys_iterable=sorted(driver.keys()),
             # Split first: workers that each shuffled all the keys their own way would overlap.
-            key_hooks=[SplitByWorker, partial(shuffled, size=len(data.shards()))],
+            key_hooks=[SplitByWorker, shuffled],
             shuffle_item_buffer=data.shuffle_buffer,
             max_workers=0,
         ).map(partial(load_sample, data))
@@ -48,7 +54,3 @@ class Squirrel(Adapter):
             persistent_workers=settings["num_workers"] > 0,
             **settings,
         )
-
-
-def shuffled(keys: Any, size: int) -> Any:
-    return keys.shuffle(size)

@@ -24,8 +24,8 @@ class Torchdata(Adapter):
     requires = ("torchdata>=0.11,<0.12",)
 
     def space(self, data: Workload) -> Space:
-        parallel = {"method": ["thread", "process"], "num_workers": self.worker_counts(data)}
-        return [{"num_workers": [0]}, parallel]
+        counts = self.worker_counts(data)
+        return [{"num_workers": [0]}, {"method": ["thread", "process"], "num_workers": counts}]
 
     def uses_processes(self, settings: Settings) -> bool:
         return settings.get("method") == "process"

@@ -1,0 +1,47 @@
+"""One test that every adapter passes, with its real library, on each kind of workload."""
+
+import json
+
+import pytest
+
+from feedrate.bench.adapters import BUILT_IN
+from support import QUICK, feedrate, write_classes, write_coco, write_image
+
+NEED_NOTHING = ("torch", "torch-tv")
+ADAPTERS = [pytest.param(n, marks=[] if n in NEED_NOTHING else pytest.mark.peers) for n in BUILT_IN]
+
+
+@pytest.fixture(scope="module")
+def shared_cache(tmp_path_factory):
+    """So that each peer is installed once."""
+    return tmp_path_factory.mktemp("peers")
+
+
+@pytest.fixture(params=["random", "photos", "coco"])
+def data(request, tmp_path):
+    if request.param == "coco":
+        return write_coco(tmp_path, 20)
+    if request.param == "photos":
+        from PIL import Image
+
+        write_classes(tmp_path / "photos", each=5, size=(90, 70))
+        write_image(tmp_path / "photos/dog/tall.png", (40, 120))
+        for mode, name in (("L", "grey.jpg"), ("CMYK", "print.jpg"), ("P", "old.bmp")):
+            Image.new(mode, (50, 60), 90).save(tmp_path / "photos/cat" / name)
+        return tmp_path / "photos"
+    return "random"
+
+
+@pytest.mark.parametrize("adapter", ADAPTERS)
+def test_an_adapter_delivers_what_was_asked(adapter, data, tmp_path, shared_cache, monkeypatch):
+    monkeypatch.setenv("FEEDRATE_CACHE_DIR", str(shared_cache))
+    options = [*QUICK, "--samples", 330, "--runs", 1, "--json", tmp_path / "out.json"]
+    done = feedrate("bench", data, "--install", "--loaders", adapter, *options)
+    (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
+    if adapter == "ffcv" and str(data).endswith(".json"):
+        assert result["status"] == "unsupported"
+        assert "boxes" in result["reason"]
+    else:
+        assert (result["status"], done.returncode) == ("ok", 0), done.stdout
+        assert {trial["status"] for trial in result["trials"]} == {"ok"}
+        assert result["samples_per_second"] > 0

@@ -1,0 +1,168 @@
+import hashlib
+import http.server
+import io
+import math
+import os
+import pickle
+import shutil
+import tarfile
+import threading
+from functools import partial
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from feedrate.bench import cifar, data
+from feedrate.bench.workload import Workload
+from feedrate.errors import InputError, RunError
+from support import write_classes, write_coco
+
+
+def select(path, samples=None, skip_bad=False, repeat=False):
+    source = data.open_source(str(path), None, samples)
+    return data.select(source, samples, skip_bad=skip_bad, repeat=repeat)
+
+
+def test_random_is_the_papers_and_is_seeded(cache):
+    source = data.open_source(None, None, 25)
+    image = Image.open(io.BytesIO(first := source.catalog.read(3)))
+    assert (image.format, image.size, source.recipe.cutout) == ("JPEG", (256, 256), 8)
+    assert source.catalog.targets.tolist() == [*range(20), *range(5)]
+    shutil.rmtree(cache / "data")
+    assert data.open_source("RANDOM", None, 4).catalog.read(3) == first
+
+
+def test_each_kind_of_data_gets_its_recipe(tmp_path):
+    def recipe(path, size=None):
+        found = data.open_source(str(path), size, None).recipe
+        return found.crop, found.size
+
+    photos = write_classes(tmp_path / "photos")
+    small = write_classes(tmp_path / "small" / "train", cifar.CLASSES, 1, (32, 32)).parent
+    assert [recipe(photos), recipe(photos, 96)] == [("random-resized", 224), ("random-resized", 96)]
+    assert [recipe(small), recipe(small, 64)] == [("none", 32), ("resize", 64)]
+    assert recipe(write_coco(tmp_path / "coco")) == ("around-boxes", 64)
+
+
+def test_a_big_data_set_is_sampled_the_same_way_each_time(tmp_path, monkeypatch):
+    write_classes(tmp_path, each=30)
+    chosen = select(tmp_path, 20)
+    assert len(set(chosen.catalog.keys)) == 20
+    assert set(chosen.catalog.targets) == {0, 1}
+    assert list(select(tmp_path, 20).catalog.keys) == list(chosen.catalog.keys)
+    assert chosen.notices[0].message.startswith("Sampled 20 of 60 images")
+    monkeypatch.setattr(data, "_DEFAULT_BYTES", chosen.size_bytes // 2)
+    assert len(select(tmp_path).catalog) < 15
+    assert len(select(tmp_path, math.inf).catalog) == 60
+
+
+def test_a_small_data_set_is_repeated(tmp_path):
+    chosen = select(write_classes(tmp_path), repeat=True)
+    assert (len(chosen.catalog), len(set(chosen.catalog.keys))) == (2048, 6)
+    assert len(select(tmp_path, 50, repeat=True).catalog) == 50
+
+
+def test_content_follows_the_bytes_and_labels_but_not_the_place(tmp_path):
+    first = select(write_classes(tmp_path / "a")).content
+    assert select(shutil.copytree(tmp_path / "a", tmp_path / "b")).content == first
+    shutil.copy(tmp_path / "b/cat/0.jpg", tmp_path / "b/cat/1.jpg")
+    (tmp_path / "a/dog/0.jpg").rename(tmp_path / "a/cat/3.jpg")
+    assert len({first, select(tmp_path / "a").content, select(tmp_path / "b").content}) == 3
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda file: file[:900], "the file ends after 900 bytes"),
+        (lambda file: b"", "the file is empty"),
+        (lambda file: b"<html>", "it is not an image"),
+    ],
+)
+def test_a_bad_file_is_named_or_skipped_on_request(tmp_path, damage, cause):
+    bad = write_classes(tmp_path, each=10) / "dog" / "2.jpg"
+    bad.write_bytes(damage(bad.read_bytes()))
+    with pytest.raises(InputError, match=rf"sample 12 \(dog/2.jpg\): {cause}(?s:.*)--skip-bad"):
+        select(tmp_path)
+    chosen = select(tmp_path, skip_bad=True)
+    assert (len(chosen.catalog), chosen.notices[0].code) == (19, "skipped")
+    (tmp_path / "cat" / "0.jpg").write_bytes(b"")
+    with pytest.raises(InputError, match="too many to skip"):
+        select(tmp_path, skip_bad=True)
+
+
+def test_an_image_past_the_pixel_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(data, "MAX_PIXELS", 1000)
+    with pytest.raises(InputError, match="more than 1,000 pixels"):
+        select(write_classes(tmp_path))
+
+
+@pytest.mark.parametrize("write", [write_classes, write_coco])
+def test_a_workload_reaches_a_child_whole(tmp_path, write):
+    source = data.open_source(str(write(tmp_path / "data")), None, None)
+    sent = Workload(source.catalog, source.recipe, 4, 2)
+    sent.save(tmp_path / "saved.npz")
+    got = Workload.load(tmp_path / "saved.npz")
+    assert (got.recipe, got.batch_size, got.task) == (sent.recipe, 4, sent.task)
+    assert [(got.read(i), got.target(i)) for i in range(6)] == [
+        (sent.read(i), sent.target(i)) for i in range(6)
+    ]
+    assert [index for shard in got.shards() for index in shard] == list(range(6))
+
+
+@pytest.fixture
+def archive(tmp_path):
+    """In the authors' layout. Each image is red: 1,024 high bytes, and then zeros."""
+    pixels = np.zeros((10, 3072), np.uint8)
+    pixels[:, :1024] = 250
+    folder = tmp_path / "unpacked" / "cifar-10-batches-py"
+    folder.mkdir(parents=True)
+    for name in ("data_batch_1", "data_batch_2", "test_batch"):
+        (folder / name).write_bytes(pickle.dumps({"data": pixels, "labels": list(range(10))}, 4))
+    with tarfile.open(tmp_path / "cifar-10-python.tar.gz", "w:gz") as tar:
+        tar.add(folder, folder.name)
+    return tmp_path / "cifar-10-python.tar.gz"
+
+
+def is_the_red_cifar(source):
+    red, green, _ = Image.open(io.BytesIO(source.catalog.read(0))).getpixel((5, 5))
+    facts = (source.name, source.catalog.classes, len(source.catalog))
+    return facts == ("CIFAR-10", cifar.CLASSES, 20) and red > 240 and green < 10
+
+
+@pytest.mark.parametrize(
+    "where", ["cifar-10-python.tar.gz", "unpacked", "unpacked/cifar-10-batches-py"]
+)
+def test_cifar10_from_the_authors_files(archive, where):
+    assert is_the_red_cifar(data.open_source(str(archive.parent / where), None, None))
+
+
+def test_cifar10_by_name_is_downloaded_checked_and_kept(archive, monkeypatch):
+    monkeypatch.chdir(archive.parent)
+    handler = partial(http.server.SimpleHTTPRequestHandler, directory=archive.parent)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        try:
+            monkeypatch.setattr(cifar, "URL", f"{address}/gone")
+            with pytest.raises(RunError, match=r"cannot download.*Give the path of a copy"):
+                data.open_source("cifar10", None, None)
+            monkeypatch.setattr(cifar, "URL", f"{address}/{archive.name}")
+            with pytest.raises(RunError, match="wrong checksum"):
+                data.open_source("cifar10", None, None)
+            monkeypatch.setattr(cifar, "MD5", hashlib.md5(archive.read_bytes()).hexdigest())
+            assert is_the_red_cifar(data.open_source("cifar10", None, None))
+        finally:
+            server.shutdown()
+    assert is_the_red_cifar(data.open_source("CIFAR-10", None, None))
+
+
+def test_a_pickle_that_would_run_code_is_refused(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    (tmp_path / "data_batch_1").write_bytes(pickle.dumps(Trap()))
+    with pytest.raises(InputError, match="damaged"):
+        data.open_source(str(tmp_path), None, None)
+    assert not (tmp_path / "ran").exists()

@@ -1,0 +1,142 @@
+"""The two ways to guard a job keep one contract."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from feedrate.measure.inline import run_inline
+from feedrate.measure.outcome import Guard
+from feedrate.measure.processes import family
+from feedrate.measure.supervisor import can_fork, run_forked
+from feedrate.measure.usage import memory_bytes
+from feedrate.measure.watchdog import Watchdog
+from support import alive, linux_only, new_children, wait_for
+
+pytestmark = linux_only
+
+
+@pytest.fixture(params=[run_forked, run_inline])
+def run(request):
+    before = psutil.Process().children(recursive=True)
+    yield request.param
+    assert new_children(before) == []
+
+
+class Doing:
+    def __init__(self, action):
+        self.action = action
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        self.action()
+        return index
+
+
+def in_workers(action, workers=2):
+    context = "fork" if workers else None
+    return lambda: len(
+        list(DataLoader(Doing(action), num_workers=workers, multiprocessing_context=context))
+    )
+
+
+def hoard():
+    held = []
+    for _ in range(300):
+        held.append(np.ones(10_000_000, np.uint8))
+        time.sleep(0.03)
+
+
+def test_a_value_comes_back(run):
+    outcome = run(in_workers(lambda: None), Guard(60))
+    assert (outcome.status, outcome.value) == ("ok", 4)
+
+
+def test_an_exception_in_a_worker_gives_its_cause(run):
+    outcome = run(in_workers(lambda: {}["colour"]), Guard(60))
+    assert (outcome.status, outcome.reason) == ("failed", "KeyError: 'colour'")
+
+
+def test_a_worker_that_dies_is_a_failure(run):
+    outcome = run(in_workers(lambda: os._exit(7)), Guard(60))
+    assert outcome.status == "failed"
+    assert "exited unexpectedly" in outcome.reason
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_hang_is_stopped(run, workers):
+    outcome = run(in_workers(lambda: time.sleep(600), workers), Guard(0.5))
+    assert (outcome.status, outcome.reason) == ("timeout", "stopped at the time limit of 500 ms")
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_growing_memory_is_stopped_near_the_limit(run, workers):
+    limit = memory_bytes(family(os.getpid())[:1]) + 400_000_000
+    outcome = run(in_workers(hoard, workers), Guard(60, limit))
+    assert outcome.status == "memory"
+    assert limit - 300_000_000 < outcome.peak_memory_bytes < limit + 300_000_000
+
+
+def test_the_machines_own_memory_is_guarded_without_a_limit(monkeypatch):
+    free = iter([8e9, 7.9e9, 7.9e9, 3e8])
+    monkeypatch.setattr(Watchdog, "_free_bytes", lambda _: int(next(free)))
+    watchdog = Watchdog(list)
+    assert watchdog.check() is None
+    assert watchdog.check() == "stopped with only 300 MB of the machine's memory left"
+
+
+def test_a_crash_of_the_job_itself_gives_the_signal():
+    outcome = run_forked(lambda: os.kill(os.getpid(), signal.SIGKILL), Guard(60))
+    assert outcome.reason == "the process was killed by signal 9 (Killed)"
+
+
+def test_a_fork_can_use_threads_after_the_parent_has():
+    def multiply():
+        return float((torch.ones(2000, 2000) * 2).sum())
+
+    assert multiply() == run_forked(multiply, Guard(30)).value == multiply()
+
+
+def test_ctrl_c_passes_through_and_ends_the_workers(run):
+    us = os.getpid()
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def interrupt():
+        time.sleep(0.3)
+        os.kill(us, signal.SIGINT)
+        time.sleep(600)
+
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            run(in_workers(interrupt, workers=1), Guard(60))
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+
+
+def test_a_job_can_be_guarded_from_another_thread():
+    with ThreadPoolExecutor() as pool:
+        assert not pool.submit(can_fork).result()
+        assert pool.submit(run_inline, lambda: 4, Guard(60)).result().value == 4
+
+
+def test_killing_the_supervisor_ends_the_job_and_its_children():
+    script = (
+        "import subprocess\n"
+        "from feedrate.measure.supervisor import Guard, run_forked\n"
+        "run_forked(lambda: subprocess.run(['sleep', '600']), Guard(600))"
+    )
+    with subprocess.Popen([sys.executable, "-c", script]) as supervisor:
+        wait_for(lambda: any(p.name() == "sleep" for p in family(supervisor.pid)))
+        processes = family(supervisor.pid)
+        supervisor.kill()
+    wait_for(lambda: not alive(processes), seconds=10)

@@ -1,0 +1,82 @@
+"""A whole grid tuning, on simulated trials and a simulated clock."""
+
+import time
+
+import pytest
+
+from feedrate.errors import RunError
+from feedrate.measure.machine import describe_machine
+from feedrate.records.timing import Trial
+from feedrate.tuning.dataloader import epoch_rate, workers
+from feedrate.tuning.dpt import tune_on_grid
+from feedrate.tuning.grid import dpt_space
+from support import timing
+
+
+@pytest.fixture
+def simulate(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+
+    def simulate(speed_of, cpus=8, budget=600):
+        class Trials:
+            def run(self, settings, span, _):
+                now[0] += span.seconds + 0.2
+                if not (speed := speed_of(**settings)):
+                    return Trial(settings, "failed", reason="broken")
+                return Trial(
+                    settings, "ok", timing(speed, total_seconds=span.seconds + 0.1), "", speed
+                )
+
+        baselines = {"none": workers(0), "half": workers(cpus // 2)}
+        return tune_on_grid(
+            Trials(),
+            dpt_space(cpus, 1),
+            baselines,
+            machine=describe_machine(),
+            budget=budget,
+            on_trial=lambda *_: None,
+        )
+
+    return simulate
+
+
+def test_the_fastest_pair_wins_and_is_timed_again_against_both_baselines(simulate):
+    def speed(num_workers, prefetch_factor):
+        return 700 - 100 * abs(num_workers - 6) + 5 * (prefetch_factor == 3)
+
+    found = simulate(speed)
+    assert (found.settings, found.samples_per_second) == (workers(6, 3), 705)
+    assert [round(each.gain, 2) for each in found.comparisons] == [7.05, 1.41]
+    assert [trial.stage for trial in found.trials] == ["search"] * 32 + ["confirm"] * 12
+    assert found.notices == ()
+
+
+def test_a_budget_too_small_for_the_grid_is_kept_and_reported(simulate):
+    found = simulate(lambda num_workers, **_: 10 + num_workers, cpus=128, budget=60)
+    assert found.seconds <= 60
+    assert found.settings["num_workers"] == 128
+    assert [notice.code for notice in found.notices] == ["budget"]
+    assert len(found.comparisons) == 2
+
+
+def test_a_baseline_that_beats_the_grid_is_recommended(simulate):
+    (notice,) = simulate(lambda num_workers, **_: 100 if num_workers else 200).notices
+    assert str(notice).endswith("2.00x as fast. Prefer num_workers=0.")
+
+
+def test_if_only_a_baseline_works_it_is_the_answer(simulate):
+    assert simulate(lambda num_workers, **_: 0 if num_workers else 50).settings == workers(0)
+
+
+def test_if_nothing_works_the_cause_is_raised(simulate):
+    with pytest.raises(RunError, match=r"no trial worked.*broken"):
+        simulate(lambda **_: 0)
+
+
+def test_the_score_counts_the_start_of_an_epoch():
+    measured = timing(100, first_batch_seconds=1.1)
+    assert epoch_rate(measured, 10, restarts=True) == pytest.approx(50)
+    assert (
+        epoch_rate(measured, 10, restarts=False) == epoch_rate(measured, None, restarts=True) == 100
+    )
