@@ -46,7 +46,7 @@ def test_crowds_and_empty_boxes_are_left_out(edited):
 
     catalog = edited(edit)
     assert len(catalog.targets[2]) == 0
-    assert catalog.notes == ("Passed over 1 annotation with no area.",)
+    assert catalog.notes == ("Passed over 1 annotation with no valid box.",)
 
 
 def test_numbers_may_be_text(edited):

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from feedrate.catalog import text
+from feedrate.catalog.labels import number_labels
 from feedrate.catalog.sources import open_catalog
 from feedrate.errors import InputError
 from support import write_image
@@ -60,6 +61,8 @@ SAVED_AS = {
     "backslashes": CLEAN.replace("pics/", ".\\pics\\"),
     "another machine": CLEAN.replace("pics/", "C:\\Users\\me\\data\\pics\\"),
     "path case": CLEAN.replace("pics/a.jpg", "Pics/A.JPG"),
+    "label case": CLEAN.replace("c.jpg,cat", "c.jpg,CAT."),
+    "padded with nul": CLEAN.replace("dög", "dög\0\0"),
     "pandas index": ",label,path\n" + "".join(f"{i},{y},{x}\n" for i, (x, y) in enumerate(SAMPLES)),
     "r row names": CLEAN.replace("\npics", '\n"7",pics'),
     "json lines": JSON_LINES,
@@ -77,8 +80,19 @@ def test_a_list_of_paths_has_no_labels(read):
     assert read("pics/a.jpg\npics/é b.jpg\n") == [("pics/a.jpg", None), ("pics/é b.jpg", None)]
 
 
+def test_letter_case_parts_classes_only_where_it_seems_meant():
+    labels = ["a", "A", "Cardigan", "cardigan", "cat", "cat", "Cat"]
+    numbered = number_labels(labels, [f"{folder}/x.jpg" for folder in "1123444"])
+    assert numbered.classes == ("A", "Cardigan", "a", "cardigan", "cat")
+    assert "Read the label 'Cat' as 'cat'." in numbered.notes
+
+
 def test_numbers_are_one_label_however_they_are_written(read):
-    assert [y for _, y in read("pics/a.jpg,10\npics/a.jpg,2.0\npics/a.jpg,02")] == ["10", "2", "2"]
+    assert [y for _, y in read("pics/a.jpg,10\npics/a.jpg,2.0\npics/a.jpg,2E+00")] == [
+        "10",
+        "2",
+        "2",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -91,6 +105,7 @@ def test_numbers_are_one_label_however_they_are_written(read):
         ("left,right\npics/a.jpg,pics/c.jpg\n", "'left' and 'right' could each be the path"),
         ("pics/a.jpg,cat,1\n", "no header, and columns 2 and 3 could each be the label"),
         (CLEAN.replace("dög", ""), "line 3: the label is empty"),
+        ("pics/a.jpg,1\npics/c.jpg,#N/A", "line 2: the label is #N/A"),
         (CLEAN.replace("pics/a.jpg", ""), "line 2: the path is empty"),
         (CLEAN.replace("dög", "dog, big"), "line 3: there are 3 values under 2 columns"),
         (CLEAN.replace("dög", '"dog'), "line 3: a quotation mark is never closed"),

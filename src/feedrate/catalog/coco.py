@@ -70,7 +70,9 @@ def read_coco(storage: Storage, key: str, document: dict[str, Any]) -> Catalog:
             boxes[images[_id(each.image_id)]].append(row)
 
     keys = _find_images(storage, key, [image.file_name.strip() for image in coco.images])
-    notes = (f"Passed over {format_count(empty, 'annotation')} with no area.",) if empty else ()
+    notes = (
+        (f"Passed over {format_count(empty, 'annotation')} with no valid box.",) if empty else ()
+    )
     names = tuple(str(category.name).strip() for category in categories)
     return Catalog(storage, Texts.of(keys), names, Boxes.of(boxes), notes)
 

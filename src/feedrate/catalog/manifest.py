@@ -2,20 +2,18 @@
 
 import posixpath
 import re
-import unicodedata
 
 import numpy as np
 
 from feedrate.catalog.catalog import Catalog, Texts
 from feedrate.catalog.columns import Columns, find_columns, is_comment
 from feedrate.catalog.folders import is_image_name
+from feedrate.catalog.labels import first_without_value, number_labels
 from feedrate.catalog.paths import PathFinder
 from feedrate.catalog.tables import Row
 from feedrate.errors import InputError
 from feedrate.storage.base import Storage
 from feedrate.units import format_count
-
-_WHOLE_NUMBER = re.compile(r"[-+]?\d{1,18}(?:[.,]0{1,2})?")  # Spreadsheets write 3 as 3.0 too.
 
 
 class MissingFilesError(InputError):
@@ -34,9 +32,18 @@ def read_manifest(storage: Storage, name: str, rows: list[Row]) -> Catalog:
             f"{name}, line {samples[missing[0]][0]}: {finder.expected(paths[missing[0]])} is "
             f"missing.{more} Paths start from the manifest's folder."
         )
-    classes, targets = _number_labels(samples, columns.label, name)
-    labels = np.array(targets, np.int64)
-    return Catalog(storage, Texts.of(key for key in keys if key), classes, labels, notes)
+    found = [key for key in keys if key]
+    labels = [] if columns.label is None else [cells[columns.label] for _, cells in samples]
+    if not any(labels):
+        return Catalog(storage, Texts.of(found), (), np.zeros(len(found), np.int64), notes)
+    if (void := first_without_value(labels)) is not None:
+        raise InputError(
+            f"{name}, line {samples[void][0]}: the label is {labels[void] or 'empty'}. "
+            "Give one, or drop the row."
+        )
+    numbered = number_labels(labels, found)
+    targets = np.array(numbered.targets, np.int64)
+    return Catalog(storage, Texts.of(found), numbered.classes, targets, notes + numbered.notes)
 
 
 def _sample_rows(rows: list[Row], columns: Columns, name: str) -> tuple[list[Row], tuple[str, ...]]:
@@ -68,27 +75,3 @@ def _sample_rows(rows: list[Row], columns: Columns, name: str) -> tuple[list[Row
 
 def _looks_like_path(cell: str) -> bool:
     return " " not in cell and bool(re.search(r"[/\\.]", cell))
-
-
-def _number_labels(
-    samples: list[Row], column: int | None, name: str
-) -> tuple[tuple[str, ...], list[int]]:
-    """The classes in sorted order, numbers by their value, and each sample's place among them."""
-    if column is None or not any(cells[column] for _, cells in samples):
-        return (), [0] * len(samples)
-    for line, cells in samples:
-        if not cells[column]:
-            raise InputError(f"{name}, line {line}: the label is empty. Give one, or drop the row.")
-    labels = [cells[column] for _, cells in samples]
-    distinct = set(labels)
-    if all(map(_WHOLE_NUMBER.fullmatch, distinct)):
-        numbers = {label: int(re.split("[.,]", label)[0]) for label in distinct}
-        spelling = {label: str(number) for label, number in numbers.items()}
-        classes = [str(number) for number in sorted(set(numbers.values()))]
-    else:
-        spelling = {
-            label: " ".join(unicodedata.normalize("NFC", label).split()) for label in distinct
-        }
-        classes = sorted(set(spelling.values()))
-    places = {label: place for place, label in enumerate(classes)}
-    return tuple(classes), [places[spelling[label]] for label in labels]

@@ -1,5 +1,6 @@
 """From the paths that a manifest or a COCO file gives, to keys that exist."""
 
+import os
 import posixpath
 import re
 import unicodedata
@@ -53,7 +54,9 @@ class PathFinder:
             except ValueError:
                 return listing
             for name in folders + files:
-                listing.setdefault(_folded(name), []).append(name)
+                # In a locale that is not Unicode, names are listed as escaped bytes.
+                readable = os.fsencode(name).decode("utf-8", "surrogateescape")
+                listing.setdefault(_folded(readable), []).append(name)
         return self._listings[folder]
 
 

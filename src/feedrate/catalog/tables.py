@@ -122,4 +122,4 @@ def json_rows(values: list[tuple[int, Any]], name: str) -> list[Row]:
 def _cell(value: Any) -> str:
     if value is None:
         return ""
-    return value.strip() if isinstance(value, str) else json.dumps(value)
+    return value.replace("\0", "").strip() if isinstance(value, str) else json.dumps(value)

@@ -1,6 +1,7 @@
 """Text files, in the encodings that people's programs save them in."""
 
 import codecs
+import re
 
 from feedrate.errors import InputError
 from feedrate.storage.base import Storage
@@ -15,6 +16,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_CONTROLS = re.compile("[\x01-\x08\x0e-\x19]")
 _NOT_TEXT = {
     b"PK\x03\x04": "a ZIP archive or a spreadsheet. Unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
@@ -40,15 +42,16 @@ def read_text(storage: Storage, key: str) -> list[str]:
         if data.startswith(signature):
             raise InputError(f"{key} is {what}.")
     readings = _decode(data)
-    if not readings or "\0" in readings[0]:
+    if not readings or _CONTROLS.search(readings[0], 0, 4096):
         raise InputError(f"{key} is not a text file. Give a folder, a manifest or a COCO file.")
-    # Joined files carry a mark in their middle too, and DOS programs end theirs with Ctrl-Z.
-    return [text.replace("\ufeff", "").rstrip("\x1a") for text in readings]
+    # Joined files carry a mark in their middle too, fixed-width exports pad with NULs, and DOS
+    # programs end a file with Ctrl-Z.
+    return [text.replace("\ufeff", "").replace("\0", "").rstrip("\x1a") for text in readings]
 
 
 def _decode(data: bytes) -> list[str]:
     marked = [encoding for mark, encoding in _MARKS if data.startswith(mark)]
-    if not marked and b"\0" in (head := data[:1024]):
+    if not marked and (head := data[:1024]).count(0) > len(head) / 4:
         marked = ["utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"]
     if marked:
         return _readings(data, marked[:1])

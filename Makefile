@@ -1,0 +1,35 @@
+# Each target sets up what it needs, in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+PEERS ?= test_conformance
+
+.PHONY: bench test test-peers lint
+
+bench: .venv/.installed
+	$(BIN)/feedrate bench --install --loaders torch,torch-tv,torchdata,webdataset --runs 3 \
+		--json feedrate-bench.json --html feedrate-bench.html
+
+test: .venv/.developing
+	$(BIN)/pytest -q -n 2
+
+# Every peer, or those in PEERS="hub or squirrel". FFCV needs system packages: see docs/loaders.md.
+test-peers: .venv/.developing
+	$(BIN)/pytest -q -n 2 -m peers -k "$(PEERS)"
+
+lint: .venv/.developing
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# Most of torch is never imported, so compiling all of it ahead would only cost time.
+.venv/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-compile --editable .
+	touch $@
+
+.venv/.developing: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
+	touch $@ .venv/.installed

@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Ranks every built-in loader on four data sets, and saves the results that docs/results.md shows.
+#
+#     benchmarks/rankings.sh PHOTOS CIFAR10 COCO
+set -euo pipefail
+results=$(dirname "$0")/../docs/results
+mkdir -p "$results"
+
+rank() {
+    feedrate bench "$2" --install --runs 5 --json "$results/$1.json" --html "$results/$1.html"
+}
+
+rank random random
+rank photos "$1"
+rank cifar10 "$2"
+rank coco "$3"

@@ -1,0 +1,72 @@
+"""From the labels that people typed, to numbered classes."""
+
+import posixpath
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+
+_NUMBER = re.compile(r"[-+]?\d{1,18}(?:\.\d{1,18}|,00?)?(?:[eE]\+?[01]?\d)?")
+_NO_VALUE = re.compile(r"nan|-?inf|n/?a|null|none|#.*[!?]|#n/a", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Numbered:
+    classes: tuple[str, ...]
+    """In sorted order, numbers by their value."""
+    targets: list[int]
+    notes: tuple[str, ...]
+
+
+def first_without_value(labels: Sequence[str]) -> int | None:
+    """Where a label is empty, or is a spreadsheet's word for nothing among numbers."""
+    distinct = set(labels)
+    words = {label for label in distinct if not _NUMBER.fullmatch(label)}
+    among_numbers = words != distinct and all(_NO_VALUE.fullmatch(word) for word in words - {""})
+    void = words if among_numbers else {""}
+    return next((index for index, label in enumerate(labels) if label in void), None)
+
+
+def number_labels(labels: Sequence[str], keys: Sequence[str]) -> Numbered:
+    notes: tuple[str, ...] = ()
+    if all(map(_NUMBER.fullmatch, distinct := set(labels))):  # A spreadsheet writes 3 as 3.0 too.
+        names = {each: f"{Decimal(each.replace(',', '.')).normalize():f}" for each in distinct}
+        classes = sorted(set(names.values()), key=Decimal)
+    else:
+        names, notes = _spellings(labels, keys)
+        classes = sorted(set(names.values()))
+    places = {name: place for place, name in enumerate(classes)}
+    return Numbered(tuple(classes), [places[names[label]] for label in labels], notes)
+
+
+def _spellings(
+    labels: Sequence[str], keys: Sequence[str]
+) -> tuple[dict[str, str], tuple[str, ...]]:
+    """`Cat` is `cat`, unless something says that it is not.
+
+    Single letters are classes of their own, and so are spellings whose files lie in different
+    folders: ImageNet has both the Cardigan, a dog, and the cardigan.
+    """
+    folders: dict[str, set[str]] = {}
+    for label, key in zip(labels, keys, strict=True):
+        folders.setdefault(label, set()).add(posixpath.dirname(key))
+    names: dict[str, str] = {}
+    usual: dict[str, str] = {}
+    notes = []
+    for label, _ in Counter(labels).most_common():
+        names[label] = " ".join(unicodedata.normalize("NFC", label).split())
+        folded = unicodedata.normalize("NFKC", names[label]).casefold().rstrip(".")
+        first = usual.setdefault(folded, label)
+        if names[first] == names[label] or len(folded) < 2:
+            continue
+        if folders[first] & folders[label]:
+            notes.append(f"Read the label {names[label]!r} as {names[first]!r}.")
+            names[label] = names[first]
+        else:
+            notes.append(
+                f"{names[first]!r} and {names[label]!r} are in different folders, so two classes."
+            )
+    more = [f"{len(notes) - 3:,} more labels have two spellings."] if len(notes) > 3 else []
+    return names, (*notes[:3], *more)
