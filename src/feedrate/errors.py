@@ -1,5 +1,9 @@
 """The two ways in which feedrate fails. A message gives what happened and the way out."""
 
+import os
+import re
+import traceback
+
 
 class InputError(ValueError):
     """A mistake in the call or in the input. Commands exit with status 2."""
@@ -10,14 +14,21 @@ class RunError(RuntimeError):
 
 
 def summarise(error: BaseException) -> str:
-    """One line on an exception.
-
-    torch re-raises a worker's exception with the whole traceback in the message. The last line of
-    that is the cause.
-    """
+    """One line on an exception, with the last place in the user's own code that it passed."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    if any("Traceback (most recent call last)" in line for line in lines):
-        return lines[-1][:500]
     if isinstance(error, InputError | RunError):
         return " ".join(lines)
-    return ": ".join([type(error).__name__, *([" ".join(lines)] if lines else [])])[:500]
+    places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    if any("Traceback (most recent call last)" in line for line in lines):
+        # torch raises a worker's exception again, with the whole traceback in the message.
+        cause = lines[-1]
+        places += re.findall(r'File "(.+)", line (\d+)', str(error))
+    else:
+        cause = ": ".join([type(error).__name__, *([" ".join(lines)] if lines else [])])
+    libraries = (os.path.dirname(__file__), os.path.dirname(os.__file__), "<frozen")
+    own = [
+        f" ({os.path.basename(file)}, line {line})"
+        for file, line in places
+        if not file.startswith(libraries) and "-packages" not in file
+    ]
+    return cause[:500] + (own[-1] if own else "")

@@ -57,6 +57,12 @@ def test_a_big_data_set_is_sampled_the_same_way_each_time(tmp_path, monkeypatch)
     assert len(select(tmp_path, math.inf).catalog) == 60
 
 
+def test_an_epoch_grows_with_the_machine(tmp_path):
+    photos = str(write_classes(tmp_path))
+    epochs = [data.open_source(photos, None, None, cpus=n).default_samples for n in (1, 16, 128)]
+    assert epochs == [2048, 16_384, 45_000]
+
+
 def test_a_small_data_set_is_repeated(tmp_path):
     chosen = select(write_classes(tmp_path), repeat=True)
     assert (len(chosen.catalog), len(set(chosen.catalog.keys))) == (2048, 6)

@@ -21,6 +21,16 @@ def test_ties_share_a_rank_and_failures_come_last():
     ) == [("b", 1), ("a", 1), ("slow", 3), ("broken", None)]
 
 
+def test_a_chain_of_ties_is_parted_at_its_widest_gap_and_the_rest_is_said():
+    ranked = rank([result("a", [1000] * 3), result("x", [955] * 3), result("twin", [950] * 3)])
+    assert [(each.rank, each.ties_with) for each in ranked] == [
+        (1, ("x",)),
+        (2, ("a", "twin")),
+        (2, ("x",)),
+    ]
+    assert next(cautions(ranked)).message.endswith("a with x.")
+
+
 def test_a_loader_that_went_wrong_in_a_late_run_has_no_speed():
     (wrong,) = rank([replace(rank([result("a", [100, 100])])[0], status="wrong")])
     assert (wrong.samples_per_second, wrong.rank) == (None, None)

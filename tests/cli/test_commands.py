@@ -104,7 +104,7 @@ def test_tune_takes_a_bare_data_set_from_a_module(call, tmp_path):
         ("bench --runs 0", "--runs"),
         ("tune train.py:absent", "defines no 'absent'"),
         ("tune train.py:number", "not a DataLoader or a data set"),
-        ("tune train.py:broken", "failed at line 17: KeyError: 'colour'"),
+        ("tune train.py:broken", "failed: KeyError: 'colour' (train.py, line 17)"),
         ("tune train.py:make --batch-size 2", "has a batch size of its own"),
         ("tune absent:loader", "there is no module 'absent'"),
     ],

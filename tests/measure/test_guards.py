@@ -7,12 +7,14 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import filelock
 import numpy as np
 import psutil
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from feedrate.measure import scratch
 from feedrate.measure.inline import run_inline
 from feedrate.measure.outcome import Guard
 from feedrate.measure.processes import family
@@ -64,7 +66,8 @@ def test_a_value_comes_back(run):
 
 def test_an_exception_in_a_worker_gives_its_cause(run):
     outcome = run(in_workers(lambda: {}["colour"]), Guard(60))
-    assert (outcome.status, outcome.reason) == ("failed", "KeyError: 'colour'")
+    assert outcome.status == "failed"
+    assert outcome.reason.startswith("KeyError: 'colour' (test_guards.py, line ")
 
 
 def test_a_worker_that_dies_is_a_failure(run):
@@ -127,6 +130,17 @@ def test_a_job_can_be_guarded_from_another_thread():
     with ThreadPoolExecutor() as pool:
         assert not pool.submit(can_fork).result()
         assert pool.submit(run_inline, lambda: 4, Guard(60)).result().value == 4
+
+
+def test_a_scratch_folder_left_by_a_killed_supervisor_is_swept(tmp_path):
+    for name in ("fr-dead", "fr-alive", "fr-not-ours"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "fr-dead" / "feedrate.lock").touch()
+    with filelock.FileLock(tmp_path / "fr-alive" / "feedrate.lock"):
+        for folder in tmp_path.iterdir():
+            os.utime(folder, (0, 0))
+        scratch._sweep(str(tmp_path))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["fr-alive", "fr-not-ours"]
 
 
 def test_killing_the_supervisor_ends_the_job_and_its_children():

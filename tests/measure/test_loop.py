@@ -1,6 +1,7 @@
 """The loop, on a clock that only the loader and the step move."""
 
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -101,6 +102,8 @@ def test_an_emulated_step_makes_up_for_oversleeping(clock, monkeypatch):
         (["a", "b", "c"], 3),
         ((["a", "b", "c"], torch.zeros(3)), 3),
         (([torch.zeros(3, 8, 9), torch.zeros(3, 9, 9)], [{}, {}]), 2),
+        ([{"image": torch.zeros(3, 8, 8)}] * 4, 4),
+        (SimpleNamespace(name="a", images=torch.zeros(6, 2)), 6),
         (object(), 1),
     ],
 )

@@ -1,4 +1,4 @@
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import pytest
 from hypothesis import given
@@ -37,6 +37,11 @@ def test_restarts_between_long_epochs_are_left_out():
 def test_a_loader_that_does_each_epoch_up_front_pays_for_it(drain):
     epoch = [1.0] + [drain] * 31
     assert rate(epoch * 2 + [1.0], epoch_ends=[32, 64]) == pytest.approx(32 * 64 / sum(epoch))
+
+
+def test_the_rate_falls_smoothly_as_restarts_grow():
+    rates = [rate(([restart / 50] + [1 / 32] * 31) * 3, [32, 64, 96]) for restart in range(2, 100)]
+    assert all(0.94 < later / earlier <= 1.0001 for earlier, later in pairwise(rates))
 
 
 def test_a_stall_counts():

@@ -69,6 +69,16 @@ def test_if_only_a_baseline_works_it_is_the_answer(simulate):
     assert simulate(lambda num_workers, **_: 0 if num_workers else 50).settings == workers(0)
 
 
+def test_a_leader_that_fails_when_timed_again_is_not_recommended(simulate):
+    flaky = iter([900])
+
+    def speed(num_workers, prefetch_factor):
+        return next(flaky, 0) if (num_workers, prefetch_factor) == (8, 4) else 100 + num_workers
+
+    found = simulate(speed)
+    assert (found.settings, found.notices[0].code) == (workers(4), "unreliable")
+
+
 def test_if_nothing_works_the_cause_is_raised(simulate):
     with pytest.raises(RunError, match=r"no trial worked.*broken"):
         simulate(lambda **_: 0)

@@ -1,5 +1,6 @@
 """`feedrate.tune`, on real loaders and real processes."""
 
+import gc
 import os
 import pickle
 import random
@@ -190,15 +191,23 @@ def test_any_loader_can_be_tuned_through_a_factory():
 
 
 def test_a_result_is_reused_until_the_kind_of_data_changes():
-    def remembered(dataset=None, batch_size=2, **options):
-        loader = DataLoader(dataset or Waiting(0.02), batch_size, shuffle=True)
+    def remembered(dataset=None, batch_size=2, sampler=None, pause=0, **options):
+        def collate(samples):
+            time.sleep(pause)
+            return torch.stack(samples)
+
+        loader = DataLoader(
+            dataset or Waiting(0.02), batch_size, sampler=sampler, collate_fn=collate
+        )
         return tune(loader, space={"num_workers": [2]}, **options).remembered
 
     assert [remembered(), remembered()] == [False, True]
     assert not remembered(fresh=True)
     assert not remembered(Waiting(0))
     assert not remembered(Waiting(0.02, width=400))
-    assert not remembered(batch_size=1)
+    assert not remembered(batch_size=3)
+    assert not remembered(sampler=range(4))
+    assert not remembered(pause=0.05)
     assert remembered()
 
 
@@ -224,9 +233,57 @@ def test_a_kind_allows_for_noise():
     assert not Kind(1000, 0.004).resembles(Kind(1000, 0.008))
 
 
-def test_samples_are_counted_when_time_comes_first():
-    count = as_subject(DataLoader(Waiting(), batch_size=16), 0).count
+def test_samples_are_counted_whatever_the_collate_function_makes():
+    count = as_subject(DataLoader(range(37), batch_size=16), 0).count
+    assert [count(object()) for _ in range(4)] == [16, 16, 5, 16]
+    count = as_subject(DataLoader(Unsharded(), batch_size=16), 0).count
     assert [count(torch.zeros(shape)) for shape in [(300, 16), (9, 16), (5, 300)]] == [16, 16, 5]
+
+
+def test_a_data_set_that_closes_its_file_when_it_goes_keeps_it_open():
+    class Closing(Waiting):
+        def __del__(self):
+            self.file.close()
+
+    dataset = Closing(0)
+    with open(__file__) as dataset.file:
+        tune(DataLoader(dataset), step=lambda _: None, space=TWO)
+        gc.collect()
+        assert not dataset.file.closed
+
+
+class Lines(IterableDataset):
+    def __init__(self, file):
+        self.file = file
+
+    def __iter__(self):
+        return map(int, self.file)
+
+
+@linux_only
+def test_what_can_be_read_only_once_is_not_used_up(tmp_path):
+    (tmp_path / "numbers").write_text("1\n" * 20_000)
+    with open(tmp_path / "numbers") as file:
+        loader = DataLoader(Lines(file), batch_size=100)
+        tune(loader)
+        with pytest.raises(InputError, match="`file` can be read only once"):
+            tune(loader, step=lambda _: None)
+        assert sum(map(len, loader)) == 20_000
+
+
+def test_a_slow_step_is_not_taken_for_a_hang():
+    best = tune(lambda n: [[1]] * 100, space={"n": [1]}, step=0.5, timeout=3.5, budget=600)
+    assert best.trials[0].status == "ok"
+
+
+def test_a_data_set_that_only_works_in_workers_is_tuned_but_not_remembered():
+    class InWorkers(Waiting):
+        def __getitem__(self, index):
+            return get_worker_info().id
+
+    best = tune(DataLoader(InWorkers(), num_workers=1), space=TWO)
+    assert best.settings["num_workers"] > 0
+    assert "not-remembered" in [notice.code for notice in best.notices]
 
 
 @pytest.mark.parametrize(
@@ -234,6 +291,7 @@ def test_samples_are_counted_when_time_comes_first():
     [
         ({"strategy": "magic"}, "strategy must be"),
         ({"budget": "soon"}, "budget must be a time"),
+        ({"max_memory": "10MB"}, "includes this process"),
         ({"step": -1}, "step must be a time"),
         ({"space": {"batch_size": [1]}}, "cannot tune batch_size"),
         ({"space": {"num_workers": [-1]}}, "whole numbers"),

@@ -18,6 +18,21 @@ class Adapter:
     Only `build` is required. Import the library inside the methods: the class is read before its
     requirements are installed. Each method may be called in another process, so keep no state on
     the instance.
+
+        class Mine(feedrate.Adapter):
+            requires = ["mylibrary"]
+
+            def build(self, data, folder):
+                import mylibrary
+
+                def load(i):
+                    return data.transform(data.decode(data.read(i)), data.target(i))
+
+                for indices in mylibrary.shuffled_batches(len(data), data.batch_size):
+                    yield data.collate([load(i) for i in indices])
+
+    `data` has the samples (`read`, `path`, `target`, `shards`) and the work that all loaders share
+    (`decode`, `transform`, `collate`). `folder` holds what `convert` wrote.
     """
 
     name: ClassVar[str] = ""

@@ -27,14 +27,16 @@ def recommend(ranked: list[Result]) -> tuple[str | None, str]:
     how = f" with {format_settings(best.settings)}" if best.settings else ""
     speed = f"{format_rate(best.samples_per_second or 0)} samples/s"
     lines = [f"Use {best.loader}{how}: {speed}."]
-    if others := [result.loader for result in tied if result is not best]:
+    if best.ties_with:
         simpler = best.conversion is None and any(result.conversion for result in tied)
-        lines.append(f"It ties with {join_names(others)}{', and needs no conversion' * simpler}.")
-    behind = [result for result in local if result.rank != 1]
+        lines.append(
+            f"It ties with {join_names(best.ties_with)}{', and needs no conversion' * simpler}."
+        )
+    behind = [r for r in local if r is not best and r.loader not in best.ties_with]
     if rival := next((r for r in behind if r.loader == "torch"), behind[0] if behind else None):
         gain = speed_ratio(best.speeds, rival.speeds)
         lines.append(
-            f"That is {gain.value:.2f}x {rival.loader}'s speed ({gain.low:.2f} to {gain.high:.2f})."
+            f"It has {gain.value:.2f}x {rival.loader}'s speed ({gain.low:.2f} to {gain.high:.2f})."
         )
     if best.conversion:
         took, size = best.conversion.seconds, best.conversion.size_bytes
@@ -50,6 +52,16 @@ def recommend(ranked: list[Result]) -> tuple[str | None, str]:
 def cautions(ranked: list[Result]) -> Iterator[Notice]:
     timed = [result for result in ranked if result.rank]
     runs = [run for result in timed for run in result.runs]
+    ranks = {(result.loader, result.scenario): result.rank or 0 for result in timed}
+    across = [
+        f"{result.loader} with {join_names(lower)}"
+        for result in timed
+        if (
+            lower := [o for o in result.ties_with if ranks[o, result.scenario] > (result.rank or 0)]
+        )
+    ]
+    if across:
+        yield Notice("near-tie", f"These also tie, though their ranks differ: {'; '.join(across)}.")
     quieter = "Stop other work, or raise --runs."
     if busy := [run for run in runs if run.timing.other_load > _BUSY_MACHINE]:
         most = max(run.timing.other_load for run in busy)
@@ -68,7 +80,11 @@ def cautions(ranked: list[Result]) -> Iterator[Notice]:
         yield Notice("undecided", message, "Raise --runs.")
     for scenario, wanted, remedy in (
         ("local", "warm", "The samples may not fit in memory: lower --samples."),
-        ("cold", "cold", "A file system in memory or on a network cannot be confirmed cold."),
+        (
+            "cold",
+            "cold",
+            "Either the files are not on a local disk, or most were read before the first batch.",
+        ),
     ):
         states = [
             (r.loader, run.page_cache) for r in timed if r.scenario == scenario for run in r.runs

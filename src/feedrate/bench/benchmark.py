@@ -76,7 +76,7 @@ class _Schedule:
         self._started_at = datetime.now(UTC).isoformat(timespec="seconds")
         self._took: dict[str, dict[str, float]] = {"prepare": {}, "run": {}}
         # Whatever would change a figure is in the journal's name, so nothing else is resumed.
-        who = [(each.contender.name, each.contender.code) for each in entries.values()]
+        who = [(each.contender.name, each.contender.lineage) for each in entries.values()]
         how = (plan.batch_sizes, plan.options.run_seconds, plan.options.cold)
         name = digest(plan.machine.identity, plan.facts, who, how)
         self._journal = cache_folder("bench") / f"unfinished-{name}.json"

@@ -19,6 +19,7 @@ from feedrate.errors import InputError
 from feedrate.measure.outcome import Guard
 from feedrate.measure.supervisor import run_command
 from feedrate.records.codec import from_data
+from feedrate.storage.cache import digest
 from feedrate.targets import load_target, split_target
 
 _BUILT_IN_PACKAGE = "feedrate.bench.adapters."
@@ -33,6 +34,8 @@ class Contender:
     environ: dict[str, str] = field(default_factory=dict)
     decoder: str = ""
     code: str = ""
+    lineage: str = ""
+    """A digest of the files of the adapter's class and of its bases."""
     unsupported: str | None = None
     broken: str | None = None
     """Why the adapter's file could not be read."""
@@ -79,6 +82,8 @@ def describe(target: str, data: Workload | None = None) -> Contender:
                 f"{kind.__name__}.requires has {requirement!r}, which is no pip requirement. "
                 "Write `name`, `name>=1.2` or `name @ url`."
             ) from None
+    bases = [base for base in kind.__mro__ if issubclass(base, Adapter)]
+    sources = [inspect.getsource(sys.modules[base.__module__]) for base in bases]
     return Contender(
         name=str(vars(kind).get("name") or kind.__name__),
         target=target,
@@ -86,7 +91,8 @@ def describe(target: str, data: Workload | None = None) -> Contender:
         install_hint=adapter.install_hint,
         environ={name: str(value) for name, value in adapter.environ.items()},
         decoder=adapter.decoder,
-        code=inspect.getsource(sys.modules[kind.__module__]),
+        code=sources[0],
+        lineage=digest(sources),
         unsupported=adapter.unsupported(data) if data else None,
     )
 

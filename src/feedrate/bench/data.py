@@ -17,8 +17,8 @@ from feedrate.errors import InputError
 from feedrate.records.notice import Notice
 from feedrate.units import format_bytes, format_count
 
-SHORTEST_EPOCH = 2048
-"""A smaller data set is repeated, since its epoch would be little more than the prefetch queue."""
+BATCHES_PER_CPU = 16
+"""In an epoch. With fewer, it would be little more than the workers' prefetch queue."""
 MAX_PIXELS = 100_000_000
 _DEFAULT_BYTES = 2_000_000_000  # However large the files, a default sample stays below this.
 _MOST_SKIPPED = 0.05
@@ -30,8 +30,8 @@ class Source:
     catalog: Catalog
     recipe: recipe.Recipe
     default_samples: int
-    batch_sizes: tuple[int, ...] = (16, 64, 128)
-    batch_size: int = 64
+    batch_sizes: tuple[int, ...]
+    batch_size: int
 
 
 @dataclass(frozen=True)
@@ -42,14 +42,27 @@ class Selection:
     notices: tuple[Notice, ...]
 
 
-def open_source(data: str | None, size: int | None, samples: float | None) -> Source:
+def open_source(
+    data: str | None,
+    size: int | None,
+    samples: float | None,
+    *,
+    cpus: int = 2,
+    batch_size: int | None = None,
+) -> Source:
     """A file or folder of that name comes before the names `random` and `cifar10`."""
+
+    def source(name: str, catalog: Catalog, steps: recipe.Recipe, least: int) -> Source:
+        sizes = (1, 2, 4) if isinstance(catalog.targets, Boxes) else (16, 64, 128)
+        chosen = batch_size or (4 if isinstance(catalog.targets, Boxes) else 64)
+        return Source(name, catalog, steps, _epoch(least, cpus, chosen), sizes, chosen)
+
     name = (data or "random").lower().replace("-", "")
     path = Path(data).expanduser() if data else None
     if name == "random" and not (path and path.exists()):
-        count = generated.PAPER_SAMPLES if samples == math.inf else int(samples or SHORTEST_EPOCH)
+        count = min(samples or _epoch(2048, cpus, batch_size or 64), generated.PAPER_SAMPLES)
         steps = recipe.for_random(size)
-        return Source("RANDOM", generated.random_set(count, steps.size), steps, count)
+        return source("RANDOM", generated.random_set(int(count), steps.size), steps, 2048)
     assert data is not None
     assert path is not None
     if name == "cifar10" and not path.exists():
@@ -58,10 +71,14 @@ def open_source(data: str | None, size: int | None, samples: float | None) -> So
         catalog = open_catalog(cifar.from_original_files(path) or data)
     name = path.absolute().name
     if isinstance(catalog.targets, Boxes):
-        return Source(name, catalog, recipe.for_coco(size), 1024, (1, 2, 4), 4)
+        return source(name, catalog, recipe.for_coco(size), 1024)
     if set(catalog.classes) <= set(cifar.CLASSES) and catalog.classes and _is_32_pixels(catalog):
-        return Source("CIFAR-10", catalog, recipe.for_cifar10(size), 10_240)
-    return Source(name, catalog, recipe.for_photos(size), SHORTEST_EPOCH)
+        return source("CIFAR-10", catalog, recipe.for_cifar10(size), 10_240)
+    return source(name, catalog, recipe.for_photos(size), 2048)
+
+
+def _epoch(least: int, cpus: int, batch_size: int) -> int:
+    return min(max(least, BATCHES_PER_CPU * cpus * batch_size), generated.PAPER_SAMPLES)
 
 
 def select(source: Source, samples: float | None, *, skip_bad: bool, repeat: bool) -> Selection:
@@ -101,10 +118,9 @@ def select(source: Source, samples: float | None, *, skip_bad: bool, repeat: boo
         message = f"Sampled {count:,} of {len(catalog):,} images ({format_bytes(total)})."
         notices.append(Notice("sampled", message, "--samples takes more, or `all`."))
     elif repeat:
-        room = count * max(_DEFAULT_BYTES // max(total, 1), 1)
-        count = max(
-            count, int(min(wanted, room, SHORTEST_EPOCH if samples in (None, math.inf) else wanted))
-        )
+        fitting = count * (_DEFAULT_BYTES // total)
+        epoch = min(source.default_samples, fitting) if samples in (None, math.inf) else int(wanted)
+        count = max(count, epoch)
         if count > len(good):
             message = f"Repeated {format_count(len(good), 'image')} to make an epoch of {count:,}."
             notices.append(Notice("repeated", message))

@@ -129,8 +129,8 @@ class Entry:
     def _assignment(self) -> Assignment:
         plan, contender = self._plan, self.contender
         options, data = plan.options, plan.data
-        how = (contender.code, contender.target.rpartition(":")[2], self.versions, __version__)
-        common = (how, data.recipe, data.task, data.cpus)
+        how = (contender.lineage, contender.target.rpartition(":")[2], self.versions, __version__)
+        common = (how, data.recipe, data.task, data.cpus, data.batch_size)
         stem = cache_folder("converted") / self._slug
         return Assignment(
             target=contender.target,
@@ -175,10 +175,11 @@ def _wrong(result: Result, faults: tuple[Fault, ...]) -> Result:
 
 
 def _page_cache(timing: Timing, size_bytes: int, samples: int, *, evicted: bool) -> PageCache:
-    # A loader may read a whole cold data set before its first batch.
-    read = timing.disk_read_bytes if evicted else timing.later_disk_read_bytes
-    if read is None:
+    if timing.disk_read_bytes is None or timing.later_disk_read_bytes is None:
         return "unknown"
-    touched = size_bytes * min(1, sum(timing.batch_sizes) / samples)
-    share = read / max(touched, 1)
-    return "warm" if share < 0.1 else "cold" if share > 0.5 else "mixed"
+    touched = max(size_bytes * min(1, sum(timing.batch_sizes) / samples), 1)
+    total, timed = timing.disk_read_bytes / touched, timing.later_disk_read_bytes / touched
+    # What was read before the first batch is not in the speed, so it does not make a run cold.
+    if total > 0.5 and timed > 0.25:
+        return "cold"
+    return "warm" if (total if evicted else timed) < 0.1 else "mixed"

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from feedrate.bench.assignment import Consumer
-from feedrate.bench.data import open_source, select
+from feedrate.bench.data import BATCHES_PER_CPU, open_source, select
 from feedrate.bench.marked import marked_twin
 from feedrate.bench.workload import Workload
 from feedrate.errors import InputError
@@ -52,7 +52,13 @@ def make_plan(options: Options) -> Plan:
     if options.cold and not pagecache.CAN_EVICT:
         raise InputError("--cold needs posix_fadvise, which this system lacks.")
     machine = describe_machine()
-    source = open_source(options.data, options.size, options.samples)
+    source = open_source(
+        options.data,
+        options.size,
+        options.samples,
+        cpus=machine.cpus,
+        batch_size=options.batch_size,
+    )
     detection = source.recipe.crop == "around-boxes"
     if options.consumer.model not in (None, fitting := "fasterrcnn" if detection else "resnet18"):
         raise InputError(
@@ -60,7 +66,7 @@ def make_plan(options: Options) -> Plan:
         )
     # A file that is read twice is warm the second time, so cold runs repeat nothing.
     chosen = select(source, options.samples, skip_bad=options.skip_bad, repeat=not options.cold)
-    batch_size = options.batch_size or source.batch_size
+    batch_size = source.batch_size
     data = Workload(chosen.catalog, source.recipe, batch_size, machine.cpus, bool(machine.gpus))
     facts = WorkloadFacts(
         name=source.name,
@@ -75,8 +81,8 @@ def make_plan(options: Options) -> Plan:
         consumer=str(options.consumer),
     )
     notices = list(chosen.notices)
-    if len(data) < 16 * batch_size:
-        message = "An epoch has fewer than 16 batches, so starting and ending it weigh heavily."
+    if len(data) < BATCHES_PER_CPU / 2 * machine.cpus * batch_size:
+        message = "An epoch has few batches for each CPU, so starting and ending it weigh heavily."
         notices.append(Notice("short-epoch", message, "Use more samples, or smaller batches."))
 
     files = cache_folder("bench") / "workload.npz", cache_folder("bench") / "marked.npz"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import groupby
+from itertools import combinations
 
 from feedrate.measure.stats import differs, median_interval, speed_ratio
 from feedrate.records.bench import Result
@@ -12,49 +12,50 @@ _STATUSES = ("ok", "wrong", "failed", "unsupported", "unavailable")
 
 
 def rank(results: Iterable[Result]) -> list[Result]:
-    """The results in order, with medians and ranks. One that ties its group's leader joins it."""
-    results = [_summarised(result) for result in results]
-    results.sort(
-        key=lambda r: (
-            r.scenario != "local",
-            _STATUSES.index(r.status),
-            -(r.samples_per_second or 0),
-        )
-    )
+    """The results in order, each with its median, its rank and the loaders that it ties with."""
+    results = sorted(map(_summarised, results), key=lambda result: _STATUSES.index(result.status))
     ranked: list[Result] = []
-    leader: Result | None = None
-    place = 0
-    for result in results:
-        if result.samples_per_second is not None:
-            if leader and leader.scenario != result.scenario:
-                leader, place = None, 0
-            place += 1
-            if leader is None or _is_ahead(leader, result):
-                leader = replace(result, rank=place)
-            result = replace(result, rank=leader.rank)
-        ranked.append(result)
-    return ranked
+    for scenario in ("local", "cold"):
+        timed = [each for each in results if each.scenario == scenario and each.samples_per_second]
+        timed.sort(key=lambda result: -(result.samples_per_second or 0))
+        for group in _groups(timed):
+            place = timed.index(group[0]) + 1
+            for result in group:
+                ties = [o.loader for o in timed if o is not result and not _differ(result, o)]
+                ranked.append(replace(result, rank=place, ties_with=tuple(ties)))
+    return ranked + [result for result in results if not result.samples_per_second]
 
 
 def in_doubt(ranked: list[Result]) -> set[tuple[str, str]]:
     """The loader and scenario of each result in a tie that could hide a large difference."""
     doubtful: set[tuple[str, str]] = set()
-    timed = (result for result in ranked if result.rank)
-    for _, (leader, *others) in groupby(timed, lambda result: (result.scenario, result.rank)):
-        for other in others:
-            ratio = speed_ratio(leader.speeds, other.speeds)
+    for a, b in combinations(ranked, 2):
+        if a.rank and a.scenario == b.scenario and a.rank == b.rank:
+            ratio = speed_ratio(a.speeds, b.speeds)
             if max(ratio.high, 1 / ratio.low) > _WIDEST_TIE:
-                doubtful |= {(leader.loader, leader.scenario), (other.loader, other.scenario)}
+                doubtful |= {(a.loader, a.scenario), (b.loader, b.scenario)}
     return doubtful
 
 
-def _is_ahead(leader: Result, other: Result) -> bool:
-    ratio = speed_ratio(leader.speeds, other.speeds)
-    return ratio.value > 1 and differs(ratio)
+def _groups(ordered: list[Result]) -> list[list[Result]]:
+    """Loaders that all tie with each other.
+
+    Ties do not carry over: A may tie with B, and B with C, while A beats C. Such a group is parted
+    at its widest gap, so that the loaders which are most alike stay together.
+    """
+    if not any(_differ(a, b) for a, b in combinations(ordered, 2)):
+        return [ordered] if ordered else []
+    speeds = [result.samples_per_second or 1 for result in ordered]
+    cut = max(range(1, len(ordered)), key=lambda i: speeds[i - 1] / speeds[i])
+    return _groups(ordered[:cut]) + _groups(ordered[cut:])
+
+
+def _differ(a: Result, b: Result) -> bool:
+    return differs(speed_ratio(a.speeds, b.speeds))
 
 
 def _summarised(result: Result) -> Result:
     if result.status != "ok" or not result.runs:
-        return replace(result, samples_per_second=None, interval=None, rank=None)
+        return replace(result, samples_per_second=None, interval=None, rank=None, ties_with=())
     speed = median_interval(result.speeds)
     return replace(result, samples_per_second=speed.value, interval=(speed.low, speed.high))

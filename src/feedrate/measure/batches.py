@@ -17,9 +17,13 @@ def count_samples(batch: Any) -> int:
             batch = batch[0]
         elif isinstance(batch, Mapping) and batch:
             batch = next(iter(batch.values()))
+        elif isinstance(batch, Sized) and not isinstance(batch, str | bytes):
+            return len(batch)
         else:
-            break
-    return len(batch) if isinstance(batch, Sized) and not isinstance(batch, str | bytes) else 1
+            batch = next(arrays_in(batch), None)
+            if batch is None:
+                break
+    return 1
 
 
 def _is_column(value: Any) -> bool:
@@ -28,16 +32,19 @@ def _is_column(value: Any) -> bool:
 
 def _is_list_of_samples(batch: tuple[Any, ...] | list[Any]) -> bool:
     """Fields such as (images, labels) are few and differ in shape. Samples are many, or alike."""
-    if len(batch) > 8:
+    if len(batch) > 8 or all(isinstance(item, Mapping) for item in batch):
         return True
     ranks = {len(getattr(item, "shape", ())) for item in batch}
     return ranks == {3} and all(item.shape[0] in (1, 3) for item in batch)
 
 
 def arrays_in(batch: Any, depth: int = 0) -> Iterator[Any]:
-    """Every tensor and array in a nest of tuples, lists and mappings."""
+    """Every tensor and array in a nest of tuples, lists, mappings and plain objects."""
     if hasattr(batch, "shape"):
         yield batch
-    elif depth < _MAX_DEPTH and isinstance(batch, tuple | list | Mapping):
+    elif depth < _MAX_DEPTH:
+        if not isinstance(batch, tuple | list | Mapping):
+            # An object may point back at a whole data set, so it is not followed far.
+            batch, depth = getattr(batch, "__dict__", ()), max(depth, _MAX_DEPTH - 3)
         for item in batch.values() if isinstance(batch, Mapping) else batch:
             yield from arrays_in(item, depth + 1)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from feedrate.measure.steps import EmulatedStep
 from feedrate.records.timing import DeviceUse
 
 
@@ -15,11 +16,11 @@ class Device:
     Without that wait, the queued work would hold up the next transfer and be charged to the loader.
     """
 
-    def __init__(self, index: int = 0, *, pass_moved: bool = True) -> None:
+    def __init__(self, *, pass_moved: bool = True) -> None:
         """`pass_moved=False` is for a user's own step, which expects what the loader gave."""
-        self._device = torch.device("cuda", index)
+        self._device = torch.device("cuda", torch.cuda.current_device())
         self._pass_moved = pass_moved
-        self._transfer_seconds = 0.0
+        self.transfers: list[float] = []
         self._step_seconds: list[float] = []
         self._peak_bytes = 0
         torch.cuda.synchronize(self._device)  # Starts CUDA before any clock does.
@@ -33,8 +34,10 @@ class Device:
                 began = time.perf_counter()
                 batch = move(batch, self._device)
                 torch.cuda.synchronize(self._device)
-                self._transfer_seconds += time.perf_counter() - began
-            if step is not None:
+                self.transfers.append(time.perf_counter() - began)
+            if isinstance(step, EmulatedStep):  # It gives the device nothing to do.
+                step(batch)
+            elif step is not None:
                 start.record(stream)
                 step(batch)
                 end.record(stream)
@@ -48,7 +51,7 @@ class Device:
         """`wall_seconds` runs from the end of the first step to the end of the last."""
         return DeviceUse(
             name=torch.cuda.get_device_name(self._device),
-            transfer_seconds=self._transfer_seconds,
+            transfer_seconds=sum(self.transfers),
             utilisation=sum(self._step_seconds[1:]) / wall_seconds if wall_seconds > 0 else 0.0,
             peak_memory_bytes=self._peak_bytes,
         )

@@ -8,6 +8,7 @@ this process cannot be.
 import _thread
 import contextlib
 import gc
+import multiprocessing
 import os
 import signal
 import sys
@@ -38,8 +39,9 @@ class _Stopped(BaseException):
     """Not an `Exception`, so that a data set which swallows errors lets it through."""
 
 
-def run_inline(job: Callable[[], object], guard: Guard) -> Outcome:
-    sentry = _Sentry(guard)
+def run_inline(job: Callable[[], object], guard: Guard, *, only_workers: bool = False) -> Outcome:
+    """`only_workers` spares what `multiprocessing` did not start, such as a step's own helpers."""
+    sentry = _Sentry(guard, only_workers)
     with _handling(_BREAK, sentry.interrupt), contextlib.ExitStack() as afterwards:
         try:
             with sentry:
@@ -51,19 +53,20 @@ def run_inline(job: Callable[[], object], guard: Guard) -> Outcome:
                 # it quiet until the loader, which the traceback still holds, has been collected.
                 afterwards.enter_context(_handling(signal.SIGCHLD, signal.SIG_DFL))
             afterwards.callback(gc.collect)
-            end_processes(sentry.workers())
+            sentry.end_workers()
             if not isinstance(error, Exception | _Stopped):
                 raise
             return sentry.verdict or Outcome("failed", reason=summarise(error))
 
 
 class _Sentry:
-    def __init__(self, guard: Guard) -> None:
+    def __init__(self, guard: Guard, only_workers: bool) -> None:
+        self._only_workers = only_workers
         self.verdict: Outcome | None = None
         self._guard = guard
         self._older = set(family(os.getpid()))
         self.watchdog = Watchdog(
-            lambda: [psutil.Process(), *self.workers()], guard.max_memory_bytes
+            lambda: [psutil.Process(), *self._started()], guard.max_memory_bytes
         )
         self._on_main_thread = threading.current_thread() is threading.main_thread()
         self._done = threading.Event()
@@ -76,7 +79,13 @@ class _Sentry:
         self._done.set()
         self._thread.join()
 
-    def workers(self) -> list[psutil.Process]:
+    def end_workers(self) -> None:
+        workers = [
+            p for child in multiprocessing.active_children() if child.pid for p in family(child.pid)
+        ]
+        end_processes(p for p in self._started() if p in workers or not self._only_workers)
+
+    def _started(self) -> list[psutil.Process]:
         """The processes that the job started, less the helpers that multiprocessing keeps."""
         found = []
         for process in set(family(os.getpid())) - self._older:
@@ -107,7 +116,7 @@ class _Sentry:
 
     def _break_off(self) -> None:
         if not self._on_main_thread:  # Signals reach only that one. Dead workers are noticed too.
-            end_processes(self.workers())
+            self.end_workers()
         elif sys.platform == "win32":
             _thread.interrupt_main(_BREAK)
         else:

@@ -75,6 +75,7 @@ def time_batches(
     first, last = log.counters
     arrivals = tuple(round(at - started, 7) for at in log.arrivals)
     stepping = log.arrivals[-1] + log.steps[-1] - log.arrivals[0] - log.steps[0] if log.steps else 0
+    busy = sum(log.steps[1:]) - (sum(device.transfers[1:]) if device else 0)
     return Timing(
         samples_per_second=sustained_rate(arrivals, log.sizes, log.epoch_ends, span.queue),
         setup_seconds=built - started,
@@ -83,7 +84,7 @@ def time_batches(
         arrivals=arrivals,
         batch_sizes=tuple(log.sizes),
         epoch_ends=tuple(log.epoch_ends),
-        utilisation=sum(log.steps[1:]) / stepping if step and len(log.steps) > 1 else None,
+        utilisation=busy / stepping if step and len(log.steps) > 1 else None,
         cpu_seconds=max(0.0, last.cpu_seconds - before.cpu_seconds),
         cpu_seconds_per_sample=max(0.0, last.cpu_seconds - first.cpu_seconds)
         / max(1, sum(log.sizes[1:])),
@@ -98,6 +99,8 @@ def time_batches(
 def repeatable(build: Callable[[], Iterable[Any]]) -> Iterable[Any]:
     """A built loader. A generator holds only one epoch, so it is built again for each."""
     loader = build()
+    if loader is None:
+        raise RunError("building the loader gave None. Is a `return` missing?")
     return _Rebuilt(build, loader) if isinstance(loader, Iterator) else loader
 
 
@@ -140,5 +143,5 @@ def _draw(
             break
         log.epoch_ends.append(len(arrivals))
     if not arrivals:
-        raise RunError("the loader gave no batch.")
+        raise RunError("the loader gave no batch. Is it empty, or shorter than one with drop_last?")
     return log.close()

@@ -24,14 +24,18 @@ def sustained_rate(
     starts = [0, *(end for end in epoch_ends if end < len(arrivals))]
     epochs = pairwise([*starts, len(arrivals)])
     windows = [_steady(arrivals, start, end - 1, queue) for start, end in epochs]
-    if len(starts) > 1:
-        wall = arrivals[-1] - arrivals[1]
-        restarts = _seconds(arrivals, [(start - 1, start) for start in starts[1:]])
-        if _seconds(arrivals, windows) < wall / 3 or restarts > wall / 4:
-            # The epochs are little longer than the loader's buffers, so nothing in them is steady.
-            # Whole epochs can hide no work, at the price of counting their restarts.
-            return whole_epoch_rate(arrivals, sizes, epoch_ends)
-    return _rate(arrivals, sizes, windows)
+    steady = _rate(arrivals, sizes, windows)
+    if len(starts) == 1:
+        return steady
+    # If epochs are little longer than the loader's buffers, nothing in them is steady. Whole epochs
+    # can hide no work, at the price of counting their restarts. The change from one figure to the
+    # other is gradual, so that two loaders on either side of a line are not judged differently.
+    wall = max(arrivals[-1] - arrivals[1], 1e-9)
+    restarting = _seconds(arrivals, [(start - 1, start) for start in starts[1:]]) / wall
+    unsteady = 1 - _seconds(arrivals, windows) / wall
+    doubt = max(_ramp(restarting, 0.15, 0.4), _ramp(unsteady, 0.6, 0.8))
+    whole = whole_epoch_rate(arrivals, sizes, epoch_ends)
+    return whole if doubt == 1 or not steady else 1 / (doubt / whole + (1 - doubt) / steady)
 
 
 def whole_epoch_rate(
@@ -59,6 +63,10 @@ def _steady(arrivals: Sequence[float], first: int, last: int, queue: int) -> Win
     if len(waits) >= 3 and arrivals[waits[-1]] - arrivals[waits[0]] >= span / 2:
         return waits[0], waits[-1]
     return first, last
+
+
+def _ramp(value: float, start: float, end: float) -> float:
+    return min(max((value - start) / (end - start), 0), 1)
 
 
 def _seconds(arrivals: Sequence[float], windows: Sequence[Window]) -> float:

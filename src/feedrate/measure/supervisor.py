@@ -9,11 +9,10 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,7 @@ from threadpoolctl import ThreadpoolController
 from feedrate.measure import child
 from feedrate.measure.outcome import Guard, Outcome
 from feedrate.measure.processes import end_processes, family, is_forkserver
+from feedrate.measure.scratch import scratch_folder
 from feedrate.measure.watchdog import POLL_SECONDS, Watchdog
 from feedrate.units import format_seconds
 
@@ -43,7 +43,7 @@ def run_forked(job: Callable[[], object], guard: Guard) -> Outcome:
     _stop_openmp_threads()
     child.flush_output()
     tree = _Tree(guard, with_us=True)
-    with _scratch() as scratch, contextlib.ExitStack() as pipe:
+    with scratch_folder() as scratch, contextlib.ExitStack() as pipe:
         lifeline, held = os.pipe()
         pipe.callback(os.close, held)
         with warnings.catch_warnings():
@@ -71,7 +71,7 @@ def run_command(
 
     Its last argument is the scratch folder, which holds `request.json`. Its input is the lifeline.
     """
-    with _scratch() as scratch, open(log, "ab") as output:
+    with scratch_folder() as scratch, open(log, "ab") as output:
         (scratch / "request.json").write_text(json.dumps(request), encoding="ascii")
         with subprocess.Popen(
             [*command, str(scratch)],
@@ -161,6 +161,7 @@ def _supervise(
 class _Inbox:
     def __init__(self, path: Path) -> None:
         self._path = path
+        path.touch()
         self._read = 0
 
     def take(self) -> list[dict[str, Any]]:
@@ -170,14 +171,6 @@ class _Inbox:
             *lines, _ = file.read().split(b"\n")
         self._read += sum(len(line) + 1 for line in lines)
         return [json.loads(line) for line in lines]
-
-
-@contextlib.contextmanager
-def _scratch() -> Iterator[Path]:
-    # A short name, since multiprocessing puts sockets in here and their paths are limited.
-    with tempfile.TemporaryDirectory(prefix="fr-", ignore_cleanup_errors=True) as folder:
-        Path(folder, child.MESSAGES).touch()
-        yield Path(folder)
 
 
 def _describe_exit(status: int) -> str:

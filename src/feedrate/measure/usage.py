@@ -80,7 +80,10 @@ def _proportional_size(process: psutil.Process) -> tuple[int, int]:
     try:
         lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()[1:]
     except FileNotFoundError:  # Not Linux, or a kernel before 4.14.
-        info = process.memory_full_info()
+        try:
+            info = process.memory_full_info()
+        except psutil.AccessDenied:  # macOS tells only root. This counts shared pages again.
+            return process.memory_info().rss, 0
         return getattr(info, "pss", info.uss), 0
     sizes = {fields[0]: int(fields[1]) * 1024 for fields in map(str.split, lines)}
     return sizes.get("Pss:", 0), sizes.get("Pss_Shmem:", 0)

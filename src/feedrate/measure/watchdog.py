@@ -68,9 +68,13 @@ class Watchdog:
         started = time.thread_time()
         self._free_at_reading = self._free_bytes()
         processes = self._find()
+        running = {process: _private_bytes(process) for process in processes}
         self._used = memory_bytes(processes)
         self._private = {process: _private_bytes(process) for process in processes}
-        self.peak_bytes = max(self.peak_bytes, self._used)
+        # A process that starts or ends during a reading shifts the others' shares under it.
+        ended = any(before and not self._private[each] for each, before in running.items())
+        if not ended and set(self._find()) == set(processes):
+            self.peak_bytes = max(self.peak_bytes, self._used)
         self._reading_due = time.monotonic() + max(0.1, (time.thread_time() - started) / _DUTY)
 
     def _follow_private_pages(self) -> int:

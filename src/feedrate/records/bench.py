@@ -66,7 +66,9 @@ class Result:
     """The median of the runs."""
     interval: tuple[float, float] | None = None
     rank: int | None = None
-    """Loaders that tie share a rank."""
+    """Loaders share a rank when all of them tie with each other."""
+    ties_with: tuple[str, ...] = ()
+    """Every loader that this one cannot be told from, whatever its rank."""
     settings: Settings = field(default_factory=dict)
     runs: tuple[Run, ...] = ()
     trials: tuple[Trial, ...] = ()

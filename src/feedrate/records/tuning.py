@@ -10,6 +10,9 @@ from feedrate.records.timing import Settings, Trial
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
+OWN_SETTINGS = "your settings"
+"""The name of the baseline that the user came with."""
+
 
 @dataclass(frozen=True)
 class Comparison:

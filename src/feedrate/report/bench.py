@@ -61,7 +61,7 @@ def ranking_sheet(ranked: list[Result]) -> Sheet:
                 rank_label(result, ranked),
                 result.loader,
                 format_rate(result.samples_per_second or 0),
-                f"{format_rate(low)}-{format_rate(high)}",
+                f"{format_rate(low)}-{format_rate(high)}" if len(result.runs) > 1 else "-",
                 _median(result, lambda t: t.first_batch_seconds, format_seconds),
                 _median(result, lambda t: t.cpu_seconds_per_sample, format_seconds),
                 _median(result, lambda t: t.peak_memory_bytes, format_bytes),

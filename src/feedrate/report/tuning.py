@@ -3,7 +3,7 @@
 from rich.console import Group, RenderableType
 
 from feedrate.records.timing import Trial
-from feedrate.records.tuning import Comparison, Tuning
+from feedrate.records.tuning import OWN_SETTINGS, Comparison, Tuning
 from feedrate.report.text import Sheet, format_settings, notice_lines, plain
 from feedrate.units import format_bytes, format_count, format_rate, format_seconds
 
@@ -14,6 +14,9 @@ def show_tuning(tuning: Tuning) -> RenderableType:
     parts: list[RenderableType] = [plain(origin(tuning)), "", trial_sheet(tuning, _MOST_ROWS), ""]
     if tuning.comparisons:
         parts += [comparison_sheet(tuning), ""]
+    own = next((each for each in tuning.comparisons if each.baseline == OWN_SETTINGS), None)
+    if own and own.tie:
+        parts.append(plain("Your own settings are as good, as far as these trials can tell."))
     return Group(*parts, *notice_lines(tuning.notices), plain(verdict(tuning), "bold"))
 
 
@@ -29,13 +32,14 @@ def origin(tuning: Tuning) -> str:
 
 def verdict(tuning: Tuning) -> str:
     speed = format_rate(tuning.samples_per_second)
-    return f"Best, at {speed} samples/s: {format_settings(tuning.settings)}"
+    again = " when timed again" if tuning.comparisons else ""
+    return f"Best, at {speed} samples/s{again}: {format_settings(tuning.settings)}"
 
 
 def trial_line(trial: Trial) -> str:
     speed = trial.samples_per_second
     outcome = f"{format_rate(speed)} samples/s" if speed else trial.reason
-    return f"{'again, ' * (trial.stage == 'confirm')}{format_settings(trial.settings)}: {outcome}"
+    return f"{'checking ' * (trial.stage == 'confirm')}{format_settings(trial.settings)}: {outcome}"
 
 
 def trial_sheet(tuning: Tuning, most: int | None = None) -> Sheet:
@@ -56,7 +60,8 @@ def trial_sheet(tuning: Tuning, most: int | None = None) -> Sheet:
                 *[f"{timing.utilisation or 0:.0%}"] * busy,
             ]
         values = ["-" if (value := trial.settings.get(n)) is None else str(value) for n in names]
-        rows.append([*values, *figures, *[trial.reason] * wrong])
+        reason = "as a check: " * (trial.stage == "confirm") + trial.reason
+        rows.append([*values, *figures, *[reason] * wrong])
     header = [*names, "samples/s", "first batch", "memory", *["step busy"] * busy, *[""] * wrong]
     if len(trials) > len(rows):
         rows.append([f"{len(trials) - len(rows)} more", *[""] * (len(header) - 1)])

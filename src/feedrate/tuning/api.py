@@ -6,17 +6,19 @@ from collections.abc import Callable, Iterable
 from dataclasses import fields, replace
 from typing import Any
 
+import psutil
 from torch.utils.data import DataLoader
 
 from feedrate.errors import InputError
 from feedrate.measure.machine import describe_machine
 from feedrate.measure.outcome import Guard
 from feedrate.measure.steps import EmulatedStep
+from feedrate.measure.usage import memory_bytes
 from feedrate.records.codec import from_data
 from feedrate.records.machine import Machine
 from feedrate.records.notice import Notice
 from feedrate.records.timing import Settings
-from feedrate.records.tuning import Tuning
+from feedrate.records.tuning import OWN_SETTINGS, Tuning
 from feedrate.report.progress import Progress
 from feedrate.report.tuning import trial_line
 from feedrate.storage.cache import digest
@@ -28,9 +30,8 @@ from feedrate.tuning.probe import describe_source, probe_kind
 from feedrate.tuning.state import random_state_kept
 from feedrate.tuning.subject import Subject
 from feedrate.tuning.trials import Trials
-from feedrate.units import parse_bytes, parse_seconds
+from feedrate.units import format_bytes, parse_bytes, parse_seconds
 
-_OWN = "your settings"
 _PROBE_SECONDS = 10
 
 
@@ -87,6 +88,13 @@ def tune(
         min(max(seconds / 4, 10), 600) if timeout is None else parse_seconds(timeout, "timeout"),
         None if max_memory is None else parse_bytes(max_memory, "max_memory"),
     )
+    if (
+        guard.max_memory_bytes
+        and (held := memory_bytes([psutil.Process()])) > guard.max_memory_bytes
+    ):
+        raise InputError(
+            f"max_memory includes this process, which holds {format_bytes(held)} already."
+        )
     if step is not None and not callable(step):
         step = EmulatedStep(parse_seconds(step, "step", allow_zero=True))
     own_step = step is not None and not isinstance(step, EmulatedStep)
@@ -110,16 +118,20 @@ def tune(
         if not isinstance(loader, DataLoader):
             if not callable(loader) or space is None:
                 raise InputError(
-                    f"cannot tune a {type(loader).__name__}. Pass a DataLoader, or a function that "
-                    'builds a loader together with a space: tune(build, space={"threads": [1, 2]}).'
+                    f"cannot tune a {type(loader).__name__}. Wrap a data set in a DataLoader, or "
+                    'pass a function that builds a loader: tune(build, space={"threads": [1, 2]}).'
                 )
             tuning = search(Subject(lambda settings: loader(**settings)), space, {})
             return Tuned(tuning, lambda: loader(**tuning.settings))
 
         dataloader.check_rebuildable(loader)
         space = _space_for(loader, space, machine)
-        probe = trials_of(dataloader.as_subject(loader, 0)).guarded(
-            lambda: probe_kind(loader, step if own_step else None), _PROBE_SECONDS
+        unsized = dataloader.as_subject(loader, 0)
+        if not trials_of(unsized).forks:
+            dataloader.check_repeatable(loader)
+        probe = trials_of(unsized).guarded(
+            lambda: probe_kind(unsized.build({}), step if own_step else None),
+            math.inf if own_step else _PROBE_SECONDS,  # A first step may compile the model.
         )
         kind = from_data(probe.value, Kind) if probe.status == "ok" else None
         consumer = step.seconds if isinstance(step, EmulatedStep) else own_step
@@ -130,7 +142,9 @@ def tune(
             subject = dataloader.as_subject(loader, kind.sample_bytes if kind else 0)
             tuning = search(subject, space, _baselines(loader, machine))
             tuning = replace(tuning, kwargs=dict(tuning.settings))
-            tuning = _with_notices(tuning, _iterable_notice(loader) + _keep(key, kind, tuning))
+            tuning = _with_notices(
+                tuning, _iterable_notice(loader) + _keep(key, kind or probe.reason, tuning)
+            )
         return Tuned(tuning, lambda: dataloader.rebuild(loader, tuning.kwargs))
 
 
@@ -162,7 +176,7 @@ def _space_for(loader: DataLoader[Any], space: Space | None, machine: Machine) -
 
 
 def _baselines(loader: DataLoader[Any], machine: Machine) -> dict[str, Settings]:
-    baselines = {_OWN: dataloader.own_settings(loader)}
+    baselines = {OWN_SETTINGS: dataloader.own_settings(loader)}
     if not dataloader.is_iterable_style(loader):
         baselines["PyTorch's default"] = dataloader.workers(0)
         baselines["half the cores"] = dataloader.workers(max(1, machine.cpus // 2))
@@ -174,22 +188,28 @@ def _identity(loader: DataLoader[Any]) -> tuple[object, ...]:
     collate = getattr(loader.collate_fn, "__qualname__", type(loader.collate_fn).__qualname__)
     context = type(loader.multiprocessing_context).__name__
     # Start-up weighs more in a short epoch, so the length matters, by its order of magnitude.
-    length = len(str(len(loader.dataset))) if hasattr(loader.dataset, "__len__") else None
+    length = len(str(dataloader.epoch_batches(loader) or ""))
     options = (loader.pin_memory, loader.persistent_workers, context, collate, length)
     return describe_source(loader.dataset), dataloader.batch_size_of(loader), options
 
 
 def _reused(tuning: Tuning, own: Settings) -> Tuning:
     still_true = (
-        each for each in tuning.comparisons if each.baseline != _OWN or each.settings == own
+        each for each in tuning.comparisons if each.baseline != OWN_SETTINGS or each.settings == own
     )
     return replace(tuning, comparisons=tuple(still_true), remembered=True)
 
 
-def _keep(key: str, kind: Kind | None, tuning: Tuning) -> list[Notice]:
-    """Remember a tuning, unless it was cut short or a trial went wrong in a way that may pass."""
-    unsound = any(trial.status in ("failed", "timeout") for trial in tuning.trials)
-    if kind is None or unsound or any(notice.code == "budget" for notice in tuning.notices):
+def _keep(key: str, kind: Kind | str, tuning: Tuning) -> list[Notice]:
+    """Remember a tuning, unless it was cut short or a trial went wrong in a way that may pass.
+
+    In place of a kind comes the reason why the data set could not be probed.
+    """
+    if isinstance(kind, str):
+        message = f"The result is not remembered, since no sample loads without a worker: {kind}"
+        return [Notice("not-remembered", message)]
+    unsound = any(t.status in ("failed", "timeout") for t in tuning.trials if t.stage == "search")
+    if unsound or any(notice.code in ("budget", "unconfirmed") for notice in tuning.notices):
         return []
     try:
         remember(key, kind, tuning)
@@ -201,8 +221,8 @@ def _keep(key: str, kind: Kind | None, tuning: Tuning) -> list[Notice]:
 def _iterable_notice(loader: DataLoader[Any]) -> list[Notice]:
     if not dataloader.is_iterable_style(loader):
         return []
-    message = "An IterableDataset's samples can change with the number of workers."
-    remedy = "That number is tuned only if `space` lists values for it."
+    message = "Each worker repeats all of an IterableDataset, unless it shards itself."
+    remedy = "So the worker count stays, unless `space` lists others: then make sure that it does."
     return [Notice("iterable", message, remedy)]
 
 

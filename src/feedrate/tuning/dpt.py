@@ -43,30 +43,38 @@ def tune_on_grid(
     )
     session.search(grid, keep_trials=keep)
 
-    leaders = [trial.settings for trial in session.best()]
-    candidates = _distinct([*leaders, *baselines.values()])
-    scores = session.confirm(candidates, _ROUNDS) if baselines else [[]]
+    leaders = session.best()
+    candidates = _distinct([*(trial.settings for trial in leaders), *baselines.values()])
+    scores = session.confirm(candidates, _ROUNDS) if baselines else [[] for _ in candidates]
     notices = _notices(session.taken, untried=grid.remaining, points=points)
+    failed = [trial for trial in session.taken if trial.status != "ok"]
+    if leaders and (relapse := next((t for t in failed if t.settings == candidates[0]), None)):
+        message = f"{format_settings(relapse.settings)} led, but went wrong when timed again"
+        notices.append(Notice("unreliable", f"{message}: {relapse.reason}"))
+        leaders = []
     if leaders:
-        winner = 0
-        speed = statistics.median(scores[0] or [session.best()[0].samples_per_second or 0])
-    else:  # No point of the grid works. A baseline, such as no workers at all, still may.
-        winner = max(range(len(scores)), key=lambda i: statistics.median(scores[i] or [0]))
-        if not scores[winner]:
-            first = session.taken[0]
-            raise RunError(
-                f"no trial worked. With {format_settings(first.settings)}: {first.reason}"
-            )
-        speed = statistics.median(scores[winner])
+        chosen, ours = candidates[0], scores[0]
+        speed = statistics.median(ours or [leaders[0].samples_per_second or 0])
+    elif any(scores):  # The grid has nothing to offer. A baseline, such as no workers, still does.
+        ours = max(filter(None, scores), key=statistics.median)
+        chosen, speed = candidates[scores.index(ours)], statistics.median(ours)
+    else:
+        raise RunError(
+            f"no trial worked. With {format_settings(failed[0].settings)}: {failed[0].reason}"
+            + ". Raise the timeout if it is only slow." * (failed[0].status == "timeout")
+        )
 
     comparisons = [
-        _compare(name, settings, scores[winner], theirs)
+        _compare(name, settings, ours, theirs)
         for name, settings in baselines.items()
-        if scores[winner] and (theirs := scores[candidates.index(settings)])
+        if ours and (theirs := scores[candidates.index(settings)])
     ]
+    if baselines and not any(scores):
+        message = "No time was left to compare the result with your own settings."
+        notices.append(Notice("unconfirmed", message, "Raise the budget."))
     return Tuning(
         strategy="grid",
-        settings=candidates[winner],
+        settings=chosen,
         kwargs={},
         samples_per_second=speed,
         trials=tuple(session.taken),

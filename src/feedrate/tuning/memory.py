@@ -20,12 +20,14 @@ from feedrate.storage.cache import cache_folder, cache_root, write_atomically
 class Kind:
     sample_bytes: float = 0
     sample_seconds: float = 0
+    collate_seconds: float = 0
     step_seconds: float = 0
 
     def resembles(self, other: "Kind") -> bool:
         return (
             _close(self.sample_bytes, other.sample_bytes, ratio=1.3, slack=64)
             and _close(self.sample_seconds, other.sample_seconds, ratio=1.6, slack=50e-6)
+            and _close(self.collate_seconds, other.collate_seconds, ratio=2, slack=5e-3)
             and _close(self.step_seconds, other.step_seconds, ratio=1.6, slack=1e-3)
         )
 

@@ -1,14 +1,13 @@
 """The loader and the step that a user names on the command line."""
 
 import contextlib
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from feedrate.errors import InputError, summarise
-from feedrate.targets import load_target, split_target
+from feedrate.targets import load_target
 
 
 def named_loader(target: str, batch_size: int | None) -> DataLoader[Any]:
@@ -51,11 +50,4 @@ def _blaming(target: str) -> Iterator[None]:
     except InputError:
         raise
     except (Exception, SystemExit) as error:
-        file = split_target(target)[0]
-        lines = [
-            frame.lineno
-            for frame in traceback.extract_tb(error.__traceback__)
-            if frame.filename == file
-        ]
-        where = f" at line {lines[-1]}" if lines else ""
-        raise InputError(f"{target} failed{where}: {summarise(error)}") from None
+        raise InputError(f"{target} failed: {summarise(error)}") from None

@@ -5,17 +5,17 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 from urllib.parse import urlsplit
 
 import numpy as np
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from feedrate.measure.batches import arrays_in
 from feedrate.tuning.dataloader import batch_size_of, is_iterable_style
 from feedrate.tuning.memory import Kind
-from feedrate.tuning.state import private_copy
 
 _SAMPLES = 12
 _SECONDS = 0.15  # For one pass. A remembered result should come back at once.
@@ -27,9 +27,8 @@ class _Loaded:
     seconds: float
 
 
-def probe_kind(loader: DataLoader[Any], step: Callable[[Any], object] | None) -> Kind:
+def probe_kind(loader: Any, step: Callable[[Any], object] | None) -> Kind:
     """Load a few samples twice. The quicker time counts, so that a cold cache changes nothing."""
-    loader = private_copy(loader)
     keys = _keys(loader)
     first = _load(loader, keys)
     second = _load(loader, keys[: len(first)])
@@ -37,13 +36,26 @@ def probe_kind(loader: DataLoader[Any], step: Callable[[Any], object] | None) ->
     samples = [loaded.sample for loaded in first]
     batched = loader.batch_sampler is not None
     size = batch_size_of(loader) or len(samples)
-    batch = loader.collate_fn(samples if batched else samples[0])
+    collated = [
+        _timed(
+            partial(
+                loader.collate_fn, [each.sample for each in loaded] if batched else loaded[0].sample
+            )
+        )
+        for loaded in (first, second or first)
+    ]
+    batch = collated[0].sample
     step_seconds = 0.0
     if step is not None:
         whole = loader.collate_fn((samples * size)[:size]) if batched else batch
         step_seconds = min(_timed(lambda: step(whole)).seconds for _ in range(2))
     shared = sum(getattr(array, "nbytes", 0) for array in arrays_in(batch))
-    return Kind(shared / (len(samples) if batched else size), statistics.fmean(costs), step_seconds)
+    return Kind(
+        sample_bytes=shared / (len(samples) if batched else size),
+        sample_seconds=statistics.fmean(costs or [each.seconds for each in first]),
+        collate_seconds=min(each.seconds for each in collated),
+        step_seconds=step_seconds,
+    )
 
 
 def describe_source(dataset: Any, depth: int = 0) -> list[str]:
@@ -72,7 +84,12 @@ def _keys(loader: DataLoader[Any]) -> list[Any]:
 
 def _load(loader: DataLoader[Any], keys: list[Any]) -> list[_Loaded]:
     dataset: Any = loader.dataset
-    stream = iter(dataset) if is_iterable_style(loader) else (dataset[key] for key in keys)
+    if is_iterable_style(loader):
+        stream = iter(dataset)
+    elif getattr(dataset, "__getitems__", None) and not _has_getitem(dataset):
+        stream = (dataset.__getitems__([key])[0] for key in keys)
+    else:
+        stream = (dataset[key] for key in keys)
     loaded: list[_Loaded] = []
     while len(loaded) < len(keys) and sum(each.seconds for each in loaded[1:]) < _SECONDS:
         one = _timed(lambda: list(islice(stream, 1)))
@@ -80,6 +97,10 @@ def _load(loader: DataLoader[Any], keys: list[Any]) -> list[_Loaded]:
             break
         loaded.append(_Loaded(one.sample[0], one.seconds))
     return loaded
+
+
+def _has_getitem(dataset: Any) -> bool:
+    return getattr(type(dataset), "__getitem__", Dataset.__getitem__) is not Dataset.__getitem__
 
 
 def _timed(call: Callable[[], Any]) -> _Loaded:

@@ -14,7 +14,7 @@ from feedrate.tuning.trials import Trials
 OnTrial = Callable[[Trial, float], None]
 """Told each trial, and the seconds that are probably left."""
 
-_LEAST_SECONDS = 1.0  # A trial with less of the budget than this left is not begun.
+_SAME_FAILURES = 8  # With no success, the settings are not the cause.
 
 
 class Session:
@@ -36,13 +36,14 @@ class Session:
         """Work through a grid. `keep_trials` is how many trials to leave time for afterwards."""
         while (settings := grid.ask()) is not None:
             reserve = min(keep_trials * self._pace(), (self._deadline - self._started) / 3)
-            if self.best() and self.seconds_left - reserve < max(self._pace(), _LEAST_SECONDS):
-                return
-            if self.taken and self.seconds_left < _LEAST_SECONDS:
+            if reserve < keep_trials * self._pace() / 4:
+                reserve = 0  # Too little for anything to come of it.
+            if self.taken and self.seconds_left - reserve * bool(self.best()) < self._pace():
                 return
             trial = self._take(settings, grid.remaining - 1 + keep_trials, confirming=False)
             grid.tell(trial)
-            if give_up_on_hang and trial.status == "timeout" and not self.best():
+            hopeless = [each.reason for each in self.taken].count(trial.reason) >= _SAME_FAILURES
+            if (hopeless or (give_up_on_hang and trial.status == "timeout")) and not self.best():
                 return
 
     def confirm(self, candidates: Sequence[Settings], rounds: int) -> list[list[float]]:
@@ -71,10 +72,9 @@ class Session:
         return sorted(good, key=lambda trial: -(trial.samples_per_second or 0))[:count]
 
     def _take(self, settings: Settings, to_come: int, *, confirming: bool) -> Trial:
-        # A trial that has begun may pass the budget a little, rather than be called a hang.
-        limit = max(self.seconds_left, 0) + 2 * self._span.seconds + 3
-        span = replace(self._span, max_seconds=min(self._span.max_seconds, limit / 2))
-        trial = self._trials.run(settings, span, limit)
+        # A trial that has begun may pass the budget a little, and further if it is the only hope.
+        limit = max(self.seconds_left, 0) + 2 * self._span.seconds + 3 if self.best() else math.inf
+        trial = self._trials.run(settings, self._span, limit)
         self.taken.append(replace(trial, stage="confirm") if confirming else trial)
         self._on_trial(self.taken[-1], max(0.0, min(self.seconds_left, to_come * self._pace())))
         return trial

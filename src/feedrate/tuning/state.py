@@ -1,7 +1,10 @@
 """Keeps trials from changing the caller's random state, sampler and data set."""
 
+import collections
 import contextlib
 import io
+import itertools
+import os
 import pickle
 import random
 import types
@@ -13,7 +16,13 @@ import torch
 
 Thing = TypeVar("Thing")
 
-_BIG = 10_000  # A container with more items than this is data rather than state.
+_BIG = 1000  # A container with more items than this is data rather than state.
+_MOST = 100_000  # Objects to copy. Past that many, further lists are data too.
+_PLAIN_VALUES = (type(None), bool, int, float, str)
+_CONTAINERS = (
+    *(list, tuple, dict, set, frozenset, bytes, bytearray),
+    *(collections.deque, collections.defaultdict, collections.OrderedDict, collections.Counter),
+)
 _PICKLING_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__")
 _SHARED = (torch.Tensor, np.ndarray, torch.nn.Module, type, types.FunctionType, types.ModuleType)
 
@@ -33,13 +42,17 @@ def random_state_kept() -> Iterator[None]:
 def private_copy(thing: Thing) -> Thing:
     """A copy with generators and counters of its own, which shares the bulk of the data.
 
-    What cannot be copied, such as a lock or an open file, is shared too.
+    What cannot be copied, such as a lock, an open file or a running generator, is shared too.
     """
     shared: list[Any] = []
+    looked_at = itertools.count()
 
     class Writer(pickle.Pickler):
         def persistent_id(self, value: Any) -> int | None:
-            if not _is_shared(value):
+            if type(value) in _PLAIN_VALUES:
+                return None
+            exhausted = next(looked_at) > _MOST and type(value) is list
+            if not (exhausted or _is_shared(value)):
                 return None
             shared.append(value)
             return len(shared) - 1
@@ -58,18 +71,29 @@ def private_copy(thing: Thing) -> Thing:
     return copied
 
 
+def reopen_files(dataset: object) -> None:
+    """In a fork, stop sharing with the parent the position in each file that a data set reads."""
+    for file in getattr(dataset, "__dict__", {}).values():
+        with contextlib.suppress(OSError, ValueError):
+            if isinstance(file, io.IOBase) and file.readable() and not file.writable():
+                position = os.lseek(number := file.fileno(), 0, os.SEEK_CUR)
+                with open(f"/proc/self/fd/{number}", "rb", buffering=0) as own:
+                    own.seek(position)
+                    os.dup2(own.fileno(), number)
+
+
 def _is_shared(value: Any) -> bool:
     kind = type(value)
-    if kind in (list, tuple, dict, set, frozenset, bytes, bytearray, str):
+    if kind in _CONTAINERS:
         return len(value) > _BIG
-    if value is None or kind in (bool, int, float):
-        return False
-    if isinstance(value, _SHARED):
+    if kind is np.ndarray:
+        return bool(value.size > _BIG)
+    if isinstance(value, _SHARED) or hasattr(kind, "__del__"):  # A copy would close the files.
         return True
     if isinstance(value, torch.Generator):
         return False
     # Only objects that are plain attributes, or random generators, are known to copy cheaply.
-    is_generator = kind.__module__.startswith(("numpy.random", "random"))
+    is_generator = kind.__module__.startswith(("numpy", "random"))
     is_plain = (
         hasattr(value, "__dict__")
         and all(getattr(kind, hook) is getattr(object, hook) for hook in _PICKLING_HOOKS)

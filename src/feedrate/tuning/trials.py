@@ -23,6 +23,10 @@ class Trials:
     """Whether the step is the user's own, and so has to run in this process."""
     gpu: bool = False
 
+    @property
+    def forks(self) -> bool:
+        return can_fork() and not self.own_step
+
     def run(self, settings: Settings, span: Span, max_seconds: float = float("inf")) -> Trial:
         needed, free = self.subject.shm_bytes(settings), free_shm_bytes()
         if free is not None and needed > free:
@@ -31,7 +35,9 @@ class Trials:
                 f"which has {format_bytes(free)} free"
             )
             return Trial(settings, "memory", reason=reason)
-        span = replace(span, queue=self.subject.queue(settings))
+        # Slow batches end the timing early, well before they would be taken for a hang.
+        patience = min(span.max_seconds, self.guard.timeout_seconds / 3, max_seconds / 3)
+        span = replace(span, queue=self.subject.queue(settings), max_seconds=patience)
         outcome = self.guarded(lambda: self.time(settings, span), max_seconds)
         timing = outcome.timing()
         score = self.subject.score(timing) if timing else None
@@ -40,9 +46,9 @@ class Trials:
     def guarded(self, job: Callable[[], object], max_seconds: float = float("inf")) -> Outcome:
         """Run a job in a fresh copy of this process where that is possible, and else in it."""
         guard = replace(self.guard, timeout_seconds=min(self.guard.timeout_seconds, max_seconds))
-        return (
-            run_forked(job, guard) if can_fork() and not self.own_step else run_inline(job, guard)
-        )
+        if self.forks:
+            return run_forked(job, guard)
+        return run_inline(job, guard, only_workers=self.own_step)
 
     def time(self, settings: Settings, span: Span) -> Timing:
         """One timing, here and now."""

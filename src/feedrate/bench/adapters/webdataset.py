@@ -32,7 +32,7 @@ class WebDataset(Adapter):
     def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
         import webdataset
 
-        shards = [str(path) for path in sorted(folder.glob("*.tar"))]
+        shards = [f"file:{path.as_posix()}" for path in sorted(folder.glob("*.tar"))]
         batches = (
             webdataset.WebDataset(shards, shardshuffle=len(shards), empty_check=False)
             .shuffle(data.shuffle_buffer, initial=data.shuffle_buffer)  # Small, before decoding.

@@ -1,0 +1,38 @@
+"""A temporary folder for one supervised job."""
+
+import contextlib
+import functools
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+_PREFIX = "fr-"  # Short: multiprocessing puts sockets in here, and their paths may not be long.
+_LOCK = "feedrate.lock"
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    usual = tempfile.gettempdir()
+    parent = "/tmp" if len(usual) > 40 and os.access("/tmp", os.W_OK) else usual
+    _sweep(parent)
+    with (
+        tempfile.TemporaryDirectory(prefix=_PREFIX, dir=parent, ignore_cleanup_errors=True) as name,
+        filelock.FileLock(Path(name, _LOCK)),
+    ):
+        yield Path(name)
+
+
+@functools.cache
+def _sweep(parent: str) -> None:
+    """Remove the folders that `kill -9` left behind. Nobody holds their locks."""
+    for lock in Path(parent).glob(f"{_PREFIX}*/{_LOCK}"):
+        with contextlib.suppress(OSError):  # It is in use, or another user's.
+            if time.time() - lock.parent.stat().st_mtime > 5:
+                with filelock.FileLock(lock, timeout=0):
+                    pass
+                shutil.rmtree(lock.parent)
