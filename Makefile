@@ -10,11 +10,11 @@ bench: .venv/.installed
 		--json feedrate-bench.json --html feedrate-bench.html
 
 test: .venv/.developing
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 # Every peer, or those in PEERS="hub or squirrel". FFCV needs system packages: see docs/loaders.md.
 test-peers: .venv/.developing
-	$(BIN)/pytest -q -n 2 -m peers -k "$(PEERS)"
+	$(BIN)/pytest -q -n 2 --dist worksteal -m peers -k "$(PEERS)"
 
 lint: .venv/.developing
 	$(BIN)/ruff check
@@ -25,11 +25,10 @@ lint: .venv/.developing
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-# Most of torch is never imported, so compiling all of it ahead would only cost time.
 .venv/.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable .
+	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
 .venv/.developing: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@ .venv/.installed

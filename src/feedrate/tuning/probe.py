@@ -22,39 +22,37 @@ _SECONDS = 0.15  # For one pass. A remembered result should come back at once.
 
 
 @dataclass(frozen=True)
-class _Loaded:
-    sample: Any
+class _Timed:
+    value: Any
     seconds: float
 
 
 def probe_kind(loader: Any, step: Callable[[Any], object] | None) -> Kind:
-    """Load a few samples twice. The quicker time counts, so that a cold cache changes nothing."""
+    """Do all things twice. The quicker time counts, so that a cold cache changes nothing."""
     keys = _keys(loader)
     first = _load(loader, keys)
-    second = _load(loader, keys[: len(first)])
-    costs = [min(a.seconds, b.seconds) for a, b in zip(first, second, strict=False)]
-    samples = [loaded.sample for loaded in first]
+    second = _load(loader, keys[: len(first)]) or first
     batched = loader.batch_sampler is not None
-    size = batch_size_of(loader) or len(samples)
-    collated = [
-        _timed(
-            partial(
-                loader.collate_fn, [each.sample for each in loaded] if batched else loaded[0].sample
-            )
-        )
-        for loaded in (first, second or first)
-    ]
-    batch = collated[0].sample
-    step_seconds = 0.0
-    if step is not None:
-        whole = loader.collate_fn((samples * size)[:size]) if batched else batch
-        step_seconds = min(_timed(lambda: step(whole)).seconds for _ in range(2))
-    shared = sum(getattr(array, "nbytes", 0) for array in arrays_in(batch))
+    size = batch_size_of(loader) or len(first)
+
+    def collate(loaded: list[_Timed]) -> _Timed:
+        samples = [each.value for each in loaded]
+        return _timed(partial(loader.collate_fn, samples if batched else samples[0]))
+
+    batches = [collate(first), collate(second)]
+    batch_bytes = sum(getattr(array, "nbytes", 0) for array in arrays_in(batches[0].value))
+    steps = (
+        [_timed(partial(step, collate((first * size)[:size]).value)) for _ in range(2)]
+        if step is not None
+        else []
+    )
     return Kind(
-        sample_bytes=shared / (len(samples) if batched else size),
-        sample_seconds=statistics.fmean(costs or [each.seconds for each in first]),
-        collate_seconds=min(each.seconds for each in collated),
-        step_seconds=step_seconds,
+        sample_bytes=batch_bytes / (len(first) if batched else size),
+        sample_seconds=statistics.fmean(
+            min(a.seconds, b.seconds) for a, b in zip(first, second, strict=False)
+        ),
+        collate_seconds=min(each.seconds for each in batches),
+        step_seconds=min((each.seconds for each in steps), default=0),
     )
 
 
@@ -82,7 +80,7 @@ def _keys(loader: DataLoader[Any]) -> list[Any]:
     return keys[:_SAMPLES]
 
 
-def _load(loader: DataLoader[Any], keys: list[Any]) -> list[_Loaded]:
+def _load(loader: DataLoader[Any], keys: list[Any]) -> list[_Timed]:
     dataset: Any = loader.dataset
     if is_iterable_style(loader):
         stream = iter(dataset)
@@ -90,12 +88,12 @@ def _load(loader: DataLoader[Any], keys: list[Any]) -> list[_Loaded]:
         stream = (dataset.__getitems__([key])[0] for key in keys)
     else:
         stream = (dataset[key] for key in keys)
-    loaded: list[_Loaded] = []
+    loaded: list[_Timed] = []
     while len(loaded) < len(keys) and sum(each.seconds for each in loaded[1:]) < _SECONDS:
         one = _timed(lambda: list(islice(stream, 1)))
-        if not one.sample:
+        if not one.value:
             break
-        loaded.append(_Loaded(one.sample[0], one.seconds))
+        loaded.append(_Timed(one.value[0], one.seconds))
     return loaded
 
 
@@ -103,9 +101,9 @@ def _has_getitem(dataset: Any) -> bool:
     return getattr(type(dataset), "__getitem__", Dataset.__getitem__) is not Dataset.__getitem__
 
 
-def _timed(call: Callable[[], Any]) -> _Loaded:
+def _timed(call: Callable[[], Any]) -> _Timed:
     started = time.perf_counter()
-    return _Loaded(call(), time.perf_counter() - started)
+    return _Timed(call(), time.perf_counter() - started)
 
 
 def _first_items(value: Any, depth: int = 0) -> Iterator[Any]:
