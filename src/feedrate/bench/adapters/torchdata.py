@@ -1,12 +1,25 @@
 """Torchdata's nodes, which took the place of the DataPipes that the paper measured."""
 
 import multiprocessing
-from collections.abc import Iterable
+import random
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from feedrate.bench.adapter import Adapter, Settings, Space, Workload
+
+
+@dataclass
+class Shuffled:
+    """Not torch's RandomSampler: a thread draws these while workers fork, and a worker that is
+    forked in the middle of a torch call can hang."""
+
+    count: int
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(random.sample(range(self.count), self.count))
 
 
 def load_batch(data: Workload, indices: list[int]) -> Any:
@@ -31,10 +44,9 @@ class Torchdata(Adapter):
         return settings.get("method") == "process"
 
     def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
-        from torch.utils.data import RandomSampler
         from torchdata import nodes
 
-        node = nodes.SamplerWrapper(RandomSampler(range(len(data))))
+        node = nodes.IterableWrapper(Shuffled(len(data)))
         # Batching the indices first sends each worker one message a batch, not one a sample.
         node = nodes.Batcher(node, data.batch_size, drop_last=False)
         node = nodes.ParallelMapper(node, partial(load_batch, data), **settings)
