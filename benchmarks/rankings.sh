@@ -7,10 +7,10 @@ results=$(dirname "$0")/../docs/results
 mkdir -p "$results"
 
 rank() {
-    feedrate bench "$2" --install --runs 5 --json "$results/$1.json" --html "$results/$1.html"
+    feedrate bench "${@:2}" --install --runs 3 --json "$results/$1.json" --html "$results/$1.html"
 }
 
 rank random random
-rank photos "$1"
-rank cifar10 "$2"
-rank coco "$3"
+rank photos "$1" --batch-sizes none
+rank cifar10 "$2" --batch-sizes none
+rank coco "$3" --batch-sizes none

@@ -60,8 +60,10 @@ def open_source(
     name = (data or "random").lower().replace("-", "")
     path = Path(data).expanduser() if data else None
     if name == "random" and not (path and path.exists()):
-        count = min(samples or _epoch(2048, cpus, batch_size or 64), generated.PAPER_SAMPLES)
         steps = recipe.for_random(size)
+        fitting = _DEFAULT_BYTES // steps.size**2  # A JPEG of noise takes under a byte a pixel.
+        usual = min(_epoch(2048, cpus, batch_size or 64), fitting)
+        count = min(samples or usual, generated.PAPER_SAMPLES)
         return source("RANDOM", generated.random_set(int(count), steps.size), steps, 2048)
     assert data is not None
     assert path is not None
