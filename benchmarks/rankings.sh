@@ -11,6 +11,7 @@ rank() {
 }
 
 rank random random
-rank photos "$1" --batch-sizes none
-rank cifar10 "$2" --batch-sizes none
-rank coco "$3" --batch-sizes none
+short=(--run-time 1s --batch-sizes none)
+rank photos "$1" "${short[@]}" --samples 1536
+rank cifar10 "$2" "${short[@]}" --samples 5120
+rank coco "$3" "${short[@]}" --samples 512

@@ -2,7 +2,7 @@
 
     python benchmarks/ties.py [BENCHMARKS]
 
-Each benchmark is a whole `feedrate bench`, in which all three are tuned and verified on their own.
+Each benchmark is a whole `feedrate bench`, with its tuning, verification and runs.
 Exits with 1 if fewer than nine in ten come out right.
 """
 
@@ -56,7 +56,7 @@ class Slowed(Torch):
 def one_benchmark(output: Path) -> dict[str, dict[str, Any]]:
     command = [sys.executable, "-m", "feedrate", "bench", "--fresh", "--json", str(output)]
     command += ["--loaders", f"torch,torch,{Path(__file__).resolve()}:Slowed"]
-    command += ["--size", "128", "--batch-sizes", "none"]
+    command += ["--size", "64", "--run-time", "1s", "--batch-sizes", "none"]
     subprocess.run(command, check=True, capture_output=True)
     return {result["loader"]: result for result in json.loads(output.read_text())["results"]}
 

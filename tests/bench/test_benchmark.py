@@ -73,6 +73,14 @@ def test_loaders_are_tuned_verified_and_ranked_in_turns(bench, tmp_path):
     assert "<svg" in (tmp_path / "out.html").read_text()
 
 
+def test_a_loader_entered_twice_is_prepared_once_and_run_twice(bench):
+    done, results = bench("Tunable Tunable")
+    first, second = results["Tunable", "local"], results["Tunable #2", "local"]
+    assert "#2: tuning" not in done.stderr
+    assert first["settings"] == second["settings"]
+    assert first["runs"] != second["runs"]
+
+
 def test_whatever_goes_wrong_is_a_row_and_the_rest_go_on(bench, tmp_path):
     (tmp_path / "eager.py").write_text("import a_library_that_is_absent\n")
     loaders = "Crashing Hanging Unshuffled NoPhotos NeedsPackage Plain"

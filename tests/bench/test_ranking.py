@@ -4,6 +4,7 @@ import numpy as np
 
 from feedrate.bench.advice import cautions, recommend
 from feedrate.bench.ranking import in_doubt, rank
+from feedrate.measure.stats import differs, speed_ratio
 from feedrate.records.bench import Conversion, Result, Run
 from support import result, timing
 
@@ -29,6 +30,12 @@ def test_a_chain_of_ties_is_parted_at_its_widest_gap_and_the_rest_is_said():
         (2, ("x",)),
     ]
     assert next(cautions(ranked)).message.endswith("a with x.")
+
+
+def test_medians_that_are_close_tie_whatever_the_pairs_say():
+    a, b = result("a", [90, 100, 103, 125, 130]), result("b", [82, 92, 100, 112, 118])
+    assert differs(speed_ratio(a.speeds, b.speeds))
+    assert places(a, b) == [("a", 1), ("b", 1)]
 
 
 def test_a_loader_that_went_wrong_in_a_late_run_has_no_speed():

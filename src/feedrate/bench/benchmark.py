@@ -128,9 +128,12 @@ class _Schedule:
             spent = min(time.monotonic() - started, 0.9 * self._expected("prepare", name))
             self._on_progress(f"{name}: {stage}", self._seconds_left() - spent)
 
-        result = self._results[name, "local"] = self._entries[name].prepare(report)
-        if result.status == "ok":
+        if twin := self._prepared_twin(name):
+            result = replace(twin, loader=name)
+        elif (result := self._entries[name].prepare(report)).status == "ok":
             self._took["prepare"][name] = time.monotonic() - started
+        self._results[name, "local"] = result
+        if result.status == "ok":
             # If it joins a resumed benchmark, the others run again so that all take turns.
             self._results.update(
                 {key: replace(self._results[key], runs=()) for key in self._live()}
@@ -140,6 +143,12 @@ class _Schedule:
                     result, scenario="cold", trials=(), batch_trials=()
                 )
         self._save()
+
+    def _prepared_twin(self, name: str) -> Result | None:
+        """A loader that is entered twice is tuned once: other settings would make it another."""
+        target = self._entries[name].contender.target
+        same = (other for other, each in self._entries.items() if each.contender.target == target)
+        return next(filter(None, (self._results.get((other, "local")) for other in same)), None)
 
     def _run(self, key: tuple[str, str]) -> None:
         result, started = self._results[key], time.monotonic()

@@ -32,8 +32,7 @@ class Entry:
         self.contender = contender
         self._plan = plan
         self._environment = Environment(contender.requires)
-        self._slug = "".join(c if c.isascii() and c.isalnum() else "-" for c in contender.name)[:40]
-        self._log = cache_folder("logs") / f"{self._slug}.log"
+        self._log = cache_folder("logs") / f"{_slug(contender.name)}.log"
 
     @property
     def can_start(self) -> bool:
@@ -131,7 +130,7 @@ class Entry:
         options, data = plan.options, plan.data
         how = (contender.lineage, contender.target.rpartition(":")[2], self.versions, __version__)
         common = (how, data.recipe, data.task, data.cpus, data.batch_size)
-        stem = cache_folder("converted") / self._slug
+        stem = cache_folder("converted") / _slug(contender.target.rpartition(":")[2])
         return Assignment(
             target=contender.target,
             workload=str(plan.workload_file),
@@ -166,6 +165,10 @@ class Entry:
             environ=environ | self.contender.environ,
             on_progress=report,
         )
+
+
+def _slug(name: str) -> str:
+    return "".join(c if c.isascii() and c.isalnum() else "-" for c in name)[:40]
 
 
 def _wrong(result: Result, faults: tuple[Fault, ...]) -> Result:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from itertools import combinations
 
-from feedrate.measure.stats import differs, median_interval, speed_ratio
+from feedrate.measure.stats import SMALLEST_DIFFERENCE, differs, median_interval, speed_ratio
 from feedrate.records.bench import Result
 
 _WIDEST_TIE = 1.2
@@ -51,7 +51,9 @@ def _groups(ordered: list[Result]) -> list[list[Result]]:
 
 
 def _differ(a: Result, b: Result) -> bool:
-    return differs(speed_ratio(a.speeds, b.speeds))
+    """The medians, which are what the reader sees, must lie apart as well as the paired runs."""
+    low, high = sorted((a.samples_per_second or 0, b.samples_per_second or 0))
+    return high >= low * (1 + SMALLEST_DIFFERENCE) and differs(speed_ratio(a.speeds, b.speeds))
 
 
 def _summarised(result: Result) -> Result:
