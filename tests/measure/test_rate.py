@@ -60,3 +60,11 @@ def test_workers_that_deliver_in_rounds_give_their_true_rate(workers, extra, sta
     one_round = [1 - step * (workers - 1)] + [step] * (workers - 1)
     gaps = [start_up, *one_round[1:]] + one_round * 6 + one_round[: extra % workers]
     assert rate(gaps, queue=2 * workers, size=1) == pytest.approx(workers, rel=1e-3)
+
+
+@given(st.integers(2, 64), st.floats(2, 3.5), st.integers(1, 2), st.floats(0, 0.9))
+def test_two_rounds_are_enough_if_the_workers_are_known(workers, rounds, prefetch, stagger):
+    count = int(rounds * workers)
+    arrivals = [1 + i // workers + i % workers * stagger / workers for i in range(count)]
+    measured = sustained_rate(arrivals, [1] * count, (), prefetch * workers, workers)
+    assert measured == pytest.approx(workers, rel=1e-3)

@@ -22,13 +22,21 @@ Step = Callable[[Any], object]
 _MAX_BATCHES = 100_000  # Enough for any rate, and it bounds the size of a record.
 
 
+class EnoughSteps(Exception):
+    """Raised by a step in place of running, to end the timing there."""
+
+
 @dataclass(frozen=True)
 class Span:
     """How long to time, from the first batch on. Epochs follow one another until that is over."""
 
     seconds: float
     queue: int = 0
-    """The batches that the loader works ahead. Timing lasts for three such queues at least."""
+    """The batches that the loader works ahead."""
+    workers: int = 0
+    """How many batches it makes side by side."""
+    min_batches: int | None = None
+    """By default three queues, or eight batches if that is more."""
     min_epochs: int = 0
     max_seconds: float = math.inf
     """When to settle for less than that, if batches are slow."""
@@ -74,10 +82,13 @@ def time_batches(
 
     first, last = log.counters
     arrivals = tuple(round(at - started, 7) for at in log.arrivals)
-    stepping = log.arrivals[-1] + log.steps[-1] - log.arrivals[0] - log.steps[0] if log.steps else 0
+    step_ends = [at + took for at, took in zip(log.arrivals, log.steps, strict=False)]
+    stepping = step_ends[-1] - step_ends[0] if step_ends else 0
     busy = sum(log.steps[1:]) - (sum(device.transfers[1:]) if device else 0)
     return Timing(
-        samples_per_second=sustained_rate(arrivals, log.sizes, log.epoch_ends, span.queue),
+        samples_per_second=sustained_rate(
+            arrivals, log.sizes, log.epoch_ends, span.queue, span.workers
+        ),
         setup_seconds=built - started,
         first_batch_seconds=log.arrivals[0] - built,
         total_seconds=finished - started,
@@ -119,7 +130,7 @@ def _draw(
 ) -> _Log:
     log = _Log()
     arrivals, sizes, steps, clock = log.arrivals, log.sizes, log.steps, time.perf_counter
-    enough_batches = max(3 * span.queue, 8)
+    enough_batches = span.min_batches or max(3 * span.queue, 8)
     enough_at = give_up_at = math.inf
     while len(log.epoch_ends) < span.max_epochs:
         drawn, enough_epochs = len(arrivals), len(log.epoch_ends) >= span.min_epochs
@@ -128,7 +139,12 @@ def _draw(
             arrivals.append(now)
             sizes.append(count(batch))
             if step is not None:
-                step(batch)
+                try:
+                    step(batch)
+                except EnoughSteps:
+                    if not log.counters:
+                        raise
+                    return log.close()
                 steps.append(clock() - now)
             if not log.counters:
                 log.counters.append(Counters.read())

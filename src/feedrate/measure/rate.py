@@ -16,14 +16,18 @@ Window = tuple[int, int]
 
 
 def sustained_rate(
-    arrivals: Sequence[float], sizes: Sequence[int], epoch_ends: Sequence[int], queue: int = 0
+    arrivals: Sequence[float],
+    sizes: Sequence[int],
+    epoch_ends: Sequence[int],
+    queue: int = 0,
+    workers: int = 0,
 ) -> float:
-    """Samples a second. `queue` is the number of batches that the loader is known to work ahead."""
+    """Samples a second, of a loader that is known to work `queue` batches ahead with `workers`."""
     if len(arrivals) < 2:
         return sizes[0] / arrivals[0]
     starts = [0, *(end for end in epoch_ends if end < len(arrivals))]
     epochs = pairwise([*starts, len(arrivals)])
-    windows = [_steady(arrivals, start, end - 1, queue) for start, end in epochs]
+    windows = [_steady(arrivals, start, end - 1, queue, workers) for start, end in epochs]
     steady = _rate(arrivals, sizes, windows)
     if len(starts) == 1:
         return steady
@@ -51,9 +55,9 @@ def _rate(arrivals: Sequence[float], sizes: Sequence[int], windows: Sequence[Win
     return samples / max(_seconds(arrivals, windows), 1e-9)
 
 
-def _steady(arrivals: Sequence[float], first: int, last: int, queue: int) -> Window:
+def _steady(arrivals: Sequence[float], start: int, last: int, queue: int, workers: int) -> Window:
     # The first step is a warm-up, and the queue fills behind it.
-    first += min(max(queue, 1), (last - first) // 2)
+    first = start + min(max(queue, 1), (last - start) // 2)
     if first == last:
         return first, last
     span = arrivals[last] - arrivals[first]
@@ -62,6 +66,8 @@ def _steady(arrivals: Sequence[float], first: int, last: int, queue: int) -> Win
     # One or two long gaps are stalls, not a rhythm, and they belong in the figure.
     if len(waits) >= 3 and arrivals[waits[-1]] - arrivals[waits[0]] >= span / 2:
         return waits[0], waits[-1]
+    if 1 < workers <= last - start:  # Too few rounds to show a rhythm, but their length is known.
+        return last - workers * max(1, (last - first + 1) // workers), last
     return first, last
 
 
