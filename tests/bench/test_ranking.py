@@ -56,6 +56,14 @@ def test_a_wide_tie_is_in_doubt_and_a_narrow_one_is_not():
     assert in_doubt(rank([steady, result("c", [99, 100, 101, 100, 98])])) == set()
 
 
+def test_a_difference_that_is_only_just_significant_is_in_doubt():
+    base = result("a", [100] * 5)
+    marginal, clear = result("b", [104, 108, 110, 114, 118]), result("b", [124, 128, 130, 134, 138])
+    assert places(base, marginal) == places(base, clear) == [("b", 1), ("a", 2)]
+    assert in_doubt(rank([base, marginal])) == {("a", "local"), ("b", "local")}
+    assert in_doubt(rank([base, clear])) == set()
+
+
 def test_with_noise_of_five_percent_twins_tie_and_a_slowed_one_loses():
     right = 0
     for a, b, slowed in np.random.default_rng(0).lognormal(0, 0.05, (300, 3, 5)):

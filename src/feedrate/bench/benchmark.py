@@ -95,9 +95,9 @@ class _Schedule:
                 due = [key for key in due if key in doubtful]
                 if len(due) == 1 and all(len(r.runs) < number for r in self._results.values()):
                     break
-            # Each round starts with another contender, so that none always follows the same one.
+            # Each round starts elsewhere and goes the other way, so nobody keeps a neighbour.
             shift = (number - 1) % max(len(due), 1)
-            for key in due[shift:] + due[:shift]:
+            for key in (due[shift:] + due[:shift])[:: 1 if number % 2 else -1]:
                 self._run(key)
         benchmark = self._so_far(complete=True)
         self._on_result(benchmark)

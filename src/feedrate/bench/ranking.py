@@ -1,5 +1,6 @@
 """From raw runs to ranks. A loader is ahead of another only by a difference that is real."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import combinations
@@ -8,6 +9,7 @@ from feedrate.measure.stats import SMALLEST_DIFFERENCE, differs, median_interval
 from feedrate.records.bench import Result
 
 _WIDEST_TIE = 1.2
+_DECISIVE = 1.7  # Times the 95% margin. From five runs on, chance gives that once in a hundred.
 _STATUSES = ("ok", "wrong", "failed", "unsupported", "unavailable")
 
 
@@ -27,12 +29,18 @@ def rank(results: Iterable[Result]) -> list[Result]:
 
 
 def in_doubt(ranked: list[Result]) -> set[tuple[str, str]]:
-    """The loader and scenario of each result in a tie that could hide a large difference."""
+    """The loader and scenario of each result that more runs could move.
+
+    A tie may hide a large difference. And a difference that is only just significant is no reason
+    to stop: whoever looks after every round will see one by chance far more often than 5%.
+    """
     doubtful: set[tuple[str, str]] = set()
     for a, b in combinations(ranked, 2):
-        if a.rank and a.scenario == b.scenario and a.rank == b.rank:
+        if a.rank and b.rank and a.scenario == b.scenario:
             ratio = speed_ratio(a.speeds, b.speeds)
-            if max(ratio.high, 1 / ratio.low) > _WIDEST_TIE:
+            decisive = abs(math.log(ratio.value)) > _DECISIVE * math.log(ratio.high / ratio.value)
+            wide = max(ratio.high, 1 / ratio.low) > _WIDEST_TIE
+            if not decisive if _differ(a, b) else wide:
                 doubtful |= {(a.loader, a.scenario), (b.loader, b.scenario)}
     return doubtful
 
