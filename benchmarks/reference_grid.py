@@ -13,9 +13,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from workloads import WORKLOADS
-
 from feedrate.storage.cache import write_atomically
+from workloads import WORKLOADS
 
 FILE = Path(__file__).parents[1] / "docs" / "results" / "reference-grid.json"
 WORKERS, PREFETCH = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32), (1, 2, 4, 8)

@@ -3,6 +3,7 @@
 import os
 import re
 import traceback
+from itertools import dropwhile
 
 
 class InputError(ValueError):
@@ -21,7 +22,9 @@ def summarise(error: BaseException) -> str:
     places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
     if any("Traceback (most recent call last)" in line for line in lines):
         # torch raises a worker's exception again, with the whole traceback in the message.
-        cause = lines[-1]
+        last_frame = str(error).rpartition('\n  File "')[2].splitlines()[1:]
+        cause = " ".join(" ".join(dropwhile(lambda line: line[:1] == " ", last_frame)).split())
+        cause = cause or lines[-1]
         places += re.findall(r'File "(.+)", line (\d+)', str(error))
     else:
         cause = ": ".join([type(error).__name__, *([" ".join(lines)] if lines else [])])

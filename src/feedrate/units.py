@@ -1,4 +1,4 @@
-"""Times and sizes, as people type them and as they read them."""
+"""Times, sizes and counts, as people type them and as they read them."""
 
 import math
 import re
@@ -30,6 +30,19 @@ def parse_bytes(value: float | str, name: str) -> int:
     if size is None or size < 1:
         raise InputError(f"{name} must be a size above 0, such as 500MB or 4GiB: {value!r}")
     return round(size)
+
+
+def parse_count(text: str, name: str, most: int, word: str = "") -> int:
+    """`word` is what else the option takes, for errors."""
+    digits = text.strip().replace("_", "")
+    if not (digits.isdecimal() and len(digits) < 20 and 1 <= int(digits) <= most):
+        other = f", or {word}" if word else ""
+        raise InputError(f"{name} takes whole numbers from 1 to {most:,}{other}: {text!r}")
+    return int(digits)
+
+
+def parse_counts(text: str, name: str, most: int = 10**7, word: str = "") -> tuple[int, ...]:
+    return tuple(sorted({parse_count(part, name, most, word) for part in text.split(",")}))
 
 
 def _parse(value: object, units: Mapping[str, float]) -> float | None:

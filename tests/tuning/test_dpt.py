@@ -7,9 +7,10 @@ import pytest
 from feedrate.errors import RunError
 from feedrate.measure.machine import describe_machine
 from feedrate.records.timing import Trial
-from feedrate.tuning.dataloader import epoch_rate, workers
 from feedrate.tuning.dpt import tune_on_grid
-from feedrate.tuning.grid import dpt_space
+from feedrate.tuning.search.grid import dpt_space
+from feedrate.tuning.stock.dataloader import workers
+from feedrate.tuning.stock.subject import epoch_rate
 from support import timing
 
 
@@ -85,8 +86,7 @@ def test_if_nothing_works_the_cause_is_raised(simulate):
 
 
 def test_the_score_counts_the_start_of_an_epoch():
-    measured = timing(100, first_batch_seconds=1.1)
-    assert epoch_rate(measured, 10, restarts=True) == pytest.approx(50)
-    assert (
-        epoch_rate(measured, 10, restarts=False) == epoch_rate(measured, None, restarts=True) == 100
-    )
+    measured = timing(100, arrivals=tuple(1.2 + i / 10 for i in range(10)))
+    assert epoch_rate(measured, 10) == pytest.approx(50)
+    assert epoch_rate(measured, 30) == pytest.approx(75)
+    assert epoch_rate(measured, None) == 100

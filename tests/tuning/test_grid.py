@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from feedrate.errors import InputError
 from feedrate.records.timing import Trial
-from feedrate.tuning.grid import Grid, dpt_space
+from feedrate.tuning.search.grid import Grid, dpt_space
 
 
 def walk(grid, status=lambda **_: "ok"):

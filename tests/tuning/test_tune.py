@@ -16,9 +16,9 @@ import feedrate
 from feedrate.errors import InputError, RunError
 from feedrate.measure.usage import memory_bytes
 from feedrate.tuning import dpt, trials
-from feedrate.tuning.dataloader import as_subject
 from feedrate.tuning.memory import Kind
-from feedrate.tuning.probe import describe_source
+from feedrate.tuning.stock.kind import describe_source
+from feedrate.tuning.stock.subject import as_subject
 from support import linux_only, new_children
 
 TWO = {"num_workers": [1, 2], "prefetch_factor": [2]}

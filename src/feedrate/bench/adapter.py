@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from feedrate.bench.workload import Workload
 from feedrate.records.timing import Settings
-from feedrate.tuning.grid import Space
+from feedrate.tuning.search.space import Space
 from feedrate.tuning.subject import queued_batches
 
 __all__ = ["Adapter", "Settings", "Space", "Workload"]

@@ -6,7 +6,6 @@ a fork of it, so it starts with fresh memory and may crash alone.
 
 import contextlib
 import math
-import statistics
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -27,12 +26,12 @@ from feedrate.records.bench import Conversion, Fault
 from feedrate.records.codec import from_data, from_json, to_json
 from feedrate.records.timing import Settings, Timing, Trial
 from feedrate.storage.cache import files_in, filling, is_complete
-from feedrate.tuning.grid import Grid
+from feedrate.tuning.auto import run_race
+from feedrate.tuning.search.race import Race
+from feedrate.tuning.search.space import points_of
 from feedrate.tuning.session import Session
 from feedrate.tuning.subject import Subject
 from feedrate.tuning.trials import Trials
-
-_CLOSE = 0.85  # A setting with this share of the best speed may be the best on another try.
 
 
 class Entrant:
@@ -101,18 +100,15 @@ class Entrant:
         return conversion if conversion.size_bytes else None
 
     def _tune(self, report: Callable[[], None]) -> tuple[Settings | None, tuple[Trial, ...]]:
-        session = Session(self._trials(self._data), self._trial_span, on_trial=lambda *_: report())
-        session.search(Grid(self._adapter.space(self._data)), give_up_on_hang=True)
-        leaders = session.best(2)
-        speeds = [trial.samples_per_second or 0 for trial in leaders]
-        if len(leaders) == 2 and speeds[1] > _CLOSE * speeds[0]:
-            again = session.confirm([trial.settings for trial in leaders], rounds=2)
-            first, second = (
-                statistics.median([speed, *more]) if more else 0
-                for speed, more in zip(speeds, again, strict=True)
-            )
-            leaders = leaders[::-1] if second > first else leaders
-        return leaders[0].settings if leaders else None, tuple(session.taken)
+        trials, span = self._trials(self._data), self._trial_span
+        session = Session(trials, lambda _: span, on_trial=lambda *_: report())
+        race = Race(points_of(self._adapter.space(self._data)))
+
+        def always_hangs() -> bool:
+            return not session.has_result and any(t.status == "timeout" for t in session.taken)
+
+        run_race(session, race, give_up=always_hangs)
+        return race.winner(), tuple(session.taken)
 
     def _verify(
         self,
@@ -133,8 +129,8 @@ class Entrant:
             if size != self._data.batch_size:
                 report(f"batch size {size}")
                 data = replace(self._data, batch_size=size)
-                trial = self._trials(data).run(settings, self._trial_span)
-                trials.append(replace(trial, settings={**settings, "batch_size": size}))
+                if trial := self._trials(data).run(settings, self._trial_span):
+                    trials.append(replace(trial, settings={**settings, "batch_size": size}))
         return tuple(trials)
 
     def _one_pass(self, doing: str, job: Callable[[], object]) -> Any:

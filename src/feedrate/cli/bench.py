@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from feedrate.cli.output import HtmlPath, JsonPath, check_writable, show
 from feedrate.errors import InputError
-from feedrate.units import parse_seconds
+from feedrate.units import parse_count, parse_counts, parse_seconds
 
 MAX_SAMPLES = 100_000_000
 MAX_BATCH_SIZE = 65_536
@@ -134,21 +134,10 @@ def bench(
 def _samples(text: str | None) -> float | None:
     if text is None or text.lower() == "all":
         return None if text is None else math.inf
-    return _count(text.replace(",", ""), "--samples", "`all`", MAX_SAMPLES)
+    return parse_count(text.replace(",", ""), "--samples", MAX_SAMPLES, "`all`")
 
 
 def _batch_sizes(text: str | None) -> tuple[int, ...] | None:
     if text is None or text.lower() == "none":
         return None if text is None else ()
-    return tuple(
-        sorted(
-            {_count(part, "--batch-sizes", "`none`", MAX_BATCH_SIZE) for part in text.split(",")}
-        )
-    )
-
-
-def _count(text: str, option: str, word: str, most: int) -> int:
-    digits = text.strip().replace("_", "")
-    if not (digits.isdecimal() and len(digits) < 20 and 1 <= int(digits) <= most):
-        raise InputError(f"{option} takes whole numbers from 1 to {most:,}, or {word}: {text!r}")
-    return int(digits)
+    return parse_counts(text, "--batch-sizes", MAX_BATCH_SIZE, "`none`")

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from feedrate.cli.output import HtmlPath, JsonPath, check_writable, show
 from feedrate.targets import split_target
-from feedrate.units import parse_bytes, parse_seconds
+from feedrate.units import parse_bytes, parse_counts, parse_seconds
 
 
 def tune(
@@ -29,7 +29,22 @@ def tune(
         ),
     ] = None,
     budget: Annotated[str, Option(metavar="TIME|none", help="How long to take.")] = "60s",
-    strategy: Annotated[str, Option(metavar="NAME", help="`grid` is DPT's search.")] = "grid",
+    strategy: Annotated[
+        str,
+        Option(metavar="NAME", help="`auto` probes, predicts and races. `grid` is DPT's search."),
+    ] = "auto",
+    batch_sizes: Annotated[
+        str | None, Option(metavar="N,N", help="The batch sizes that may be chosen.")
+    ] = None,
+    allow: Annotated[
+        str,
+        Option(
+            metavar="A,B",
+            show_default=False,
+            help="Settings that may be chosen although they change samples or order: "
+            "persistent_workers, in_order, and an IterableDataset's num_workers.",
+        ),
+    ] = "",
     batch_size: Annotated[
         int | None, Option(min=1, metavar="N", help="For a bare data set. By default 64.")
     ] = None,
@@ -50,6 +65,7 @@ def tune(
     seconds = None if budget.lower() == "none" else parse_seconds(budget, "--budget")
     limit = parse_bytes(max_memory, "--max-memory") if max_memory else None
     patience = parse_seconds(timeout, "--timeout") if timeout else None
+    sizes = None if batch_sizes is None else parse_counts(batch_sizes, "--batch-sizes")
 
     from feedrate.records.codec import to_json
     from feedrate.storage.cache import write_atomically
@@ -62,6 +78,8 @@ def tune(
             step=named_step(step) if step and own_step else emulated,
             budget=seconds,
             strategy=strategy,
+            batch_sizes=sizes,
+            allow=allow.replace(",", " ").replace("-", "_").split(),
             max_memory=limit,
             timeout=patience,
             fresh=fresh,

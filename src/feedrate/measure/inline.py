@@ -59,6 +59,19 @@ def run_inline(job: Callable[[], object], guard: Guard, *, only_workers: bool = 
             return sentry.verdict or Outcome("failed", reason=summarise(error))
 
 
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Within a job: if it has to be broken off, let that wait until the end of this block."""
+    if sys.platform == "win32":
+        yield
+        return
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, {_BREAK})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+
+
 class _Sentry:
     def __init__(self, guard: Guard, only_workers: bool) -> None:
         self._only_workers = only_workers

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import psutil
+
 from feedrate.errors import RunError
 from feedrate.measure.batches import count_samples
 from feedrate.measure.processes import family
@@ -45,6 +47,7 @@ class Span:
 
 @dataclass
 class _Log:
+    others: list[psutil.Process]
     arrivals: list[float] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
     epoch_ends: list[int] = field(default_factory=list)
@@ -53,10 +56,9 @@ class _Log:
     """Read at the first batch and after the last."""
     memory_bytes: int = 0
 
-    def close(self) -> "_Log":
+    def close(self) -> None:
         self.counters.append(Counters.read())
-        self.memory_bytes = memory_bytes(family(os.getpid()))
-        return self
+        self.memory_bytes = memory_bytes([*self.others, *family(os.getpid())])
 
 
 def time_batches(
@@ -66,17 +68,20 @@ def time_batches(
     step: Step | None = None,
     device: "Device | None" = None,
     count: Callable[[Any], int] = count_samples,
+    forked: bool = False,
 ) -> Timing:
     """Build a loader, draw batches from it, and hand each to `step`, on `device` if given.
 
     Memory is read once, at the end. The watchdog that guards the call follows it from outside, and
-    `Outcome.timing` takes the higher figure.
+    `Outcome.timing` takes the higher figure. A `forked` process shares pages with its parent, whose
+    memory therefore counts too.
     """
     before = Counters.read()
     started = time.perf_counter()
     loader = repeatable(build)
     built = time.perf_counter()
-    log = _draw(loader, span, device.consumer(step) if device else step, count)
+    log = _Log([psutil.Process(os.getppid())] if forked else [])
+    _draw(log, loader, span, device.consumer(step) if device else step, count)
     del loader
     finished = time.perf_counter()
 
@@ -126,9 +131,8 @@ class _Rebuilt:
 
 
 def _draw(
-    loader: Iterable[Any], span: Span, step: Step | None, count: Callable[[Any], int]
-) -> _Log:
-    log = _Log()
+    log: _Log, loader: Iterable[Any], span: Span, step: Step | None, count: Callable[[Any], int]
+) -> None:
     arrivals, sizes, steps, clock = log.arrivals, log.sizes, log.steps, time.perf_counter
     enough_batches = span.min_batches or max(3 * span.queue, 8)
     enough_at = give_up_at = math.inf

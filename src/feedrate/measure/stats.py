@@ -46,12 +46,12 @@ def speed_ratio(first: Sequence[float], second: Sequence[float]) -> Estimate:
     trim = n // 7
     kept = logs[trim : n - trim]
     centre = statistics.fmean(kept)
-    if n == 1:
-        margin = math.log1p(_SINGLE_RUN_SPREAD)
-    else:
+    margin = math.log1p(_SINGLE_RUN_SPREAD) + (logs[-1] - logs[0]) / 2
+    if n > 1:
         winsorised = [kept[0]] * trim + kept + [kept[-1]] * trim
         error = statistics.stdev(winsorised) * math.sqrt((n - 1) / (len(kept) * (len(kept) - 1)))
-        margin = _student(len(kept) - 1) * error
+        student = _student(len(kept) - 1) * error
+        margin = min(margin, student) if n == 2 else student  # Two runs tell no less than one.
     return Estimate(math.exp(centre), math.exp(centre - margin), math.exp(centre + margin))
 
 

@@ -40,7 +40,7 @@ def can_fork() -> bool:
 
 def run_forked(job: Callable[[], object], guard: Guard) -> Outcome:
     """Run a job in a copy of this process. Its memory is counted together with ours."""
-    _stop_openmp_threads()
+    stop_openmp_threads()
     child.flush_output()
     tree = _Tree(guard, with_us=True)
     with scratch_folder() as scratch, contextlib.ExitStack() as pipe:
@@ -179,7 +179,7 @@ def _describe_exit(status: int) -> str:
     return f"the process was killed by signal {-status} ({signal.strsignal(-status)})"
 
 
-def _stop_openmp_threads() -> None:
+def stop_openmp_threads() -> None:
     """After a fork, GNU OpenMP waits for ever on threads that did not come along.
 
     They start again by themselves when they are next needed, here and in the child.

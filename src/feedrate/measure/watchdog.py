@@ -95,7 +95,11 @@ class Watchdog:
         return growth
 
     def _free_bytes(self) -> int:
-        return min([psutil.virtual_memory().available, *self._groups.free_memory()])
+        return free_memory_bytes(self._groups)
+
+
+def free_memory_bytes(groups: ControlGroups | None = None) -> int:
+    return min([psutil.virtual_memory().available, *(groups or ControlGroups()).free_memory()])
 
 
 def _private_bytes(process: psutil.Process) -> int | None:

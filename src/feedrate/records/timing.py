@@ -50,6 +50,15 @@ class Timing:
     device: DeviceUse | None = None
 
     @property
+    def steady_utilisation(self) -> float | None:
+        """The consumer's share at the sustained rate, without the waits of the first batches."""
+        seconds = self.arrivals[-1] - self.arrivals[0]
+        if self.utilisation is None or not seconds:
+            return self.utilisation
+        overall = sum(self.batch_sizes[1:]) / seconds
+        return min(self.utilisation * self.samples_per_second / overall, 1)
+
+    @property
     def epoch_samples(self) -> list[int]:
         """The number of samples in each complete epoch."""
         bounds = zip((0, *self.epoch_ends), self.epoch_ends, strict=False)

@@ -18,6 +18,7 @@ from feedrate.records.bench import Result
 from feedrate.records.timing import Trial
 from feedrate.report.bench import rank_label
 from feedrate.report.text import printable
+from feedrate.report.tuning import typical_trials
 from feedrate.units import format_rate
 
 Arguments = ParamSpec("Arguments")
@@ -192,9 +193,9 @@ def _name(text: str) -> str:
 
 def _best_by(trials: Sequence[Trial], setting: str) -> dict[int, float]:
     best: dict[int, float] = {}
-    for trial in trials:
+    for trial, _ in typical_trials(trials):
         value = trial.settings.get(setting)
-        if isinstance(value, int) and trial.samples_per_second and trial.stage == "search":
+        if isinstance(value, int) and trial.samples_per_second:
             best[value] = max(best.get(value, 0), trial.samples_per_second)
     return best
 
@@ -203,7 +204,7 @@ def _grid(
     trials: Sequence[Trial],
 ) -> tuple[str, list[str], list[str], dict[tuple[str, str], Trial]]:
     """The setting that runs across, its values, the other settings of each row, and the cells."""
-    searched = [trial for trial in trials if trial.stage == "search"]
+    searched = [trial for trial, _ in typical_trials(trials)]
     names = list(dict.fromkeys(name for trial in searched for name in trial.settings))
     across = "num_workers" if "num_workers" in names or not names else names[0]
     with contextlib.suppress(TypeError):  # Values of mixed types stay in the order of trying.
@@ -212,7 +213,7 @@ def _grid(
         (_name(str(t.settings.get(across, ""))), "\n".join(_others(t, across))): t for t in searched
     }
     xs, ys = (list(dict.fromkeys(axis)) for axis in zip(*cells, strict=True))
-    return across, xs, ys, cells
+    return across, xs, sorted(ys, key=lambda label: (len(label), label)), cells
 
 
 def _others(trial: Trial, across: str) -> Iterator[str]:

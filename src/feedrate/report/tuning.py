@@ -1,28 +1,41 @@
 """A tuning, in words and tables."""
 
+import statistics
+from collections.abc import Iterable
+
 from rich.console import Group, RenderableType
 
 from feedrate.records.timing import Trial
-from feedrate.records.tuning import OWN_SETTINGS, Comparison, Tuning
+from feedrate.records.tuning import OWN_SETTINGS, Comparison, Offer, Tuning
 from feedrate.report.text import Sheet, format_settings, notice_lines, plain
 from feedrate.units import format_bytes, format_count, format_rate, format_seconds
 
 _MOST_ROWS = 20
+_CHANGES = {
+    "persistent_workers": "workers no longer see changes to the data set, such as set_epoch",
+    "in_order": "batches come as they are ready, in no repeatable order",
+    "batch_size": "another batch size changes the optimisation",
+    "num_workers": "each worker repeats all of an IterableDataset, unless it shards itself",
+}
 
 
 def show_tuning(tuning: Tuning) -> RenderableType:
-    parts: list[RenderableType] = [plain(origin(tuning)), "", trial_sheet(tuning, _MOST_ROWS), ""]
+    parts: list[RenderableType] = [plain(origin(tuning))]
+    if tuning.profile:
+        parts.append(plain(profile_line(tuning)))
+    if tuning.trials:
+        parts += ["", trial_sheet(tuning, _MOST_ROWS)]
     if tuning.comparisons:
-        parts += [comparison_sheet(tuning), ""]
-    own = next((each for each in tuning.comparisons if each.baseline == OWN_SETTINGS), None)
-    if own and own.tie:
-        parts.append(plain("Your own settings are as good, as far as these trials can tell."))
-    return Group(*parts, *notice_lines(tuning.notices), plain(verdict(tuning), "bold"))
+        parts += ["", comparison_sheet(tuning)]
+    parts += ["", *(plain(offer_line(offer)) for offer in tuning.offers)]
+    parts += [*notice_lines(tuning.notices), *map(plain, findings(tuning))]
+    return Group(*parts, plain(verdict(tuning), "bold"))
 
 
 def origin(tuning: Tuning) -> str:
     trials = format_count(len(tuning.trials), "trial")
-    what = f"{tuning.strategy} search: {trials} in {format_seconds(tuning.seconds)}"
+    strategy = "automatic" if tuning.strategy == "auto" else tuning.strategy
+    what = f"{strategy} search: {trials} in {format_seconds(tuning.seconds)}"
     if tuning.remembered:
         return (
             f"Remembered from {tuning.measured_at} ({what}). fresh=True or --fresh measures again."
@@ -30,10 +43,65 @@ def origin(tuning: Tuning) -> str:
     return what[0].upper() + what[1:] + "."
 
 
+def profile_line(tuning: Tuning) -> str:
+    if not (profile := tuning.profile):
+        return ""
+    cpu, wait = map(format_seconds, (profile.cpu_seconds, profile.wait_seconds))
+    start = format_seconds(profile.launch_seconds + profile.start_seconds)
+    return (
+        f"A batch of {format_bytes(profile.batch_bytes)} takes {cpu} of CPU and {wait} of waiting, "
+        f"give or take {statistics.pstdev(profile.spread):.0%}. "
+        f"A worker holds {format_bytes(profile.worker_bytes)} and starts in {start}."
+    )
+
+
+def offer_line(offer: Offer) -> str:
+    low, high = offer.interval
+    if offer.option == "batch_size":
+        size = offer.settings["batch_size"]
+        how = f"batch_sizes=[{size}] or --batch-sizes {size}"
+    else:
+        how = f'allow="{offer.option}" or --allow {offer.option}'
+    return (
+        f"{offer.gain:.2f}x as fast again ({low:.2f} to {high:.2f}): "
+        f"{format_settings(offer.settings)}. Not chosen, since {_CHANGES[offer.option]}. "
+        f"{how} permits it."
+    )
+
+
+def findings(tuning: Tuning) -> list[str]:
+    found = []
+    chosen = (t.timing for t in tuning.trials if t.settings == tuning.settings and t.timing)
+    if busy := [share for timing in chosen if (share := timing.steady_utilisation) is not None]:
+        found.append(f"The step then waits for data {1 - statistics.median(busy):.0%} of the time.")
+    own = next((each for each in tuning.comparisons if each.baseline == OWN_SETTINGS), None)
+    if own and own.settings == tuning.settings:
+        found.append("Your loader was already fine: no other settings proved better than its own.")
+    elif own and own.tie:
+        fewer = tuning.settings.get("num_workers", 0) < own.settings["num_workers"]
+        ending = (
+            ", but these need fewer workers." if fewer else ", as far as these trials can tell."
+        )
+        found.append(f"Your own settings are as fast{ending}")
+    return found
+
+
 def verdict(tuning: Tuning) -> str:
     speed = format_rate(tuning.samples_per_second)
     again = " when timed again" if tuning.comparisons else ""
-    return f"Best, at {speed} samples/s{again}: {format_settings(tuning.settings)}"
+    return f"Best, at {speed} samples/s{again}: {format_settings(tuning.kwargs or tuning.settings)}"
+
+
+def typical_trials(trials: Iterable[Trial]) -> list[tuple[Trial, int]]:
+    """For each setting, a trial that went wrong or else the median one, and their number."""
+    groups: dict[str, list[Trial]] = {}
+    for trial in trials:
+        groups.setdefault(format_settings(trial.settings), []).append(trial)
+    typical = []
+    for group in groups.values():
+        group.sort(key=lambda trial: trial.samples_per_second or 0)
+        typical.append((group[0 if group[0].reason else len(group) // 2], len(group)))
+    return typical
 
 
 def trial_line(trial: Trial) -> str:
@@ -43,26 +111,28 @@ def trial_line(trial: Trial) -> str:
 
 
 def trial_sheet(tuning: Tuning, most: int | None = None) -> Sheet:
-    """The search's trials, the fastest first, and every trial that went wrong."""
-    trials = [trial for trial in tuning.trials if trial.stage == "search" or not trial.timing]
-    trials.sort(key=lambda trial: -(trial.samples_per_second or 0))
+    """A row for each setting, the fastest first."""
+    typical = sorted(
+        typical_trials(tuning.trials), key=lambda row: -(row[0].samples_per_second or 0)
+    )
+    trials = [trial for trial, _ in typical]
     busy = any(trial.timing and trial.timing.utilisation is not None for trial in trials)
     wrong = any(trial.reason for trial in trials)
     names = list(dict.fromkeys(name for trial in trials for name in trial.settings))
     rows = []
-    for trial in trials[:most]:
+    for trial, count in typical[:most]:
         figures = ["-"] * (3 + busy)
         if timing := trial.timing:
             figures = [
                 format_rate(trial.samples_per_second or 0),
                 format_seconds(timing.first_batch_seconds),
                 format_bytes(timing.peak_memory_bytes),
-                *[f"{timing.utilisation or 0:.0%}"] * busy,
+                *[f"{timing.steady_utilisation or 0:.0%}"] * busy,
             ]
         values = ["-" if (value := trial.settings.get(n)) is None else str(value) for n in names]
-        reason = "as a check: " * (trial.stage == "confirm") + trial.reason
-        rows.append([*values, *figures, *[reason] * wrong])
-    header = [*names, "samples/s", "first batch", "memory", *["step busy"] * busy, *[""] * wrong]
+        rows.append([*values, str(count), *figures, *[trial.reason] * wrong])
+    header = [*names, "trials", "samples/s", "first batch", "memory"]
+    header += [*["step busy"] * busy, *[""] * wrong]
     if len(trials) > len(rows):
         rows.append([f"{len(trials) - len(rows)} more", *[""] * (len(header) - 1)])
     return Sheet(header, rows, left=[len(header) - 1] * wrong)

@@ -1,28 +1,31 @@
 """One whole grid tuning: the search, and then its winner against the baselines."""
 
-import statistics
-import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
 
-from feedrate.errors import RunError
 from feedrate.measure.loop import Span
-from feedrate.measure.stats import differs, speed_ratio
 from feedrate.records.machine import Machine
 from feedrate.records.notice import Notice
 from feedrate.records.timing import Settings, Trial
 from feedrate.records.tuning import Comparison, Tuning
 from feedrate.report.text import format_settings
-from feedrate.tuning.grid import Grid, Space
-from feedrate.tuning.session import OnTrial, Session
-from feedrate.tuning.trials import Trials
+from feedrate.tuning.confirm import (
+    UNCONFIRMED,
+    Confirmation,
+    nothing_worked,
+    relapse_notice,
+    shm_notices,
+)
+from feedrate.tuning.search.grid import Grid
+from feedrate.tuning.search.space import Space, distinct
+from feedrate.tuning.session import OnTrial, Runner, Session
 
 _ROUNDS = 4
 _TRIAL_SECONDS = (0.25, 1.5)
 
 
 def tune_on_grid(
-    trials: Trials,
+    runner: Runner,
     space: Space,
     baselines: Mapping[str, Settings],
     *,
@@ -30,83 +33,66 @@ def tune_on_grid(
     budget: float,
     on_trial: OnTrial,
 ) -> Tuning:
-    started = time.monotonic()
     grid = Grid(space)
     points = grid.remaining
-    keep = _ROUNDS * (len(_distinct(list(baselines.values()))) + 1) if baselines else 0
+    keep = _ROUNDS * (len(distinct(baselines.values())) + 1) if baselines else 0
     share = budget / (points + keep)
     seconds = min(max(share / 2, _TRIAL_SECONDS[0]), _TRIAL_SECONDS[1])
     if share < 2 * seconds:
         grid.spread()
-    session = Session(
-        trials, Span(seconds, max_seconds=max(3 * seconds, share)), budget=budget, on_trial=on_trial
-    )
-    session.search(grid, keep_trials=keep)
+    span = Span(seconds, max_seconds=max(3 * seconds, share))
+    session = Session(runner, lambda _: span, budget=budget, on_trial=on_trial)
+    leader = _search(session, grid, keep)
 
-    leaders = session.best()
-    candidates = _distinct([*(trial.settings for trial in leaders), *baselines.values()])
-    scores = session.confirm(candidates, _ROUNDS) if baselines else [[] for _ in candidates]
-    notices = _notices(session.taken, untried=grid.remaining, points=points)
-    failed = [trial for trial in session.taken if trial.status != "ok"]
-    if leaders and (relapse := next((t for t in failed if t.settings == candidates[0]), None)):
-        message = f"{format_settings(relapse.settings)} led, but went wrong when timed again"
-        notices.append(Notice("unreliable", f"{message}: {relapse.reason}"))
-        leaders = []
-    if leaders:
-        chosen, ours = candidates[0], scores[0]
-        speed = statistics.median(ours or [leaders[0].samples_per_second or 0])
-    elif any(scores):  # The grid has nothing to offer. A baseline, such as no workers, still does.
-        ours = max(filter(None, scores), key=statistics.median)
-        chosen, speed = candidates[scores.index(ours)], statistics.median(ours)
+    fresh = Confirmation(session, [*([leader.settings] if leader else []), *baselines.values()])
+    if baselines:
+        fresh.run(_ROUNDS)
+    notices = shm_notices(session.taken)
+    if grid.remaining:
+        message = f"The budget ran out with {grid.remaining} of the grid's {points} points untried."
+        notices.insert(0, Notice("budget", message, "Raise the budget to try them all."))
+    if leader and (relapses := [t for t in fresh.failures if t.settings == leader.settings]):
+        notices.append(relapse_notice(relapses[0]))
+        leader = None
+    if leader:
+        chosen, speed = leader.settings, fresh.speed(leader.settings) or leader.samples_per_second
+    elif fresh.timed:  # The grid has nothing to offer. A baseline, such as no workers, still does.
+        chosen = max(fresh.timed, key=fresh.speed)
+        speed = fresh.speed(chosen)
     else:
-        raise RunError(
-            f"no trial worked. With {format_settings(failed[0].settings)}: {failed[0].reason}"
-            + ". Raise the timeout if it is only slow." * (failed[0].status == "timeout")
-        )
+        raise nothing_worked([trial for trial in session.taken if trial.status != "ok"])
 
-    comparisons = [
-        _compare(name, settings, ours, theirs)
-        for name, settings in baselines.items()
-        if ours and (theirs := scores[candidates.index(settings)])
-    ]
-    if baselines and not any(scores):
-        message = "No time was left to compare the result with your own settings."
-        notices.append(Notice("unconfirmed", message, "Raise the budget."))
+    comparisons = fresh.comparisons(chosen, baselines)
+    if baselines and not fresh.timed:
+        notices.append(UNCONFIRMED)
     return Tuning(
         strategy="grid",
         settings=chosen,
         kwargs={},
-        samples_per_second=speed,
+        samples_per_second=speed or 0,
         trials=tuple(session.taken),
         comparisons=tuple(comparisons),
         notices=(*notices, *_faster_baseline(comparisons)),
         machine=machine,
-        seconds=time.monotonic() - started,
+        seconds=session.seconds_spent,
         measured_at=datetime.now(UTC).isoformat(timespec="seconds"),
     )
 
 
-def _distinct(settings: list[Settings]) -> list[Settings]:
-    return [each for index, each in enumerate(settings) if each not in settings[:index]]
-
-
-def _compare(name: str, settings: Settings, ours: list[float], theirs: list[float]) -> Comparison:
-    speed = statistics.median(theirs)
-    if ours is theirs:
-        return Comparison(name, settings, speed, 1.0, (1.0, 1.0), tie=True)
-    gain = speed_ratio(ours, theirs)
-    return Comparison(name, settings, speed, gain.value, (gain.low, gain.high), not differs(gain))
-
-
-def _notices(taken: list[Trial], *, untried: int, points: int) -> list[Notice]:
-    notices = []
-    if untried:
-        message = f"The budget ran out with {untried} of the grid's {points} points untried."
-        notices.append(Notice("budget", message, "Raise the budget to try them all."))
-    if cramped := next((trial for trial in taken if "/dev/shm" in trial.reason), None):
-        message = f"{format_settings(cramped.settings)} was {cramped.reason}."
-        notices.append(Notice("shm", message, "In Docker, --shm-size sets its size."))
-    return notices
+def _search(session: Session, grid: Grid, keep_trials: int) -> Trial | None:
+    """Work through a grid, leave time for `keep_trials` more, and return the fastest trial."""
+    while (settings := grid.ask()) is not None and not session.hopeless:
+        wanted = keep_trials * session.seconds_for(settings)
+        kept = min(wanted, session.budget / 3)
+        if kept < wanted / 4 or not session.has_result:
+            kept = 0  # Too little for anything to come of it, or nothing to confirm.
+        if not session.affords(settings, keeping=kept):
+            break
+        if not (trial := session.take(settings, "search", grid.remaining - 1 + keep_trials)):
+            break
+        grid.tell(trial)
+    good = (trial for trial in session.taken if trial.samples_per_second)
+    return max(good, key=lambda trial: trial.samples_per_second or 0, default=None)
 
 
 def _faster_baseline(comparisons: list[Comparison]) -> list[Notice]:

@@ -1,15 +1,15 @@
-"""Drives a search within a budget, and times its best settings again."""
+"""Takes trials within a budget."""
 
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Literal, Protocol
 
 from feedrate.measure.loop import Span
 from feedrate.records.timing import Settings, Trial
-from feedrate.tuning.grid import Grid
-from feedrate.tuning.trials import Trials
+from feedrate.tuning.search.space import key_of
 
 OnTrial = Callable[[Trial, float], None]
 """Told each trial, and the seconds that are probably left."""
@@ -17,69 +17,70 @@ OnTrial = Callable[[Trial, float], None]
 _SAME_FAILURES = 8  # With no success, the settings are not the cause.
 
 
+class Runner(Protocol):
+    def run(self, settings: Settings, span: Span, max_seconds: float) -> Trial | None:
+        """None if the trial was cut off at `max_seconds`, and so says nothing."""
+
+
 class Session:
     def __init__(
-        self, trials: Trials, span: Span, *, budget: float = math.inf, on_trial: OnTrial
+        self,
+        runner: Runner,
+        span: Callable[[Settings], Span],
+        *,
+        budget: float = math.inf,
+        predict: Callable[[Settings], float] | None = None,
+        on_trial: OnTrial,
     ) -> None:
+        """`predict` gives the seconds that a trial will take."""
         self.taken: list[Trial] = []
-        self._trials = trials
-        self._span = span
-        self._on_trial = on_trial
+        self.budget = budget
+        self._runner, self._span, self._predict, self._on_trial = runner, span, predict, on_trial
         self._started = time.monotonic()
-        self._deadline = self._started + budget
+        self._took: dict[str, float] = {}
+
+    @property
+    def seconds_spent(self) -> float:
+        return time.monotonic() - self._started
 
     @property
     def seconds_left(self) -> float:
-        return self._deadline - time.monotonic()
+        return self.budget - self.seconds_spent
 
-    def search(self, grid: Grid, *, keep_trials: int = 0, give_up_on_hang: bool = False) -> None:
-        """Work through a grid. `keep_trials` is how many trials to leave time for afterwards."""
-        while (settings := grid.ask()) is not None:
-            reserve = min(keep_trials * self._pace(), (self._deadline - self._started) / 3)
-            if reserve < keep_trials * self._pace() / 4:
-                reserve = 0  # Too little for anything to come of it.
-            if self.taken and self.seconds_left - reserve * bool(self.best()) < self._pace():
-                return
-            trial = self._take(settings, grid.remaining - 1 + keep_trials, confirming=False)
-            grid.tell(trial)
-            hopeless = [each.reason for each in self.taken].count(trial.reason) >= _SAME_FAILURES
-            if (hopeless or (give_up_on_hang and trial.status == "timeout")) and not self.best():
-                return
+    @property
+    def has_result(self) -> bool:
+        return any(trial.status == "ok" for trial in self.taken)
 
-    def confirm(self, candidates: Sequence[Settings], rounds: int) -> list[list[float]]:
-        """Each candidate's fresh scores, taken in turns. One that fails is out, with none.
+    @property
+    def hopeless(self) -> bool:
+        reasons = [trial.reason for trial in self.taken[-_SAME_FAILURES:]]
+        return not self.has_result and len(reasons) == _SAME_FAILURES and len(set(reasons)) == 1
 
-        The best of many noisy trials is too high, so a search's own figure proves nothing.
-        """
-        scores: list[list[float]] = [[] for _ in candidates]
-        alive = list(range(len(candidates)))
-        for done in range(rounds):
-            if self.seconds_left < len(alive) * self._pace():
-                break
-            for turn, index in enumerate(alive[::-1] if done % 2 else alive[:]):
-                to_come = (rounds - done) * len(alive) - turn - 1
-                trial = self._take(candidates[index], to_come, confirming=True)
-                if trial.samples_per_second is None:
-                    alive.remove(index)
-                    scores[index].clear()
-                else:
-                    scores[index].append(trial.samples_per_second)
-        return scores
+    def seconds_for(self, settings: Settings) -> float:
+        """How long a trial will probably take."""
+        if known := self._took.get(key_of(settings)):
+            return known
+        if self._predict:
+            return self._predict(settings)
+        return statistics.median(self._took.values() or [self._span(settings).seconds])
 
-    def best(self, count: int = 1) -> list[Trial]:
-        """The fastest trials of the search, the fastest first."""
-        good = [trial for trial in self.taken if trial.status == "ok" and trial.stage == "search"]
-        return sorted(good, key=lambda trial: -(trial.samples_per_second or 0))[:count]
+    def affords(self, settings: Settings, *, keeping: float = 0) -> bool:
+        """With neither a result nor a prediction to give, a first trial is always afforded."""
+        if not self.taken and not self._predict:
+            return True
+        return self.seconds_for(settings) + keeping <= self.seconds_left
 
-    def _take(self, settings: Settings, to_come: int, *, confirming: bool) -> Trial:
-        # A trial that has begun may pass the budget a little, and further if it is the only hope.
-        limit = max(self.seconds_left, 0) + 2 * self._span.seconds + 3 if self.best() else math.inf
-        trial = self._trials.run(settings, self._span, limit)
-        self.taken.append(replace(trial, stage="confirm") if confirming else trial)
-        self._on_trial(self.taken[-1], max(0.0, min(self.seconds_left, to_come * self._pace())))
+    def take(
+        self, settings: Settings, stage: Literal["search", "confirm"], to_come: float
+    ) -> Trial | None:
+        """One trial, or None if the budget ended it. `to_come` is the likely number after it."""
+        started = time.monotonic()
+        limit = self.seconds_left if self.has_result or self._predict else math.inf
+        if limit <= 0 or not (trial := self._runner.run(settings, self._span(settings), limit)):
+            return None
+        self.taken.append(trial := replace(trial, stage=stage))
+        if trial.status == "ok":
+            self._took[key_of(settings)] = time.monotonic() - started
+        left = min(self.seconds_left, to_come * self.seconds_for(settings))
+        self._on_trial(trial, max(left, 0))
         return trial
-
-    def _pace(self) -> float:
-        """How long a trial takes."""
-        totals = [trial.timing.total_seconds for trial in self.taken if trial.timing]
-        return statistics.median(totals) + 0.1 if totals else self._span.seconds

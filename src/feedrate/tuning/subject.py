@@ -18,7 +18,11 @@ class Subject:
     build: Callable[[Settings], Iterable[Any]]
     queue: Callable[[Settings], int] = lambda _: 0
     """The batches that the loader works ahead, if that is known."""
+    workers: Callable[[Settings], int] = lambda _: 0
+    """The batches that it makes side by side, if that is known."""
     shm_bytes: Callable[[Settings], int] = lambda _: 0
     """What its batches need of /dev/shm when the queue is full."""
+    batch_scale: Callable[[Settings], float] = lambda _: 1
+    """The size of its batches, as a multiple of the size that an emulated step is for."""
     count: Callable[[Any], int] = count_samples
-    score: Callable[[Timing], float] = lambda timing: timing.samples_per_second
+    score: Callable[[Timing, Settings], float] = lambda timing, _: timing.samples_per_second

@@ -1,5 +1,8 @@
 """Turns settings into a trial, whatever goes wrong with them."""
 
+import contextlib
+import math
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -7,10 +10,14 @@ from feedrate.measure.inline import run_inline
 from feedrate.measure.loop import Span, Step, time_batches
 from feedrate.measure.machine import free_shm_bytes
 from feedrate.measure.outcome import Guard, Outcome
+from feedrate.measure.steps import EmulatedStep
 from feedrate.measure.supervisor import can_fork, run_forked
 from feedrate.records.timing import Settings, Timing, Trial
 from feedrate.tuning.subject import Subject
 from feedrate.units import format_bytes
+
+_OUT_OF_MEMORY = ("OutOfMemoryError", "MemoryError")
+_STEP_GRACE_SECONDS = 5  # Better a little past the budget than a user's step broken off halfway.
 
 
 @dataclass(frozen=True)
@@ -22,37 +29,56 @@ class Trials:
     own_step: bool = False
     """Whether the step is the user's own, and so has to run in this process."""
     gpu: bool = False
+    around: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    """Entered for each guarded job."""
+    shm_share: float = 1
 
     @property
     def forks(self) -> bool:
         return can_fork() and not self.own_step
 
-    def run(self, settings: Settings, span: Span, max_seconds: float = float("inf")) -> Trial:
-        needed, free = self.subject.shm_bytes(settings), free_shm_bytes()
-        if free is not None and needed > free:
-            reason = (
-                f"not tried: its batches need {format_bytes(needed)} of /dev/shm, "
-                f"which has {format_bytes(free)} free"
-            )
+    def run(self, settings: Settings, span: Span, max_seconds: float = math.inf) -> Trial | None:
+        """None if it was cut off at `max_seconds`, before it would have counted as hung."""
+        if reason := self.shm_refusal(settings):
             return Trial(settings, "memory", reason=reason)
         # Slow batches end the timing early, well before they would be taken for a hang.
-        patience = min(span.max_seconds, self.guard.timeout_seconds / 3, max_seconds / 3)
-        span = replace(span, queue=self.subject.queue(settings), max_seconds=patience)
-        outcome = self.guarded(lambda: self.time(settings, span), max_seconds)
+        patience = min(span.max_seconds, self.guard.timeout_seconds / 3, max_seconds / 2)
+        queue, workers = self.subject.queue(settings), self.subject.workers(settings)
+        span = replace(span, queue=queue, workers=workers, max_seconds=patience)
+        limit = max_seconds + _STEP_GRACE_SECONDS * self.own_step
+        forked = self.forks
+        outcome = self.guarded(lambda: self.time(settings, span, forked=forked), limit)
+        if outcome.status == "timeout" and limit < self.guard.timeout_seconds:
+            return None
+        if outcome.reason.startswith(_OUT_OF_MEMORY):
+            _release_device_memory()
+            outcome = replace(outcome, status="memory")
         timing = outcome.timing()
-        score = self.subject.score(timing) if timing else None
+        score = self.subject.score(timing, settings) if timing else None
         return Trial(settings, outcome.status, timing, outcome.reason, score)
 
-    def guarded(self, job: Callable[[], object], max_seconds: float = float("inf")) -> Outcome:
+    def shm_refusal(self, settings: Settings) -> str | None:
+        needed, free = self.subject.shm_bytes(settings) / self.shm_share, free_shm_bytes()
+        if free is None or needed <= free:
+            return None
+        return (
+            f"not tried: its batches need {format_bytes(needed)} of /dev/shm, "
+            f"which has {format_bytes(free)} free"
+        )
+
+    def guarded(self, job: Callable[[], object], max_seconds: float = math.inf) -> Outcome:
         """Run a job in a fresh copy of this process where that is possible, and else in it."""
         guard = replace(self.guard, timeout_seconds=min(self.guard.timeout_seconds, max_seconds))
-        if self.forks:
-            return run_forked(job, guard)
-        return run_inline(job, guard, only_workers=self.own_step)
+        with self.around():
+            if self.forks:
+                return run_forked(job, guard)
+            return run_inline(job, guard, only_workers=self.own_step)
 
-    def time(self, settings: Settings, span: Span) -> Timing:
+    def time(self, settings: Settings, span: Span, *, forked: bool = False) -> Timing:
         """One timing, here and now."""
-        device = None
+        device, step = None, self.make_step()
+        if isinstance(step, EmulatedStep):
+            step = EmulatedStep(step.seconds * self.subject.batch_scale(settings))
         if self.gpu:
             from feedrate.measure.device import Device
 
@@ -60,7 +86,14 @@ class Trials:
         return time_batches(
             lambda: self.subject.build(settings),
             span,
-            step=self.make_step(),
+            step=step,
             device=device,
             count=self.subject.count,
+            forked=forked,
         )
+
+
+def _release_device_memory() -> None:
+    """What a step had taken before it ran out stays in torch's cache otherwise."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.empty_cache()

@@ -1,23 +1,12 @@
-"""Grid search, as in DPT (Park, Synn, Piao and Kim, arXiv 2210.05244).
-
-A search runs nothing. `ask` proposes settings, and `tell` is given the trial of them.
-"""
+"""Grid search, as in DPT (Park, Synn, Piao and Kim, arXiv 2210.05244)."""
 
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
-from math import prod
-from typing import Any
 
-from feedrate.errors import InputError
 from feedrate.records.timing import Settings, Trial
-
-Axes = Mapping[str, Iterable[Any]]
-Space = Axes | Sequence[Axes]
-"""Each setting's values. A list of such grids covers settings that depend on one another."""
+from feedrate.tuning.search.space import Space, checked_space
 
 MAX_PREFETCH = 4
-MAX_POINTS = 100_000
 
 
 def dpt_space(cpus: int, gpus: int, max_prefetch: int = MAX_PREFETCH) -> dict[str, list[int]]:
@@ -27,25 +16,6 @@ def dpt_space(cpus: int, gpus: int, max_prefetch: int = MAX_PREFETCH) -> dict[st
         "num_workers": list(range(stride, cpus + 1, stride)),
         "prefetch_factor": list(range(1, max_prefetch + 1)),
     }
-
-
-def checked_space(space: Space) -> list[dict[str, list[Any]]]:
-    grids = [space] if isinstance(space, Mapping) else space
-    example = 'such as {"threads": [1, 2, 4]}'
-    if not (isinstance(grids, Sequence) and grids and all(isinstance(g, Mapping) for g in grids)):
-        raise InputError(f"space must map each setting to its values, {example}: {space!r}")
-    checked = []
-    for grid in grids:
-        axes = {}
-        for name, values in grid.items():
-            listed = not isinstance(values, str | bytes) and hasattr(values, "__len__")
-            if not (isinstance(name, str) and listed and 0 < len(values) <= MAX_POINTS):  # type: ignore[arg-type]
-                raise InputError(f"space needs a list of values for {name!r}, {example}.")
-            axes[name] = values.tolist() if hasattr(values, "tolist") else list(values)
-        checked.append(axes)
-    if sum(prod(map(len, axes.values())) for axes in checked) > MAX_POINTS:
-        raise InputError(f"space has more than {MAX_POINTS:,} points. List fewer values.")
-    return checked
 
 
 class Grid:

@@ -14,8 +14,8 @@ import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
 from feedrate.measure.batches import arrays_in
-from feedrate.tuning.dataloader import batch_size_of, is_iterable_style
 from feedrate.tuning.memory import Kind
+from feedrate.tuning.stock.dataloader import batch_size_of, is_iterable_style
 
 _SAMPLES = 12
 _SECONDS = 0.15  # For one pass. A remembered result should come back at once.

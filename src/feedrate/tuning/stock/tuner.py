@@ -1,6 +1,7 @@
-"""Tunes a torch DataLoader: what to try, what to compare with, and when to reuse a result."""
+"""Tunes a torch DataLoader: reuses a remembered result, or probes it and searches."""
 
 import math
+import os
 from dataclasses import replace
 from typing import Any
 
@@ -9,95 +10,110 @@ from torch.utils.data import DataLoader
 from feedrate.errors import InputError
 from feedrate.measure.steps import EmulatedStep
 from feedrate.records.codec import from_data
-from feedrate.records.machine import Machine
 from feedrate.records.notice import Notice
 from feedrate.records.timing import Settings
 from feedrate.records.tuning import OWN_SETTINGS, Tuning
+from feedrate.report.text import join_names
 from feedrate.storage.cache import digest
-from feedrate.tuning import dataloader
-from feedrate.tuning.grid import Space, checked_space, dpt_space
 from feedrate.tuning.memory import Kind, recall, remember
-from feedrate.tuning.probe import describe_source, probe_kind
 from feedrate.tuning.request import Request
+from feedrate.tuning.search.model import Model
+from feedrate.tuning.stock import dataloader
+from feedrate.tuning.stock.candidates import Candidates, Wishes, baselines_of, grids_of
+from feedrate.tuning.stock.kind import describe_source, probe_kind
+from feedrate.tuning.stock.profiling import profile_loader
+from feedrate.tuning.stock.room import Bounds, Room
+from feedrate.tuning.stock.spawning import start_method
+from feedrate.tuning.stock.subject import as_subject, for_trial
 
-_PROBE_SECONDS = 10
+_KIND_SECONDS = 10
+_CUT_SHORT = ("budget", "unconfirmed")
 
 
 def tune_dataloader(
-    loader: DataLoader[Any], space: Space | None, request: Request, *, fresh: bool
+    loader: DataLoader[Any], wishes: Wishes, request: Request, *, fresh: bool
 ) -> Tuning:
     dataloader.check_rebuildable(loader)
-    machine, step = request.machine, request.step
-    space = _space_for(loader, space, machine)
-    kind = _probe(loader, request)
-    consumer = step.seconds if isinstance(step, EmulatedStep) else step is not None
-    limit = request.guard.max_memory_bytes
-    key = digest(machine.identity, _identity(loader), space, consumer, limit)
-    if isinstance(kind, Kind) and not fresh and (earlier := recall(key, kind)):
+    if wishes.batch_sizes and not dataloader.can_resize(loader):
+        raise InputError(
+            "batch_sizes needs a loader that was given a batch_size. With a batch sampler of your "
+            'own, pass a function that builds the loader: tune(build, space={"size": [32, 64]}).'
+        )
+    grids = grids_of(loader, wishes.space, request.machine)
+    request.progress.update("probing the data set")
+    kind = _find_kind(loader, request)
+    key = _key(loader, replace(wishes, space=wishes.space and grids), request)
+    # What a budget cut short is the answer for that budget alone.
+    keys = (key, digest(key, request.budget))
+    found = [] if fresh or isinstance(kind, str) else [recall(each, kind) for each in keys]
+    if earlier := request.ranks.gather(next(filter(None, found), None))[0]:
         return _reused(earlier, dataloader.own_settings(loader))
 
-    subject = dataloader.as_subject(loader, kind.sample_bytes if isinstance(kind, Kind) else 0)
-    tuning = request.search(subject, space, _baselines(loader, machine))
-    notices = (*tuning.notices, *_iterable_notice(loader))
-    tuning = replace(tuning, kwargs=dict(tuning.settings), notices=notices)
-    return replace(tuning, notices=(*notices, *_keep(key, kind, tuning)))
+    known = kind if isinstance(kind, Kind) else Kind()
+    if request.strategy == "grid":
+        subject = as_subject(loader, known.sample_bytes)
+        tuning = request.grid(subject, grids, baselines_of(loader, request.machine))
+    else:
+        tuning = _tune_automatically(loader, wishes, known, request)
+    notices = (*tuning.notices, *_cautions(loader, wishes, tuning.settings))
+    kwargs = dataloader.as_kwargs(loader, tuning.settings)
+    tuning = replace(tuning, kwargs=kwargs, notices=notices)
+    unkept = request.ranks.gather(_keep(keys, kind, tuning) if request.ranks.rank == 0 else [])[0]
+    return replace(tuning, notices=(*notices, *unkept))
 
 
-def _probe(loader: DataLoader[Any], request: Request) -> Kind | str:
+def _tune_automatically(
+    loader: DataLoader[Any], wishes: Wishes, kind: Kind, request: Request
+) -> Tuning:
+    machine, room = request.machine, Room.of(request)
+    profile = profile_loader(loader, kind, request, room)
+    candidates = Candidates(loader, wishes, machine, request.own_step)
+    if isinstance(profile, str):
+        field, notices = candidates.field(None)
+        message = f"The probe with one worker failed, so few settings were tried: {profile}"
+        notices.append(Notice("no-profile", message))
+    else:
+        model = Model(
+            profile,
+            dataloader.other_settings(loader) | {"batch_size": None},
+            machine.cpus,
+            dataloader.epoch_batches(loader),
+            emulated_step=isinstance(request.step, EmulatedStep),
+            gpu=bool(machine.gpus),
+        )
+        field, notices = candidates.field(Bounds(room, model))
+    tuning = request.race(as_subject(loader, kind.sample_bytes), field)
+    return replace(tuning, notices=(*notices, *tuning.notices))
+
+
+def _find_kind(loader: DataLoader[Any], request: Request) -> Kind | str:
     """The kind of data set, or the reason why that could not be found."""
-    trials = request.trials(dataloader.as_subject(loader, 0))
+    trials, caller = request.trials(as_subject(loader, 0)), os.getpid()
     if not trials.forks:
         dataloader.check_repeatable(loader)
+    step = trials.make_step() if request.own_step else None
     outcome = trials.guarded(
-        lambda: probe_kind(trials.subject.build({}), request.own_step),
-        math.inf if trials.own_step else _PROBE_SECONDS,  # A first step may compile the model.
+        lambda: probe_kind(for_trial(loader, {}, caller), step),
+        # A first step may compile the model.
+        math.inf if step else min(_KIND_SECONDS, max(request.budget / 3, 1)),
     )
     return from_data(outcome.value, Kind) if outcome.status == "ok" else outcome.reason
 
 
-def _space_for(loader: DataLoader[Any], space: Space | None, machine: Machine) -> Space:
-    """The grids to search, with no prefetch factor where there are no workers."""
-    own = loader.num_workers
-    if space is None:
-        space = dpt_space(machine.cpus, len(machine.gpus))
-        if dataloader.is_iterable_style(loader):
-            space["num_workers"] = [own]
-    grids = []
-    for axes in checked_space(space):
-        if unknown := sorted(set(axes) - set(dataloader.TUNABLE)):
-            raise InputError(
-                f"cannot tune {', '.join(unknown)} on a DataLoader, only "
-                f"{', '.join(dataloader.TUNABLE)}. For others, pass a function that builds it."
-            )
-        counts = axes.pop("num_workers", [own])
-        factors = axes.pop("prefetch_factor", [loader.prefetch_factor or 2])
-        if not all(type(n) is int and n >= 0 for n in counts) or not all(
-            type(n) is int and n >= 1 for n in factors
-        ):
-            raise InputError("num_workers takes whole numbers from 0, and prefetch_factor from 1.")
-        if 0 in counts:
-            grids.append({**axes, "num_workers": [0], "prefetch_factor": [None]})
-        if some := [count for count in counts if count]:
-            grids.append({**axes, "num_workers": some, "prefetch_factor": sorted(factors)})
-    return grids
-
-
-def _baselines(loader: DataLoader[Any], machine: Machine) -> dict[str, Settings]:
-    baselines = {OWN_SETTINGS: dataloader.own_settings(loader)}
-    if not dataloader.is_iterable_style(loader):
-        baselines["PyTorch's default"] = dataloader.workers(0)
-        baselines["half the cores"] = dataloader.workers(max(1, machine.cpus // 2))
-    return baselines
-
-
-def _identity(loader: DataLoader[Any]) -> tuple[object, ...]:
+def _key(loader: DataLoader[Any], wishes: Wishes, request: Request) -> str:
     """What must be the same, beside the size and cost of a sample, for a tuning to hold again."""
+    step = request.step
+    consumer = step.seconds if isinstance(step, EmulatedStep) else step is not None
+    asked = (request.strategy, wishes, consumer, request.guard.max_memory_bytes, request.ranks.size)
     collate = getattr(loader.collate_fn, "__qualname__", type(loader.collate_fn).__qualname__)
-    context = type(loader.multiprocessing_context).__name__
     # Start-up weighs more in a short epoch, so the length matters, by its order of magnitude.
     length = len(str(dataloader.epoch_batches(loader) or ""))
-    options = (loader.pin_memory, loader.persistent_workers, context, collate, length)
-    return describe_source(loader.dataset), dataloader.batch_size_of(loader), options
+    fixed_workers = loader.num_workers if dataloader.is_iterable_style(loader) else None
+    batching = (dataloader.batch_size_of(loader), collate, length, fixed_workers)
+    options = (dataloader.other_settings(loader), start_method(loader.multiprocessing_context))
+    return digest(
+        request.machine.identity, asked, describe_source(loader.dataset), batching, options
+    )
 
 
 def _reused(tuning: Tuning, own: Settings) -> Tuning:
@@ -107,24 +123,36 @@ def _reused(tuning: Tuning, own: Settings) -> Tuning:
     return replace(tuning, comparisons=tuple(still_true), remembered=True)
 
 
-def _keep(key: str, kind: Kind | str, tuning: Tuning) -> list[Notice]:
-    """Remember a tuning, unless it was cut short or a trial went wrong in a way that may pass."""
+def _keep(keys: tuple[str, str], kind: Kind | str, tuning: Tuning) -> list[Notice]:
+    """Remember a tuning, unless something went wrong in a way that may pass."""
     if isinstance(kind, str):
         message = f"The result is not remembered, since probing the data set failed: {kind}"
         return [Notice("not-remembered", message)]
+    codes = {notice.code for notice in tuning.notices}
     unsound = any(t.status in ("failed", "timeout") for t in tuning.trials if t.stage == "search")
-    if unsound or any(notice.code in ("budget", "unconfirmed") for notice in tuning.notices):
+    if unsound or codes & {"no-profile", "predicted", "alone"}:
         return []
     try:
-        remember(key, kind, tuning)
+        remember(keys[not codes.isdisjoint(_CUT_SHORT)], kind, tuning)
     except (OSError, InputError) as error:
         return [Notice("not-remembered", f"The result could not be remembered: {error}")]
     return []
 
 
-def _iterable_notice(loader: DataLoader[Any]) -> list[Notice]:
-    if not dataloader.is_iterable_style(loader):
-        return []
-    message = "Each worker repeats all of an IterableDataset, unless it shards itself."
-    remedy = "So the worker count stays, unless `space` lists others: then make sure that it does."
-    return [Notice("iterable", message, remedy)]
+def _cautions(loader: DataLoader[Any], wishes: Wishes, chosen: Settings) -> list[Notice]:
+    notices = []
+    if dataloader.is_iterable_style(loader):
+        message = "Each worker repeats all of an IterableDataset, unless it shards itself."
+        kept = chosen["num_workers"] == loader.num_workers and not (wishes.space or wishes.allow)
+        remedy = "So the worker count stays." if kept else "Make sure that this one does."
+        notices.append(Notice("iterable", message, remedy))
+    if "worker_threads" in chosen:
+        message = f"This needs worker_threads={chosen['worker_threads']}, which DataLoader lacks."
+        notices.append(Notice("threads", message, "feedrate.tune(loader).loader() applies it."))
+    if chosen["num_workers"] and (names := dataloader.unsendable(loader)):
+        message = (
+            f"A plain DataLoader cannot send {join_names(names)} to workers that are not forked."
+        )
+        remedy = "Use feedrate.tune(loader).loader(), which can, or define them in a module."
+        notices.append(Notice("unpicklable", message, remedy))
+    return notices

@@ -1,0 +1,174 @@
+"""The automatic tuner beside the reference grid, DPT, Optuna's TPE and the cores-minus-one rule.
+
+    python benchmarks/tuner.py DATA WORKLOAD...   measure, after reference_grid.py
+    python benchmarks/tuner.py                    print what is saved
+
+The tuner runs twice, for a user with no workers and for one with two. It and TPE get the same
+budget: a tenth of the grid's time, or the default of 60 s if that is less. DPT may finish. Then all
+of their choices, the user's own settings and the grid's best three are timed again in turns, since
+the best of many noisy trials is too high. Exits with 1 if a target is missed.
+"""
+
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import optuna
+
+import feedrate
+import reference_grid
+from feedrate.measure.loop import Span
+from feedrate.measure.machine import describe_machine
+from feedrate.measure.outcome import Guard
+from feedrate.measure.stats import differs, speed_ratio
+from feedrate.measure.steps import EmulatedStep
+from feedrate.storage.cache import write_atomically
+from feedrate.tuning.search.space import distinct, key_of
+from feedrate.tuning.stock.dataloader import workers
+from feedrate.tuning.stock.subject import as_subject
+from feedrate.tuning.trials import Trials
+from workloads import WORKLOADS, Workload
+
+FILE = reference_grid.FILE.with_name("tuner.json")
+ROUNDS, OWN = 5, (0, 2)
+Row = dict[str, Any]
+
+
+def with_feedrate(workload: Workload, own: int, **options: Any) -> Row:
+    options |= {"step": workload.step, "max_memory": workload.max_memory, "progress": False}
+    started = time.monotonic()
+    best = feedrate.tune(workload.loader(num_workers=own), fresh=True, **options)
+    tuned = time.monotonic()
+    again = feedrate.tune(workload.loader(num_workers=own), **options)
+    return {
+        "settings": best.settings,
+        "seconds": round(tuned - started, 2),
+        "trials": len(best.trials),
+        "overflows": sum(trial.status == "memory" for trial in best.trials),
+        "peak_bytes": max(t.timing.peak_memory_bytes for t in best.trials if t.timing),
+        "remembered_seconds": round(time.monotonic() - tuned, 2) if again.remembered else None,
+    }
+
+
+def with_tpe(workload: Workload, budget: float) -> Row:
+    """Over the grid's range, with trials as short as the tuner's own, under the same watchdog."""
+    started, seconds = time.monotonic(), min(max(budget / 40, 0.3), 1)
+    step = EmulatedStep(workload.step) if workload.step else None
+    trials = Trials(as_subject(workload.loader(), 0), Guard(600, workload.max_memory), lambda: step)
+    study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=0))
+    taken = []
+    while (left := started + budget - time.monotonic()) > 0 or not study.best_trials:
+        asked = study.ask()
+        count = asked.suggest_int("workers + 1", 1, 33, log=True) - 1
+        settings = workers(count, 2 ** asked.suggest_int("log prefetch", 0, 3))
+        span = Span(seconds, min_batches=2 * max(count, 1))
+        if not (trial := trials.run(settings, span, left if taken else 600)):
+            break
+        study.tell(asked, trial.samples_per_second or 0)
+        taken.append(trial)
+    return {
+        "settings": max(taken, key=lambda trial: trial.samples_per_second or 0).settings,
+        "seconds": round(time.monotonic() - started, 2),
+        "trials": len(taken),
+        "overflows": sum(trial.status == "memory" for trial in taken),
+    }
+
+
+def measure(workload: Workload, grid: list[Row]) -> Row:
+    fitting = [point for point in grid if point["status"] == "ok"]
+    grid_seconds = sum(point["seconds"] for point in fitting)
+    budget = min(grid_seconds / 10, 60)
+    rows = {f"auto from {own}": with_feedrate(workload, own, budget=budget) for own in OWN}
+    rows["DPT"] = with_feedrate(workload, 0, strategy="grid", budget=None)
+    rows["TPE"] = with_tpe(workload, budget)
+    rows["cores - 1"] = {"settings": workers(describe_machine().cpus - 1)}
+    rows |= {f"own {own}": {"settings": workers(own)} for own in OWN}
+    # Of the points within 1% of the top, the smallest come first, as they do in the grid.
+    near_top = 0.99 * max(point["samples_per_second"] for point in fitting)
+    fitting.sort(key=lambda point: -min(point["samples_per_second"], near_top))
+    for place, point in enumerate(fitting[:3], start=1):
+        rows[f"grid {place}"] = {"settings": workers(0) | point["settings"]}
+
+    contenders = distinct(row["settings"] for row in rows.values())
+    speeds: dict[str, list[float]] = {key_of(each): [] for each in contenders}
+    for number in range(ROUNDS):
+        for each in contenders[::-1] if number % 2 else contenders:
+            speeds[key_of(each)].append(round(workload.time(each).samples_per_second or 0, 1))
+    for row in rows.values():
+        row["speeds"] = speeds[key_of(row["settings"])]
+    return {"grid_seconds": round(grid_seconds, 1), "limit": workload.max_memory, "rows": rows}
+
+
+def reference(result: Row) -> Row:
+    best = (row for name, row in result["rows"].items() if name.startswith("grid"))
+    return max(best, key=lambda row: statistics.median(row["speeds"]))
+
+
+def misses(result: Row) -> list[str]:
+    found = []
+    for own in OWN:
+        row = result["rows"][f"auto from {own}"]
+        to_grid = speed_ratio(row["speeds"], reference(result)["speeds"])
+        to_own = speed_ratio(row["speeds"], result["rows"][f"own {own}"]["speeds"])
+        checks = {
+            "behind the grid": to_grid.value < 0.95 and differs(to_grid),
+            "took too long": row["seconds"] > result["grid_seconds"] / 10,
+            "slower than the user's own": to_own.value < 1 and differs(to_own),
+            "not remembered within a second": (row["remembered_seconds"] or 1) >= 1,
+            "passed its memory limit": row["overflows"]
+            or row["peak_bytes"] > (result["limit"] or 1e18),
+        }
+        found += [f"from {own} workers: {miss}" for miss, missed in checks.items() if missed]
+    return found
+
+
+def cell(row: Row, best: Row) -> str:
+    settings = row["settings"]
+    text = (
+        f"{settings['num_workers']}x{settings['prefetch_factor']}"
+        if settings["num_workers"]
+        else "0"
+    )
+    if row is best:
+        return f"{text}: {statistics.median(row['speeds']):,.0f}/s"
+    if not all(row["speeds"]):
+        return f"{text}: failed"
+    ratio = speed_ratio(row["speeds"], best["speeds"])
+    took = f", {row['seconds']:.0f} s" if "seconds" in row else ""
+    return f"{text}: {ratio.value:.2f}{'' if differs(ratio) else ' ='}{took}"
+
+
+def report(results: dict[str, Row]) -> int:
+    columns = ["auto from 0", "auto from 2", "DPT", "TPE", "cores - 1", "own 0", "own 2"]
+    print("| workload | grid's best |", " | ".join(columns), "|\n|" + " --- |" * (len(columns) + 2))
+    for name, result in results.items():
+        best = reference(result)
+        cells = [f"{cell(best, best)}, {result['grid_seconds']:.0f} s"]
+        cells += [cell(result["rows"][column], best) for column in columns]
+        print(f"| {name} |", " | ".join(cells), "|")
+    missed = [f"{name}, {miss}" for name, result in results.items() for miss in misses(result)]
+    print("\n".join(missed) or "All targets are met.")
+    return int(bool(missed))
+
+
+def main(arguments: list[str]) -> int:
+    results = json.loads(FILE.read_text()) if FILE.exists() else {}
+    for name in arguments[1:]:
+        if not reference_grid.is_finished(grid := reference_grid.saved().get(name, [])):
+            sys.exit(f"Run reference_grid.py on {name} first.")
+        results[name] = measure(WORKLOADS[name](Path(arguments[0])), grid)
+        write_atomically(FILE, json.dumps(results, separators=(",", ":")) + "\n")
+    return report({name: results[name] for name in WORKLOADS if name in results})
+
+
+if __name__ == "__main__":
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    with tempfile.TemporaryDirectory() as os.environ["FEEDRATE_CACHE_DIR"]:
+        sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,77 @@
+"""Decides how to probe a DataLoader, and does so under guard, on all ranks at once."""
+
+import math
+import os
+from dataclasses import replace
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from feedrate.records.codec import from_data
+from feedrate.records.timing import Settings
+from feedrate.records.tuning import Profile
+from feedrate.tuning.memory import Kind
+from feedrate.tuning.request import Request
+from feedrate.tuning.stock.dataloader import can_resize, is_iterable_style, workers
+from feedrate.tuning.stock.probe import probe
+from feedrate.tuning.stock.room import Room
+from feedrate.tuning.stock.subject import as_subject, for_trial
+
+_SLOW_BATCH_SECONDS = 0.25
+_MOST_WORKERS = 8
+
+
+def profile_loader(
+    loader: DataLoader[Any], kind: Kind, request: Request, room: Room
+) -> Profile | str:
+    """The profile of the slowest rank, or the reason why there is none."""
+    first = workers(1)
+    # Smaller batches tell the same sooner. A step of the user's own needs a whole one.
+    if can_resize(loader) and not request.own_step:
+        size = loader.batch_size or 1
+        if size * kind.sample_seconds > _SLOW_BATCH_SECONDS:
+            enough = _SLOW_BATCH_SECONDS / 3 / kind.sample_seconds
+            first |= {"batch_size": min(size, max(2 ** math.floor(math.log2(enough)), 2))}
+    sent = request.ranks.gather((first, kind.sample_bytes))
+    first, sample_bytes = sent[0][0], max(size for _, size in sent)
+    profile = _probe(loader, first, sample_bytes, request)
+    if isinstance(profile, str) and "batch_size" in first:  # Its collate may need the full size.
+        profile = _probe(loader, first := workers(1), sample_bytes, request)
+    if isinstance(profile, str) or is_iterable_style(loader):
+        return profile
+
+    # Waits have long tails, which one worker may not have met. More meet them at no cost in time.
+    each = profile.worker_bytes + 5 * profile.largest_batch_bytes
+    count = min(_MOST_WORKERS, room.memory_bytes // (2 * each + 1))
+    waits = profile.wait_seconds > 2 * profile.cpu_seconds
+    if waits and count > 2 and profile.start_cpu_seconds < 0.2:
+        again = replace(request, step=None)
+        wider = _probe(loader, first | workers(count, 4), sample_bytes, again)
+        if not isinstance(wider, str):
+            seconds = wider.wait_seconds + profile.cpu_seconds
+            return replace(profile, batch_seconds=seconds, spread=wider.spread)
+    return profile
+
+
+def _probe(
+    loader: DataLoader[Any], settings: Settings, sample_bytes: float, request: Request
+) -> Profile | str:
+    trials, caller = request.trials(as_subject(loader, sample_bytes)), os.getpid()
+    plain = {"pin_memory": False, "persistent_workers": False, "in_order": True}
+
+    def job() -> Profile:
+        rebuilt = for_trial(loader, settings | plain, caller)
+        scale = 1 / trials.subject.batch_scale(settings)
+        return probe(rebuilt, as_subject(rebuilt, 0).count, trials.make_step(), scale)
+
+    if refusal := next(filter(None, request.ranks.gather(trials.shm_refusal(settings))), None):
+        return refusal
+    outcomes = request.ranks.gather(trials.guarded(job, max(request.seconds_left, 1)))
+    if failed := [outcome for outcome in outcomes if outcome.status != "ok"]:
+        return failed[0].reason
+    profiles = [from_data(outcome.value, Profile) for outcome in outcomes]
+    return replace(
+        max(profiles, key=lambda each: each.batch_seconds),
+        worker_bytes=max(each.worker_bytes for each in profiles),
+        largest_batch_bytes=max(each.largest_batch_bytes for each in profiles),
+    )

@@ -1,0 +1,310 @@
+"""`feedrate.tune` with its default strategy, on real loaders and real processes.
+
+Each data set here sleeps, so that which settings are better does not depend on a quiet machine.
+"""
+
+import os
+import random
+import time
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from threadpoolctl import threadpool_info
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
+
+import feedrate
+from feedrate.errors import InputError
+from feedrate.measure.usage import memory_bytes
+from feedrate.records.codec import from_json, to_json
+from feedrate.records.tuning import Tuning
+from feedrate.tuning import auto, trials
+from feedrate.tuning.stock import candidates, room
+from support import linux_only, new_children
+
+
+@pytest.fixture(autouse=True)
+def short_trials(monkeypatch):
+    monkeypatch.setattr(auto, "_TRIAL_SECONDS", (0.1, 0.1))
+    monkeypatch.setattr(auto, "_MOST_ROUNDS", 2)
+    monkeypatch.setattr(candidates, "most_workers", lambda _: 8)
+    before = psutil.Process().children(recursive=True)
+    yield
+    assert new_children(before) == []
+
+
+def tune(loader, **options):
+    return feedrate.tune(loader, progress=False, **options)
+
+
+def codes(tuning):
+    return [notice.code for notice in tuning.notices]
+
+
+class Waiting:
+    def __init__(self, seconds=0.02, length=100_000, width=4):
+        self.seconds, self.length, self.width = seconds, length, width
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        time.sleep(self.seconds)
+        return torch.full((self.width,), index)
+
+
+def test_a_waiting_data_set_is_profiled_tuned_shown_and_remembered():
+    loader = DataLoader(Waiting(), batch_size=4)
+    best = tune(loader)
+    assert best.strategy == "auto"
+    assert best.kwargs.keys() == {"num_workers", "prefetch_factor"}
+    assert best.kwargs["num_workers"] >= 5
+    assert best.profile.wait_seconds > 0.07 > best.profile.cpu_seconds
+    assert best.profile.batch_bytes == 4 * 4 * 8
+    gains = {each.baseline: each.gain for each in best.comparisons}
+    assert gains.keys() == {"your settings", "PyTorch's default", "half the cores"}
+    assert gains["your settings"] > 2
+    assert f"num_workers={best.kwargs['num_workers']}" in repr(best).splitlines()[-1]
+    assert from_json(to_json(best), Tuning).profile == best.profile
+
+    again = tune(DataLoader(Waiting(), batch_size=4, **best.kwargs))
+    assert (again.remembered, again.settings) == (True, best.settings)
+
+
+@pytest.mark.parametrize("step", [0.1, lambda _: time.sleep(0.1)], ids=["emulated", "callable"])
+def test_a_step_takes_the_fewest_workers_that_keep_up(step):
+    best = tune(DataLoader(Waiting(0.035), batch_size=4, num_workers=8), step=step)
+    assert best.settings["num_workers"] in (2, 3)
+    assert "waits for data" in repr(best)
+
+
+def test_a_loader_that_was_fine_is_told_so():
+    best = tune(DataLoader(Waiting(0.02), batch_size=2, num_workers=1), step=0.1)
+    assert best.settings == {"num_workers": 1, "prefetch_factor": 2}
+    assert "already fine" in repr(best)
+
+
+def test_batches_too_slow_for_the_budget_give_a_prediction():
+    best = tune(DataLoader(Waiting(0.05), batch_size=2000), budget=8)
+    assert best.trials == ()
+    assert best.profile.batch_seconds > 90
+    assert best.settings["num_workers"] >= 5
+    assert "predicted" in codes(best)
+
+
+def test_a_trial_that_would_pass_the_budget_is_cut_off_and_is_no_failure():
+    def build(patience):
+        while True:
+            time.sleep(600 if patience == 1 else 0.001)
+            yield [1]
+
+    best = tune(build, space={"patience": [1, 2]}, budget=3, timeout=300)
+    assert best.settings == {"patience": 2}
+    assert {trial.status for trial in best.trials} == {"ok"}
+    assert "budget" in codes(best)
+
+
+def slow_start(_):
+    time.sleep(0.4)
+
+
+def test_persistence_is_offered_and_chosen_only_when_allowed():
+    loader = DataLoader(Waiting(0.03, length=32), batch_size=2, worker_init_fn=slow_start)
+    space = {"num_workers": [4]}
+    best = tune(loader, space=space)
+    assert not best.loader().persistent_workers
+    offers = {offer.option: offer for offer in best.offers}
+    assert offers["persistent_workers"].gain > 1.5
+    assert 'allow="persistent_workers"' in best._repr_html_().replace("&#34;", '"')
+
+    allowed = tune(loader, space=space, allow="persistent_workers").loader()
+    assert allowed.persistent_workers
+    assert [torch.cat(list(allowed))[:, 0].tolist() for _ in range(2)] == [list(range(32))] * 2
+
+
+class Straggling(Waiting):
+    def __getitem__(self, index):
+        time.sleep(0.15 if index % 9 == 0 else 0.002)
+        return index
+
+
+def test_unordered_delivery_is_offered_and_chosen_only_when_allowed():
+    loader, space = DataLoader(Straggling()), {"num_workers": [8], "prefetch_factor": [1]}
+    best = tune(loader, space=space)
+    assert best.loader().in_order
+    assert "in_order" in [offer.option for offer in best.offers]
+    assert tune(loader, space=space, allow=["in_order"]).kwargs["in_order"] is False
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        for index in range(10_000):
+            time.sleep(0.02)
+            yield index
+
+
+def test_an_iterables_worker_count_is_offered_and_chosen_only_when_allowed():
+    loader = DataLoader(Stream(), batch_size=2)
+    best = tune(loader)
+    assert best.settings["num_workers"] == 0
+    assert [offer.option for offer in best.offers] == ["num_workers"]
+    assert "unless it shards itself" in repr(best)
+    assert tune(loader, allow="num_workers").settings["num_workers"] > 2
+
+
+def test_a_batch_size_that_the_device_cannot_hold_is_not_chosen():
+    def step(batch):
+        if len(batch) > 16:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        time.sleep(0.03)
+
+    loader = DataLoader(Waiting(0), batch_size=2, drop_last=True)
+    best = tune(loader, step=step, batch_sizes=[2, 8, 16, 32, 64], space={"num_workers": [0]})
+    assert best.kwargs["batch_size"] == 16
+    assert {t.status for t in best.trials if t.settings.get("batch_size", 2) > 16} == {"memory"}
+    assert (len(next(iter(best.loader()))), len(best.loader())) == (16, 100_000 // 16)
+    assert len(next(iter(loader))) == 2
+
+
+def test_a_step_of_ones_own_never_gets_another_batch_size_unasked():
+    sizes = set()
+    tune(DataLoader(Waiting(0), batch_size=8), step=lambda batch: sizes.add(len(batch)), budget=6)
+    assert sizes == {8}
+
+
+class Hungry(Waiting):
+    def __getitem__(self, index):
+        if get_worker_info() and not hasattr(self, "held"):
+            self.held = np.ones(300_000_000, np.uint8)
+        return super().__getitem__(index)
+
+
+@linux_only
+def test_settings_that_would_pass_the_memory_limit_are_never_tried():
+    limit = memory_bytes([psutil.Process()]) + 900_000_000
+    best = tune(DataLoader(Hungry(), batch_size=4, num_workers=6), max_memory=limit)
+    assert best.settings["num_workers"] == 2
+    assert all(trial.timing.peak_memory_bytes < limit for trial in best.trials)
+    assert "num_workers=6, prefetch_factor=2 was not tried" in best.notices[0].message
+
+
+@pytest.mark.parametrize(("free", "most"), [(64_000_000, 0), (250_000_000, 5)])
+def test_a_small_dev_shm_is_respected_and_the_need_is_named(monkeypatch, free, most):
+    for module in (trials, room):
+        monkeypatch.setattr(module, "free_shm_bytes", lambda: free)
+    best = tune(DataLoader(Waiting(0.05, width=38_000_000 // 8 // 4), batch_size=4))
+    queues = [
+        t.settings["num_workers"] * (t.settings["prefetch_factor"] or 0)
+        for t in best.trials
+        if t.timing
+    ]
+    assert max(queues) <= most
+    assert "MB of /dev/shm" in " ".join(map(str, best.notices))
+
+
+@linux_only
+def test_the_limit_on_open_files_is_respected():
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 55, limits[1]))
+    try:
+        best = tune(DataLoader(Waiting(), batch_size=4))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert {trial.status for trial in best.trials} == {"ok"}
+    assert "open-files" in codes(best)
+
+
+class Threaded(Waiting):
+    def __getitem__(self, index):
+        torch.ones(400, 400).exp().sum()  # Large enough for OpenMP.
+        pools = [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
+        time.sleep(0.05 / torch.get_num_threads() ** 2)
+        return torch.tensor([torch.get_num_threads(), max(pools, default=2), self.width])
+
+
+def note_init(_):
+    get_worker_info().dataset.width = 99
+
+
+def test_threads_in_a_worker_can_be_tuned_and_keep_the_users_init_function():
+    loader = DataLoader(Threaded(), num_workers=1, worker_init_fn=note_init, timeout=60)
+    best = tune(loader, space={"worker_threads": [1, 2]})
+    assert best.settings["worker_threads"] == 2
+    assert "worker_threads" not in best.kwargs
+    torch.ones(1000, 1000).exp().sum()  # A fork after this is what hangs GNU OpenMP.
+    assert next(iter(best.loader())).tolist() == [[2, 2, 99]]
+
+
+class Drawing(Waiting):
+    def __init__(self, log):
+        super().__init__(0.002, length=5000)
+        self.log, self.rng = log, np.random.default_rng(1)
+
+    def __getitem__(self, index):
+        with open(self.log / str(os.getpid()), "a") as file:
+            print(index, file=file)
+        return self.rng.random() + random.random() + np.random.rand() + torch.rand(()).item()
+
+
+@pytest.mark.parametrize("step", [None, lambda _: torch.rand(1)], ids=["forked", "inline"])
+@pytest.mark.parametrize("distributed", [False, True])
+def test_trials_draw_other_samples_and_leave_the_callers_state(tmp_path, step, distributed):
+    def first_batch(tuned):
+        random.seed(0), np.random.seed(0), torch.manual_seed(0)
+        dataset = Drawing(tmp_path)
+        order = {"shuffle": True, "generator": torch.Generator().manual_seed(1)}
+        if distributed:
+            order = {"sampler": DistributedSampler(dataset, 2, 0)}
+        loader = DataLoader(dataset, batch_size=5, **order)
+        if tuned:
+            tune(loader, step=step, space={"num_workers": [1]}, budget=4)
+        return next(iter(loader)).tolist(), list(loader.sampler)
+
+    assert first_batch(tuned=True) == first_batch(tuned=False)
+    assert len({path.read_text()[:20] for path in tmp_path.iterdir()}) > 3
+
+
+def test_a_data_set_that_fails_in_workers_keeps_none():
+    class MainOnly(Waiting):
+        def __getitem__(self, index):
+            assert not get_worker_info(), "no workers, please"
+            return index
+
+    best = tune(DataLoader(MainOnly(), batch_size=4))
+    assert best.settings["num_workers"] == 0
+    assert "no workers, please" in best.notices[0].message
+
+
+def test_an_epoch_of_one_batch():
+    assert tune(DataLoader(Waiting(0, length=3), batch_size=4)).settings["num_workers"] == 0
+
+
+def test_a_factory_is_raced():
+    def build(threads, codec):
+        for _ in range(1000):
+            time.sleep(0.08 / threads / len(codec))
+            yield np.zeros((8, 2))
+
+    best = tune(build, space={"threads": [1, 2, 4], "codec": ["a", "bb"]})
+    assert (best.settings, best.kwargs) == ({"threads": 4, "codec": "bb"}, {})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"allow": "shuffle"}, "allow takes persistent_workers"),
+        ({"allow": True}, "allow takes"),
+        ({"batch_sizes": 64}, "batch_sizes must list"),
+        ({"batch_sizes": [64, 0]}, "batch_sizes must list"),
+        ({"batch_sizes": range(1, 10**12)}, "batch_sizes must list"),
+        ({"batch_sizes": [2], "strategy": "grid"}, 'strategy="auto"'),
+        ({"batch_sizes": [2]}, "batch sampler of your own"),
+        ({"space": {"worker_threads": [0]}}, "worker_threads from 1"),
+    ],
+)
+def test_a_bad_option_is_named(options, message):
+    with pytest.raises(InputError, match=message):
+        tune(DataLoader(Waiting(), batch_sampler=[[0, 1]]), **options)
