@@ -80,7 +80,7 @@ def test_tune_prints_the_line_to_paste_and_saves_its_result(call, tmp_path, monk
 
 
 def test_tune_takes_a_bare_data_set_from_a_module(call, tmp_path):
-    done = feedrate("tune", "train:dataset", "--batch-size", 5, "--budget", 2, "--json", "t.json")
+    done = feedrate("tune", "train:dataset", "--batch-size", 5, "--budget", 6, "--json", "t.json")
     assert done.returncode == 0
     assert (
         json.loads((tmp_path / "t.json").read_text())["trials"][0]["timing"]["batch_sizes"][0] == 5

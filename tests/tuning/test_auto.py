@@ -20,6 +20,7 @@ from feedrate.measure.usage import memory_bytes
 from feedrate.records.codec import from_json, to_json
 from feedrate.records.tuning import Tuning
 from feedrate.tuning import auto, trials
+from feedrate.tuning.search import race
 from feedrate.tuning.stock import candidates, room
 from support import linux_only, new_children
 
@@ -28,6 +29,7 @@ from support import linux_only, new_children
 def short_trials(monkeypatch):
     monkeypatch.setattr(auto, "_TRIAL_SECONDS", (0.1, 0.1))
     monkeypatch.setattr(auto, "_MOST_ROUNDS", 2)
+    monkeypatch.setattr(race, "MOST_TRIALS", 6)
     monkeypatch.setattr(candidates, "most_workers", lambda _: 8)
     before = psutil.Process().children(recursive=True)
     yield
@@ -112,13 +114,13 @@ def slow_start(_):
 def test_persistence_is_offered_and_chosen_only_when_allowed():
     loader = DataLoader(Waiting(0.03, length=32), batch_size=2, worker_init_fn=slow_start)
     space = {"num_workers": [4]}
-    best = tune(loader, space=space)
+    best = tune(loader, space=space, budget=12)
     assert not best.loader().persistent_workers
     offers = {offer.option: offer for offer in best.offers}
     assert offers["persistent_workers"].gain > 1.5
     assert 'allow="persistent_workers"' in best._repr_html_().replace("&#34;", '"')
 
-    allowed = tune(loader, space=space, allow="persistent_workers").loader()
+    allowed = tune(loader, space=space, allow="persistent_workers", budget=8).loader()
     assert allowed.persistent_workers
     assert [torch.cat(list(allowed))[:, 0].tolist() for _ in range(2)] == [list(range(32))] * 2
 
@@ -181,10 +183,12 @@ class Hungry(Waiting):
 
 
 @linux_only
-def test_settings_that_would_pass_the_memory_limit_are_never_tried():
+@pytest.mark.parametrize("space", [None, {"num_workers": [6, 8]}])
+def test_settings_that_would_pass_the_memory_limit_are_never_tried(space):
     limit = memory_bytes([psutil.Process()]) + 900_000_000
-    best = tune(DataLoader(Hungry(), batch_size=4, num_workers=6), max_memory=limit)
-    assert best.settings["num_workers"] == 2
+    best = tune(DataLoader(Hungry(), batch_size=4, num_workers=6), max_memory=limit, space=space)
+    assert best.settings["num_workers"] <= 2
+    assert space or best.settings["num_workers"] == 2
     assert all(trial.timing.peak_memory_bytes < limit for trial in best.trials)
     assert "num_workers=6, prefetch_factor=2 was not tried" in best.notices[0].message
 
@@ -278,18 +282,52 @@ def test_a_data_set_that_fails_in_workers_keeps_none():
     assert "no workers, please" in best.notices[0].message
 
 
-def test_an_epoch_of_one_batch():
-    assert tune(DataLoader(Waiting(0, length=3), batch_size=4)).settings["num_workers"] == 0
-
-
 def test_a_factory_is_raced():
-    def build(threads, codec):
+    def build(threads=2, codec="a"):
         for _ in range(1000):
             time.sleep(0.08 / threads / len(codec))
             yield np.zeros((8, 2))
 
     best = tune(build, space={"threads": [1, 2, 4], "codec": ["a", "bb"]})
     assert (best.settings, best.kwargs) == ({"threads": 4, "codec": "bb"}, {})
+    (own,) = best.comparisons
+    assert (own.settings, own.gain > 2) == ({"threads": 2, "codec": "a"}, True)
+
+
+def test_the_callers_other_workers_live_on():
+    validation = DataLoader(Waiting(0, length=2), num_workers=1, persistent_workers=True)
+    assert len(list(validation)) == 2
+    tune(DataLoader(Waiting(), batch_size=2), space={"num_workers": [2]}, budget=3)
+    assert len(list(validation)) == 2
+    validation._iterator._shutdown_workers()
+
+
+def test_a_subclass_that_looks_into_its_batches_is_probed():
+    class Doubling(DataLoader):
+        def __iter__(self):
+            return (2 * batch for batch in super().__iter__())
+
+    assert tune(Doubling(Waiting(), batch_size=2), budget=3).profile.wait_seconds > 0.03
+
+
+def test_a_step_of_ones_own_is_never_broken_off():
+    calls = []
+
+    def step(_):
+        calls.append("begun")
+        time.sleep(1.5 if len(calls) == 1 else 0.001)
+        calls.append("ended")
+
+    tune(DataLoader(Waiting(0)), step=step, timeout=1, space={"num_workers": [0]}, budget=5)
+    assert calls == ["begun", "ended"] * (len(calls) // 2)
+
+
+def test_the_line_to_paste_replaces_what_needs_workers():
+    options = {"num_workers": 2, "prefetch_factor": 4, "timeout": 30}
+    loader = DataLoader(Waiting(0, length=3), batch_size=4, worker_init_fn=slow_start, **options)
+    best = tune(loader, budget=10)
+    assert repr(best).endswith("num_workers=0, prefetch_factor=None, timeout=0")
+    assert len(list(DataLoader(loader.dataset, **options | best.kwargs))) == 3
 
 
 @pytest.mark.parametrize(

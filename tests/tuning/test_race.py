@@ -119,6 +119,7 @@ def test_the_budget_is_kept_and_the_choice_was_timed(seed, budget):
     found = simulated.tune(simulated.Simulated.drawn(rng, 8), rng, trials=budget)
     assert found.seconds <= budget
     assert found.settings in [trial.settings for trial in found.trials]
+    assert budget < 8 or found.comparisons[0].baseline == "your settings"
 
 
 def run(race, outcome):

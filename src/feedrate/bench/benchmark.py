@@ -95,8 +95,8 @@ class _Schedule:
                 due = [key for key in due if key in doubtful]
                 if len(due) == 1 and all(len(r.runs) < number for r in self._results.values()):
                     break
-            # Each round starts elsewhere and goes the other way, so nobody keeps a neighbour.
-            shift = (number - 1) % max(len(due), 1)
+            # Rounds go there and back, from another start each time, so nobody keeps a place.
+            shift = (number - 1) // 2 % max(len(due), 1)
             for key in (due[shift:] + due[:shift])[:: 1 if number % 2 else -1]:
                 self._run(key)
         benchmark = self._so_far(complete=True)

@@ -12,7 +12,7 @@ from feedrate.units import format_bytes, format_count, format_rate, format_secon
 
 _MOST_ROWS = 20
 _CHANGES = {
-    "persistent_workers": "workers no longer see changes to the data set, such as set_epoch",
+    "persistent_workers": "persistence decides whether workers see set_epoch, and alters shuffles",
     "in_order": "batches come as they are ready, in no repeatable order",
     "batch_size": "another batch size changes the optimisation",
     "num_workers": "each worker repeats all of an IterableDataset, unless it shards itself",
@@ -76,9 +76,14 @@ def findings(tuning: Tuning) -> list[str]:
         found.append(f"The step then waits for data {1 - statistics.median(busy):.0%} of the time.")
     own = next((each for each in tuning.comparisons if each.baseline == OWN_SETTINGS), None)
     if own and own.settings == tuning.settings:
-        found.append("Your loader was already fine: no other settings proved better than its own.")
+        cut_short = any(notice.code == "budget" for notice in tuning.notices)
+        found.append(
+            "None of the settings that there was time for proved better than your own."
+            if cut_short
+            else "Your loader was already fine: no other settings proved better than its own."
+        )
     elif own and own.tie:
-        fewer = tuning.settings.get("num_workers", 0) < own.settings["num_workers"]
+        fewer = tuning.settings.get("num_workers", 0) < own.settings.get("num_workers", 0)
         ending = (
             ", but these need fewer workers." if fewer else ", as far as these trials can tell."
         )
@@ -89,7 +94,9 @@ def findings(tuning: Tuning) -> list[str]:
 def verdict(tuning: Tuning) -> str:
     speed = format_rate(tuning.samples_per_second)
     again = " when timed again" if tuning.comparisons else ""
-    return f"Best, at {speed} samples/s{again}: {format_settings(tuning.kwargs or tuning.settings)}"
+    # None is spelt out, since it has to replace an argument that torch refuses without workers.
+    pairs = [f"{name}={value!r}" for name, value in (tuning.kwargs or tuning.settings).items()]
+    return f"Best, at {speed} samples/s{again}: {', '.join(pairs) or 'its defaults'}"
 
 
 def typical_trials(trials: Iterable[Trial]) -> list[tuple[Trial, int]]:

@@ -1,5 +1,6 @@
 """`feedrate.tune`."""
 
+import inspect
 import math
 import time
 from collections.abc import Callable, Iterable
@@ -16,7 +17,8 @@ from feedrate.measure.machine import describe_machine
 from feedrate.measure.outcome import Guard
 from feedrate.measure.steps import EmulatedStep
 from feedrate.measure.usage import memory_bytes
-from feedrate.records.tuning import Tuning
+from feedrate.records.timing import Settings
+from feedrate.records.tuning import OWN_SETTINGS, Tuning
 from feedrate.report.progress import Progress
 from feedrate.tuning.auto import Field
 from feedrate.tuning.ranks import meeting
@@ -106,7 +108,8 @@ def tune(
 
     with (
         random_state_kept(),
-        meeting(guard.timeout_seconds, own_step=own_step) as ranks,
+        # Nodes must not differ in what could change their number of batches.
+        meeting(guard.timeout_seconds, own_step=own_step, all_nodes=wishes != Wishes()) as ranks,
         Progress(enabled=progress and ranks.rank == 0) as shown,
     ):
         if ranks.size > 1 or ranks.notices:
@@ -120,8 +123,20 @@ def tune(
         if strategy == "grid":
             tuning = request.grid(subject, space, {})
         else:
-            tuning = request.race(subject, Field(points_of(space)))
+            points = points_of(space)
+            tuning = request.race(subject, Field(points, _own_defaults(loader, points)))
         return Tuned(tuning, lambda: loader(**tuning.settings))
+
+
+def _own_defaults(factory: Callable[..., object], points: list[Settings]) -> dict[str, Settings]:
+    """A function's default arguments are the user's own settings, if it has one for each."""
+    try:
+        parameters = inspect.signature(factory).parameters
+        own = {name: parameters[name].default for point in points for name in point}
+    except (ValueError, KeyError):
+        return {}
+    complete = all(value is not inspect.Parameter.empty for value in own.values())
+    return {OWN_SETTINGS: own} if complete else {}
 
 
 def _wishes(

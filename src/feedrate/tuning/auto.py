@@ -65,21 +65,12 @@ def tune_by_racing(
     run_race(session, race, baselines)
     cut_short = race.ask() is not None and not session.hopeless
 
-    winner = race.winner()
-    offered = {
-        option: best
-        for option, points in field.offers.items()
-        if winner is not None and (best := race.best_of(_much_better(race, points, winner)))
-    }
-    leaders = [] if winner is None else [winner]
-    fresh = Confirmation(session, [*leaders, *baselines, *offered.values()])
-    searched = len(session.taken)
-    if baselines:
-        fresh.run(_MOST_ROUNDS, lambda rival: _is_settled(session, fresh, rival))
-    for trial in session.taken[searched:]:
-        race.tell(trial)
+    fresh, offered = _confirm(session, race, field)
+    relapses = [trial for trial in fresh.failures if trial.settings == fresh.winner]
+    if relapses:
+        fresh, offered = _confirm(session, race, field)
     notices = [_CUT_SHORT] if cut_short and race.ask() is not None else []
-    notices += [relapse_notice(trial) for trial in fresh.failures if trial.settings == winner]
+    notices += map(relapse_notice, relapses)
 
     own = field.baselines.get(OWN_SETTINGS)
     chosen = _choose(race, fresh, field, own)
@@ -120,7 +111,7 @@ def run_race(
     """Leaves time to confirm the winner against the baselines: for one round, or two if cheap."""
 
     def affordable(settings: Settings) -> bool:
-        contenders = distinct([settings, *baselines]) if baselines else []
+        contenders = distinct([settings, *baselines]) if session.has_result or baselines else []
         one_round = sum(filter(math.isfinite, map(session.seconds_for, contenders)))
         kept = max(one_round, min(_ROUNDS * one_round, 0.4 * session.budget))
         return session.affords(settings, keeping=min(kept, 0.8 * session.budget))
@@ -157,6 +148,23 @@ def _session(
     )
 
 
+def _confirm(
+    session: Session, race: Race, field: Field
+) -> tuple[Confirmation, dict[str, Settings]]:
+    """Time the race's winner against the baselines, and against the best offer of each kind."""
+    winner, searched = race.winner(), len(session.taken)
+    offered = {
+        option: best
+        for option, points in field.offers.items()
+        if winner is not None and (best := race.best_of(_much_better(race, points, winner)))
+    }
+    fresh = Confirmation(session, winner, [*field.baselines.values(), *offered.values()])
+    fresh.run(_MOST_ROUNDS, lambda rival: _is_settled(session, fresh, rival))
+    for trial in session.taken[searched:]:
+        race.tell(trial)
+    return fresh, offered
+
+
 def _much_better(race: Race, points: Sequence[Settings], than: Settings) -> list[Settings]:
     gains = race.advantages(points, than)
     return [each for each, gain in zip(points, gains, strict=True) if gain >= SMALLEST_DIFFERENCE]
@@ -164,7 +172,7 @@ def _much_better(race: Race, points: Sequence[Settings], than: Settings) -> list
 
 def _is_settled(session: Session, fresh: Confirmation, rival: Settings) -> bool:
     """A clear loser is timed again only for a narrower interval, and only if that is cheap."""
-    if not (gain := fresh.ratio(fresh.timed[0], rival)):
+    if not (fresh.timed and (gain := fresh.ratio(fresh.timed[0], rival))):
         return True
     if len(fresh.scores(rival)) < _ROUNDS:
         far_behind = gain.low > 1.5
@@ -174,10 +182,9 @@ def _is_settled(session: Session, fresh: Confirmation, rival: Settings) -> bool:
 
 def _choose(race: Race, fresh: Confirmation, field: Field, own: Settings | None) -> Settings | None:
     """All trials count. The user's own settings stay unless others are cheaper or faster."""
-    winner = race.winner()
     eligible = [each for each in fresh.timed if each in field.entrants or each == own]
-    if winner is not None and (not eligible or not fresh.scores(winner)):
-        eligible.append(winner)
+    if fresh.winner is not None:  # Even if there was no time to confirm it.
+        eligible.append(fresh.winner)
     best = race.best_of(eligible)
     if best is None or own is None or own not in eligible:
         return best

@@ -4,7 +4,7 @@ The best of many noisy trials is too high, so a search's own figure proves nothi
 """
 
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from feedrate.errors import RunError
 from feedrate.measure.stats import Estimate, differs, speed_ratio
@@ -17,11 +17,14 @@ from feedrate.tuning.session import Session
 
 
 class Confirmation:
-    def __init__(self, session: Session, contenders: Sequence[Settings]) -> None:
-        """The winner comes first, and then its rivals in the order in which they matter."""
+    def __init__(
+        self, session: Session, winner: Settings | None, rivals: Iterable[Settings]
+    ) -> None:
+        """The rivals come in the order in which they matter."""
+        self.winner = winner
         self._session = session
-        self._contenders = distinct(contenders)
-        self._scores: dict[str, list[float]] = {key_of(each): [] for each in contenders}
+        self._contenders = distinct([*([] if winner is None else [winner]), *rivals])
+        self._scores: dict[str, list[float]] = {key_of(each): [] for each in self._contenders}
         self.failures: list[Trial] = []
 
     @property

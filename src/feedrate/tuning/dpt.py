@@ -44,7 +44,7 @@ def tune_on_grid(
     session = Session(runner, lambda _: span, budget=budget, on_trial=on_trial)
     leader = _search(session, grid, keep)
 
-    fresh = Confirmation(session, [*([leader.settings] if leader else []), *baselines.values()])
+    fresh = Confirmation(session, leader.settings if leader else None, baselines.values())
     if baselines:
         fresh.run(_ROUNDS)
     notices = shm_notices(session.taken)

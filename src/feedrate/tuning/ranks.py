@@ -65,9 +65,9 @@ class Ranks:
 
 
 @contextlib.contextmanager
-def meeting(patience: float, *, own_step: bool) -> Iterator[Ranks]:
-    """The ranks of this node. With a step of the user's own, which may all-reduce, those of all."""
-    ranks = _meet(patience, own_step)
+def meeting(patience: float, *, own_step: bool, all_nodes: bool) -> Iterator[Ranks]:
+    """The ranks of this node, or of all. A step of the user's own may all-reduce across all."""
+    ranks = _meet(patience, own_step, all_nodes)
     try:
         yield ranks
     except BaseException as error:
@@ -75,16 +75,19 @@ def meeting(patience: float, *, own_step: bool) -> Iterator[Ranks]:
         raise
 
 
-def _meet(patience: float, own_step: bool) -> Ranks:
+def _meet(patience: float, own_step: bool, all_nodes: bool) -> Ranks:
     if not dist.is_available():
         return Ranks()
     environ, grouped = os.environ, dist.is_initialized()
     served = environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    if "LOCAL_WORLD_SIZE" in environ and "GROUP_RANK" in environ and not (own_step and grouped):
+    launched = {"LOCAL_WORLD_SIZE", "GROUP_RANK"} <= set(environ)
+    if launched and not (all_nodes or (own_step and grouped)):
         rank, size = int(environ["LOCAL_RANK"]), int(environ["LOCAL_WORLD_SIZE"])
         group = f"node {environ['GROUP_RANK']}"
     elif grouped:
         rank, size, group = dist.get_rank(), dist.get_world_size(), "world"
+    elif launched:
+        rank, size, group = int(environ["RANK"]), int(environ["WORLD_SIZE"]), "world"
     else:
         return Ranks()
     if size == 1:

@@ -53,9 +53,10 @@ class Request:
             lambda: self.step,
             own_step=self.own_step,
             gpu=bool(self.machine.gpus),
-            shm_share=1 / self.machine.local_ranks,
+            local_ranks=self.machine.local_ranks,
+            gather=self.ranks.gather,
         )
-        if self.step is None or not self.own_step or self.ranks.size == 1:
+        if self.step is None or not self.own_step:
             return trials
         lockstep = Lockstep(self.ranks, self.step)
         return replace(trials, make_step=lambda: lockstep, around=lockstep.job)

@@ -78,7 +78,7 @@ class Session:
         limit = self.seconds_left if self.has_result or self._predict else math.inf
         if limit <= 0 or not (trial := self._runner.run(settings, self._span(settings), limit)):
             return None
-        self.taken.append(trial := replace(trial, stage=stage))
+        self.taken.append(trial := replace(trial, settings=settings, stage=stage))
         if trial.status == "ok":
             self._took[key_of(settings)] = time.monotonic() - started
         left = min(self.seconds_left, to_come * self.seconds_for(settings))

@@ -50,7 +50,7 @@ class _Team:
 
 
 class Lockstep:
-    """Calls a step equally often on every rank, since it may wait for the others.
+    """Calls a user's step whole, and equally often on every rank, since it may wait for them.
 
     Before each step the ranks vote. One whose job has ended, for whatever reason, votes no.
     """

@@ -17,7 +17,6 @@ from feedrate.tuning.subject import Subject
 from feedrate.units import format_bytes
 
 _OUT_OF_MEMORY = ("OutOfMemoryError", "MemoryError")
-_STEP_GRACE_SECONDS = 5  # Better a little past the budget than a user's step broken off halfway.
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,9 @@ class Trials:
     gpu: bool = False
     around: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
     """Entered for each guarded job."""
-    shm_share: float = 1
+    local_ranks: int = 1
+    gather: Callable[[str], list[str]] = lambda refusal: [refusal]
+    """Trades a refusal, or none, with the ranks that take the same trial."""
 
     @property
     def forks(self) -> bool:
@@ -45,10 +46,9 @@ class Trials:
         patience = min(span.max_seconds, self.guard.timeout_seconds / 3, max_seconds / 2)
         queue, workers = self.subject.queue(settings), self.subject.workers(settings)
         span = replace(span, queue=queue, workers=workers, max_seconds=patience)
-        limit = max_seconds + _STEP_GRACE_SECONDS * self.own_step
         forked = self.forks
-        outcome = self.guarded(lambda: self.time(settings, span, forked=forked), limit)
-        if outcome.status == "timeout" and limit < self.guard.timeout_seconds:
+        outcome = self.guarded(lambda: self.time(settings, span, forked=forked), max_seconds)
+        if outcome.status == "timeout" and max_seconds < self.guard.timeout_seconds:
             return None
         if outcome.reason.startswith(_OUT_OF_MEMORY):
             _release_device_memory()
@@ -57,14 +57,15 @@ class Trials:
         score = self.subject.score(timing, settings) if timing else None
         return Trial(settings, outcome.status, timing, outcome.reason, score)
 
-    def shm_refusal(self, settings: Settings) -> str | None:
-        needed, free = self.subject.shm_bytes(settings) / self.shm_share, free_shm_bytes()
-        if free is None or needed <= free:
-            return None
-        return (
-            f"not tried: its batches need {format_bytes(needed)} of /dev/shm, "
-            f"which has {format_bytes(free)} free"
-        )
+    def shm_refusal(self, settings: Settings) -> str:
+        needed, free = self.subject.shm_bytes(settings) * self.local_ranks, free_shm_bytes()
+        refusal = ""
+        if free is not None and needed > free:
+            refusal = (
+                f"not tried: its batches need {format_bytes(needed)} of /dev/shm, "
+                f"which has {format_bytes(free)} free"
+            )
+        return max(self.gather(refusal))
 
     def guarded(self, job: Callable[[], object], max_seconds: float = math.inf) -> Outcome:
         """Run a job in a fresh copy of this process where that is possible, and else in it."""

@@ -136,9 +136,9 @@ class Race:
         if key_of(point) == key_of(failure.settings):
             return True
         if failure.status == "memory":
-            size = failure.settings.get("batch_size")
-            if failure.reason.startswith("OutOfMemoryError") and size:  # The device's, that is.
-                return bool(point.get("batch_size", 0) >= size)
+            if self._model and failure.reason.startswith("OutOfMemoryError"):  # The device's.
+                own = self._model.profile.batch_size
+                return bool(point.get("batch_size", own) >= failure.settings.get("batch_size", own))
             return _needs_no_less(point, failure.settings)
         # A value that has never worked is given up after its second failure.
         worked = {pair for t in self._told if t.status == "ok" for pair in _pairs(t.settings)}

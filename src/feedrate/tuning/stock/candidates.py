@@ -99,16 +99,19 @@ class Candidates:
     machine: Machine
     own_step: bool
 
-    def field(self, bounds: Bounds | None) -> tuple[Field, list[Notice]]:
-        """Without bounds, which a probe gives, only the baselines and the user's space are safe."""
+    def unprobed(self, *, with_workers: bool) -> Field:
+        """Without a probe's bounds, only the baselines and the user's own space are safe to try."""
         baselines = {
-            name: self._tidy(each) for name, each in baselines_of(self.loader, self.machine).items()
+            name: each
+            for name, each in self._baselines().items()
+            if with_workers or not each["num_workers"]
         }
-        if bounds is None:
-            listed = self._listed() or list(baselines.values())
-            safe = [each for each in self._variants(listed) if not self._needs(each)]
-            return Field(safe, baselines, cost=cost), []
+        listed = self._listed() if with_workers else []
+        points = self._variants(listed or list(baselines.values()))
+        return Field([each for each in points if not self._needs(each)], baselines, cost=cost)
 
+    def field(self, bounds: Bounds) -> tuple[Field, list[Notice]]:
+        baselines = self._baselines()
         entrants: list[Settings] = []
         offers: dict[str, list[Settings]] = defaultdict(list)
         beyond: dict[Limit, list[Settings]] = defaultdict(list)
@@ -123,9 +126,12 @@ class Candidates:
         own = baselines[OWN_SETTINGS]
         notices = [limit(own)] if (limit := bounds.passed_by(own)) else []
         baselines = {name: each for name, each in baselines.items() if not bounds.passed_by(each)}
-        if not entrants and not baselines:
-            raise InputError(f"no settings fit. {notices[0]}")
-        return Field(entrants or [own], baselines, offers, beyond, bounds.model, cost), notices
+        entrants = entrants or [each for each in baselines.values() if not self._needs(each)]
+        return Field(entrants, baselines, offers, beyond, bounds.model, cost), notices
+
+    def _baselines(self) -> dict[str, Settings]:
+        baselines = baselines_of(self.loader, self.machine)
+        return {name: self._tidy(each) for name, each in baselines.items()}
 
     def _listed(self) -> list[Settings]:
         space = self.wishes.space

@@ -90,7 +90,8 @@ def probe(
     loader.collate_fn = _Stamping(loader.collate_fn)
     workers, log, before = loader.num_workers, _Log(count), _Clocks.read()
     span = Span(_SECONDS, min_batches=workers + 1, max_epochs=1)
-    timing = time_batches(lambda: loader, span, count=log)
+    # A subclass's own `__iter__` would look into the batches, and find stamps.
+    timing = time_batches(lambda: DataLoader.__iter__(loader), span, count=log)
 
     walls, cpus, own_cpus = zip(*_costs(log, workers * (loader.prefetch_factor or 2)), strict=True)
     wall, cpu = max(statistics.fmean(walls), 1e-6), max(statistics.fmean(cpus), 1e-6)

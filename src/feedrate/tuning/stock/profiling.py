@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from feedrate.measure.outcome import Outcome
 from feedrate.records.codec import from_data
 from feedrate.records.timing import Settings
 from feedrate.records.tuning import Profile
@@ -23,21 +24,22 @@ _MOST_WORKERS = 8
 
 def profile_loader(
     loader: DataLoader[Any], kind: Kind, request: Request, room: Room
-) -> Profile | str:
-    """The profile of the slowest rank, or the reason why there is none."""
-    first = workers(1)
-    # Smaller batches tell the same sooner. A step of the user's own needs a whole one.
-    if can_resize(loader) and not request.own_step:
-        size = loader.batch_size or 1
-        if size * kind.sample_seconds > _SLOW_BATCH_SECONDS:
-            enough = _SLOW_BATCH_SECONDS / 3 / kind.sample_seconds
-            first |= {"batch_size": min(size, max(2 ** math.floor(math.log2(enough)), 2))}
-    sent = request.ranks.gather((first, kind.sample_bytes))
-    first, sample_bytes = sent[0][0], max(size for _, size in sent)
-    profile = _probe(loader, first, sample_bytes, request)
-    if isinstance(profile, str) and "batch_size" in first:  # Its collate may need the full size.
-        profile = _probe(loader, first := workers(1), sample_bytes, request)
-    if isinstance(profile, str) or is_iterable_style(loader):
+) -> Profile | Outcome:
+    """The profile of the slowest rank, or how the probe went wrong."""
+    kind = request.ranks.gather(kind)[0]
+    first, size, stepless = workers(1), loader.batch_size or 1, replace(request, step=None)
+    profile: Profile | Outcome | None = None
+    if can_resize(loader) and size * kind.sample_seconds > _SLOW_BATCH_SECONDS:
+        # Smaller batches tell the same sooner, though not about a step that needs whole ones.
+        enough = _SLOW_BATCH_SECONDS / 3 / kind.sample_seconds
+        first |= {"batch_size": min(size, max(2 ** math.floor(math.log2(enough)), 2))}
+        profile = _probe(loader, first, kind, stepless if request.own_step else request)
+        if isinstance(profile, Profile) and request.own_step:
+            profile = replace(profile, step_seconds=kind.step_seconds)
+    # Its collate function may need the full size.
+    if profile is None or (isinstance(profile, Outcome) and profile.status == "failed"):
+        profile = _probe(loader, first := workers(1), kind, request)
+    if isinstance(profile, Outcome) or is_iterable_style(loader):
         return profile
 
     # Waits have long tails, which one worker may not have met. More meet them at no cost in time.
@@ -45,18 +47,17 @@ def profile_loader(
     count = min(_MOST_WORKERS, room.memory_bytes // (2 * each + 1))
     waits = profile.wait_seconds > 2 * profile.cpu_seconds
     if waits and count > 2 and profile.start_cpu_seconds < 0.2:
-        again = replace(request, step=None)
-        wider = _probe(loader, first | workers(count, 4), sample_bytes, again)
-        if not isinstance(wider, str):
+        wider = _probe(loader, first | workers(count, 4), kind, stepless)
+        if isinstance(wider, Profile):
             seconds = wider.wait_seconds + profile.cpu_seconds
             return replace(profile, batch_seconds=seconds, spread=wider.spread)
     return profile
 
 
 def _probe(
-    loader: DataLoader[Any], settings: Settings, sample_bytes: float, request: Request
-) -> Profile | str:
-    trials, caller = request.trials(as_subject(loader, sample_bytes)), os.getpid()
+    loader: DataLoader[Any], settings: Settings, kind: Kind, request: Request
+) -> Profile | Outcome:
+    trials, caller = request.trials(as_subject(loader, kind.sample_bytes)), os.getpid()
     plain = {"pin_memory": False, "persistent_workers": False, "in_order": True}
 
     def job() -> Profile:
@@ -64,11 +65,11 @@ def _probe(
         scale = 1 / trials.subject.batch_scale(settings)
         return probe(rebuilt, as_subject(rebuilt, 0).count, trials.make_step(), scale)
 
-    if refusal := next(filter(None, request.ranks.gather(trials.shm_refusal(settings))), None):
-        return refusal
+    if refusal := trials.shm_refusal(settings):
+        return Outcome("memory", reason=refusal)
     outcomes = request.ranks.gather(trials.guarded(job, max(request.seconds_left, 1)))
     if failed := [outcome for outcome in outcomes if outcome.status != "ok"]:
-        return failed[0].reason
+        return failed[0]
     profiles = [from_data(outcome.value, Profile) for outcome in outcomes]
     return replace(
         max(profiles, key=lambda each: each.batch_seconds),

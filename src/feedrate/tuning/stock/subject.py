@@ -122,6 +122,7 @@ class _Abandoning:
         self._loader, self._kept = loader, kept
 
     def __iter__(self) -> Iterator[Any]:
+        inherited = multiprocessing.active_children()  # The caller's own, which a fork still lists.
         # The iterator must outlive this: shutting it down takes locks that the killed may hold.
         self._kept[:] = [batches := iter(self._loader)]
         try:
@@ -129,7 +130,7 @@ class _Abandoning:
                 yield batch
         except GeneratorExit:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            workers = multiprocessing.active_children()
+            workers = set(multiprocessing.active_children()).difference(inherited)
             end_processes(each for worker in workers if worker.pid for each in family(worker.pid))
             raise
 

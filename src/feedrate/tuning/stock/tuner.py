@@ -7,7 +7,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from feedrate.errors import InputError
+from feedrate.errors import InputError, RunError
+from feedrate.measure.outcome import Outcome
 from feedrate.measure.steps import EmulatedStep
 from feedrate.records.codec import from_data
 from feedrate.records.notice import Notice
@@ -47,7 +48,7 @@ def tune_dataloader(
     keys = (key, digest(key, request.budget))
     found = [] if fresh or isinstance(kind, str) else [recall(each, kind) for each in keys]
     if earlier := request.ranks.gather(next(filter(None, found), None))[0]:
-        return _reused(earlier, dataloader.own_settings(loader))
+        return _reused(earlier, loader)
 
     known = kind if isinstance(kind, Kind) else Kind()
     if request.strategy == "grid":
@@ -68,10 +69,10 @@ def _tune_automatically(
     machine, room = request.machine, Room.of(request)
     profile = profile_loader(loader, kind, request, room)
     candidates = Candidates(loader, wishes, machine, request.own_step)
-    if isinstance(profile, str):
-        field, notices = candidates.field(None)
-        message = f"The probe with one worker failed, so few settings were tried: {profile}"
-        notices.append(Notice("no-profile", message))
+    if isinstance(profile, Outcome):
+        field = candidates.unprobed(with_workers=profile.status != "memory")
+        message = f"The probe with one worker failed, so few settings were tried: {profile.reason}."
+        notices = [Notice("no-profile", message)]
     else:
         model = Model(
             profile,
@@ -82,6 +83,10 @@ def _tune_automatically(
             gpu=bool(machine.gpus),
         )
         field, notices = candidates.field(Bounds(room, model))
+    if not field.entrants:
+        raise RunError(
+            f"none of the settings that may be chosen fit. {notices[0] if notices else ''}"
+        )
     tuning = request.race(as_subject(loader, kind.sample_bytes), field)
     return replace(tuning, notices=(*notices, *tuning.notices))
 
@@ -94,7 +99,7 @@ def _find_kind(loader: DataLoader[Any], request: Request) -> Kind | str:
     step = trials.make_step() if request.own_step else None
     outcome = trials.guarded(
         lambda: probe_kind(for_trial(loader, {}, caller), step),
-        # A first step may compile the model.
+        # A step of one's own may be slow.
         math.inf if step else min(_KIND_SECONDS, max(request.budget / 3, 1)),
     )
     return from_data(outcome.value, Kind) if outcome.status == "ok" else outcome.reason
@@ -116,11 +121,12 @@ def _key(loader: DataLoader[Any], wishes: Wishes, request: Request) -> str:
     )
 
 
-def _reused(tuning: Tuning, own: Settings) -> Tuning:
+def _reused(tuning: Tuning, loader: DataLoader[Any]) -> Tuning:
+    own, kwargs = dataloader.own_settings(loader), dataloader.as_kwargs(loader, tuning.settings)
     still_true = (
         each for each in tuning.comparisons if each.baseline != OWN_SETTINGS or each.settings == own
     )
-    return replace(tuning, comparisons=tuple(still_true), remembered=True)
+    return replace(tuning, kwargs=kwargs, comparisons=tuple(still_true), remembered=True)
 
 
 def _keep(keys: tuple[str, str], kind: Kind | str, tuning: Tuning) -> list[Notice]:
