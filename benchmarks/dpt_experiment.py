@@ -17,9 +17,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-import feedrate
+import rivals
 from feedrate.measure import pagecache
 from feedrate.measure.loop import Span, time_batches
+from feedrate.measure.machine import describe_machine
 from feedrate.measure.outcome import Guard
 from feedrate.measure.supervisor import run_forked
 from feedrate.records.timing import Settings
@@ -60,17 +61,17 @@ def two_epochs(dataset: Any, batch_size: int, settings: Settings) -> dict[str, f
 def one_cell(folder: Path, resolution: int, batch_size: int) -> dict[str, Any]:
     dataset = photos(folder, resolution)
     loader = DataLoader(dataset, batch_size, shuffle=True)
-    best = feedrate.tune(loader, strategy="grid", budget=None, fresh=True, progress=False)
+    chosen = rivals.fastest(rivals.dpt(rivals.trials_of(loader)))
     names = {
-        "DPT": best.settings,
-        "half": workers(max(best.machine.cpus // 2, 1)),
+        "DPT": chosen,
+        "half": workers(max(describe_machine().cpus // 2, 1)),
         "none": workers(0),
     }
     runs: dict[str, list[Any]] = {key_of(each): [] for each in names.values()}
     for number in range(ROUNDS):
         for settings in distinct(names.values())[:: -1 if number % 2 else 1]:
             runs[key_of(settings)].append(two_epochs(dataset, batch_size, settings))
-    return {"resolution": resolution, "batch_size": batch_size, "chosen": best.settings} | {
+    return {"resolution": resolution, "batch_size": batch_size, "chosen": chosen} | {
         name: runs[key_of(settings)] for name, settings in names.items()
     }
 

@@ -16,22 +16,19 @@ import sys
 import tempfile
 import time
 import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import optuna
-
 import feedrate
 import reference_grid
-from feedrate.measure.loop import Span
+import rivals
 from feedrate.measure.machine import describe_machine
-from feedrate.measure.outcome import Guard
 from feedrate.measure.stats import differs, speed_ratio
-from feedrate.measure.steps import EmulatedStep
+from feedrate.records.timing import Trial
 from feedrate.storage.cache import write_atomically
 from feedrate.tuning.search.space import distinct, key_of
 from feedrate.tuning.stock.dataloader import workers
-from feedrate.tuning.stock.subject import as_subject
 from feedrate.tuning.trials import Trials
 from workloads import WORKLOADS, Workload
 
@@ -40,8 +37,13 @@ ROUNDS, OWN = 5, (0, 2)
 Row = dict[str, Any]
 
 
-def with_feedrate(workload: Workload, own: int, **options: Any) -> Row:
-    options |= {"step": workload.step, "max_memory": workload.max_memory, "progress": False}
+def with_feedrate(workload: Workload, own: int, budget: float) -> Row:
+    options = {
+        "step": workload.step,
+        "max_memory": workload.max_memory,
+        "budget": budget,
+        "progress": False,
+    }
     started = time.monotonic()
     best = feedrate.tune(workload.loader(num_workers=own), fresh=True, **options)
     tuned = time.monotonic()
@@ -50,30 +52,18 @@ def with_feedrate(workload: Workload, own: int, **options: Any) -> Row:
         "settings": best.settings,
         "seconds": round(tuned - started, 2),
         "trials": len(best.trials),
+        "notices": [notice.code for notice in best.notices],
         "overflows": sum(trial.status == "memory" for trial in best.trials),
         "peak_bytes": max(t.timing.peak_memory_bytes for t in best.trials if t.timing),
         "remembered_seconds": round(time.monotonic() - tuned, 2) if again.remembered else None,
     }
 
 
-def with_tpe(workload: Workload, budget: float) -> Row:
-    """Over the grid's range, with trials as short as the tuner's own, under the same watchdog."""
-    started, seconds = time.monotonic(), min(max(budget / 40, 0.3), 1)
-    step = EmulatedStep(workload.step) if workload.step else None
-    trials = Trials(as_subject(workload.loader(), 0), Guard(600, workload.max_memory), lambda: step)
-    study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=0))
-    taken = []
-    while (left := started + budget - time.monotonic()) > 0 or not study.best_trials:
-        asked = study.ask()
-        count = asked.suggest_int("workers + 1", 1, 33, log=True) - 1
-        settings = workers(count, 2 ** asked.suggest_int("log prefetch", 0, 3))
-        span = Span(seconds, min_batches=2 * max(count, 1))
-        if not (trial := trials.run(settings, span, left if taken else 600)):
-            break
-        study.tell(asked, trial.samples_per_second or 0)
-        taken.append(trial)
+def with_rival(workload: Workload, search: Callable[[Trials], Sequence[Trial]]) -> Row:
+    started = time.monotonic()
+    taken = search(rivals.trials_of(workload.loader(), workload.step, workload.max_memory))
     return {
-        "settings": max(taken, key=lambda trial: trial.samples_per_second or 0).settings,
+        "settings": rivals.fastest(taken),
         "seconds": round(time.monotonic() - started, 2),
         "trials": len(taken),
         "overflows": sum(trial.status == "memory" for trial in taken),
@@ -84,9 +74,9 @@ def measure(workload: Workload, grid: list[Row]) -> Row:
     fitting = [point for point in grid if point["status"] == "ok"]
     grid_seconds = sum(point["seconds"] for point in fitting)
     budget = min(grid_seconds / 10, 60)
-    rows = {f"auto from {own}": with_feedrate(workload, own, budget=budget) for own in OWN}
-    rows["DPT"] = with_feedrate(workload, 0, strategy="grid", budget=None)
-    rows["TPE"] = with_tpe(workload, budget)
+    rows = {f"auto from {own}": with_feedrate(workload, own, budget) for own in OWN}
+    rows["DPT"] = with_rival(workload, rivals.dpt)
+    rows["TPE"] = with_rival(workload, lambda trials: rivals.tpe(trials, budget))
     rows["cores - 1"] = {"settings": workers(describe_machine().cpus - 1)}
     rows |= {f"own {own}": {"settings": workers(own)} for own in OWN}
     # Of the points within 1% of the top, the smallest come first, as they do in the grid.
@@ -169,6 +159,5 @@ def main(arguments: list[str]) -> int:
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "This DataLoader will create")
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
     with tempfile.TemporaryDirectory() as os.environ["FEEDRATE_CACHE_DIR"]:
         sys.exit(main(sys.argv[1:]))

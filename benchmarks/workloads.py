@@ -17,6 +17,7 @@ from feedrate.measure.outcome import Guard
 from feedrate.measure.steps import EmulatedStep
 from feedrate.measure.supervisor import run_forked
 from feedrate.records.timing import Settings, Trial
+from feedrate.tuning.stock.dataloader import rebuild
 
 EPOCH_BATCHES = 4096  # Indices repeat, so that the longest timing fits into one epoch.
 
@@ -35,7 +36,7 @@ class Workload:
             self.dataset, self.batch_size, sampler=sampler, collate_fn=self.collate, **settings
         )
 
-    def time(self, settings: Settings, build: Callable[[], Any] | None = None) -> Trial:
+    def time(self, settings: Settings) -> Trial:
         """In a process of its own, for 3 s or three queue lengths, whichever is longer."""
         workers = settings["num_workers"]
         queue = workers * (settings.get("prefetch_factor") or 0)
@@ -44,7 +45,7 @@ class Workload:
         def job() -> Any:
             torch.seed()  # Each fork would otherwise draw the same samples.
             return time_batches(
-                build or (lambda: self.loader(**settings)),
+                lambda: rebuild(self.loader(), settings),
                 span,
                 step=EmulatedStep(self.step) if self.step else None,
                 count=lambda _: self.batch_size,

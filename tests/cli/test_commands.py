@@ -102,6 +102,8 @@ def test_tune_takes_a_bare_data_set_from_a_module(call, tmp_path):
         ("bench --json no/such/out.json", "there is no folder"),
         ("bench list.json --json list.json", "would be overwritten"),
         ("bench --runs 0", "--runs"),
+        ("tune train.py:make --allow shuffle", "allow takes persistent_workers"),
+        ("tune train.py:make --batch-sizes 8,many", "--batch-sizes takes whole numbers"),
         ("tune train.py:absent", "defines no 'absent'"),
         ("tune train.py:number", "not a DataLoader or a data set"),
         ("tune train.py:broken", "failed: KeyError: 'colour' (train.py, line 17)"),

@@ -22,6 +22,7 @@ from feedrate.measure.steps import EmulatedStep
 from feedrate.records.tuning import Profile
 
 _SECONDS = 0.4
+_SENDING_SECONDS = 2e-3  # At most what torch's own threads in a worker take for a batch.
 _SPREAD = 128  # Batches' times to keep.
 
 
@@ -108,7 +109,7 @@ def probe(
         batch_seconds=wall * scale,
         cpu_seconds=cpu * scale,
         spread=tuple(np.round(np.maximum(spread / spread.mean(), 1e-3), 3).tolist()),
-        helper_share=max(0, 1 - statistics.fmean(own_cpus) / cpu),
+        helper_share=max(0, 1 - (statistics.fmean(own_cpus) + _SENDING_SECONDS) / cpu),
         receive_seconds=receive + max(receive - 1e-3, 0) * (scale - 1),
         batch_bytes=round(statistics.fmean(log.sizes) * scale),
         largest_batch_bytes=round(max(log.sizes) * scale),
