@@ -21,7 +21,7 @@ from feedrate.bench.workload import Workload
 
 @dataclass
 class WithExtraWork:
-    """A workload that transforms and collates each fourth thing twice."""
+    """Does each third thing twice, which takes a quarter off the workers' speed."""
 
     data: Workload
     samples: int = 0
@@ -35,13 +35,13 @@ class WithExtraWork:
 
     def read(self, index: int) -> bytes:
         self.samples += 1
-        if self.samples % 4 == 0:
+        if self.samples % 3 == 0:
             self.data.transform(self.data.decode(self.data.read(index)), self.data.target(index))
         return self.data.read(index)
 
     def collate(self, samples: list[Any]) -> Any:
         self.batches += 1
-        if self.batches % 4 == 0:
+        if self.batches % 3 == 0:
             self.data.collate(samples)
         return self.data.collate(samples)
 

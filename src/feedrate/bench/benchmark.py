@@ -16,6 +16,8 @@ from feedrate.bench.plan import Options, Plan, make_plan
 from feedrate.bench.ranking import in_doubt, rank
 from feedrate.errors import InputError
 from feedrate.measure.outcome import Guard
+from feedrate.measure.supervisor import Started
+from feedrate.measure.watchdog import free_memory_bytes
 from feedrate.records.bench import Benchmark, Result
 from feedrate.records.codec import from_json, to_json
 from feedrate.records.notice import Notice
@@ -24,7 +26,8 @@ from feedrate.storage.cache import cache_folder, digest, write_atomically
 OnProgress = Callable[[str, float | None], None]
 """Told what is happening, and the seconds that are probably left."""
 
-RUNS, MOST_RUNS = 5, 10
+RUNS, MOST_RUNS = 5, 15
+_MEMORY_A_START = 2 * 10**9  # A waiting process holds a fifth of this, and the rest is for the run.
 _FIRST_GUESS = {"prepare": 30.0, "run": 7.0}  # Seconds, until one has been timed.
 
 
@@ -97,8 +100,7 @@ class _Schedule:
                     break
             # Rounds go there and back, from another start each time, so nobody keeps a place.
             shift = (number - 1) // 2 % max(len(due), 1)
-            for key in (due[shift:] + due[:shift])[:: 1 if number % 2 else -1]:
-                self._run(key)
+            self._round((due[shift:] + due[:shift])[:: 1 if number % 2 else -1])
         benchmark = self._so_far(complete=True)
         self._on_result(benchmark)
         self._journal.unlink(missing_ok=True)
@@ -150,8 +152,26 @@ class _Schedule:
         same = (other for other, each in self._entries.items() if each.contender.target == target)
         return next(filter(None, (self._results.get((other, "local")) for other in same)), None)
 
-    def _run(self, key: tuple[str, str]) -> None:
-        result, started = self._results[key], time.monotonic()
+    def _round(self, keys: list[tuple[str, str]]) -> None:
+        """The processes start together and are timed back to back, once all of them are idle.
+
+        A shared machine's speed wanders within seconds. Runs that are close in time share its mood.
+        """
+        at_once = max(free_memory_bytes() // _MEMORY_A_START, 1)
+        for first in range(0, len(keys), at_once):
+            with contextlib.ExitStack() as stack:
+                began, started = time.monotonic(), {}
+                for key in keys[first : first + at_once]:
+                    start = self._entries[key[0]].start_run(self._results[key])
+                    started[key] = stack.enter_context(start)
+                for each in started.values():
+                    each.await_ready()
+                starting = (time.monotonic() - began) / len(started)
+                for key, each in started.items():
+                    self._run(key, each, starting)
+
+    def _run(self, key: tuple[str, str], process: Started, starting: float) -> None:
+        result, started = self._results[key], time.monotonic() - starting
         number = len(result.runs) + 1
         which = (
             f"run {number} of {self._runs}"
@@ -161,7 +181,7 @@ class _Schedule:
         self._on_progress(
             f"{result.loader}: {'cold ' * (key[1] == 'cold')}{which}", self._seconds_left(key)
         )
-        self._results[key] = self._entries[result.loader].run(result)
+        self._results[key] = self._entries[result.loader].run(result, process)
         self._took["run"][result.loader] = time.monotonic() - started
         self._save()
 

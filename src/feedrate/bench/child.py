@@ -33,6 +33,7 @@ def answer(request: dict[str, Any], scratch: Path) -> object:
     entrant = Entrant(from_data(request["assignment"], Assignment))
     if request["job"] == "prepare":
         return entrant.prepare(lambda stage: child.send(scratch, "progress", stage))
+    child.await_turn(scratch)
     return entrant.run(request["settings"], one_epoch=request["cold"])
 
 

@@ -4,6 +4,7 @@ import os
 import shutil
 import site
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,8 @@ from feedrate.bench.environments import Environment, child_command, offline_pref
 from feedrate.bench.plan import Plan
 from feedrate.errors import RunError
 from feedrate.measure import pagecache
-from feedrate.measure.outcome import Guard, Outcome
-from feedrate.measure.supervisor import run_command
+from feedrate.measure.outcome import Guard
+from feedrate.measure.supervisor import Started, start_command
 from feedrate.records.bench import Fault, PageCache, Result, Run, Status
 from feedrate.records.codec import from_data, to_data
 from feedrate.records.timing import Timing
@@ -57,7 +58,8 @@ class Entry:
             return replace(result, status=refusal[0], reason=refusal[1], remedy=refusal[2])
         assignment = self._assignment()
         try:
-            outcome = self._ask({"job": "prepare"}, assignment.pass_seconds, report)
+            with self._start({"job": "prepare"}, assignment.pass_seconds) as started:
+                outcome = started.finish(report)
         finally:
             for folder in map(Path, (assignment.folder, assignment.marked_folder)):
                 if not is_complete(folder):
@@ -77,8 +79,13 @@ class Entry:
             return _wrong(result, done.faults)
         return self._failed(result, done.reason) if done.reason else result
 
-    def run(self, result: Result) -> Result:
-        """The result with one more run, in a fresh process."""
+    def start_run(self, result: Result) -> AbstractContextManager[Started]:
+        """A fresh process, which imports what it needs and then waits for `run`."""
+        request = {"job": "run", "settings": result.settings, "cold": result.scenario == "cold"}
+        return self._start(request, self._plan.options.timeout_seconds)
+
+    def run(self, result: Result, started: Started) -> Result:
+        """The result with one more run."""
         cold, data = result.scenario == "cold", self._plan.data
         files = files_in(Path(self._assignment().folder, "data")) or list(
             {Path(data.path(index)) for index in range(len(data))}
@@ -88,8 +95,7 @@ class Entry:
             (pagecache.evict if cold else pagecache.warm)(files)
         except OSError as error:
             return self._failed(result, f"cannot read {error.filename}: {error.strerror}")
-        request = {"job": "run", "settings": result.settings, "cold": cold}
-        outcome = self._ask(request, self._plan.options.timeout_seconds)
+        outcome = started.finish()
         if (timing := outcome.timing()) is None:
             return self._failed(result, f"in run {len(result.runs) + 1}: {outcome.reason}")
         state = _page_cache(timing, size, len(data), evicted=cold)
@@ -145,25 +151,19 @@ class Entry:
             * max(1, len(data) / 2000, plan.facts.size_bytes / 5e8),
         )
 
-    def _ask(
-        self,
-        request: dict[str, Any],
-        seconds: float,
-        report: Callable[[str], None] = lambda _: None,
-    ) -> Outcome:
+    def _start(self, request: dict[str, Any], seconds: float) -> AbstractContextManager[Started]:
         command = child_command(self._environment.python or "")
         # torch would otherwise start a thread for each CPU of the host, whatever we are granted.
         environ = {"OMP_NUM_THREADS": str(self._plan.data.cpus), **os.environ, **_QUIET}
         if self.contender.is_peer:  # No network, and no files in the user's home.
             command = [*offline_prefix(), *command]
             environ |= {"PYTHONUSERBASE": site.getuserbase(), "HOME": str(cache_folder("home"))}
-        return run_command(
+        return start_command(
             command,
             {**request, "assignment": to_data(self._assignment())},
             Guard(seconds + _START_SECONDS),
             log=self._log,
             environ=environ | self.contender.environ,
-            on_progress=report,
         )
 
 

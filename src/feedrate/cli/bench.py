@@ -40,7 +40,7 @@ def bench(
             min=1,
             max=1000,
             metavar="N",
-            help="Runs a loader. By default 5, or up to 10 in a close call.",
+            help="Runs a loader. By default 5, or up to 15 in a close call.",
         ),
     ] = None,
     run_time: Annotated[str, Option(metavar="TIME", help="The least that a run lasts.")] = "2s",

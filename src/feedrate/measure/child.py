@@ -2,7 +2,8 @@
 
 The protocol: the supervisor makes a scratch folder, and the child appends one JSON object a line to
 the file `messages` in it. `{"progress": ...}` may come any number of times, and then one of
-`{"value": ...}` and `{"error": "..."}`. A child that ends with neither has crashed.
+`{"value": ...}` and `{"error": "..."}`. A child that ends with neither has crashed. A child that
+has to wait for its turn makes the file `ready`, and goes on when the supervisor makes `go`.
 
 The child leads a process group of its own, and holds the reading end of a pipe whose writing end
 only the supervisor has. When the supervisor dies, even by `kill -9`, the group dies with it.
@@ -15,6 +16,7 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -23,7 +25,7 @@ from typing import NoReturn
 from feedrate.errors import summarise
 from feedrate.records.codec import to_data
 
-MESSAGES = "messages"
+MESSAGES, READY, GO = "messages", "ready", "go"
 LOGGED = "FEEDRATE_LOGGED"
 """Set for a child whose output goes to a log, where a traceback is welcome."""
 
@@ -54,6 +56,12 @@ def take_lifeline_from_input() -> int:
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)
     return lifeline
+
+
+def await_turn(scratch: Path) -> None:
+    (scratch / READY).touch()
+    while not (scratch / GO).exists():
+        time.sleep(0.05)
 
 
 def send(scratch: Path, kind: str, content: object) -> None:

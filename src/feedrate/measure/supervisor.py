@@ -12,7 +12,8 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -67,10 +68,16 @@ def run_command(
     environ: Mapping[str, str],
     on_progress: Callable[[Any], None] = lambda _: None,
 ) -> Outcome:
-    """Run a program that calls `child.serve`. Each progress message restarts the time limit.
+    """Run a program that calls `child.serve`. Each progress message restarts the time limit."""
+    with start_command(command, request, guard, log=log, environ=environ) as started:
+        return started.finish(on_progress)
 
-    Its last argument is the scratch folder, which holds `request.json`. Its input is the lifeline.
-    """
+
+@contextlib.contextmanager
+def start_command(
+    command: Sequence[str], request: object, guard: Guard, *, log: Path, environ: Mapping[str, str]
+) -> Iterator["Started"]:
+    """Its last argument is a scratch folder with `request.json`. Its input is the lifeline."""
     with scratch_folder() as scratch, open(log, "ab") as output:
         (scratch / "request.json").write_text(json.dumps(request), encoding="ascii")
         with subprocess.Popen(
@@ -81,7 +88,33 @@ def run_command(
             env={**environ, child.LOGGED: "1"},
             start_new_session=True,
         ) as process:
-            return _supervise(process, _Tree(guard, with_us=False), scratch, guard, on_progress)
+            try:
+                yield Started(process, scratch, guard)
+            finally:
+                if process.poll() is None:
+                    end_processes(family(process.pid), group=process.pid)
+
+
+@dataclass(frozen=True)
+class Started:
+    """A program that may get ready while others do, and then wait in `child.await_turn`."""
+
+    process: "subprocess.Popen[bytes]"
+    scratch: Path
+    guard: Guard
+
+    def await_ready(self) -> None:
+        """Whatever keeps it from getting ready will be the outcome of `finish`."""
+        deadline = time.monotonic() + self.guard.timeout_seconds
+        while not (self.scratch / child.READY).exists():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                return
+            time.sleep(POLL_SECONDS)
+
+    def finish(self, on_progress: Callable[[Any], None] = lambda _: None) -> Outcome:
+        tree = _Tree(self.guard, with_us=False)
+        (self.scratch / child.GO).touch()
+        return _supervise(self.process, tree, self.scratch, self.guard, on_progress)
 
 
 class _Fork:

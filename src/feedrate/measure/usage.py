@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import re
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,32 +63,39 @@ def memory_bytes(processes: Iterable[psutil.Process]) -> int:
 
     PSS splits each page between the processes that map it. It misses a batch that waits in a
     queue, because that is a file in shared memory which nobody maps until it is received. Such
-    files are found through the descriptors that keep them alive.
+    files are found through the descriptors that keep them alive. And PSS gives away a part of each
+    library that some other program has loaded too, so files count as no less than one process maps.
     """
-    unshared = mapped = 0
-    files: dict[tuple[int, int], int] = {}
+    private = mapped = files_shared = files_whole = 0
+    queued: dict[tuple[int, int], int] = {}
     for process in processes:
         with contextlib.suppress(*GONE):
-            total, shared = _proportional_size(process)
-            unshared += total - shared
-            mapped += shared
-            files.update(((f.st_dev, f.st_ino), f.st_blocks * 512) for f in _shm_files(process.pid))
+            sizes = _sizes(process)
+            private += sizes["Pss:"] - sizes["Pss_Shmem:"] - sizes["Pss_File:"]
+            mapped += sizes["Pss_Shmem:"]
+            files_shared += sizes["Pss_File:"]
+            files_whole = max(files_whole, sizes["RssFile:"] if sizes["Pss_File:"] else 0)
+            queued.update(
+                ((f.st_dev, f.st_ino), f.st_blocks * 512) for f in _shm_files(process.pid)
+            )
     # A received batch is both mapped and open, so the two ways to count must not be added.
-    return unshared + max(mapped, sum(files.values()))
+    return private + max(files_shared, files_whole) + max(mapped, sum(queued.values()))
 
 
-def _proportional_size(process: psutil.Process) -> tuple[int, int]:
-    """PSS, and the part of it that is shared memory."""
+def _sizes(process: psutil.Process) -> Counter[str]:
+    """The kernel's figures, in bytes. One that this system lacks is 0."""
     try:
-        lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()[1:]
+        texts = [
+            Path(f"/proc/{process.pid}/{name}").read_bytes() for name in ("smaps_rollup", "status")
+        ]
     except FileNotFoundError:  # Not Linux, or a kernel before 4.14.
         try:
             info = process.memory_full_info()
         except psutil.AccessDenied:  # macOS tells only root. This counts shared pages again.
-            return process.memory_info().rss, 0
-        return getattr(info, "pss", info.uss), 0
-    sizes = {fields[0]: int(fields[1]) * 1024 for fields in map(str.split, lines)}
-    return sizes.get("Pss:", 0), sizes.get("Pss_Shmem:", 0)
+            return Counter({"Pss:": process.memory_info().rss})
+        return Counter({"Pss:": getattr(info, "pss", info.uss)})
+    found = re.findall(rb"^(\w+:)\s+(\d+) kB$", b"".join(texts), re.MULTILINE)
+    return Counter({name.decode(): int(size) * 1024 for name, size in found})
 
 
 def _shm_files(pid: int) -> Iterator[os.stat_result]:
