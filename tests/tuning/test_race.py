@@ -151,6 +151,12 @@ def test_in_a_small_space_the_best_is_found_wherever_it_lies(speeds):
     assert race.winner() == {"method": "abcde"[speeds.index(290)]}
 
 
+def test_a_dip_between_few_points_does_not_hide_the_best():
+    race = Race(points_of({"num_workers": [0, 1, 2, 3, 4]}))
+    run(race, lambda num_workers: [100, 60, 30, 20, 200][num_workers])
+    assert race.winner() == {"num_workers": 4}
+
+
 def test_a_clear_loser_is_timed_once_and_close_rivals_in_turns():
     race = Race(points_of({"method": ["slow", "a", "b"]}))
     noise = iter([1.05, 0.95, 1.0, 0.94, 1.06])

@@ -20,6 +20,7 @@ from feedrate.tuning.search.space import distinct, key_of
 MOST_TRIALS = 12
 _WORTH_A_TRIAL = 0.012  # The gain that a challenger must promise, on average.
 _MODEL_ERROR, _BLIND_ERROR = 0.05, 0.3
+_FEW = 8  # Without a model, so few points are all timed, whatever their neighbours suggest.
 _TABLE_SIZE = 500_000  # Possibilities times points.
 
 
@@ -57,7 +58,7 @@ class Race:
         else:
             predicted = np.zeros(shape)
             knobs = len({name for point in entrants for name in point})
-            self._most = min(max(MOST_TRIALS, 6 * knobs), 2 * len(entrants) - 1)
+            self._most = min(max(MOST_TRIALS, 6 * knobs), 3 * len(entrants) - 2)
         self._belief = Belief(self._points, predicted, _MODEL_ERROR if model else _BLIND_ERROR, rng)
         self._unit = 1.0 if model else 0.0  # Without a model, the first trial sets the scale.
 
@@ -72,8 +73,9 @@ class Race:
             return None
         worth, weights = self._worth(), self._belief.weights
         leader = running[np.argmax(weights @ worth[:, running])]
-        if not self._unit:
-            leader = running[len(running) // 2]
+        untimed = running[~self._timed[running]]
+        if not self._model and len(untimed) and (len(running) <= _FEW or not self._unit):
+            leader = untimed[len(untimed) // 2]
         promise = weights @ np.maximum(worth[:, running] - worth[:, [leader]], 0)
         order = np.argsort(-promise)
         turns = list(running[order[promise[order] >= _WORTH_A_TRIAL]])
@@ -90,7 +92,8 @@ class Race:
             return
         self._timed[number] = True
         self._unit = self._unit or trial.samples_per_second
-        exposure, chance = 1.0, 0.0
+        # With no prediction to check it against, one lucky or unlucky trial is trusted less.
+        exposure, chance = 1.0 if self._model else 2.0, 0.0
         if self._model and trial.timing:
             # A short trial may have met more slow batches than their share, or fewer.
             chance = min(self._model.variation / 2 / math.sqrt(len(trial.timing.arrivals)), 0.2)
