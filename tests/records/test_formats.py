@@ -14,6 +14,7 @@ from feedrate.tuning.memory import Remembered
 
 FORMATS = Path(__file__).with_name("formats")
 KINDS = {"bench": Benchmark, "tuning": Tuning, "remembered": Remembered, "doctor": Checkup}
+KINDS["auto-tuning"] = Tuning
 
 
 def holds(new, old):

@@ -103,6 +103,14 @@ def test_a_tuning_has_a_page_and_a_notebook_view(visit):
     assert "half the cores" in tuning._repr_html_()
 
 
+def test_an_automatic_tuning_shows_its_probe_and_its_offer(visit):
+    tuning = from_json((FORMATS / "auto-tuning-1.json").read_text(), Tuning)
+    page = visit(tuning_page(tuning))
+    assert "121 ms of waiting" in page.locator(".quiet").first.text_content()
+    assert "--allow persistent_workers" in page.locator(".offer").text_content()
+    assert page.get_by_role("table", name="Trials").get_by_role("row").count() == 1 + 6
+
+
 def test_names_stay_text_in_the_terminal(benchmark):
     text = as_plain_text(show_benchmark(benchmark))
     assert "\x1b" not in text

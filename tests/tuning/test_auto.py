@@ -62,6 +62,7 @@ def test_a_waiting_data_set_is_profiled_tuned_shown_and_remembered():
     assert best.strategy == "auto"
     assert best.kwargs.keys() == {"num_workers", "prefetch_factor"}
     assert best.kwargs["num_workers"] >= 5
+    assert ("many-workers" in codes(best)) == (best.kwargs["num_workers"] > best.machine.cpus)
     assert best.profile.wait_seconds > 0.07 > best.profile.cpu_seconds
     assert best.profile.batch_bytes == 4 * 4 * 8
     gains = {each.baseline: each.gain for each in best.comparisons}

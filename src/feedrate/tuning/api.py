@@ -1,13 +1,13 @@
 """`feedrate.tune`."""
 
-import inspect
 import math
 import time
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import fields
 from itertools import islice
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 import psutil
 from torch.utils.data import DataLoader
@@ -17,18 +17,16 @@ from feedrate.measure.machine import describe_machine
 from feedrate.measure.outcome import Guard
 from feedrate.measure.steps import EmulatedStep
 from feedrate.measure.usage import memory_bytes
-from feedrate.records.timing import Settings
-from feedrate.records.tuning import OWN_SETTINGS, Tuning
+from feedrate.records.tuning import Tuning
 from feedrate.report.progress import Progress
-from feedrate.tuning.auto import Field
+from feedrate.tuning.factory import tune_factory
 from feedrate.tuning.ranks import meeting
 from feedrate.tuning.request import Request
-from feedrate.tuning.search.space import Space, points_of
+from feedrate.tuning.search.space import Space
 from feedrate.tuning.state import random_state_kept
 from feedrate.tuning.stock.candidates import ALLOWABLE, Wishes
 from feedrate.tuning.stock.dataloader import rebuild
 from feedrate.tuning.stock.tuner import tune_dataloader
-from feedrate.tuning.subject import Subject
 from feedrate.units import format_bytes, parse_bytes, parse_seconds
 
 _MOST_BATCH_SIZES = 16
@@ -73,7 +71,7 @@ def tune(
             keyword settings, together with `space`.
         step: What consumes each batch: nothing, an emulated step of so many seconds, or a callable.
             A callable really runs, in this process. One with an optimiser in it trains the model.
-        budget: How long to take. None lets the search finish.
+        budget: The longest that it may take. None lets the search finish.
         strategy: "auto" predicts the best settings from a probe, and races the likely ones. "grid"
             is DPT's search over workers and prefetch factor.
         space: The values to try for each setting, such as `{"num_workers": [2, 4, 8]}`.
@@ -108,35 +106,21 @@ def tune(
 
     with (
         random_state_kept(),
+        warnings.catch_warnings(),
         # Nodes must not differ in what could change their number of batches.
         meeting(guard.timeout_seconds, own_step=own_step, all_nodes=wishes != Wishes()) as ranks,
         Progress(enabled=progress and ranks.rank == 0) as shown,
     ):
+        # torch's advice against more workers than CPUs is what the trials put to the test.
+        warnings.filterwarnings("ignore", "This DataLoader will create")
         if ranks.size > 1 or ranks.notices:
             started = time.monotonic()  # The wait for other ranks is not ours to shorten.
         request = Request(strategy, describe_machine(), ranks, step, guard, seconds, started, shown)
         if isinstance(loader, DataLoader):
             tuning = tune_dataloader(loader, wishes, request, fresh=fresh)
             return Tuned(tuning, lambda: rebuild(loader, tuning.settings))
-        subject = Subject(lambda settings: loader(**settings))
-        assert space is not None
-        if strategy == "grid":
-            tuning = request.grid(subject, space, {})
-        else:
-            points = points_of(space)
-            tuning = request.race(subject, Field(points, _own_defaults(loader, points)))
+        tuning = tune_factory(loader, cast(Space, space), request)
         return Tuned(tuning, lambda: loader(**tuning.settings))
-
-
-def _own_defaults(factory: Callable[..., object], points: list[Settings]) -> dict[str, Settings]:
-    """A function's default arguments are the user's own settings, if it has one for each."""
-    try:
-        parameters = inspect.signature(factory).parameters
-        own = {name: parameters[name].default for point in points for name in point}
-    except (ValueError, KeyError):
-        return {}
-    complete = all(value is not inspect.Parameter.empty for value in own.values())
-    return {OWN_SETTINGS: own} if complete else {}
 
 
 def _wishes(

@@ -29,6 +29,11 @@ _OVERHEAD_SECONDS = 0.15  # Of starting and ending a trial.
 _ROUNDS, _MOST_ROUNDS = 3, 5
 _INERTIA = 0.02  # What other settings must be worth more, to replace the user's own.
 _NARROW = 1.1  # A tie within this ratio hides nothing that matters.
+_CUT_SHORT = Notice(
+    "budget",
+    "The budget ended the search while other settings could still win.",
+    "Raise it to time them.",
+)
 
 Limit = Callable[[Settings], Notice]
 """Explains why some settings are out of reach."""
@@ -108,7 +113,7 @@ def run_race(
     baselines: Sequence[Settings] = (),
     give_up: Callable[[], bool] = lambda: False,
 ) -> None:
-    """Leaves time to confirm the winner against the baselines: for one round, or two if cheap."""
+    """Leaves time to confirm the winner against the baselines: one round, or three if cheap."""
 
     def affordable(settings: Settings) -> bool:
         contenders = distinct([settings, *baselines]) if session.has_result or baselines else []
@@ -210,10 +215,3 @@ def _gaps(
     return (
         [UNCONFIRMED] if own and chosen != own and not (failed or fresh.ratio(chosen, own)) else []
     )
-
-
-_CUT_SHORT = Notice(
-    "budget",
-    "The budget ended the search while other settings could still win.",
-    "Raise it to time them.",
-)

@@ -88,6 +88,9 @@ def _tune_automatically(
             f"none of the settings that may be chosen fit. {notices[0] if notices else ''}"
         )
     tuning = request.race(as_subject(loader, kind.sample_bytes), field)
+    if tuning.settings["num_workers"] > max(machine.cpus, loader.num_workers):
+        message = "torch will warn that there are more workers than CPUs. Here they pay."
+        notices.append(Notice("many-workers", message))
     return replace(tuning, notices=(*notices, *tuning.notices))
 
 
