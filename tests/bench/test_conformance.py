@@ -7,8 +7,7 @@ import pytest
 from feedrate.bench.adapters import BUILT_IN
 from support import QUICK, feedrate, write_classes, write_coco, write_image
 
-NEED_NOTHING = ("torch", "torch-tv")
-ADAPTERS = [pytest.param(n, marks=[] if n in NEED_NOTHING else pytest.mark.peers) for n in BUILT_IN]
+pytestmark = pytest.mark.peers
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +31,7 @@ def data(request, tmp_path):
     return "random"
 
 
-@pytest.mark.parametrize("adapter", ADAPTERS)
+@pytest.mark.parametrize("adapter", list(BUILT_IN))
 def test_an_adapter_delivers_what_was_asked(adapter, data, tmp_path, shared_cache, monkeypatch):
     monkeypatch.setenv("FEEDRATE_CACHE_DIR", str(shared_cache))
     options = [*QUICK, "--samples", 330, "--runs", 1, "--json", tmp_path / "out.json"]

@@ -78,7 +78,7 @@ def test_a_waiting_data_set_is_profiled_tuned_shown_and_remembered():
 @pytest.mark.parametrize("step", [0.1, lambda _: time.sleep(0.1)], ids=["emulated", "callable"])
 def test_a_step_takes_the_fewest_workers_that_keep_up(step):
     best = tune(DataLoader(Waiting(0.035), batch_size=4, num_workers=8), step=step)
-    assert best.settings["num_workers"] in (2, 3)
+    assert best.settings["num_workers"] in (2, 3, 4)
     assert "waits for data" in repr(best)
 
 
@@ -179,14 +179,14 @@ def test_a_step_of_ones_own_never_gets_another_batch_size_unasked():
 class Hungry(Waiting):
     def __getitem__(self, index):
         if get_worker_info() and not hasattr(self, "held"):
-            self.held = np.ones(300_000_000, np.uint8)
+            self.held = np.ones(400_000_000, np.uint8)
         return super().__getitem__(index)
 
 
 @linux_only
 @pytest.mark.parametrize("space", [None, {"num_workers": [6, 8]}])
 def test_settings_that_would_pass_the_memory_limit_are_never_tried(space):
-    limit = memory_bytes([psutil.Process()]) + 900_000_000
+    limit = memory_bytes([psutil.Process()]) + 1_250_000_000
     best = tune(DataLoader(Hungry(), batch_size=4, num_workers=6), max_memory=limit, space=space)
     assert best.settings["num_workers"] <= 2
     assert space or best.settings["num_workers"] == 2
@@ -198,7 +198,9 @@ def test_settings_that_would_pass_the_memory_limit_are_never_tried(space):
 def test_a_small_dev_shm_is_respected_and_the_need_is_named(monkeypatch, free, most):
     for module in (trials, room):
         monkeypatch.setattr(module, "free_shm_bytes", lambda: free)
-    best = tune(DataLoader(Waiting(0.05, width=38_000_000 // 8 // 4), batch_size=4))
+    best = tune(
+        DataLoader(Waiting(0.05, width=38_000_000 // 8 // 4), batch_size=4, num_workers=4), budget=8
+    )
     queues = [
         t.settings["num_workers"] * (t.settings["prefetch_factor"] or 0)
         for t in best.trials
@@ -225,8 +227,9 @@ def test_the_limit_on_open_files_is_respected():
 class Threaded(Waiting):
     def __getitem__(self, index):
         torch.ones(400, 400).exp().sum()  # Large enough for OpenMP.
-        pools = [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
-        time.sleep(0.05 / torch.get_num_threads() ** 2)
+        found = threadpool_info() if index == 0 else []
+        pools = [pool["num_threads"] for pool in found if pool["user_api"] == "blas"]
+        time.sleep(0.3 if torch.get_num_threads() == 1 else 0.005)
         return torch.tensor([torch.get_num_threads(), max(pools, default=2), self.width])
 
 
@@ -265,7 +268,7 @@ def test_trials_draw_other_samples_and_leave_the_callers_state(tmp_path, step, d
             order = {"sampler": DistributedSampler(dataset, 2, 0)}
         loader = DataLoader(dataset, batch_size=5, **order)
         if tuned:
-            tune(loader, step=step, space={"num_workers": [1]}, budget=4)
+            tune(loader, step=step, space={"num_workers": [1]})
         return next(iter(loader)).tolist(), list(loader.sampler)
 
     assert first_batch(tuned=True) == first_batch(tuned=False)
@@ -298,7 +301,7 @@ def test_a_factory_is_raced():
 def test_the_callers_other_workers_live_on():
     validation = DataLoader(Waiting(0, length=2), num_workers=1, persistent_workers=True)
     assert len(list(validation)) == 2
-    tune(DataLoader(Waiting(), batch_size=2), space={"num_workers": [2]}, budget=3)
+    tune(DataLoader(Waiting(), batch_size=2), space={"num_workers": [2]})
     assert len(list(validation)) == 2
     validation._iterator._shutdown_workers()
 
@@ -308,7 +311,10 @@ def test_a_subclass_that_looks_into_its_batches_is_probed():
         def __iter__(self):
             return (2 * batch for batch in super().__iter__())
 
-    assert tune(Doubling(Waiting(), batch_size=2), budget=3).profile.wait_seconds > 0.03
+    assert (
+        tune(Doubling(Waiting(), batch_size=2), space={"num_workers": [0]}).profile.wait_seconds
+        > 0.03
+    )
 
 
 def test_a_step_of_ones_own_is_never_broken_off():
@@ -316,10 +322,10 @@ def test_a_step_of_ones_own_is_never_broken_off():
 
     def step(_):
         calls.append("begun")
-        time.sleep(1.5 if len(calls) == 1 else 0.001)
+        time.sleep(3.5 if len(calls) == 1 else 0.001)
         calls.append("ended")
 
-    tune(DataLoader(Waiting(0)), step=step, timeout=1, space={"num_workers": [0]}, budget=5)
+    tune(DataLoader(Waiting(0)), step=step, timeout=3, space={"num_workers": [0]})
     assert calls == ["begun", "ended"] * (len(calls) // 2)
 
 

@@ -27,8 +27,8 @@ class Waiting:
         return self.table[index]
 
 loader = torch.utils.data.DataLoader(Waiting(), 2, collate_fn=lambda rows: torch.stack(rows) * 2)
-best = feedrate.tune(loader, step=0.06, space={"num_workers": [1]}, budget=25, timeout=60)
-assert {trial.status for trial in best.trials} == {"ok"}, best
+best = feedrate.tune(loader, step=0.06, space={"num_workers": [1]}, budget=20, timeout=60)
+assert best.profile and all(trial.status == "ok" for trial in best.trials), best
 assert next(iter(best.loader())).tolist() == [0, 2]
 best
 """

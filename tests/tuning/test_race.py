@@ -159,7 +159,7 @@ def test_a_dip_between_few_points_does_not_hide_the_best():
 
 def test_a_clear_loser_is_timed_once_and_close_rivals_in_turns():
     race = Race(points_of({"method": ["slow", "a", "b"]}))
-    noise = iter([1.05, 0.95, 1.0, 0.94, 1.06])
+    noise = itertools.cycle([1.05, 0.95, 1.0, 0.94, 1.06])
     asked = run(race, lambda method: next(noise) * (20 if method == "slow" else 100))
     assert asked.count({"method": "slow"}) <= 1
     assert min(asked.count({"method": name}) for name in "ab") >= 1
