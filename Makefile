@@ -7,6 +7,7 @@ PEERS ?= test_conformance
 
 bench: .venv/.installed
 	$(BIN)/feedrate bench --install --loaders torch,torch-tv,torchdata,webdataset --runs 3 \
+		--batch-size 32 --run-time 1.5s \
 		--json feedrate-bench.json --html feedrate-bench.html
 
 test: .venv/.developing
