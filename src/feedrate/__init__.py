@@ -1,4 +1,4 @@
-"""feedrate keeps the accelerator fed: it benchmarks and tunes PyTorch data loaders.
+"""feedrate keeps the accelerator fed: it benchmarks, tunes and replaces PyTorch data loaders.
 
 The names exported here are the whole public interface. They load on first use, so that importing
 feedrate does not import torch.
@@ -9,12 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from feedrate.bench.adapter import Adapter
+    from feedrate.loader.accelerate import prepare
+    from feedrate.loader.dataloader import DataLoader
     from feedrate.tuning.api import tune
 
 __version__ = "0.1.0"
-__all__ = ["Adapter", "tune"]
+__all__ = ["Adapter", "DataLoader", "prepare", "tune"]
 
-_MODULES = {"Adapter": "feedrate.bench.adapter", "tune": "feedrate.tuning.api"}
+_MODULES = {
+    "Adapter": "feedrate.bench.adapter",
+    "DataLoader": "feedrate.loader.dataloader",
+    "prepare": "feedrate.loader.accelerate",
+    "tune": "feedrate.tuning.api",
+}
 
 
 def __getattr__(name: str) -> Any:

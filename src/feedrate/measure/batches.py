@@ -38,6 +38,17 @@ def _is_list_of_samples(batch: tuple[Any, ...] | list[Any]) -> bool:
     return ranks == {3} and all(item.shape[0] in (1, 3) for item in batch)
 
 
+def count_bytes(batch: Any) -> int:
+    return sum(_size(array) for array in arrays_in(batch))
+
+
+def _size(array: Any) -> int:
+    try:
+        return int(array.nbytes)
+    except (AttributeError, RuntimeError):  # A sparse tensor has none.
+        return 0
+
+
 def arrays_in(batch: Any, depth: int = 0) -> Iterator[Any]:
     """Every tensor and array in a nest of tuples, lists, mappings and plain objects."""
     if hasattr(batch, "shape"):

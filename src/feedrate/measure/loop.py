@@ -21,8 +21,6 @@ if TYPE_CHECKING:
 
 Step = Callable[[Any], object]
 
-_MAX_BATCHES = 100_000  # Enough for any rate, and it bounds the size of a record.
-
 
 class EnoughSteps(Exception):
     """Raised by a step in place of running, to end the timing there."""
@@ -43,6 +41,8 @@ class Span:
     max_seconds: float = math.inf
     """When to settle for less than that, if batches are slow."""
     max_epochs: float = math.inf
+    max_batches: int = 100_000
+    """Enough for any rate, and it bounds the size of a record."""
 
 
 @dataclass
@@ -156,7 +156,7 @@ def _draw(
             elif (
                 (now >= enough_at and len(arrivals) >= enough_batches and enough_epochs)
                 or (now >= give_up_at and len(arrivals) >= 3)
-                or len(arrivals) >= _MAX_BATCHES
+                or len(arrivals) >= span.max_batches
             ):
                 return log.close()  # Inside the loop, while the workers are still there.
         if len(arrivals) == drawn:

@@ -22,7 +22,10 @@ SHM = Path("/dev/shm")
 _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
 
-def describe_machine(root: Path = Path("/"), environ: Mapping[str, str] = os.environ) -> Machine:
+def describe_machine(
+    root: Path = Path("/"), environ: Mapping[str, str] = os.environ, *, with_gpus: bool = True
+) -> Machine:
+    """Asking for the names of the GPUs starts CUDA."""
     groups = ControlGroups(root)
     ranks = _local_ranks(environ)
     cpu_limits = (
@@ -46,7 +49,7 @@ def describe_machine(root: Path = Path("/"), environ: Mapping[str, str] = os.env
         memory_bytes=int(tightest(memory_limits).value / ranks),
         shm_bytes=shutil.disk_usage(SHM).total if SHM.is_dir() else None,
         open_files=_open_files(),
-        gpus=_gpus(),
+        gpus=_gpus() if with_gpus else (),
         versions={
             "python": platform.python_version(),
             "feedrate": __version__,

@@ -82,6 +82,12 @@ def memory_bytes(processes: Iterable[psutil.Process]) -> int:
     return private + max(files_shared, files_whole) + max(mapped, sum(queued.values()))
 
 
+def own_bytes(process: psutil.Process) -> int:
+    """What one more such process would take, beside shared memory and the pages of its parent."""
+    sizes = _sizes(process)
+    return min(sizes["Private_Dirty:"], sizes["Pss:"] - sizes["Pss_Shmem:"]) or sizes["Pss:"]
+
+
 def _sizes(process: psutil.Process) -> Counter[str]:
     """The kernel's figures, in bytes. One that this system lacks is 0."""
     try:

@@ -1,21 +1,26 @@
-"""Reads and changes a torch DataLoader's settings. Private names of torch stay in this file."""
+"""Reads and changes a torch DataLoader's settings."""
 
 import copy
 from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from feedrate.errors import InputError
 from feedrate.records.timing import Settings
+from feedrate.torch_internals import LoaderIterator
 from feedrate.tuning.stock.spawning import SendingCode, start_method, unimportable
 from feedrate.tuning.stock.threads import WorkerThreads
 
 
 def check_rebuildable(loader: DataLoader[Any]) -> None:
+    if getattr(loader.num_workers, "tunes_itself", False):
+        raise InputError(
+            'this loader has num_workers="auto", and tunes itself as it runs. To find fixed '
+            "settings, give it a number."
+        )
     for name, value in vars(loader).items():
-        if name != "_iterator" and isinstance(value, DataLoader | _BaseDataLoaderIter):
+        if name != "_iterator" and isinstance(value, DataLoader | LoaderIterator):
             raise InputError(
                 f"{type(loader).__name__} draws its batches from `{name}`, which new settings "
                 "would not reach. Tune the plain DataLoader, or pass a function that builds this "

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
-from feedrate.measure.batches import arrays_in
+from feedrate.measure.batches import count_bytes
 from feedrate.tuning.memory import Kind
 from feedrate.tuning.stock.dataloader import batch_size_of, is_iterable_style
 
@@ -40,7 +40,7 @@ def probe_kind(loader: Any, step: Callable[[Any], object] | None) -> Kind:
         return _timed(partial(loader.collate_fn, samples if batched else samples[0]))
 
     batches = [collate(first), collate(second)]
-    batch_bytes = sum(getattr(array, "nbytes", 0) for array in arrays_in(batches[0].value))
+    batch_bytes = count_bytes(batches[0].value)
     steps = (
         [_timed(partial(step, collate((first * size)[:size]).value)) for _ in range(2)]
         if step is not None

@@ -45,6 +45,22 @@ def unimportable(thing: object) -> list[str]:
     return list(found)
 
 
+def unpicklable(parts: dict[str, Any], depth: int = 0) -> str | None:
+    """The first of some named things that cannot be pickled, down to the attribute at fault."""
+    for name, part in parts.items():
+        if type(part).__module__.startswith("multiprocessing") or hasattr(part, "shape"):
+            continue  # These travel in ways of their own.
+        try:
+            cloudpickle.dumps(part)
+        except Exception:
+            attributes = getattr(part, "__dict__", None) if depth < 8 else None
+            if not attributes:
+                return name
+            if inner := unpicklable(dict(attributes), depth + 1):
+                return f"{name}.{inner}"
+    return None
+
+
 class SendingCode(BaseContext):
     """A multiprocessing context whose processes take any function or class as an argument."""
 

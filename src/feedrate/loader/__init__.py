@@ -1,0 +1,1 @@
+"""`feedrate.DataLoader`. docs/architecture.md follows a batch through these files."""

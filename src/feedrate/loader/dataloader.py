@@ -1,0 +1,282 @@
+"""`feedrate.DataLoader`: its arguments, and the methods that torch's does not have."""
+
+import copy
+import operator
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, Self, TypeVar
+
+import torch
+from torch.utils import data
+
+from feedrate.errors import InputError
+from feedrate.loader import samplers
+from feedrate.loader.device import can_pin
+from feedrate.loader.gather import unwrap
+from feedrate.loader.generators import restore
+from feedrate.loader.iterator import Batches, History
+from feedrate.loader.plan import Plan, Source
+from feedrate.loader.progress import Progress
+from feedrate.records.loader import LoaderStats
+from feedrate.torch_internals import LoaderIterator, reported_length
+from feedrate.units import parse_bytes
+
+Sample = TypeVar("Sample", covariant=True)
+
+
+class Auto(int):
+    """What `num_workers="auto"` is kept as. Frameworks compare it with numbers, and pass it on.
+
+    Its value matters only where one of them builds a stock loader from it.
+    """
+
+    tunes_itself = True
+
+
+class DataLoader(data.DataLoader[Sample]):
+    """torch's DataLoader, with all of its arguments, on a faster engine.
+
+    With a number of workers it gives the batches that torch's would, bit for bit. With
+    `num_workers="auto"` it chooses the workers and the prefetch as it runs, and a batch's random
+    draws follow from the seed, the epoch, the rank and its position.
+
+    Args:
+        max_workers: The most that "auto" may use.
+        max_memory: What "auto" keeps this process and its workers under, such as "8GB".
+        worker_method: "thread" for workers that are threads, if the work releases the GIL.
+        device: Where to move each batch, ahead of the step.
+        on_error: "skip" to leave out the samples that cannot be loaded.
+        max_skipped: How many of those an epoch may have.
+    """
+
+    def __init__(
+        self,
+        dataset: data.Dataset[Sample],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: data.Sampler[Any] | Iterable[Any] | None = None,
+        batch_sampler: data.Sampler[list[Any]] | Iterable[list[Any]] | None = None,
+        num_workers: int | Literal["auto"] = 0,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        max_workers: int | None = None,
+        max_memory: int | str | None = None,
+        worker_method: Literal["multiprocessing", "thread"] = "multiprocessing",
+        device: torch.device | str | int | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+        max_skipped: int = 100,
+    ) -> None:
+        super().__init__(
+            dataset,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            sampler=sampler,
+            batch_sampler=batch_sampler,
+            num_workers=_workers(num_workers, dataset),
+            collate_fn=collate_fn,
+            pin_memory=pin_memory,
+            drop_last=drop_last,
+            timeout=timeout,
+            worker_init_fn=worker_init_fn,
+            multiprocessing_context=multiprocessing_context,
+            generator=generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+        # Lightning rebuilds a loader from the attributes that are named like its arguments.
+        self.max_workers, self.max_memory = max_workers, max_memory
+        self.worker_method, self.device = worker_method, device
+        self.on_error, self.max_skipped = on_error, max_skipped
+        self._history = History()
+        self._offset = 0
+        self._check_options()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, _workers(value, self.dataset) if name == "num_workers" else value)
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        history = History(copy.deepcopy(self._history.progress))
+        vars(twin).update(vars(self), _history=history, _iterator=None)
+        return twin
+
+    def __iter__(self) -> LoaderIterator:
+        self._check_options()
+        if self._has_datapipe:
+            return super().__iter__()
+        plan = self._plan()
+        batches = self._iterator if isinstance(self._iterator, Batches) else Batches()
+        batches.restart(plan, self._history)
+        if plan.persistent:
+            vars(self)["_iterator"] = batches  # Lightning would replay an assignment on its copy.
+        return batches
+
+    @property
+    def stats(self) -> LoaderStats:
+        """The workers in use, the time spent waiting and the samples skipped, in this epoch."""
+        return self._history.meter.read()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next epoch this one, and tell the sampler and the data set if they ask."""
+        self._history.progress.set_epoch(epoch := _count(epoch, "epoch"))
+        self._announce(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the loader stands, after the last batch that it delivered, as plain values."""
+        # Lightning counts batches, and never asks for one past the last.
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        return self._history.progress.save(
+            samplers.own_cells(self._key_sampler, self.generator),
+            self._batches(),
+            auto=isinstance(self.num_workers, Auto),
+            eager_end=caller.startswith(("lightning.", "pytorch_lightning.")),
+        )
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Make the next iterator go on from there, without loading the batches before."""
+        own = samplers.own_cells(self._key_sampler, self.generator)
+        self._history.progress = progress = Progress.load(state_dict, own, self._batches())
+        if progress.announced_epoch is not None:
+            self._announce(progress.announced_epoch)
+        if progress.cursor:
+            restore(own, progress.cursor.before)
+
+    def check_worker_number_rationality(self) -> None:
+        if not isinstance(self.num_workers, Auto):
+            super().check_worker_number_rationality()
+
+    @property
+    def _key_sampler(self) -> Any:
+        return self.sampler if self.batch_sampler is None else self.batch_sampler
+
+    @property
+    def _is_stream(self) -> bool:
+        return isinstance(self.dataset, data.IterableDataset)
+
+    @property
+    def _has_datapipe(self) -> bool:
+        return isinstance(self.dataset, data.IterDataPipe | data.MapDataPipe)
+
+    def _announce(self, epoch: int) -> None:
+        inner = unwrap(self.dataset)[0]
+        datasets = [self.dataset if hasattr(self.dataset, "set_epoch") else inner]
+        for listener in [*samplers.layers(self._key_sampler), *datasets]:
+            if callable(set_epoch := getattr(listener, "set_epoch", None)):
+                set_epoch(epoch)
+
+    def _batches(self) -> int | None:
+        try:
+            return None if self._is_stream else len(self._key_sampler) + self._offset
+        except (TypeError, NotImplementedError):
+            return None
+
+    def _check_options(self) -> None:
+        _choice(self.worker_method, "worker_method", ("multiprocessing", "thread"))
+        _choice(self.on_error, "on_error", ("raise", "skip"))
+        _count(self.max_skipped, "max_skipped")
+        _device(self.device)
+        for name, parse in (("max_workers", _count), ("max_memory", parse_bytes)):
+            if (value := getattr(self, name)) is not None:
+                parse(value, name)
+                if not isinstance(self.num_workers, Auto):
+                    raise InputError(f'{name} limits num_workers="auto", and no fixed number.')
+        threads = self.worker_method == "thread"
+        if self._is_stream and self.on_error == "skip":
+            raise InputError(
+                'on_error="skip" needs an indexed data set: a stream that has raised cannot go '
+                "on. Catch the error inside its __iter__."
+            )
+        if self._is_stream and threads and self.num_workers > 1:
+            raise InputError(
+                "threads cannot share out an IterableDataset, so each would give all of it. "
+                "Use one thread, or processes."
+            )
+        if self._has_datapipe and (threads or self.device is not None or self.on_error == "skip"):
+            raise InputError("DataPipes run on torch's own engine, which has only torch's options.")
+
+    def _plan(self) -> Plan:
+        auto, device = isinstance(self.num_workers, Auto), _device(self.device)
+        if self.timeout and not self.num_workers:
+            raise AssertionError("a timeout needs workers: with num_workers=0, timeout must be 0.")
+        if self.num_workers and self.prefetch_factor == 0:
+            raise AssertionError("prefetch_factor must be greater than 0.")
+        if not auto:
+            self.check_worker_number_rationality()
+        source = Source(
+            self.dataset,
+            self.collate_fn,
+            self.worker_init_fn,
+            batched=self.batch_sampler is not None,
+            batch_size=self.batch_size,
+            drop_last=self.drop_last,
+            skip_errors=self.on_error == "skip",
+        )
+        return Plan(
+            source,
+            self._key_sampler,
+            self.generator,
+            is_stream=self._is_stream,
+            batches=self._batches() if auto else None,
+            offset=self._offset,
+            stated_length=reported_length(self),
+            auto=auto,
+            workers=0 if auto else int(self.num_workers),
+            prefetch_factor=self.prefetch_factor or 2,
+            threads=self.worker_method == "thread",
+            context=self.multiprocessing_context,
+            persistent=bool(self.persistent_workers and self.num_workers),
+            in_order=self.in_order,
+            timeout=self.timeout,
+            pin=can_pin(self.pin_memory, device),
+            device=device,
+            max_workers=self.max_workers,
+            max_memory=None
+            if self.max_memory is None
+            else parse_bytes(self.max_memory, "max_memory"),
+            max_skipped=self.max_skipped,
+        )
+
+
+def _workers(value: Any, dataset: object) -> Any:
+    if isinstance(value, str):
+        if value != "auto":
+            raise InputError(f'num_workers must be a whole number or "auto": {value!r}')
+        # Lightning warns of fewer than two, and a stream would be read once by each.
+        return Auto(1 if isinstance(dataset, data.IterableDataset) else 2)
+    return value
+
+
+def _count(value: Any, name: str) -> int:
+    try:
+        if (number := operator.index(value)) >= 0:
+            return number
+    except TypeError:
+        pass
+    raise InputError(f"{name} must be a whole number, 0 or more: {value!r}")
+
+
+def _choice(value: object, name: str, choices: tuple[str, str]) -> None:
+    if value not in choices:
+        raise InputError(f'{name} must be "{choices[0]}" or "{choices[1]}": {value!r}')
+
+
+def _device(value: Any) -> torch.device | None:
+    try:
+        device = None if value is None else torch.device(value)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f"device={value!r} names no device: {error}") from None
+    if device is not None and device.type == "cuda" and not torch.cuda.is_available():
+        raise InputError(f"device={value!r} needs a GPU, and torch finds none.")
+    return device

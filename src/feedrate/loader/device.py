@@ -1,0 +1,98 @@
+"""Pins batches, and moves them to a device while the step before is still running."""
+
+import copy
+import warnings
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+import torch
+
+from feedrate.loader import threadlimits
+from feedrate.loader.jobs import Nothing, Result
+from feedrate.torch_internals import pin_batch
+
+
+def can_pin(asked: bool, device: torch.device | None) -> bool:
+    if device is not None and device.type == "cuda":
+        return True
+    if not asked:
+        return False
+    if not torch.accelerator.is_available():
+        why = "no accelerator is found"
+    elif torch.backends.mps.is_available():
+        why = "MPS does not support it"
+    else:
+        return True
+    warnings.warn(f"'pin_memory' is set, but {why}, so batches are not pinned.", stacklevel=2)
+    return False
+
+
+def pin(result: Result) -> None:
+    if result.error is None and type(result.batch) is not Nothing:
+        try:
+            result.batch = pin_batch(result.batch)
+        except Exception as error:
+            result.batch, result.error = None, error
+
+
+def attendant(pins: bool, device: torch.device | None) -> Callable[[], Callable[[Result], None]]:
+    """What a pool's threads do with results. A new thread would otherwise pin for GPU 0."""
+    libraries = threadlimits.libraries()
+    index = device.index if device is not None else None
+    if pins and index is None:
+        index = torch.accelerator.current_device_index()
+
+    def attend() -> Callable[[Result], None]:
+        threadlimits.limit_thread(libraries)
+        if not pins:
+            return lambda _: None
+        torch.accelerator.set_device_index(index)
+        return pin
+
+    return attend
+
+
+class Moving(NamedTuple):
+    batch: Any
+    copied: torch.cuda.Event | None
+
+
+class Mover:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def start(self, batch: Any) -> Moving:
+        if self._stream is None:
+            return Moving(_moved(batch, self._device, non_blocking=False), None)
+        # The copy may get the memory of an earlier batch, which queued steps could still read.
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(self._stream):
+            batch = _moved(batch, self._device, non_blocking=True)
+        return Moving(batch, self._stream.record_event())
+
+    def finish(self, moving: Moving) -> Any:
+        if moving.copied is not None:
+            torch.cuda.current_stream(self._device).wait_event(moving.copied)
+        return moving.batch
+
+
+def _moved(value: Any, device: torch.device, *, non_blocking: bool) -> Any:
+    """Containers keep their types. Anything else is moved if it has a `to` method."""
+
+    def move(item: Any) -> Any:
+        if isinstance(item, torch.Tensor):
+            return item.to(device, non_blocking=non_blocking)
+        if isinstance(item, MutableMapping):
+            moved = copy.copy(item)
+            moved.update({name: move(each) for name, each in item.items()})
+            return moved
+        if callable(getattr(item, "to", None)):
+            return item.to(device)
+        if isinstance(item, Mapping):
+            return {name: move(each) for name, each in item.items()}
+        if isinstance(item, tuple) and hasattr(item, "_fields"):
+            return type(item)(*map(move, item))
+        return type(item)(map(move, item)) if isinstance(item, list | tuple) else item
+
+    return move(value)

@@ -1,0 +1,182 @@
+"""Makes one batch, in a worker or in the caller's own thread.
+
+Our own data sets have two private hooks. `_fill_batch(keys, allocate)` returns a collated batch
+whose tensors it got from `allocate(shape, dtype)`, or None to leave the batch to `__getitem__`.
+`_expect_keys(keys)` is told of each batch in the caller's process, `_batches_ahead` batches before
+a worker is.
+"""
+
+from collections.abc import Callable, Iterator, MutableSequence
+from typing import Any
+
+import torch
+
+from feedrate.errors import summarise
+from feedrate.loader.buffers import Arena
+from feedrate.loader.failures import annotate, name_batch, name_sample
+from feedrate.loader.gather import Gather, collates_by_default, unwrap
+from feedrate.loader.generators import GLOBALS, kept, seed_batch
+from feedrate.loader.jobs import NO_SAMPLE, Job, Nothing, Result
+from feedrate.loader.plan import Source
+from feedrate.loader.stacking import Stacker
+
+
+class Stopped(BaseException):
+    """The loader has no more use for this batch."""
+
+
+class Fetcher:
+    def __init__(
+        self, source: Source, arena: Arena | None, place: MutableSequence[int] | memoryview
+    ) -> None:
+        """`place[0]` follows the sample at hand. With no arena, torch collates as it would."""
+        self.stopping = False
+        self.gather = Gather.of(source)
+        self._source, self._arena, self._place = source, arena, place
+        self._dataset, self._maps = (
+            unwrap(source.dataset) if source.batched else (source.dataset, [])
+        )
+        by_default = collates_by_default(source)
+        self._stacker = Stacker(arena) if arena and by_default else None
+        self._fill = getattr(type(self._dataset), "_fill_batch", None) if by_default else None
+        self._allocate = arena.empty if arena else _allocate
+        self._skipped: list[str] = []
+        self._stream: Iterator[Any] | None = None
+        self._run: int | None = None
+        self._streamed = 0
+
+    def open_stream(self, run: int) -> None:
+        self._run, self._stream, self._streamed = run, None, 0
+        self._stream = iter(self._source.dataset)
+
+    def attempt(self, job: Job) -> Result:
+        self._skipped = []
+        try:
+            batch = self.gather.load(job.keys, self._arena) if self.gather else None
+            if batch is None:
+                if job.seeds and not self.gather:
+                    seed_batch(job.seeds, job.position)
+                is_stream = self._source.is_stream
+                batch = self._from_stream(job) if is_stream else self._from_keys(job.keys)
+            return Result(batch, skipped=tuple(self._skipped))
+        except Exception as error:
+            return Result(error=error)
+        finally:
+            self._place[0] = NO_SAMPLE
+
+    def _from_keys(self, keys: Any) -> Any:
+        if not self._source.batched:
+            samples = self._each([keys], self._item)
+        else:
+            if self._fill and (batch := self._filled(keys, self._fill)) is not None:
+                return batch
+            if getattr(self._dataset, "__getitems__", None):
+                samples = self._all_at_once(keys)
+            else:
+                keys = keys if isinstance(keys, list | tuple) else list(keys)
+                samples = self._each(keys, self._item, self._stacker)
+        if self._skipped and not samples:
+            return Nothing.ALL_SKIPPED
+        return self._collate(samples, lambda: name_batch(keys))
+
+    def _inner(self, key: Any) -> Any:
+        for indices in self._maps:
+            key = indices[key]
+        return key
+
+    def _item(self, key: Any) -> Any:
+        return self._dataset[self._inner(key) if self._maps else key]
+
+    def _filled(self, keys: Any, fill: Callable[..., Any]) -> Any:
+        """After a failure, the plain way finds the sample that is to blame."""
+        try:
+            return fill(self._dataset, [self._inner(key) for key in keys], self._allocate)
+        except Exception:
+            return None
+
+    def _each(
+        self, keys: Any, load: Callable[[Any], Any], stacker: Stacker | None = None
+    ) -> list[Any]:
+        samples = []
+        if stacker:
+            stacker.begin(len(keys))
+        for self._place[0], key in enumerate(keys):
+            if self.stopping:
+                raise Stopped
+            try:
+                sample = load(key)
+            except Exception as error:
+                name = name_sample(self._source.dataset, key)
+                if not self._source.skip_errors:
+                    annotate(error, f"while loading {name}. {_REMEDY}")
+                    raise
+                self._skipped.append(f"{name}: {summarise(error)}")
+            else:
+                samples.append(stacker.place(sample) if stacker else sample)
+        return samples
+
+    def _all_at_once(self, keys: Any) -> Any:
+        def load(some: Any) -> Any:
+            return self._dataset.__getitems__([*map(self._inner, some)] if self._maps else some)
+
+        try:
+            return load(keys)
+        except Exception as error:
+            bad = []
+            with kept(GLOBALS):  # The search must not show in later batches.
+                for key in keys:
+                    try:
+                        load([key])
+                    except Exception as own:
+                        bad.append(
+                            (key, f"{name_sample(self._source.dataset, key)}: {summarise(own)}")
+                        )
+                        if not self._source.skip_errors:
+                            break
+            if not (bad and self._source.skip_errors):
+                name = name_sample(self._source.dataset, bad[0][0]) if bad else name_batch(keys)
+                annotate(error, f"while loading {name}. {_REMEDY if bad else ''}".strip())
+                raise
+        self._skipped = [reason for _, reason in bad]
+        good = [key for key in keys if not any(key is each for each, _ in bad)]
+        return load(good) if good else []
+
+    def _from_stream(self, job: Job) -> Any:
+        if job.run != self._run:
+            self.open_stream(job.run)
+        size, samples, first = self._source.batch_size or 1, list[Any](), self._streamed
+        if self._stacker:
+            self._stacker.begin(size)
+        while self._stream is not None and len(samples) < size:
+            if self.stopping:
+                raise Stopped
+            try:
+                sample = next(self._stream)
+            except StopIteration:
+                self._stream = None
+            except Exception as error:
+                annotate(error, f"while loading sample {self._streamed} of the stream.")
+                raise
+            else:
+                samples.append(self._stacker.place(sample) if self._stacker else sample)
+                self._streamed += 1
+        if not samples or (self._source.drop_last and len(samples) < size):
+            return Nothing.ENDED
+        return self._collate(samples, lambda: f"the stream's samples from {first} on")
+
+    def _collate(self, samples: Any, name: Callable[[], str]) -> Any:
+        self._place[0] = NO_SAMPLE
+        try:
+            if self._stacker:
+                return self._stacker.collate(samples)
+            return self._source.collate(samples if self._source.batched else samples[0])
+        except Exception as error:
+            annotate(error, f"while collating {name()}.")
+            raise
+
+
+_REMEDY = 'Mend it, or pass on_error="skip".'
+
+
+def _allocate(shape: Any, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu")

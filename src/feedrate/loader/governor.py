@@ -1,0 +1,116 @@
+"""Tells the controller what the machine and the data set allow. It lasts from epoch to epoch."""
+
+import math
+import multiprocessing
+import time
+import warnings
+from collections.abc import Iterator
+
+import psutil
+
+from feedrate.loader.gather import Gather
+from feedrate.loader.plan import Plan
+from feedrate.loader.pool import Pool
+from feedrate.measure.cgroup import ControlGroups
+from feedrate.measure.machine import describe_machine
+from feedrate.measure.watchdog import free_memory_bytes
+from feedrate.tuning.search.controller import Controller, Room
+from feedrate.units import format_bytes
+
+_TICK_SECONDS = 0.1
+_QUICK_BATCH_SECONDS = 0.02  # Under this, the time to hand a worker its next job would show.
+_FILES_A_WORKER = 4
+
+
+class Governor:
+    def __init__(self, plan: Plan) -> None:
+        self._machine = describe_machine(with_gpus=False)
+        self._groups = ControlGroups()
+        self.controller = Controller(workers=0 if Gather.of(plan.source) else 1)
+        self.needs_worker = False
+        """Whether loading in the caller's process has turned out to be unsafe."""
+        self.cap = math.inf
+        """The workers that there were when no more could be started."""
+        self.hire_seconds = 0.0
+        self.most = 0
+        self.due = 0.0
+        self._fewest = 0
+        self._worker_bytes: int | None = None
+        self._ready_seconds, self._handover_seconds = 0.0, Room.handover_seconds
+        self._warned = False
+
+    def begin(self, plan: Plan) -> None:
+        self._plan, gather = plan, Gather.of(plan.source)
+        files = (self._machine.open_files or 4096) // 2 // _FILES_A_WORKER
+        self.most = min(plan.max_workers or max(64, 4 * self._machine.cpus), files, 1024)
+        # Only a worker can be timed out, and a data set may count on its worker_init_fn.
+        self._fewest = int(
+            bool(plan.timeout or (plan.source.init and not gather and not plan.threads))
+        )
+        if plan.is_stream:
+            # Each worker would read all of it, and each epoch would read a fresh copy.
+            one_shot = any(
+                isinstance(each, Iterator)
+                for each in getattr(plan.dataset, "__dict__", {}).values()
+            )
+            self._fewest = self.most = 0 if one_shot or isinstance(plan.dataset, Iterator) else 1
+        childless = multiprocessing.current_process().daemon and not plan.threads
+        if (
+            childless
+            or plan.max_workers == 0
+            or (gather and not all(t.is_cpu for t in gather.tensors))
+        ):
+            self.most = 0
+        self.steer(None)
+
+    def steer(self, pool: Pool | None, *, blocked: bool = False) -> None:
+        room = self._room(pool, weigh=blocked)
+        self.controller.decide(room)
+        if blocked:
+            self.controller.unblock(room)
+        if pool:
+            pool.share = 2 if self.controller.recent.load < _QUICK_BATCH_SECONDS else 1
+        self.due = time.perf_counter() + _TICK_SECONDS
+
+    def _room(self, pool: Pool | None, *, weigh: bool) -> Room:
+        plan, seats = self._plan, pool.seats() if pool else []
+        sizes = [seat.worker.memory_bytes() if weigh else seat.memory_bytes for seat in seats]
+        known = [size for size in sizes if size is not None]
+        if known:
+            self._worker_bytes = max(known)
+        if pool and pool.ready_seconds and not plan.threads:
+            self._ready_seconds = pool.ready_seconds
+            self._handover_seconds = max(2 * pool.handover_seconds, Room.handover_seconds)
+        most = int(min(self.most, self.cap))
+        if self._worker_bytes is None:  # One worker first, to learn what one holds.
+            most = min(most, max(1, self.controller.workers))
+        return Room(
+            cpus=self._machine.cpus,
+            fewest=min(most, self._fewest or int(self.needs_worker)),
+            most=most,
+            memory_bytes=self._memory(
+                sum(known) + len(seats) * self.controller.recent.largest_bytes
+            ),
+            worker_bytes=self._worker_bytes or 0,
+            handover_seconds=self._handover_seconds,
+            hire_seconds=0 if plan.persistent else self.hire_seconds,
+            ready_seconds=0 if plan.persistent else self._ready_seconds,
+            epoch_batches=plan.batches or math.inf,
+            starting=not all(seat.ready for seat in seats),
+        )
+
+    def _memory(self, held: int) -> float:
+        """Half of what would be free without us, and no more than `max_memory` leaves."""
+        allowed = (held + free_memory_bytes(self._groups) / self._machine.local_ranks) / 2
+        if (limit := self._plan.max_memory) is None:
+            return allowed
+        caller = psutil.Process().memory_info().rss
+        if caller > limit and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"this process holds {format_bytes(caller)}, which leaves no room for workers "
+                f"under max_memory={format_bytes(limit)}. The limit is for both together.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return min(allowed, limit - caller)

@@ -1,0 +1,161 @@
+"""Begins an epoch, and then says which keys and which seeds each of its batches has.
+
+With a number of workers, the sampler and the generators are used exactly when torch uses them. With
+"auto", an epoch follows from its number and from the generators as the first epoch found them.
+"""
+
+import contextlib
+import itertools
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from feedrate.loader import samplers
+from feedrate.loader.generators import (
+    GLOBALS,
+    States,
+    branch_off,
+    capture,
+    draw_seed,
+    epoch_seeds,
+    kept,
+    restore,
+    skip_seeds,
+)
+from feedrate.loader.jobs import Job
+from feedrate.loader.keys import END, Broken, Keys
+from feedrate.loader.plan import Plan
+from feedrate.loader.progress import Cursor, Mark, Origin, Progress, checksum, rank
+
+_MOST_SKIPPED_EPOCHS = 1_000_000
+_RUNS = itertools.count()
+
+
+class Order:
+    def __init__(self, plan: Plan, progress: Progress, *, new_workers: bool) -> None:
+        self._plan, self.run = plan, next(_RUNS)
+        self._keys = keys = Keys(plan.sampler, plan.generator)
+        self.by_position = plan.auto or progress.origin is not None
+        saved = progress.cursor if progress.resuming else None
+        if saved and saved.is_midway:
+            self.cursor = replace(saved)
+            self._resume(progress, saved)
+        else:
+            self.cursor = Cursor(progress.epoch, capture(keys.own), keys.moments)
+            if self.by_position:
+                self._begin_from_origin(progress)
+            else:
+                self._begin_as_torch(progress, new_workers)
+        if self.cursor.mark.position < plan.offset:
+            self.cursor.mark = Mark(plan.offset)
+        self.seed = progress.seed or 0
+        self._seeds = epoch_seeds(self.seed, progress.epoch, rank()) if self.by_position else None
+        progress.cursor, progress.resuming, progress.epoch = self.cursor, False, progress.epoch + 1
+
+        self._expect: Callable[[Any], object] | None = getattr(plan.dataset, "_expect_keys", None)
+        self._announced = self.cursor.mark.position
+        self._reads_ahead = self.by_position or samplers.is_tame(plan.sampler)
+
+    def job(self, position: int) -> Job | Broken | None:
+        """None past the end."""
+        if self._plan.is_stream:
+            return Job(self.run, position, None, self._seeds)
+        keys = self._keys.get(index := position - self._plan.offset)
+        if not self.by_position:
+            self._keys.commit(index)
+        if self._expect:
+            self._announce(position, self._expect)
+        if keys is END:
+            return None
+        return keys if type(keys) is Broken else Job(self.run, position, keys, self._seeds)
+
+    def after(self, position: int) -> Mark:
+        """The mark that holds once a batch is delivered. Its draws take effect now."""
+        done, beyond, last_keys = self.cursor.mark
+        if self._plan.is_stream:
+            return Mark(done + 1)
+        if position != done:
+            return Mark(done, beyond | {position}, last_keys)
+        while done == position or done in beyond:
+            last_keys = self._keys.get(index := done - self._plan.offset)
+            self._keys.commit(index)
+            self._keys.forget(index - 1)
+            done += 1
+        return Mark(done, beyond and frozenset(each for each in beyond if each > done), last_keys)
+
+    def finish(self) -> None:
+        self._keys.commit(self.cursor.mark.position - self._plan.offset)
+        self.cursor.finished = True
+
+    def _begin_as_torch(self, progress: Progress, new_workers: bool) -> None:
+        if new_workers:
+            self._keys.open()
+            progress.seed = draw_seed(self._plan.generator)
+        if self._plan.workers:
+            self._keys.open()  # torch opens the sampler twice, and an eager one can tell.
+
+    def _begin_from_origin(self, progress: Progress) -> None:
+        keys, generator = self._keys, self._plan.generator
+        keys.shares_callers_stream = first = progress.origin is None and progress.epoch == 0
+        progress.origin = progress.origin or Origin(capture(GLOBALS))
+        if progress.seed is None:
+            with kept(GLOBALS | keys.own):
+                restore(GLOBALS, progress.origin.states)
+                progress.seed = draw_seed(generator)
+        keys.start = self._start_of(progress.epoch, progress.origin)
+        with contextlib.nullcontext() if first else kept(GLOBALS):
+            restore(GLOBALS, keys.start)
+            keys.open()
+            draw_seed(generator)
+            keys.get(0)
+            keys.isolate()
+        if not first:  # The caller's generator moves on as it does under torch.
+            skip_seeds(self._global_draws())
+
+    def _start_of(self, epoch: int, origin: Origin) -> States:
+        """`shuffle=True` finds what it would under torch, if only the loader drew numbers."""
+        with kept(GLOBALS):
+            restore(GLOBALS, origin.states)
+            if samplers.is_plain_shuffle(self._plan.sampler) and epoch <= _MOST_SKIPPED_EPOCHS:
+                skip_seeds(epoch * self._global_draws())
+            elif epoch:
+                for name, state in origin.states.items():
+                    branch_off(name, state, epoch)
+            return capture(GLOBALS)
+
+    def _global_draws(self) -> int:
+        return (self._plan.generator is None) + samplers.is_plain_shuffle(self._plan.sampler)
+
+    def _resume(self, progress: Progress, saved: Cursor) -> None:
+        keys, done = self._keys, saved.mark.position
+        keys.moments = saved.moments
+        if progress.origin is None and self.by_position:
+            progress.origin = Origin(capture(GLOBALS))
+        if progress.origin:
+            keys.start = self._start_of(saved.epoch, progress.origin)
+            keys.shares_callers_stream = saved.epoch == 0
+        count = 0 if self._plan.is_stream else max(0, done - self._plan.offset)
+        last = keys.replay(count, isolate=self.by_position)
+        self.cursor.mark = saved.mark._replace(last_keys=None if last is END else last)
+        if count and saved.saved_checksum not in (None, checksum(last)):
+            warnings.warn(
+                f"the sampler gives another order than it did before the checkpoint. The epoch "
+                f"goes on at batch {done:,}, so some samples will come twice in it and some not "
+                "at all. Seed the sampler, or let it draw from a generator.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def _announce(self, position: int, expect: Callable[[Any], object]) -> None:
+        """Tell the data set of each batch once, in order, as far ahead as it asks."""
+        ahead = getattr(self._plan.dataset, "_batches_ahead", 0) if self._reads_ahead else 0
+        if ahead and not self._keys.is_isolated:
+            self._keys.isolate()
+        while self._announced <= position + ahead:
+            keys = self._keys.get(self._announced - self._plan.offset)
+            if keys is END or type(keys) is Broken:
+                return
+            if self._announced not in self.cursor.mark.beyond:
+                expect(keys)
+            self._announced += 1

@@ -1,0 +1,160 @@
+"""Where a loader stands, from epoch to epoch, and that as a checkpoint."""
+
+import operator
+import os
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch.distributed
+
+from feedrate.errors import InputError
+from feedrate.loader.generators import GLOBALS, Cell, States, capture, kept, pack, restore, unpack
+from feedrate.records.codec import from_data, to_data
+from feedrate.records.loader import LoaderState
+
+FORMAT = 1
+
+
+class Mark(NamedTuple):
+    """What has been delivered. It is replaced whole, so that Ctrl-C finds it true."""
+
+    position: int = 0
+    beyond: frozenset[int] = frozenset()
+    last_keys: Any = None
+
+
+@dataclass
+class Cursor:
+    """An epoch that has begun."""
+
+    epoch: int
+    before: States
+    """The sampler's own generators before it did."""
+    moments: list[States]
+    mark: Mark = field(default_factory=Mark)
+    saved_checksum: int | None = None
+    """Of the last keys, in a cursor that comes from this rank's checkpoint."""
+    finished: bool = False
+
+    @property
+    def is_midway(self) -> bool:
+        return bool(self.mark.position or self.mark.beyond)
+
+    @cached_property
+    def packed_moments(self) -> str:
+        """Accelerate asks for a checkpoint at every batch."""
+        return pack(self.moments)
+
+
+@dataclass
+class Origin:
+    """The global generators at the start of the first epoch with "auto"."""
+
+    states: States
+
+    @cached_property
+    def packed(self) -> str:
+        return pack(self.states)
+
+
+@dataclass
+class Progress:
+    epoch: int = 0
+    """The one that the next iterator runs."""
+    announced_epoch: int | None = None
+    seed: int | None = None
+    origin: Origin | None = None
+    cursor: Cursor | None = None
+    resuming: bool = False
+    """Whether the next iterator takes up `cursor`."""
+
+    def set_epoch(self, epoch: int) -> None:
+        if not (self.resuming and epoch == self.epoch):
+            self.cursor, self.resuming = None, False
+        self.epoch = self.announced_epoch = epoch
+
+    def save(
+        self, own: Mapping[str, Cell], batches: int | None, *, auto: bool, eager_end: bool
+    ) -> dict[str, Any]:
+        """With `eager_end`, an epoch is over at its last batch, and not at the request after it."""
+        cursor = self.cursor
+        if cursor is None or cursor.finished or (eager_end and cursor.mark.position == batches):
+            cursor = Cursor(cursor.epoch + 1 if cursor else self.epoch, capture(own), [])
+        origin = self.origin or (Origin(capture(GLOBALS)) if auto else None)
+        state = LoaderState(
+            epoch=cursor.epoch,
+            position=cursor.mark.position,
+            beyond=tuple(sorted(cursor.mark.beyond)),
+            announced_epoch=self.announced_epoch,
+            seed=self.seed,
+            origin=origin.packed if origin else None,
+            moments=cursor.packed_moments if cursor.is_midway else pack([cursor.before]),
+            batches=batches,
+            rank=rank(),
+            last_keys=cursor.saved_checksum if self.resuming else checksum(cursor.mark.last_keys),
+        )
+        return {"format": FORMAT, **to_data(state)}
+
+    @classmethod
+    def load(cls, saved: object, own: Mapping[str, Cell], batches: int | None) -> "Progress":
+        """Changes nothing. The cursor's `before` has the states for the sampler's generators."""
+        if not isinstance(saved, Mapping) or "format" not in saved:
+            raise InputError("this is not what the state_dict() of a feedrate.DataLoader returns.")
+        if saved["format"] != FORMAT:
+            raise InputError(
+                f"this loader state has format {saved['format']!r}, and this feedrate reads "
+                f"{FORMAT}. Upgrade feedrate."
+            )
+        try:
+            state = from_data(dict(saved), LoaderState)
+            origin = Origin(unpack(state.origin)) if state.origin else None
+            moments = unpack(state.moments)
+            mark = Mark(state.position, frozenset(state.beyond))
+            known = state.last_keys if state.rank == rank() else None
+            cursor = Cursor(state.epoch, moments[0], moments, mark, known)
+            if min(state.epoch, state.position, *state.beyond) < 0:
+                raise ValueError("it has a negative position")
+            if cursor.is_midway and (len(moments) != 2 or state.seed is None):
+                raise ValueError("it lacks the start of its epoch")
+            with kept(cells := GLOBALS | dict(own)):
+                for states in [*moments, origin.states if origin else {}]:
+                    restore(cells, states)
+        except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
+            raise InputError(f"this state is damaged, or another loader's: {error}") from None
+        if cursor.is_midway and None not in (batches, state.batches) and batches != state.batches:
+            raise InputError(
+                f"this state is from batch {state.position:,} of an epoch of {state.batches:,}, "
+                f"but the loader has {batches:,}. Resume with the same data set, batch size and "
+                "number of ranks, or from the end of an epoch."
+            )
+        return cls(state.epoch, state.announced_epoch, state.seed, origin, cursor, resuming=True)
+
+
+def checksum(keys: Any) -> int | None:
+    """None for keys that may look different in another process."""
+    listed = keys if isinstance(keys, list | tuple) else [keys]
+    if not all(isinstance(key, int | np.integer | str) for key in listed):
+        return None
+    plain = [key if isinstance(key, str) else operator.index(key) for key in listed]
+    return zlib.crc32(ascii(plain).encode())
+
+
+def rank() -> int:
+    return torch.distributed.get_rank() if _in_group() else _number("RANK", 0)
+
+
+def ranks() -> int:
+    return torch.distributed.get_world_size() if _in_group() else _number("WORLD_SIZE", 1)
+
+
+def _in_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def _number(variable: str, default: int) -> int:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else default

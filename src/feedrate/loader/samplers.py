@@ -1,0 +1,67 @@
+"""What can be known of a sampler by looking at it."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from feedrate.loader.generators import Cell, cell_of
+
+_TAME = (
+    *(data.BatchSampler, data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler),
+    *(data.WeightedRandomSampler, data.DistributedSampler, list, tuple, range),
+)
+_MOST_WRAPPERS = 16
+
+
+def layers(sampler: Any) -> list[Any]:
+    """A sampler and those that it wraps, from the outside in."""
+    found = [sampler]
+    for layer in found:
+        for name, value in _attributes(layer):
+            inner = isinstance(value, data.Sampler) or name.endswith("sampler")
+            if inner and len(found) < _MOST_WRAPPERS and not any(value is each for each in found):
+                found += [] if value is None else [value]
+    return found
+
+
+def own_cells(sampler: Any, generator: torch.Generator | None) -> dict[str, Cell]:
+    """The generators and the epoch counters that a sampler's order may depend on."""
+    cells: list[Cell | None] = []
+    seen = {id(torch.default_generator)}
+    for layer in layers(sampler):
+        for name, value in _attributes(layer):
+            if name.lstrip("_") == "epoch" and type(value) is int:
+                cells.append(Cell(partial(getattr, layer, name), partial(setattr, layer, name)))
+            elif id(value) not in seen:
+                seen.add(id(value))
+                cells.append(cell_of(value))
+    if id(generator) not in seen:
+        cells.append(cell_of(generator))
+    return {str(number): cell for number, cell in enumerate(filter(None, cells))}
+
+
+def is_tame(sampler: Any) -> bool:
+    """Whether it is known to leave the global generators alone after its first batch."""
+    return all(type(layer) in _TAME for layer in layers(sampler))
+
+
+def is_plain_shuffle(sampler: Any) -> bool:
+    """Whether it takes exactly one number an epoch from torch's global generator."""
+    *outer, inner = layers(sampler)
+    shuffles = type(inner) is data.RandomSampler and inner.generator is None
+    return shuffles and all(isinstance(layer, data.BatchSampler) for layer in outer)
+
+
+def is_one_shot(sampler: Any) -> bool:
+    return any(isinstance(layer, Iterator) for layer in layers(sampler))
+
+
+def is_sharded(sampler: Any) -> bool:
+    return any(getattr(layer, "num_replicas", 1) != 1 for layer in layers(sampler))
+
+
+def _attributes(layer: Any) -> list[tuple[str, Any]]:
+    return list(getattr(layer, "__dict__", {}).items())

@@ -1,0 +1,45 @@
+"""Every private name of torch that feedrate imports. Tests compare their effects with torch's."""
+
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data._utils import collate as _collate
+from torch.utils.data._utils import pin_memory as _pin_memory
+from torch.utils.data._utils import worker as _worker
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+LoaderIterator = _BaseDataLoaderIter
+COLLATE_TABLE: dict[Any, Callable[..., Any]] = _collate.default_collate_fn_map
+"""What `default_collate` does with each type. Programs may add to it."""
+collate_by_table = _collate.collate
+collate_tensors = _collate.collate_tensor_fn
+pin_batch: Callable[[Any], Any] = _pin_memory.pin_memory
+
+
+def collate_table_is_stock() -> bool:
+    return all(each.__module__ == _collate.__name__ for each in COLLATE_TABLE.values())
+
+
+def become_worker(number: int, count: int, base_seed: int, dataset: Any) -> None:
+    """Seed this process as torch seeds a worker, and make `get_worker_info` describe it."""
+    seed = base_seed + number
+    random.seed(seed)
+    torch.manual_seed(seed)
+    np.random.seed(_worker._generate_state(base_seed, number))
+    _worker._worker_info = _worker.WorkerInfo(
+        id=number, num_workers=count, seed=seed, dataset=dataset
+    )
+
+
+def reported_length(loader: Any) -> int | None:
+    """What `len` last said of a loader's IterableDataset."""
+    length: int | None = loader._IterableDataset_len_called
+    return length
+
+
+def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
+    """Whether a tensor's values may lie elsewhere than in its own storage."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

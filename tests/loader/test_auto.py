@@ -1,0 +1,251 @@
+"""With "auto", the controller's choices must never show in the batches."""
+
+import os
+import random
+import threading
+import time
+from itertools import islice
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from torch.utils import data
+
+import feedrate
+from loading import Noisy, Of, Stream, draws, indices, plain, seed_all, steer_at_random, where
+
+
+class Lazy(data.Sampler):
+    def __iter__(self):
+        return (random.randrange(24) for _ in range(24))
+
+
+class Counting(data.Sampler):
+    """Has a generator of its own, and counts its epochs as each one ends."""
+
+    def __init__(self):
+        self.rng, self.epoch = np.random.default_rng(0), 0
+
+    def __iter__(self):
+        for _ in range(24):
+            yield (int(self.rng.integers(24)) + self.epoch) % 24
+        self.epoch += 1
+
+
+ORDERS = {
+    "shuffle": lambda: {"shuffle": True},
+    "generator": lambda: {"shuffle": True, "generator": torch.Generator().manual_seed(3)},
+    "lazy": lambda: {"sampler": Lazy()},
+    "counting": lambda: {"sampler": Counting()},
+}
+
+
+def auto(dataset, size=3, **options):
+    return feedrate.DataLoader(dataset, size, num_workers="auto", **options)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_choices_change_neither_batches_nor_the_callers_draws(order, monkeypatch):
+    def history(**options):
+        seed_all(0)
+        loader = auto(Noisy(), **ORDERS[order](), **options)
+        return [(plain(b), draws()) for cut in (6, None, None) for b in islice(loader, cut)]
+
+    expected = history(max_workers=0)
+    assert history() == expected
+    for seed in range(2):
+        steer_at_random(monkeypatch, seed)
+        assert history() == expected
+
+
+def test_random_steering_really_mixes_the_caller_with_workers(monkeypatch):
+    steer_at_random(monkeypatch, 0)
+    places = {pid for _, pid in auto(Of(40, where), None)}
+    assert os.getpid() in places
+    assert len(places) > 2
+
+
+@pytest.mark.parametrize("order", ["shuffle", "generator", "counting"])
+def test_the_order_and_the_callers_state_are_torchs(order):
+    def history(kind, workers):
+        seed_all(0)
+        loader = kind(range(24), 5, num_workers=workers, **ORDERS[order]())
+        return [batch.tolist() for cut in (None, 2, None) for batch in islice(loader, cut)], draws()
+
+    assert history(feedrate.DataLoader, "auto") == history(data.DataLoader, 0)
+
+
+def test_draws_follow_from_seed_epoch_rank_and_position(monkeypatch):
+    def epoch(seed=0, number=0, rank=0, burn=0):
+        seed_all(seed)
+        monkeypatch.setenv("RANK", str(rank))
+        loader = auto(Noisy(), shuffle=True, max_workers=0)
+        for _ in range(burn):
+            list(loader), draws()
+        loader.set_epoch(number)
+        return [draw for batch in loader for draw in batch["draws"].flatten().tolist()]
+
+    runs = [epoch(), epoch(seed=1), epoch(number=2), epoch(rank=1)]
+    assert len({draw for run in runs for draw in run}) == 4 * 24 * 3
+    assert [epoch(burn=3), epoch(number=2, burn=2)] == [runs[0], runs[2]]
+
+
+def test_loaders_built_anew_for_each_epoch_do_not_repeat_a_lazy_sampler():
+    first, second = (indices(auto(Noisy(), sampler=Lazy(), max_workers=0)) for _ in range(2))
+    assert first[3:12] != second[:9]
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_changes_between_epochs_are_seen(persistent):
+    dataset = Of(2, where)
+    loader = auto(dataset, None, persistent_workers=persistent, timeout=60)
+    first, second = list(loader), list(loader)
+    assert (first[0] == second[0]) is persistent
+    dataset.make = lambda index: -index
+    assert list(loader) == [0, -1]
+
+    loader = auto(data.Subset(Noisy(), [1]), persistent_workers=persistent, timeout=60)
+    for epoch in (0, 4):
+        loader.set_epoch(epoch)
+        assert [batch["epoch"].item() for batch in loader] == [epoch]
+
+
+def test_a_stream_comes_once_and_in_order():
+    class Unsharded(data.IterableDataset):
+        def __iter__(self):
+            for index in range(60):
+                time.sleep(0.005)
+                yield index
+
+    assert list(auto(Unsharded(), None)) == list(range(60))
+    runs = [(seed_all(0), plain(list(auto(Stream([7]), max_workers=n))))[1] for n in (0, 8)]
+    assert runs[0] == runs[1]
+
+
+def test_a_stream_that_can_be_read_only_once_is_not_copied():
+    class Once(data.IterableDataset):
+        def __init__(self):
+            self.source = iter(range(6))
+
+        def __iter__(self):
+            return self.source
+
+    loader = auto(Once(), None)
+    assert [*islice(loader, 2), *loader] == list(range(6))
+
+
+def draw_until(loader, condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while True:
+        for batch in loader:
+            if condition(batch):
+                return
+            assert time.monotonic() < deadline, loader.stats
+
+
+def test_it_goes_past_the_cores_for_waiting_and_back_to_none(tmp_path):
+    slow = torch.ones(()).share_memory_()
+    loader = auto(
+        Of(10**6, lambda index: time.sleep(0.05 * slow.item()) or where(index)), None, max_workers=6
+    )
+    batches = iter(loader)
+    draw_until(batches, lambda _: loader.stats.workers == 6)
+    slow.zero_()
+    draw_until(batches, lambda batch: time.sleep(0.03) or batch[1] == os.getpid())
+    assert loader.stats.workers == 0
+    slow.fill_(1)
+    draw_until(batches, lambda _: loader.stats.workers > 1)
+
+
+def test_a_slow_sample_holds_up_no_other_work(tmp_path):
+    def item(index):
+        if index == 3:
+            (tmp_path / "reached").touch()
+        while index == 0 and not (tmp_path / "reached").exists():
+            time.sleep(0.01)
+        return index
+
+    assert list(auto(Of(6, item), None, timeout=30)) == list(range(6))
+
+
+def test_max_memory_bounds_the_workers():
+    class Hungry(Of):
+        def __getitem__(self, index):
+            self.held = vars(self).get("held", b"") or b"x" * 200_000_000
+            time.sleep(0.02)
+            return os.getpid()
+
+    limit = psutil.Process().memory_info().rss + 550_000_000
+    assert len(set(auto(Hungry(100, None), None, max_memory=limit))) == 2
+
+
+@pytest.mark.parametrize("habit", ["opens a handle", "needs worker info", "has an init function"])
+def test_data_sets_that_need_a_worker_keep_one(habit, monkeypatch):
+    class Lazily(Of):
+        def __getitem__(self, index):
+            if habit == "opens a handle":
+                vars(self).setdefault("handle", object())
+            elif habit == "needs worker info":
+                assert data.get_worker_info().id >= 0
+            return os.getpid()
+
+    steer_at_random(monkeypatch, 9)  # Begins with a worker, as the controller does.
+    init = (lambda _: None) if habit == "has an init function" else None
+    assert os.getpid() not in list(auto(Lazily(30, None), None, worker_init_fn=init))
+
+
+def test_what_cannot_be_sent_is_named_and_auto_goes_on_without_workers():
+    dataset = Noisy(4)
+    dataset.inner = Noisy()
+    dataset.inner.lock = threading.Lock()
+    with pytest.raises(ValueError, match=r"`dataset\.inner\.lock` cannot be sent"):
+        iter(feedrate.DataLoader(dataset, num_workers=1, multiprocessing_context="spawn"))
+    with pytest.warns(RuntimeWarning, match=r"0 workers: `dataset\.inner\.lock`"):
+        assert indices(auto(dataset, multiprocessing_context="spawn")) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("workers", [3, "auto"])
+def test_threads_load_in_order_in_this_process(workers):
+    def item(index):
+        time.sleep(0.005)
+        return index, os.getpid(), threading.get_ident()
+
+    before = threading.active_count()
+    loader = feedrate.DataLoader(Of(80, item), None, num_workers=workers, worker_method="thread")
+    order, pids, threads = zip(*loader, strict=True)
+    assert (order, set(pids)) == (tuple(range(80)), {os.getpid()})
+    assert len(set(threads)) > 1
+    assert threading.active_count() <= before
+
+
+class Hooked(Noisy):
+    _batches_ahead = 5
+
+    def __init__(self):
+        super().__init__()
+        self.expected = []
+
+    def _expect_keys(self, keys):
+        self.expected.append(keys)
+
+    def _fill_batch(self, keys, allocate):
+        out = allocate((len(keys), 20_000), torch.int64)
+        return out.copy_(torch.tensor(keys)[:, None])
+
+
+@pytest.mark.parametrize("workers", [0, 1, "auto"])
+def test_our_data_sets_fill_batches_and_hear_of_keys_ahead(workers):
+    def build(dataset):
+        return feedrate.DataLoader(dataset, 3, num_workers=workers, **ORDERS["generator"]())
+
+    dataset = Hooked()
+    hooked, usual = build(dataset), build(Noisy())
+    for cut in (1, 4, None):
+        dataset.expected.clear()
+        given = [batch[:, -1].tolist() for batch in islice(hooked, cut)]
+        assert given == [batch["index"].tolist() for batch in islice(usual, cut)]
+        assert dataset.expected[: len(given)] == given
+        assert len(dataset.expected) >= min(len(given) + 5, 8)
+        assert hooked.state_dict()["position"] == (cut or 0)
+        assert torch.equal(hooked.generator.get_state(), usual.generator.get_state())
