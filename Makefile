@@ -3,15 +3,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS ?= test_conformance
 
-.PHONY: bench test test-peers lint
+.PHONY: bench test test-slow test-peers lint
 
 bench: .venv/.installed
-	$(BIN)/feedrate bench --install --loaders torch,torch-tv,torchdata,webdataset --runs 3 \
+	$(BIN)/feedrate bench --install --loaders feedrate,torch,torch-tv,torchdata,webdataset --runs 3 \
 		--batch-size 32 --run-time 1.5s \
 		--json feedrate-bench.json --html feedrate-bench.html
 
 test: .venv/.developing
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+# Training under DDP, Lightning, Accelerate and the Hugging Face Trainer, and a short soak.
+test-slow: .venv/.developing
+	$(BIN)/python -m pip install --quiet --editable ".[frameworks]"
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 # Every peer, or those in PEERS="hub or squirrel". FFCV needs system packages: see docs/loaders.md.
 test-peers: .venv/.developing

@@ -24,6 +24,13 @@ def feedrate(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=900, **options)
 
 
+def torchrun(ranks):
+    """The start of a command whose ranks meet on loopback."""
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    return ["env", "GLOO_SOCKET_IFNAME=lo", *launcher, *meeting]
+
+
 def write_image(path, size=(48, 40), seed=0):
     path.parent.mkdir(parents=True, exist_ok=True)
     pixels = np.random.default_rng(seed).integers(256, size=(size[1], size[0], 3), dtype=np.uint8)

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 
 import nbclient
 import nbformat
@@ -11,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import feedrate
-from support import linux_only
+from support import linux_only, torchrun
 
 CELL = """
 import time, torch, feedrate
@@ -103,20 +102,10 @@ json.dump(seen, open(f"{sys.argv[1]}/{rank}.json", "w"))
 
 
 @linux_only
-def test_ranks_measure_together_and_agree(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+def test_ranks_measure_together_and_agree(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    torchrun += [
-        "--rdzv-backend",
-        "c10d",
-        "--rdzv-endpoint",
-        "127.0.0.1:0",
-        "--local-addr",
-        "127.0.0.1",
-    ]
     done = subprocess.run(
-        [*torchrun, tmp_path / "train.py", tmp_path], capture_output=True, text=True, timeout=400
+        [*torchrun(2), tmp_path / "train.py", tmp_path], capture_output=True, text=True, timeout=400
     )
     assert done.returncode == 0, done.stderr
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))

@@ -1,0 +1,186 @@
+"""Trains for two epochs under one framework: unbroken, and then again from each of its checkpoints.
+
+    python training.py FRAMEWORK FOLDER
+
+It may be run by torchrun. Each rank writes the batches of every run to FOLDER/RANK.json.
+"""
+
+import json
+import os
+import sys
+import traceback
+from pathlib import Path
+
+import torch
+from torch.utils.data import DistributedSampler, get_worker_info
+
+import feedrate
+
+RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+BATCH_SIZE, EPOCHS, STEPS = 2, 2, 6
+CHECKPOINTS = (4, 6, 8)  # In the first epoch, at its end, and in the second.
+
+
+class Samples(torch.utils.data.Dataset):
+    def __len__(self):
+        return BATCH_SIZE * STEPS * RANKS
+
+    def __getitem__(self, index):
+        frames = (frame.f_globals["__name__"] for frame, _ in traceback.walk_stack(None))
+        worker = get_worker_info()
+        return {
+            "index": index,
+            "x": torch.rand(2),
+            "ours": "feedrate.loader.fetch" in frames,
+            # With a number of workers, there would be as many as the frameworks see: two.
+            "auto": worker is None or worker.num_workers > 2,
+        }
+
+
+class Flawed(Samples):
+    def __getitem__(self, index):
+        if index in (0, 2, 5):  # Unshuffled, the first rank's whole first batch.
+            raise OSError("unreadable")
+        return super().__getitem__(index)
+
+
+class Model(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(2, 1)
+        self.seen = []
+
+    def forward(self, index, x, ours, auto):
+        parts = {"index": index, "x": x, "ours": ours, "auto": auto}
+        self.seen.append({name: part.tolist() for name, part in parts.items()})
+        return {"loss": super().forward(x).square().mean()}
+
+
+def build(dataset=None, **options):
+    return feedrate.DataLoader(dataset or Samples(), BATCH_SIZE, num_workers="auto", **options)
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), 0.1)
+
+
+def ddp(model, folder, resume):
+    trained = torch.nn.parallel.DistributedDataParallel(model) if RANKS > 1 else model
+    loader, optimiser = build(sampler=DistributedSampler(Samples(), RANKS, RANK)), sgd(model)
+    step, first = resume or 0, 0
+    if resume:
+        weights, state, first = torch.load(folder / f"{resume}.pt")
+        model.load_state_dict(weights)
+        loader.load_state_dict(state)
+    for epoch in range(first, EPOCHS):
+        loader.set_epoch(epoch)
+        for batch in loader:
+            optimiser.zero_grad()
+            trained(**batch)["loss"].backward()
+            optimiser.step()
+            step += 1
+            if not resume and RANK == 0:
+                torch.save((model.state_dict(), loader.state_dict(), epoch), folder / f"{step}.pt")
+    if RANKS > 1:
+        torch.distributed.barrier()
+
+
+def ddp_with_bad_samples():
+    model = Model()
+    trained = torch.nn.parallel.DistributedDataParallel(model)
+    sampler = DistributedSampler(Flawed(), shuffle=False)
+    for batch in build(Flawed(), sampler=sampler, on_error="skip"):
+        trained(**batch)["loss"].backward()
+    return model
+
+
+def lightning(model, folder, resume):
+    import lightning.pytorch as pl
+
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def train_dataloader(self):
+            return build(shuffle=True)
+
+        def training_step(self, batch):
+            return self.model(**batch)["loss"]
+
+        def configure_optimizers(self):
+            return sgd(self)
+
+    saver = pl.callbacks.ModelCheckpoint(folder, "{step}", every_n_train_steps=2, save_top_k=-1)
+    trainer = pl.Trainer(
+        accelerator="cpu",
+        devices=RANKS,
+        max_epochs=EPOCHS,
+        callbacks=[] if resume else [saver],
+        enable_checkpointing=not resume,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        logger=False,
+    )
+    # Lightning rebuilds a loader in one way if a hook made it, and in another if it was passed in.
+    passed = build(shuffle=True) if resume == CHECKPOINTS[0] else None
+    trainer.fit(Module(), passed, ckpt_path=resume and folder / f"step={resume}.ckpt")
+
+
+def accelerate(model, folder, resume):
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=True)
+    trained, optimiser = accelerator.prepare(model, sgd(model))
+    loader, step = feedrate.prepare(accelerator, build(shuffle=True)), resume or 0
+    if resume:
+        accelerator.load_state(folder / str(resume))
+    for _ in range(step // STEPS, EPOCHS):
+        for batch in loader:
+            optimiser.zero_grad()
+            accelerator.backward(trained(**batch)["loss"])
+            optimiser.step()
+            step += 1
+            if not resume and step in CHECKPOINTS:
+                accelerator.save_state(folder / str(step))
+    accelerator.wait_for_everyone()
+
+
+def trainer(model, folder, resume):
+    import transformers
+
+    class Trainer(transformers.Trainer):
+        def get_train_dataloader(self):
+            generator = torch.Generator().manual_seed(self.args.seed)
+            return feedrate.prepare(self.accelerator, build(shuffle=True, generator=generator))
+
+    arguments = transformers.TrainingArguments(
+        folder,
+        num_train_epochs=EPOCHS,
+        save_strategy="no" if resume else "steps",
+        save_steps=2,
+        use_cpu=True,
+        ddp_backend="gloo" if RANKS > 1 else None,
+        disable_tqdm=True,
+        report_to=[],
+    )
+    checkpoint = resume and str(folder / f"checkpoint-{resume}")
+    Trainer(model, arguments, train_dataset=Samples()).train(checkpoint)
+
+
+def main(framework, folder):
+    models = {}
+    if framework is ddp and RANKS > 1:
+        torch.distributed.init_process_group("gloo")
+        models["flawed"] = ddp_with_bad_samples()
+    for resume in (None, *CHECKPOINTS):
+        torch.manual_seed(resume or 0)  # A resumed run must not owe its batches to the seed.
+        models[str(resume or "unbroken")] = model = Model()
+        framework(model, folder, resume)
+    runs = {name: {"seen": m.seen, "weights": m.weight.tolist()} for name, m in models.items()}
+    (folder / f"{RANK}.json").write_text(json.dumps(runs))
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(globals()[sys.argv[1]], Path(sys.argv[2]))
