@@ -1,6 +1,7 @@
 """One short file a library. Each is a recipe that can be copied."""
 
 BUILT_IN = {
+    "feedrate": "feedrate:Feedrate",
     "torch": "torch:Torch",
     "torch-tv": "torch_tv:TorchvisionDecoder",
     "torchdata": "torchdata:Torchdata",
