@@ -118,13 +118,13 @@ def misses(result: Row) -> list[str]:
     return found
 
 
+def short(settings: Row) -> str:
+    count = settings["num_workers"]
+    return f"{count}x{settings['prefetch_factor']}" if count else "0"
+
+
 def cell(row: Row, best: Row) -> str:
-    settings = row["settings"]
-    text = (
-        f"{settings['num_workers']}x{settings['prefetch_factor']}"
-        if settings["num_workers"]
-        else "0"
-    )
+    text = short(row["settings"])
     if row is best:
         return f"{text}: {statistics.median(row['speeds']):,.0f}/s"
     if not all(row["speeds"]):

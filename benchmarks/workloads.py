@@ -30,9 +30,9 @@ class Workload:
     collate: Callable[[Any], Any] | None = None
     max_memory: int | None = None
 
-    def loader(self, **settings: Any) -> DataLoader[Any]:
+    def loader(self, kind: Any = DataLoader, **settings: Any) -> Any:
         sampler = RandomSampler(self.dataset, num_samples=EPOCH_BATCHES * self.batch_size)
-        return DataLoader(
+        return kind(
             self.dataset, self.batch_size, sampler=sampler, collate_fn=self.collate, **settings
         )
 

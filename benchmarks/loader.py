@@ -1,0 +1,147 @@
+"""`feedrate.DataLoader(num_workers="auto")` beside the best point of the stock loader's grid.
+
+    python benchmarks/loader.py DATA WORKLOAD...   measure, after reference_grid.py and tuner.py
+    python benchmarks/loader.py                    print what is saved
+
+The stock loader gets the point that was fastest when tuner.py timed the grid's best three again.
+The two take turns, each in a fresh process. Each is given 5 s from the moment that it is built,
+and its steady speed is that of the seconds after. Exits with 1 if a target is missed.
+"""
+
+import json
+import statistics
+import sys
+import time
+import warnings
+from bisect import bisect
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+import feedrate
+import tuner
+from feedrate.measure.loop import Span, time_batches
+from feedrate.measure.outcome import Guard
+from feedrate.measure.rate import sustained_rate
+from feedrate.measure.stats import speed_ratio
+from feedrate.measure.steps import EmulatedStep
+from feedrate.measure.supervisor import run_forked
+from feedrate.records.codec import from_data
+from feedrate.records.timing import Settings, Timing
+from feedrate.storage.cache import write_atomically
+from workloads import WORKLOADS, Workload
+
+FILE = tuner.FILE.with_name("loader.json")
+ROUNDS, SETTLE_SECONDS, STEADY_SECONDS = 5, 5, 5
+TARGETS = {"tensors": 4, "table": 10, "photos": 1.1, "stragglers": 1.0}
+Row = dict[str, Any]
+
+
+def run(workload: Workload, settings: Settings) -> Row:
+    auto = settings["num_workers"] == "auto"
+    workers = 0 if auto else settings["num_workers"]
+    queue = workers * (settings.get("prefetch_factor") or 0)
+    seconds = SETTLE_SECONDS + STEADY_SECONDS
+
+    def job() -> Row:
+        torch.seed()
+        limits = {"max_memory": workload.max_memory} if auto else {}
+        loader = workload.loader(feedrate.DataLoader if auto else DataLoader, **settings, **limits)
+        choices, started = [(0.0, workers)], time.perf_counter()
+
+        def count(_: object) -> int:
+            if auto and (now := time.perf_counter() - started) > choices[-1][0] + 0.1:
+                choices.append((now, loader.stats.workers))
+            return workload.batch_size
+
+        span = Span(seconds, queue, workers, min_batches=max(3 * queue, 2), max_batches=10**6)
+        step = EmulatedStep(workload.step) if workload.step else None
+        return {
+            "timing": time_batches(lambda: loader, span, step=step, count=count),
+            "choices": choices,
+        }
+
+    outcome = run_forked(job, Guard(900, workload.max_memory))
+    if outcome.status != "ok":
+        sys.exit(f"{settings}: {outcome.reason}")
+    return summary(from_data(outcome.value["timing"], Timing), outcome.value["choices"], workers)
+
+
+def summary(timing: Timing, choices: list[Any], workers: int) -> Row:
+    def speed(start: float, end: float) -> float:
+        first, last = bisect(timing.arrivals, start), bisect(timing.arrivals, end)
+        ends = [each - first for each in timing.epoch_ends if first < each < last]
+        arrivals, sizes = timing.arrivals[first:last], timing.batch_sizes[first:last]
+        return round(sustained_rate(arrivals, sizes, ends, workers=workers), 1)
+
+    steady = [count for at, count in choices if at > SETTLE_SECONDS] or [workers]
+    return {
+        "steady": speed(SETTLE_SECONDS, float("inf")),
+        "at_five_seconds": speed(SETTLE_SECONDS - 1.5, SETTLE_SECONDS + 1.5),
+        "workers": round(statistics.fmean(steady), 1),
+        "peak_bytes": timing.peak_memory_bytes,
+    }
+
+
+def measure(name: str, workload: Workload) -> Row:
+    best = tuner.reference(json.loads(tuner.FILE.read_text())[name])["settings"]
+    contenders = {"stock": best, "auto": {"num_workers": "auto"}}
+    runs: dict[str, list[Row]] = {each: [] for each in contenders}
+    for number in range(ROUNDS):
+        for each in list(contenders)[:: -1 if number % 2 else 1]:
+            runs[each].append(run(workload, contenders[each]))
+            print(name, each, runs[each][-1], file=sys.stderr, flush=True)
+    full_speed = workload.batch_size / workload.step if workload.step else None
+    return {"settings": best, "full_speed": full_speed, **runs}
+
+
+def median(runs: list[Row], field: str) -> float:
+    return float(statistics.median(each[field] for each in runs))
+
+
+def report(results: dict[str, Row]) -> int:
+    print("| workload | best stock loader | auto | ratio | workers | at 5 s | waiting |")
+    print("| --- |" + " ---: |" * 6)
+    missed = []
+    for name, result in results.items():
+        stock, auto, settings = result["stock"], result["auto"], result["settings"]
+        ratio = speed_ratio(*([each["steady"] for each in runs] for runs in (auto, stock)))
+        early = statistics.median(each["at_five_seconds"] / each["steady"] for each in auto)
+        workers, theirs = median(auto, "workers"), settings["num_workers"]
+        waiting = (
+            max(0, 1 - median(auto, "steady") / full) if (full := result["full_speed"]) else None
+        )
+        cells = [
+            f"{tuner.short(settings)}: {median(stock, 'steady'):,.0f}/s",
+            f"{median(auto, 'steady'):,.0f}/s",
+            f"{ratio.value:.2f} ({ratio.low:.2f} to {ratio.high:.2f})",
+            f"{workers:g}",
+            f"{early:.0%}",
+            "" if waiting is None else f"{waiting:.1%}",
+        ]
+        print(f"| {name} |", " | ".join(cells), "|")
+        checks = {
+            "too slow": ratio.value < TARGETS.get(name, 0.95),
+            "not settled in 5 s": early < 0.9,
+            "as many workers as the stock loader": name == "stragglers" and workers >= theirs,
+            "waits": name == "keeps-up" and (waiting or 0) >= 0.02,
+            "more workers than are needed": name == "keeps-up" and workers > theirs,
+        }
+        missed += [f"{name}: {miss}" for miss, is_missed in checks.items() if is_missed]
+    print("\n".join(missed) or "All targets are met.")
+    return int(bool(missed))
+
+
+def main(arguments: list[str]) -> int:
+    results = json.loads(FILE.read_text()) if FILE.exists() else {}
+    for name in arguments[1:]:
+        results[name] = measure(name, WORKLOADS[name](Path(arguments[0])))
+        write_atomically(FILE, json.dumps(results, separators=(",", ":")) + "\n")
+    return report({name: results[name] for name in WORKLOADS if name in results})
+
+
+if __name__ == "__main__":
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    sys.exit(main(sys.argv[1:]))
