@@ -16,9 +16,10 @@ from torch.utils import data
 from torchvision import tv_tensors
 
 import feedrate
-from feedrate.loader import process, wire, worker
+from feedrate.loader import buffers, process, wire, worker
 from feedrate.loader.buffers import Arena
 from feedrate.loader.stacking import Stacker
+from feedrate.loader.streaming import stream_into
 from loading import Of, plain
 from support import linux_only
 
@@ -113,6 +114,31 @@ def test_a_buffer_is_reused_only_when_its_last_view_is_gone(options):
             ]
     assert all(view.tolist() == [8 * index] * 2 for index, view in views.items())
     assert len(addresses) <= len(views) + 6
+
+
+def test_a_free_block_is_given_up_after_both_batches_and_seconds(monkeypatch):
+    arena = Arena.private()
+    arena.take(2**20)
+    assert not any(arena.end_batch() for _ in range(100))
+    monkeypatch.setattr(buffers, "_IDLE_SECONDS", 0)
+    assert arena.end_batch() == [0]
+    arena.take(2**20)
+    assert not any(arena.end_batch() for _ in range(10))
+
+
+@given(st.integers(0, 70), st.integers(0, 70), st.integers(0, 400), st.sampled_from(VIEWS[:6]))
+def test_a_streamed_copy_is_exact_at_any_alignment(before, offset, size, view):
+    source = view(torch.randint(1, 256, (offset + size,), dtype=torch.uint8)[offset:])
+    whole = torch.zeros(before + source.numel() + 70, dtype=torch.uint8)
+    target = stream_into(whole[before:-70].view(source.shape), source)
+    assert torch.equal(target, source)
+    assert whole.count_nonzero() == source.numel()
+
+
+def test_a_batch_larger_than_the_cache_collates_as_by_torch():
+    rows = [(torch.rand(3, 250, 333), torch.rand(200_001).mul(1j).conj()) for _ in range(12)]
+    (batch,) = feedrate.DataLoader(rows, 12, num_workers=1)
+    assert all(map(torch.equal, batch, data.default_collate(rows)))
 
 
 def test_a_batch_that_the_collate_function_keeps_is_not_overwritten():

@@ -12,6 +12,7 @@ import itertools
 import math
 import os
 import tempfile
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +24,8 @@ import torch
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
-_IDLE_BATCHES = 32  # A free block that so many batches had no use for is given up.
+# A free block is given up when it has been of no use for this many batches and seconds.
+_IDLE_BATCHES, _IDLE_SECONDS = 32, 5.0
 
 
 class Lease:
@@ -59,6 +61,7 @@ class Block:
     address: int
     holders: int = 0
     last_use: int = 0
+    freed_at: float = 0.0
     reusable: bool = True
 
 
@@ -118,7 +121,7 @@ class Arena:
         block.holders -= 1
         block.reusable &= reusable
         if not block.holders:
-            block.last_use = self._batch
+            block.last_use, block.freed_at = self._batch, time.monotonic()
             if block.reusable:
                 self._free.append(block)
             else:
@@ -129,11 +132,15 @@ class Arena:
         self._batch += 1
         self._collect()
         spent, self._spent = self._spent, []
-        while self._free and self._free[0].last_use < self._batch - _IDLE_BATCHES:
+        while self._free and self._is_idle(self._free[0]):
             spent.append(self._free.pop(0))
         for block in spent:
             self._by_address.remove(self._blocks.pop(block.number))
         return [block.number for block in spent]
+
+    def _is_idle(self, block: Block) -> bool:
+        unused = self._batch - block.last_use > _IDLE_BATCHES
+        return unused and time.monotonic() - block.freed_at >= _IDLE_SECONDS
 
     def _collect(self) -> None:
         for number in self._loans.ended():

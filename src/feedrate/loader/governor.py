@@ -2,6 +2,7 @@
 
 import math
 import multiprocessing
+import statistics
 import time
 import warnings
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from feedrate.measure.cgroup import ControlGroups
 from feedrate.measure.machine import describe_machine
 from feedrate.measure.watchdog import free_memory_bytes
 from feedrate.tuning.search.controller import Controller, Room
+from feedrate.tuning.search.tally import Cost
 from feedrate.units import format_bytes
 
 _TICK_SECONDS = 0.1
@@ -37,6 +39,7 @@ class Governor:
         self._fewest = 0
         self._worker_bytes: int | None = None
         self._ready_seconds, self._handover_seconds = 0.0, Room.handover_seconds
+        self._warm_cpu_seconds = math.inf
         self._warned = False
 
     def begin(self, plan: Plan) -> None:
@@ -63,6 +66,17 @@ class Governor:
             self.most = 0
         self.steer(None)
 
+    def record(self, cost: Cost) -> None:
+        """A cold batch is no guide. Taken at its word, it deepens the queue, and so makes more."""
+        if not cost.is_cold:
+            self._warm_cpu_seconds = cost.cpu_seconds
+        elif (extra := cost.cpu_seconds - self._warm_cpu_seconds) > 0:
+            cost = cost._replace(
+                seconds=max(cost.seconds - extra, self._warm_cpu_seconds),
+                cpu_seconds=self._warm_cpu_seconds,
+            )
+        self.controller.tally.loaded(cost)
+
     def steer(self, pool: Pool | None, *, blocked: bool = False) -> None:
         room = self._room(pool, weigh=blocked)
         self.controller.decide(room)
@@ -80,7 +94,8 @@ class Governor:
             self._worker_bytes = max(known)
         if pool and pool.ready_seconds and not plan.threads:
             self._ready_seconds = pool.ready_seconds
-            self._handover_seconds = max(2 * pool.handover_seconds, Room.handover_seconds)
+            usual = statistics.median(pool.handovers.copy())
+            self._handover_seconds = max(2 * usual, Room.handover_seconds)
         most = int(min(self.most, self.cap))
         if self._worker_bytes is None:  # One worker first, to learn what one holds.
             most = min(most, max(1, self.controller.workers))

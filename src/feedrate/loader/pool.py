@@ -67,8 +67,8 @@ class Pool:
         """The jobs that a worker holds at once, of those that are for any worker."""
         self.ready_seconds = 0.0
         """How long the latest worker took to start."""
-        self.handover_seconds = 0.0
-        """The CPU time of this process for each result, of late."""
+        self.handovers: deque[float] = deque([0.0], maxlen=15)
+        """The CPU time of this process for each of the latest results."""
         self._hire, self._attend, self._weigh = hire, attend, weigh
         self._lock = threading.RLock()
         self._seats: dict[int, Seat] = {}
@@ -189,7 +189,7 @@ class Pool:
             if seat.leaving and not seat.jobs:
                 seat.worker.stop()
             self._dispatch()
-        self.handover_seconds += (time.thread_time() - cpu - self.handover_seconds) / 16
+        self.handovers.append(time.thread_time() - cpu)
         finish(result)
         self.events.put(Arrival(job, result))
         del result

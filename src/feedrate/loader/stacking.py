@@ -9,10 +9,12 @@ import numpy as np
 import torch
 
 from feedrate.loader.buffers import Arena
+from feedrate.loader.streaming import stream_into
 from feedrate.loader.wire import is_plain
 from feedrate.torch_internals import COLLATE_TABLE, collate_by_table, collate_tensors
 
 _SMALLEST_ROW = 32_768  # Below this, one stack at the end is quicker than a copy for each sample.
+_PAST_THE_CACHE = 8_000_000
 _MAX_DEPTH = 16
 
 
@@ -87,7 +89,8 @@ class Stacker:
         whole, rows = self._columns[path].whole, self._columns[path].rows
         if tensor.shape != whole.shape[1:] or tensor.dtype != whole.dtype:
             return tensor
-        rows.append(whole[len(rows)].copy_(tensor))
+        copy = stream_into if whole.nbytes >= _PAST_THE_CACHE else torch.Tensor.copy_
+        rows.append(copy(whole[len(rows)], tensor))
         return rows[-1]
 
 

@@ -156,7 +156,7 @@ class Supply:
         assert result.cost
         self.waited_seconds += result.cost.seconds
         if governor := self._governor:
-            governor.controller.tally.loaded(result.cost)
+            governor.record(result.cost)
             if (result.error or result.skipped) and self._try_a_worker(governor):
                 self._submit(job)
                 return
@@ -206,7 +206,7 @@ class Supply:
             if result.batch is Nothing.ENDED:
                 self._ended.add(self._owners.get(job.position, 0))
             elif (governor := self._governor) and result.cost:
-                governor.controller.tally.loaded(result.cost)
+                governor.record(result.cost)
                 governor.needs_worker |= result.left_traces
         return bool(arrivals)
 

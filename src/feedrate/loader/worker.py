@@ -16,6 +16,7 @@ import contextlib
 import ctypes
 import gc
 import os
+import platform
 import queue
 import signal
 import sys
@@ -42,6 +43,7 @@ from feedrate.torch_internals import COLLATE_TABLE, become_worker, collate_tenso
 
 PLACE_BLOCK = -1
 _SMALLEST_SHARED = 32_768  # A smaller tensor is quicker through the socket.
+_ALLOCATOR_SETTINGS = ("GLIBC_TUNABLES", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class _Server:
         self._jobs: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._returned: deque[tuple[int, bool]] = deque()
         self._fetcher: Fetcher | None = None
-        self._stopping = False
+        self._stopping, self._is_cold = False, True
         self._arena = Arena(self._share, _SMALLEST_SHARED) if PASSES_FILES else Arena.private()
         self._stopwatch = Stopwatch(whole_process=True)
 
@@ -98,6 +100,7 @@ class _Server:
         torch.set_num_threads(1)
         if role.auto:
             threadlimits.limit_process()
+        _keep_freed_memory()
         become_worker(role.number, role.count, role.seed, source.dataset)
         try:
             if source.init:
@@ -120,6 +123,7 @@ class _Server:
             annotate(error, "while sending a batch from a worker.")
             payload, places = wire.encode((None, Failure.of(error), (), False))
         cost = self._stopwatch.read(len(payload) + sum(size for _, _, size in places))
+        cost, self._is_cold = cost._replace(is_cold=self._is_cold), False
         self._channel.send("result", payload, places, self._arena.end_batch(), tuple(cost))
 
     def _traces(self) -> tuple[Fingerprint, int]:
@@ -127,6 +131,7 @@ class _Server:
         return Fingerprint(self._source.dataset, self._source.collate), files
 
     def _share(self, number: int, size: int) -> Bytes:
+        self._is_cold = True
         with nameless_file(size) as descriptor:
             memory = map_file(descriptor, size)
             self._channel.send("block", number, size, descriptor=descriptor)
@@ -157,6 +162,14 @@ def stack_of(thread: threading.Thread) -> str:
         at for at, each in enumerate(frames) if each.filename.startswith(os.path.dirname(__file__))
     ]
     return "".join(traceback.format_list(frames[ours[-1] if ours else 0 :]))
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands a sample's temporaries back to the system, and the next one faults them in."""
+    if platform.libc_ver()[0] == "glibc" and not any(map(os.environ.get, _ALLOCATOR_SETTINGS)):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(-3, 32 * 2**20)  # M_MMAP_THRESHOLD
+        mallopt(-1, 64 * 2**20)  # M_TRIM_THRESHOLD
 
 
 def _settle_signals(role: Role) -> None:

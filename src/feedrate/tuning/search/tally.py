@@ -14,6 +14,8 @@ class Cost(NamedTuple):
     queued_seconds: float
     """Ready to compute, with no CPU free."""
     size_bytes: int
+    is_cold: bool = False
+    """Whether it paid for page faults or set-up that later batches are spared."""
 
 
 @dataclass(slots=True)
@@ -38,14 +40,13 @@ class Tally:
             self.longest_step = seconds
 
     def loaded(self, cost: Cost) -> None:
-        seconds, cpu, queued, size = cost
+        seconds, cpu, queued, size, is_cold = cost
         self.loads += 1
         self.load_seconds += seconds
         self.load_squares += seconds * seconds
         self.cpu_seconds += cpu
         self.queued_seconds += queued
-        if seconds > self.longest_load:
-            self.longest_load = seconds
+        self.longest_load = max(self.longest_load, seconds - cpu - queued if is_cold else seconds)
         if size > self.largest_bytes:
             self.largest_bytes = size
 
