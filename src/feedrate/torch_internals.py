@@ -43,3 +43,8 @@ def reported_length(loader: Any) -> int | None:
 def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
     """Whether a tensor's values may lie elsewhere than in its own storage."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def times_changed(tensor: torch.Tensor) -> int:
+    """By operations in place, on it or on any view of it."""
+    return 0 if tensor.is_inference() else int(tensor._version)

@@ -1,5 +1,6 @@
 """With "auto", the controller's choices must never show in the batches."""
 
+import functools
 import os
 import random
 import threading
@@ -61,7 +62,11 @@ def test_choices_change_neither_batches_nor_the_callers_draws(order, monkeypatch
 
 def test_random_steering_really_mixes_the_caller_with_workers(monkeypatch):
     steer_at_random(monkeypatch, 0)
-    places = {pid for _, pid in auto(Of(40, where), None)}
+    places = set()
+    for _, pid in auto(Of(1000, where), None):
+        places.add(pid)
+        if os.getpid() in places and len(places) > 2:
+            break
     assert os.getpid() in places
     assert len(places) > 2
 
@@ -249,3 +254,74 @@ def test_our_data_sets_fill_batches_and_hear_of_keys_ahead(workers):
         assert len(dataset.expected) >= min(len(given) + 5, 8)
         assert hooked.state_dict()["position"] == (cut or 0)
         assert torch.equal(hooked.generator.get_state(), usual.generator.get_state())
+
+
+def test_a_workers_seed_differs_from_epoch_to_epoch():
+    loader = auto(Of(1, lambda _: data.get_worker_info().seed), None, worker_init_fn=id)
+    assert len({seed for _ in range(3) for seed in loader}) == 3
+
+
+@pytest.mark.parametrize("ones", [torch.ones, np.ones])
+def test_a_data_set_that_works_in_place_is_not_spoilt(ones):
+    rows = ones((20_000, 4))
+
+    def halved(index):
+        row = rows[7 + index]
+        row /= 2
+        return row
+
+    loader = auto(Of(60, halved), 1)
+    assert all((batch == 0.5).all() for _ in range(2) for batch in loader)
+    assert (rows == 1).all()
+
+
+def test_a_step_that_works_in_place_cannot_reach_the_data():
+    rows = torch.ones(6, 2)
+    for batch in auto(Of(6, rows.__getitem__), collate_fn=list, max_workers=0):
+        batch[0].zero_()
+    assert rows.all()
+
+
+def test_two_loaders_share_no_shuffle():
+    seed_all(0)
+    first, second = (auto(range(50), 50, shuffle=True, max_workers=0) for _ in range(2))
+    orders = [tuple(next(iter(each)).tolist()) for _ in range(4) for each in (first, second)]
+    assert len(set(orders)) == 8
+
+
+def test_a_sampler_that_never_ends_hears_of_each_epoch():
+    class Endless(data.Sampler):
+        sampler = None
+
+        def __iter__(self):
+            while True:
+                yield from self.sampler
+
+    endless = Endless()
+    endless.sampler = data.DistributedSampler(range(30), 1, 0)
+    batches, orders = iter(auto(range(30), 30, sampler=endless, max_workers=0)), set()
+    for epoch in range(4):
+        endless.sampler.set_epoch(epoch)
+        orders.add(tuple(next(batches).tolist()))
+    assert len(orders) == 4
+
+
+def test_persistent_workers_see_a_change_behind_a_closure_and_a_partial():
+    settings = {"gain": 1}
+    make = functools.partial(lambda index, offset: settings["gain"] + offset, offset=0)
+    loader = auto(Of(1, make), None, persistent_workers=True, timeout=60)
+    seen = list(loader)
+    settings["gain"] = 2
+    seen += loader
+    make.keywords["offset"] = 10
+    assert [*seen, *loader] == [1, 2, 12]
+
+
+def test_a_side_thread_loads_nothing_itself(monkeypatch):
+    steer_at_random(monkeypatch, 0)
+    places = set()
+    thread = threading.Thread(target=lambda: places.update(p for _, p in auto(Of(20, where), None)))
+    thread.start()
+    thread.join()
+    assert places
+    assert os.getpid() not in places

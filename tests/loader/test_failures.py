@@ -214,3 +214,9 @@ def test_workers_end_with_a_caller_that_is_killed():
 def test_a_short_soak_loses_nothing():
     done = subprocess.run([sys.executable, soak.__file__, "12"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.filterwarnings("ignore:skipped")
+def test_an_epoch_in_which_all_is_skipped_is_an_error():
+    with pytest.raises(RuntimeError, match="no sample of this epoch"):
+        list(feedrate.DataLoader(Of(4, lambda index: 1 / 0), 2, on_error="skip"))

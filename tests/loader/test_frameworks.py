@@ -44,5 +44,7 @@ def test_our_engine_trains_and_resumes_exactly(framework, count, tmp_path):
         for step in (4, 6, 8):
             assert runs[str(step)]["seen"] == runs["unbroken"]["seen"][step:], step
             assert runs[str(step)]["weights"] == ranks[0]["unbroken"]["weights"]
+        if framework == "lightning":
+            assert runs["epoch"]["seen"] == runs["unbroken"]["seen"][6:]
     if (framework, count) == ("ddp", 2):
         assert [len(runs["flawed"]["seen"]) for runs in ranks] == [6, 6]

@@ -179,3 +179,32 @@ def test_a_stored_state_of_format_1_gives_the_stored_batches():
     batches = [*loader, *loader]
     assert indices(batches) == stored["indices"]
     assert [batch["draws"][0].tolist() for batch in batches] == stored["draws"]
+
+
+def test_a_peek_does_not_move_the_checkpoint():
+    loader = feedrate.DataLoader(range(20), 2, num_workers="auto", max_workers=0)
+    for step, _ in enumerate(islice(loader, 7)):
+        if step == 3:
+            next(iter(loader))
+    assert (loader.state_dict()["epoch"], loader.state_dict()["position"]) == (0, 7)
+
+
+def test_the_number_of_batches_may_depend_on_the_epoch():
+    class Growing(data.Sampler):
+        def __init__(self):
+            self.epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __len__(self):
+            return 3 + self.epoch
+
+        def __iter__(self):
+            return ([index] for index in range(len(self)))
+
+    first, second = (feedrate.DataLoader(range(9), batch_sampler=Growing()) for _ in range(2))
+    first.set_epoch(2)
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    assert torch.cat(list(second)).tolist() == [1, 2, 3, 4]

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from collections import OrderedDict, namedtuple
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -279,3 +280,19 @@ def test_batches_move_to_the_device_and_keep_their_types(device, workers):
 def test_batches_are_pinned(workers):
     loader = feedrate.DataLoader(Of(6, filled), 2, num_workers=workers, pin_memory=True)
     assert [batch.is_pinned() for batch in loader] == [True] * 3
+
+
+def test_arrays_and_memory_maps_share_a_batch(tmp_path):
+    mapped = np.memmap(tmp_path / "rows", np.float32, "w+", shape=20_000)
+    rows = [np.ones(20_000, np.float32), mapped]
+    (batch,) = feedrate.DataLoader(rows, 2, num_workers=1)
+    assert torch.equal(batch, data.default_collate(rows))
+
+
+def test_a_dataclass_moves_to_the_device():
+    @dataclass(frozen=True)
+    class Tokens:
+        ids: torch.Tensor
+
+    (batch,) = feedrate.DataLoader([1], collate_fn=lambda _: Tokens(torch.ones(1)), device="meta")
+    assert batch.ids.is_meta

@@ -111,11 +111,12 @@ def lightning(model, folder, resume):
             return sgd(self)
 
     saver = pl.callbacks.ModelCheckpoint(folder, "{step}", every_n_train_steps=2, save_top_k=-1)
+    default_saver = pl.callbacks.ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
     trainer = pl.Trainer(
         accelerator="cpu",
         devices=RANKS,
         max_epochs=EPOCHS,
-        callbacks=[] if resume else [saver],
+        callbacks=[] if resume else [saver, default_saver],
         enable_checkpointing=not resume,
         enable_progress_bar=False,
         enable_model_summary=False,
@@ -123,7 +124,8 @@ def lightning(model, folder, resume):
     )
     # Lightning rebuilds a loader in one way if a hook made it, and in another if it was passed in.
     passed = build(shuffle=True) if resume == CHECKPOINTS[0] else None
-    trainer.fit(Module(), passed, ckpt_path=resume and folder / f"step={resume}.ckpt")
+    name = "epoch=0" if resume == "epoch" else f"step={resume}"
+    trainer.fit(Module(), passed, ckpt_path=resume and folder / f"{name}.ckpt")
 
 
 def accelerate(model, folder, resume):
@@ -172,8 +174,9 @@ def main(framework, folder):
     if framework is ddp and RANKS > 1:
         torch.distributed.init_process_group("gloo")
         models["flawed"] = ddp_with_bad_samples()
-    for resume in (None, *CHECKPOINTS):
-        torch.manual_seed(resume or 0)  # A resumed run must not owe its batches to the seed.
+    for resume in (None, *CHECKPOINTS, *["epoch"] * (framework is lightning)):
+        # A run that gets the loader's state must not owe its batches to the seed.
+        torch.manual_seed(resume if resume in CHECKPOINTS else 0)
         models[str(resume or "unbroken")] = model = Model()
         framework(model, folder, resume)
     runs = {name: {"seen": m.seen, "weights": m.weight.tolist()} for name, m in models.items()}

@@ -33,12 +33,14 @@ class Crew:
         self.pool: Pool | None = None
         self.replaced = 0
         self._strikes: Counter[tuple[int, ...]] = Counter()
+        self._hires: Counter[int] = Counter()
         self._failed_starts = 0
 
     def begin(self, plan: Plan, seed: int, most: int) -> None:
         self._plan, self._seed, self._most = plan, seed, most
         self.replaced = 0
         self._strikes.clear()
+        self._hires.clear()
         if self.pool:
             self.pool.withdraw()
 
@@ -95,10 +97,12 @@ class Crew:
         if plan.threads:
             return ThreadWorker(number, plan.source)
         threadlimits.libraries()
+        self._hires[number] += 1
         role = Role(
             number,
             self._most,
-            self._seed,
+            # One that takes another's place must not repeat its draws.
+            self._seed + self._most * (self._hires[number] - 1 if plan.auto else 0),
             auto=plan.auto,
             scout=plan.auto and number == 0 and not plan.is_stream,
             dies_with_thread=threading.current_thread() is threading.main_thread()

@@ -2,7 +2,6 @@
 
 import copy
 import operator
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, Self, TypeVar
 
@@ -10,10 +9,10 @@ import torch
 from torch.utils import data
 
 from feedrate.errors import InputError
-from feedrate.loader import samplers
+from feedrate.loader import lightning, samplers
 from feedrate.loader.device import can_pin
 from feedrate.loader.gather import unwrap
-from feedrate.loader.generators import restore
+from feedrate.loader.generators import kept, restore
 from feedrate.loader.iterator import Batches, History
 from feedrate.loader.plan import Plan, Source
 from feedrate.loader.progress import Progress
@@ -116,7 +115,9 @@ class DataLoader(data.DataLoader[Sample]):
         self._check_options()
         if self._has_datapipe:
             return super().__iter__()
-        plan = self._plan()
+        plan, progress = self._plan(), self._history.progress
+        if plan.auto and not (progress.epoch or progress.resuming):
+            progress.epoch = lightning.first_epoch()
         batches = self._iterator if isinstance(self._iterator, Batches) else Batches()
         batches.restart(plan, self._history)
         if plan.persistent:
@@ -126,7 +127,12 @@ class DataLoader(data.DataLoader[Sample]):
     @property
     def stats(self) -> LoaderStats:
         """The workers in use, the time spent waiting and the samples skipped, in this epoch."""
-        return self._history.meter.read()
+        return vars(self)["stats"] if "stats" in vars(self) else self._history.meter.read()  # type: ignore[no-any-return]
+
+    @stats.setter
+    def stats(self, value: Any) -> None:
+        """A subclass that was written for torch's loader may use the name."""
+        vars(self)["stats"] = value
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next epoch this one, and tell the sampler and the data set if they ask."""
@@ -135,19 +141,18 @@ class DataLoader(data.DataLoader[Sample]):
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader stands, after the last batch that it delivered, as plain values."""
-        # Lightning counts batches, and never asks for one past the last.
-        caller = sys._getframe(1).f_globals.get("__name__", "")
         return self._history.progress.save(
             samplers.own_cells(self._key_sampler, self.generator),
             self._batches(),
             auto=isinstance(self.num_workers, Auto),
-            eager_end=caller.startswith(("lightning.", "pytorch_lightning.")),
+            # Lightning counts batches, and never asks for one past the last.
+            eager_end=lightning.is_the_caller(),
         )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next iterator go on from there, without loading the batches before."""
         own = samplers.own_cells(self._key_sampler, self.generator)
-        self._history.progress = progress = Progress.load(state_dict, own, self._batches())
+        self._history.progress = progress = Progress.load(state_dict, own, self._batches_in)
         if progress.announced_epoch is not None:
             self._announce(progress.announced_epoch)
         if progress.cursor:
@@ -172,15 +177,20 @@ class DataLoader(data.DataLoader[Sample]):
     def _announce(self, epoch: int) -> None:
         inner = unwrap(self.dataset)[0]
         datasets = [self.dataset if hasattr(self.dataset, "set_epoch") else inner]
-        for listener in [*samplers.layers(self._key_sampler), *datasets]:
-            if callable(set_epoch := getattr(listener, "set_epoch", None)):
-                set_epoch(epoch)
+        _tell([*samplers.layers(self._key_sampler), *datasets], epoch)
 
     def _batches(self) -> int | None:
         try:
             return None if self._is_stream else len(self._key_sampler) + self._offset
         except (TypeError, NotImplementedError):
             return None
+
+    def _batches_in(self, epoch: int | None) -> int | None:
+        """A sampler that batches by length may have another count in each epoch."""
+        with kept(samplers.own_cells(self._key_sampler, self.generator)):
+            if epoch is not None:
+                _tell(samplers.layers(self._key_sampler), epoch)
+            return self._batches()
 
     def _check_options(self) -> None:
         _choice(self.worker_method, "worker_method", ("multiprocessing", "thread"))
@@ -247,6 +257,12 @@ class DataLoader(data.DataLoader[Sample]):
             else parse_bytes(self.max_memory, "max_memory"),
             max_skipped=self.max_skipped,
         )
+
+
+def _tell(listeners: Iterable[Any], epoch: int) -> None:
+    for listener in listeners:
+        if callable(set_epoch := getattr(listener, "set_epoch", None)):
+            set_epoch(epoch)
 
 
 def _workers(value: Any, dataset: object) -> Any:

@@ -1,6 +1,7 @@
 """Pins batches, and moves them to a device while the step before is still running."""
 
 import copy
+import dataclasses
 import warnings
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, NamedTuple
@@ -84,11 +85,16 @@ def _moved(value: Any, device: torch.device, *, non_blocking: bool) -> Any:
         if isinstance(item, torch.Tensor):
             return item.to(device, non_blocking=non_blocking)
         if isinstance(item, MutableMapping):
-            moved = copy.copy(item)
+            moved: Any = copy.copy(item)
             moved.update({name: move(each) for name, each in item.items()})
             return moved
         if callable(getattr(item, "to", None)):
             return item.to(device)
+        if dataclasses.is_dataclass(item) and not isinstance(item, type):
+            moved = copy.copy(item)
+            for field in dataclasses.fields(item):
+                object.__setattr__(moved, field.name, move(getattr(item, field.name)))
+            return moved
         if isinstance(item, Mapping):
             return {name: move(each) for name, each in item.items()}
         if isinstance(item, tuple) and hasattr(item, "_fields"):

@@ -26,7 +26,7 @@ class Epoch:
         self._plan, self._order, self._crew, self._meter = plan, order, crew, meter
         self._controller = governor.controller if governor else None
         self._mover = Mover(plan.device) if plan.device is not None else None
-        self._over = False
+        self._over, self._resumed = False, order.cursor.is_midway
         self._delivered_at: float | None = None
         self._good_keys: list[Any] = []
         self._stand_ins: dict[int, int] = {}
@@ -42,6 +42,8 @@ class Epoch:
             try:
                 position = supply.take()
                 if position is None:
+                    if self._meter.skipped and not self._meter.batches and not self._resumed:
+                        raise TooManySkipped("no sample of this epoch can be loaded.")
                     self._order.finish()
                     self._end(dismiss=not self._plan.persistent)
                     break

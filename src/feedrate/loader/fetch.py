@@ -2,11 +2,12 @@
 
 Our own data sets have two private hooks. `_fill_batch(keys, allocate)` returns a collated batch
 whose tensors it got from `allocate(shape, dtype)`, or None to leave the batch to `__getitem__`.
+The place that its latest loop over `keys` has reached names the sample after a crash or a stall.
 `_expect_keys(keys)` is told of each batch in the caller's process, `_batches_ahead` batches before
 a worker is.
 """
 
-from collections.abc import Callable, Iterator, MutableSequence
+from collections.abc import Callable, Iterable, Iterator, MutableSequence
 from typing import Any
 
 import torch
@@ -23,6 +24,19 @@ from feedrate.loader.stacking import Stacker
 
 class Stopped(BaseException):
     """The loader has no more use for this batch."""
+
+
+class _Followed(list[Any]):
+    """Keys that tell how far a loop over them has come."""
+
+    def __init__(self, keys: Iterable[Any], reach: Callable[[int], None]) -> None:
+        super().__init__(keys)
+        self._reach = reach
+
+    def __iter__(self) -> Iterator[Any]:
+        for place, key in enumerate(super().__iter__()):
+            self._reach(place)
+            yield key
 
 
 class Fetcher:
@@ -90,9 +104,15 @@ class Fetcher:
     def _filled(self, keys: Any, fill: Callable[..., Any]) -> Any:
         """After a failure, the plain way finds the sample that is to blame."""
         try:
-            return fill(self._dataset, [self._inner(key) for key in keys], self._allocate)
+            inner = _Followed(map(self._inner, keys), self._reach)
+            return fill(self._dataset, inner, self._allocate)
         except Exception:
             return None
+
+    def _reach(self, place: int) -> None:
+        self._place[0] = place
+        if self.stopping:
+            raise Stopped
 
     def _each(
         self, keys: Any, load: Callable[[Any], Any], stacker: Stacker | None = None
@@ -100,9 +120,8 @@ class Fetcher:
         samples = []
         if stacker:
             stacker.begin(len(keys))
-        for self._place[0], key in enumerate(keys):
-            if self.stopping:
-                raise Stopped
+        for place, key in enumerate(keys):
+            self._reach(place)
             try:
                 sample = load(key)
             except Exception as error:

@@ -30,7 +30,7 @@ class Cell(NamedTuple):
 
 def cell_of(value: object) -> Cell | None:
     if isinstance(value, torch.Generator):
-        return _torch_cell(value)
+        return torch_cell(value)
     if isinstance(value, np.random.RandomState):
         return _legacy_numpy_cell(value)
     if isinstance(value, np.random.Generator):
@@ -41,7 +41,7 @@ def cell_of(value: object) -> Cell | None:
     return None
 
 
-def _torch_cell(generator: torch.Generator) -> Cell:
+def torch_cell(generator: torch.Generator) -> Cell:
     return Cell(
         lambda: generator.get_state().numpy().tobytes().hex(),
         lambda text: generator.set_state(
@@ -67,7 +67,7 @@ def _listed(state: Any) -> Any:
 
 
 GLOBALS = {
-    "torch": _torch_cell(torch.default_generator),
+    "torch": torch_cell(torch.default_generator),
     "numpy": _legacy_numpy_cell(np.random),
     "python": _python_cell(random),
 }

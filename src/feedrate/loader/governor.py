@@ -3,6 +3,7 @@
 import math
 import multiprocessing
 import statistics
+import threading
 import time
 import warnings
 from collections.abc import Iterator
@@ -46,9 +47,11 @@ class Governor:
         self._plan, gather = plan, Gather.of(plan.source)
         files = (self._machine.open_files or 4096) // 2 // _FILES_A_WORKER
         self.most = min(plan.max_workers or max(64, 4 * self._machine.cpus), files, 1024)
-        # Only a worker can be timed out, and a data set may count on its worker_init_fn.
+        # Only a worker can be timed out, and a data set may count on its worker_init_fn. Loading
+        # in a side thread would reseed the generators under the main one.
+        aside = threading.current_thread() is not threading.main_thread()
         self._fewest = int(
-            bool(plan.timeout or (plan.source.init and not gather and not plan.threads))
+            bool(plan.timeout or ((plan.source.init or aside) and not gather and not plan.threads))
         )
         if plan.is_stream:
             # Each worker would read all of it, and each epoch would read a fresh copy.

@@ -1,11 +1,13 @@
 """Loading with no workers, in the caller's own thread."""
 
+import contextlib
 import time
 
-from feedrate.loader import threadlimits
+from feedrate.loader import threadlimits, wire
 from feedrate.loader.buffers import Arena
 from feedrate.loader.device import pin
 from feedrate.loader.fetch import Fetcher
+from feedrate.loader.gather import collates_by_default
 from feedrate.loader.generators import GLOBALS, kept
 from feedrate.loader.jobs import NO_SAMPLE, Job, Result
 from feedrate.loader.plan import Plan
@@ -21,6 +23,7 @@ class Inline:
         self._arena = Arena.private() if plan.auto else None
         self.fetcher = Fetcher(plan.source, self._arena, [NO_SAMPLE])
         self._libraries = threadlimits.libraries() if plan.auto and not self.fetcher.gather else []
+        self._stacks = collates_by_default(plan.source)
         self._size_bytes: int | None = None
 
     def load(self, job: Job) -> Result:
@@ -30,6 +33,10 @@ class Inline:
         else:
             with kept(GLOBALS), threadlimits.limited(self._libraries):
                 result = self.fetcher.attempt(job)
+            if not self._stacks and result.error is None:
+                # A worker's batch is a copy, so a step that works in place cannot reach the data.
+                with contextlib.suppress(Exception):
+                    result.batch = wire.decode(wire.encode(result.batch)[0])
         if self._arena:
             self._arena.end_batch()
         if self._size_bytes is None:

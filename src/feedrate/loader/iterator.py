@@ -55,6 +55,10 @@ class Batches(LoaderIterator):
     def __getstate__(self) -> None:
         raise NotImplementedError("a DataLoader's iterator cannot be pickled. Use state_dict().")
 
+    def _shutdown_workers(self) -> None:
+        """torch's iterator has this, and programs call it."""
+        self._crew.dismiss()
+
     def _begin(self) -> Epoch:
         plan, history = self._plan, self._history
         if plan.auto:

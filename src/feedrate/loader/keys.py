@@ -42,6 +42,7 @@ class Keys:
         self._effects: dict[int, States] = {}
         self._isolated: dict[str, Cell] = {}
         self._private: States = {}
+        self._committed: States = {}
         self._interrupted = False
 
     def open(self) -> None:
@@ -51,6 +52,7 @@ class Keys:
     def isolate(self) -> None:
         self._isolated = self.own if samplers.is_tame(self.sampler) else GLOBALS | self.own
         self._private, self.is_isolated = capture(self._isolated), True
+        self._committed = {name: self._private[name] for name in self.own}
 
     def replay(self, count: int, *, isolate: bool) -> Any:
         """Draw the first batches again, as they were drawn at `moments`. Returns the last."""
@@ -86,6 +88,7 @@ class Keys:
         for name, state in self._effects.pop(position, {}).items():
             if name in self.own:
                 self.own[name].set(state)
+                self._committed[name] = state
             elif self.shares_callers_stream:
                 # Or the next loader to be built would draw much the same numbers again.
                 branch_off(name, GLOBALS[name].get(), position)
@@ -101,8 +104,11 @@ class Keys:
         return keys.copy() if type(keys) is list else keys  # A sampler may fill one list again.
 
     def _next_apart(self) -> Any:
-        cells, before = self._isolated, self._private
-        real = capture(cells)
+        cells, real = self._isolated, capture(self._isolated)
+        # A sampler that never ends gets its `set_epoch` in the middle of a pass.
+        changed = _differing({name: real[name] for name in self.own}, self._committed)
+        self._committed |= changed
+        before = self._private = self._private | changed
         try:
             restore(cells, _differing(before, real))
             keys = self._next()

@@ -17,6 +17,7 @@ from feedrate.loader.generators import (
     States,
     branch_off,
     capture,
+    derive_seed,
     draw_seed,
     epoch_seeds,
     kept,
@@ -34,7 +35,7 @@ _RUNS = itertools.count()
 
 class Order:
     def __init__(self, plan: Plan, progress: Progress, *, new_workers: bool) -> None:
-        self._plan, self.run = plan, next(_RUNS)
+        self._plan, self._progress, self.run = plan, progress, next(_RUNS)
         self._keys = keys = Keys(plan.sampler, plan.generator)
         self.by_position = plan.auto or progress.origin is not None
         saved = progress.cursor if progress.resuming else None
@@ -51,6 +52,8 @@ class Order:
             self.cursor.mark = Mark(plan.offset)
         self.seed = progress.seed or 0
         self._seeds = epoch_seeds(self.seed, progress.epoch, rank()) if self.by_position else None
+        if self.by_position:  # A data set may seed itself from `get_worker_info().seed`.
+            self.seed = derive_seed("workers", self.seed, progress.epoch, rank())
         progress.cursor, progress.resuming, progress.epoch = self.cursor, False, progress.epoch + 1
 
         self._expect: Callable[[Any], object] | None = getattr(plan.dataset, "_expect_keys", None)
@@ -72,6 +75,8 @@ class Order:
 
     def after(self, position: int) -> Mark:
         """The mark that holds once a batch is delivered. Its draws take effect now."""
+        if self._progress.cursor and not self._progress.resuming:
+            self._progress.cursor = self.cursor  # Back from an iterator that took a peek.
         done, beyond, last_keys = self.cursor.mark
         if self._plan.is_stream:
             return Mark(done + 1)
@@ -97,8 +102,10 @@ class Order:
 
     def _begin_from_origin(self, progress: Progress) -> None:
         keys, generator = self._keys, self._plan.generator
-        keys.shares_callers_stream = first = progress.origin is None and progress.epoch == 0
-        progress.origin = progress.origin or Origin(capture(GLOBALS))
+        first = progress.origin is None and progress.epoch == 0
+        plain_shuffle = samplers.is_plain_shuffle(self._plan.sampler)
+        progress.origin = progress.origin or Origin.now(plain_shuffle=plain_shuffle)
+        keys.shares_callers_stream = first = first and not progress.origin.is_apart
         if progress.seed is None:
             with kept(GLOBALS | keys.own):
                 restore(GLOBALS, progress.origin.states)
@@ -117,11 +124,12 @@ class Order:
         """`shuffle=True` finds what it would under torch, if only the loader drew numbers."""
         with kept(GLOBALS):
             restore(GLOBALS, origin.states)
-            if samplers.is_plain_shuffle(self._plan.sampler) and epoch <= _MOST_SKIPPED_EPOCHS:
+            as_torch = samplers.is_plain_shuffle(self._plan.sampler) and not origin.is_apart
+            if as_torch and epoch <= _MOST_SKIPPED_EPOCHS:
                 skip_seeds(epoch * self._global_draws())
-            elif epoch:
-                for name, state in origin.states.items():
-                    branch_off(name, state, epoch)
+            elif epoch or origin.is_apart:
+                for name in GLOBALS:
+                    branch_off(name, origin.states[name], epoch)
             return capture(GLOBALS)
 
     def _global_draws(self) -> int:

@@ -2,8 +2,9 @@
 
 import operator
 import os
+import weakref
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,7 +13,17 @@ import numpy as np
 import torch.distributed
 
 from feedrate.errors import InputError
-from feedrate.loader.generators import GLOBALS, Cell, States, capture, kept, pack, restore, unpack
+from feedrate.loader.generators import (
+    GLOBALS,
+    Cell,
+    States,
+    capture,
+    kept,
+    pack,
+    restore,
+    torch_cell,
+    unpack,
+)
 from feedrate.records.codec import from_data, to_data
 from feedrate.records.loader import LoaderState
 
@@ -50,15 +61,40 @@ class Cursor:
         return pack(self.moments)
 
 
-@dataclass
+@dataclass(eq=False)
 class Origin:
     """The global generators at the start of the first epoch with "auto"."""
 
     states: States
 
+    @classmethod
+    def now(cls, *, plain_shuffle: bool) -> "Origin":
+        """Such a shuffle takes each epoch's seed from torch's stream. Two must not share one."""
+        origin = cls(capture(GLOBALS))
+        if plain_shuffle:
+            if any(origin.seeds[0] in other.seeds[1:] for other in _ORIGINS):
+                origin.states[_APART] = True
+            _ORIGINS.add(origin)
+        return origin
+
+    @property
+    def is_apart(self) -> bool:
+        """Whether it lies in the stream that another loader follows."""
+        return _APART in self.states
+
+    @property
+    def seeds(self) -> np.ndarray[Any, Any]:
+        generator = torch.Generator()
+        restore({"torch": torch_cell(generator)}, self.states)
+        return torch.empty(20_000, dtype=torch.int64).random_(generator=generator).numpy()
+
     @cached_property
     def packed(self) -> str:
         return pack(self.states)
+
+
+_APART = "apart"
+_ORIGINS: weakref.WeakSet[Origin] = weakref.WeakSet()
 
 
 @dataclass
@@ -100,7 +136,9 @@ class Progress:
         return {"format": FORMAT, **to_data(state)}
 
     @classmethod
-    def load(cls, saved: object, own: Mapping[str, Cell], batches: int | None) -> "Progress":
+    def load(
+        cls, saved: object, own: Mapping[str, Cell], batches_in: Callable[[int | None], int | None]
+    ) -> "Progress":
         """Changes nothing. The cursor's `before` has the states for the sampler's generators."""
         if not isinstance(saved, Mapping) or "format" not in saved:
             raise InputError("this is not what the state_dict() of a feedrate.DataLoader returns.")
@@ -125,7 +163,8 @@ class Progress:
                     restore(cells, states)
         except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
             raise InputError(f"this state is damaged, or another loader's: {error}") from None
-        if cursor.is_midway and None not in (batches, state.batches) and batches != state.batches:
+        batches = batches_in(state.announced_epoch) if cursor.is_midway else None
+        if None not in (batches, state.batches) and batches != state.batches:
             raise InputError(
                 f"this state is from batch {state.position:,} of an epoch of {state.batches:,}, "
                 f"but the loader has {batches:,}. Resume with the same data set, batch size and "

@@ -65,9 +65,10 @@ class Stacker:
 
     def _place(self, value: Any, path: tuple[Any, ...]) -> Any:
         kind = type(value)
+        if path in self._columns:
+            return self._write(value, path)
         if kind is torch.Tensor or kind is np.ndarray:
-            wanted = path in self._columns or (self._first and _is_large(value))
-            return self._write(value, path) if wanted else value
+            return self._write(value, path) if self._first and _is_large(value) else value
         if len(path) < _MAX_DEPTH and (kind is tuple or kind is list) and len(value) <= 64:
             return kind([self._place(item, (*path, at)) for at, item in enumerate(value)])
         if len(path) < _MAX_DEPTH and kind is dict:
@@ -78,7 +79,7 @@ class Stacker:
         """Whatever does not fit its column is left for `collate` to convert or to refuse."""
         try:
             tensor = torch.as_tensor(value)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, RuntimeError):
             return value
         if not is_plain(tensor) or tensor.requires_grad:
             return tensor

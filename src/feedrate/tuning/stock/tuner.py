@@ -155,6 +155,10 @@ def _cautions(loader: DataLoader[Any], wishes: Wishes, chosen: Settings) -> list
         kept = chosen["num_workers"] == loader.num_workers and not (wishes.space or wishes.allow)
         remedy = "So the worker count stays." if kept else "Make sure that this one does."
         notices.append(Notice("iterable", message, remedy))
+    if loader.worker_init_fn and loader.num_workers and not chosen["num_workers"]:
+        message = "With no workers, your worker_init_fn is never called."
+        remedy = 'If the data set needs it, pass space={"num_workers": [1, 2, 4]}.'
+        notices.append(Notice("worker-init", message, remedy))
     if "worker_threads" in chosen:
         message = f"This needs worker_threads={chosen['worker_threads']}, which DataLoader lacks."
         notices.append(Notice("threads", message, "feedrate.tune(loader).loader() applies it."))

@@ -1,0 +1,27 @@
+"""What Lightning does not tell a loader, and so is read from the call stack."""
+
+import sys
+import traceback
+from itertools import islice
+from types import FrameType
+
+_PACKAGES = ("lightning.", "pytorch_lightning.")
+
+
+def is_the_caller() -> bool:
+    """Of the function that calls this."""
+    return _module(sys._getframe(2)).startswith(_PACKAGES)
+
+
+def first_epoch() -> int:
+    """Where a fit that is being set up begins. From an epoch's end, it loads no loader's state."""
+    for frame, _ in islice(traceback.walk_stack(sys._getframe()), 16):
+        module = _module(frame)
+        fits = module.startswith(_PACKAGES) and module.endswith(".fit_loop")
+        if fits and frame.f_code.co_name == "setup_data":
+            return int(frame.f_locals["self"].trainer.current_epoch)
+    return 0
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
