@@ -15,6 +15,7 @@ RECIPES = {
     "paper": recipe.for_cifar10(None),
     "resized": recipe.for_cifar10(48),
     "photos": recipe.for_photos(32),
+    "validation": recipe.for_validation(35),
 }
 
 

@@ -1,11 +1,12 @@
 """What a benchmark was asked to do, and the workload that follows from it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from feedrate.bench.assignment import Consumer
 from feedrate.bench.data import BATCHES_PER_CPU, open_source, select
 from feedrate.bench.marked import marked_twin
+from feedrate.bench.recipe import for_validation
 from feedrate.bench.workload import Workload
 from feedrate.errors import InputError
 from feedrate.measure import pagecache
@@ -23,6 +24,7 @@ class Options:
     samples: float | None = None
     """Infinite for all of them."""
     size: int | None = None
+    validation: bool = False
     batch_size: int | None = None
     batch_sizes: tuple[int, ...] | None = None
     consumer: Consumer = field(default_factory=Consumer)
@@ -60,6 +62,10 @@ def make_plan(options: Options) -> Plan:
         batch_size=options.batch_size,
     )
     detection = source.recipe.crop == "around-boxes"
+    if options.validation:
+        if detection:
+            raise InputError("--validation is ImageNet's recipe, and cannot carry boxes along.")
+        source = replace(source, recipe=for_validation(options.size))
     if options.consumer.model not in (None, fitting := "fasterrcnn" if detection else "resnet18"):
         raise InputError(
             f"{options.consumer} cannot train on {source.name}. Use --model {fitting}."

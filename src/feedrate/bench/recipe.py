@@ -13,21 +13,32 @@ IMAGENET_STD = (0.229, 0.224, 0.225)
 class Recipe:
     """In order: a crop to `size` pixels square, a random flip, normalising, and a cutout."""
 
-    crop: Literal["none", "resize", "random-resized", "around-boxes"]
+    crop: Literal["none", "resize", "random-resized", "centre", "around-boxes"]
     size: int
     mean: Colour = IMAGENET_MEAN
     std: Colour = IMAGENET_STD
     cutout: int = 0
     """The side of a square that is set to the mean colour."""
 
+    @property
+    def flips(self) -> bool:
+        return self.crop != "centre"
+
+    @property
+    def shorter_side(self) -> int:
+        """What an image is resized to before a crop of its centre: 256 pixels for 224."""
+        return round(self.size * 8 / 7)
+
     def __str__(self) -> str:
         crop = {
             "none": f"{self.size} px as stored",
             "resize": f"resize to {self.size} px",
             "random-resized": f"random resized crop to {self.size} px",
+            "centre": f"resize to {self.shorter_side} px, centre crop to {self.size} px",
             "around-boxes": f"a crop that keeps the boxes, to {self.size} px",
         }[self.crop]
-        return f"{crop}, flip, normalise" + (f", {self.cutout} px cutout" if self.cutout else "")
+        cutout = f", {self.cutout} px cutout" if self.cutout else ""
+        return f"{crop}{', flip' * self.flips}, normalise{cutout}"
 
 
 def for_random(size: int | None) -> Recipe:
@@ -45,3 +56,7 @@ def for_coco(size: int | None) -> Recipe:
 
 def for_photos(size: int | None) -> Recipe:
     return Recipe("random-resized", size or 224)
+
+
+def for_validation(size: int | None) -> Recipe:
+    return Recipe("centre", size or 224)

@@ -19,11 +19,14 @@ class Transform:
 
     def __call__(self, image: Any, target: Any) -> tuple[torch.Tensor, Any]:
         recipe = self._recipe
-        flip = bool(torch.rand(()) < 0.5)
+        flip = recipe.flips and bool(torch.rand(()) < 0.5)
         if recipe.crop == "around-boxes":
             image, target = self._crop_around_boxes(image, target, flip)
         elif recipe.crop == "random-resized":
             image = self._random_crop(image)
+        elif recipe.crop == "centre":
+            image = functional.resize(image, [recipe.shorter_side])
+            image = functional.center_crop(image, self._size)
         elif recipe.crop == "resize":
             image = functional.resize(image, self._size)
         if flip:

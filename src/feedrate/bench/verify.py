@@ -49,7 +49,7 @@ def verify_marked(loader: Iterable[Any], data: Workload) -> list[Fault]:
         return [Fault("missing", "an epoch has no samples")]
     # Ids mean nothing if the values are off, and order means nothing if ids repeat.
     return (
-        list(_value_faults(epochs[0]))
+        list(_value_faults(epochs[0], data))
         or list({fault.code: fault for e in epochs for fault in _identity_faults(e, data)}.values())
         or [*_order_faults(*epochs), *_augmentation_faults(epochs[0], epochs[1], data)]
     )
@@ -91,14 +91,20 @@ def _read_epoch(loader: Iterable[Any], data: Workload) -> _Epoch:
     return _Epoch(ids, red, line[:, 2][:, [0, -1]], torch.cat(cut_out).numpy(), targets)
 
 
-def _value_faults(epoch: _Epoch) -> Iterator[Fault]:
+def _value_faults(epoch: _Epoch, data: Workload) -> Iterator[Fault]:
     off = np.abs(epoch.red[:, None] - marked.LEVELS).min(1)
-    darkest, brightest = epoch.blue.min(), epoch.blue.max()
     spans_ramp = (
-        max(abs(darkest - marked.RAMP[0]), abs(brightest - marked.RAMP[1])) < 4 * _LEVEL_ERROR
+        np.abs([epoch.blue.min(), epoch.blue.max()] - _widest_ramp(data)).max() < 4 * _LEVEL_ERROR
     )
     if not spans_ramp or off.mean() > _LEVEL_ERROR / 2:
         yield Fault("range", "values are not the images' own, normalised as asked")
+
+
+def _widest_ramp(data: Workload) -> NDArray[np.float64]:
+    """The blue at the two edges of the widest crop that the recipe can make."""
+    recipe = data.recipe
+    kept = recipe.size / recipe.shorter_side if recipe.crop == "centre" else 1
+    return np.asarray(np.interp([(1 - kept) / 2, (1 + kept) / 2], (0, 1), marked.RAMP))
 
 
 def _identity_faults(epoch: _Epoch, data: Workload) -> Iterator[Fault]:
@@ -135,6 +141,10 @@ def _order_faults(first: _Epoch, second: _Epoch) -> Iterator[Fault]:
 
 
 def _augmentation_faults(first: _Epoch, second: _Epoch, data: Workload) -> Iterator[Fault]:
+    if data.recipe.crop == "centre":
+        if np.abs(first.blue - _widest_ramp(data)).max() > _BOX_ERROR:
+            yield Fault("augmentation", "the images are not their own centres, unflipped")
+        return
     # A fair coin strays this far from a half in 499 throws less than once in a billion times.
     if abs((share := first.flipped.mean()) - 0.5) > 0.15:
         yield Fault("augmentation", f"{share:.0%} of the images are flipped, not half")

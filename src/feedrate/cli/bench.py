@@ -53,6 +53,9 @@ def bench(
     size: Annotated[
         int | None, Option(min=32, max=4096, metavar="PIXELS", help="The side of delivered images.")
     ] = None,
+    validation: Annotated[
+        bool, Option("--validation", help="Use ImageNet's validation recipe: a crop of the centre.")
+    ] = False,
     batch_size: Annotated[
         int | None,
         Option(
@@ -96,6 +99,7 @@ def bench(
         loaders=tuple(filter(None, (name.strip() for name in ",".join(loaders or []).split(",")))),
         samples=_samples(samples),
         size=size,
+        validation=validation,
         batch_size=batch_size,
         batch_sizes=_batch_sizes(batch_sizes),
         consumer=Consumer(parse_seconds(step, "--step", allow_zero=True) if step else None, model),

@@ -66,8 +66,9 @@ class FFCV(Adapter):
             "none": decoders.SimpleRGBImageDecoder(),
             "resize": decoders.CenterCropRGBImageDecoder(size, ratio=1),
             "random-resized": decoders.RandomResizedCropRGBImageDecoder(size),
+            "centre": decoders.CenterCropRGBImageDecoder(size, recipe.size / recipe.shorter_side),
         }[recipe.crop]
-        image = [decoder, transforms.RandomHorizontalFlip()]
+        image = [decoder, transforms.RandomHorizontalFlip()] if recipe.flips else [decoder]
         if recipe.cutout:
             image.append(transforms.Cutout(recipe.cutout, tuple(round(255 * m) for m in mean)))
         image += [
