@@ -16,11 +16,11 @@ def shared_cache(tmp_path_factory):
     return tmp_path_factory.mktemp("peers")
 
 
-@pytest.fixture(params=["random", "photos", "coco"])
+@pytest.fixture(params=["random", "photos", "validation", "coco"])
 def data(request, tmp_path):
     if request.param == "coco":
         return write_coco(tmp_path, 20)
-    if request.param == "photos":
+    if request.param in ("photos", "validation"):
         from PIL import Image
 
         write_classes(tmp_path / "photos", each=5, size=(90, 70))
@@ -32,9 +32,12 @@ def data(request, tmp_path):
 
 
 @pytest.mark.parametrize("adapter", list(BUILT_IN))
-def test_an_adapter_delivers_what_was_asked(adapter, data, tmp_path, shared_cache, monkeypatch):
+def test_an_adapter_delivers_what_was_asked(
+    adapter, data, tmp_path, shared_cache, monkeypatch, request
+):
     monkeypatch.setenv("FEEDRATE_CACHE_DIR", str(shared_cache))
     options = [*QUICK, "--samples", 330, "--runs", 1, "--json", tmp_path / "out.json"]
+    options += ["--validation"] * (request.node.callspec.params["data"] == "validation")
     done = feedrate("bench", data, "--install", "--loaders", adapter, *options)
     (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
     if adapter == "ffcv" and str(data).endswith(".json"):

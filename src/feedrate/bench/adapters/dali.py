@@ -1,0 +1,147 @@
+"""NVIDIA DALI on the CPU: a graph of native operators, whose decoder reads only what is cropped."""
+
+import random
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from feedrate.bench.adapter import Adapter, Settings, Space, Workload
+
+
+def is_readable(path: str) -> bool:
+    """It has no decoder for GIF, and fails on some kinds of BMP and TIFF."""
+    with Image.open(path) as image:
+        return image.format in ("JPEG", "MPO", "PNG", "WEBP")
+
+
+def window_around_boxes(data: Workload, index: Any, far: Any) -> tuple[Any, Any]:
+    """The recipe's crop as two corners. DALI's own `random_bbox_crop` would cut or drop boxes."""
+    from nvidia.dali import fn, math, types
+
+    # Each image's hull, as pixels plus a share of its size. With no boxes it is the middle half.
+    hulls = np.zeros((len(data), 2, 2, 2), np.float32)
+    for i, hull in enumerate(hulls):
+        if len(corners := np.reshape(data.target(i), (-1, 5))[:, :4].reshape(-1, 2)):
+            hull[0] = corners.min(0), corners.max(0)
+        else:
+            hull[1] = [[0.25], [0.75]]
+    own = types.Constant(hulls, device="cpu")[index[0]]
+    inner = math.clamp(own[0] + own[1] * far, 0.0, far)
+    near_share, far_share = (fn.random.uniform(range=(0, 1), shape=2) for _ in range(2))
+    start = math.min(math.floor(inner[0] * near_share), far - 1)
+    return start, math.max(math.ceil(far - (far - inner[1]) * far_share), start + 1)
+
+
+def follow_window(data: Workload, index: int, window: Any, flip: bool) -> dict[str, Any]:
+    import torch
+
+    start, end = window
+    rows = np.array(data.target(index), np.float32).reshape(-1, 5)
+    shares = ((rows[:, :4].reshape(-1, 2, 2) - start) / (end - start)).clip(0, 1)
+    if flip:
+        shares[..., 0] = 1 - shares[:, ::-1, 0]
+    boxes = torch.from_numpy(shares.reshape(-1, 4) * data.recipe.size)
+    return {"boxes": boxes, "labels": torch.from_numpy(rows[:, 4].astype(np.int64))}
+
+
+def graph(data: Workload, files: list[str], dont_use_mmap: bool) -> tuple[Any, ...]:
+    """Images and their indices; and for detection, each one's window and flip."""
+    from nvidia.dali import fn, types
+
+    recipe, boxed = data.recipe, []
+    mean, std = [255 * m for m in recipe.mean], [255 * s for s in recipe.std]
+    file, index = fn.readers.file(
+        files=files,
+        dont_use_mmap=dont_use_mmap,
+        shuffle_after_epoch=True,
+        shuffle_after_epoch_seed=random.getrandbits(31),
+        pad_last_batch=True,  # Or the last batch would take samples from the next epoch.
+    )
+    flip = fn.random.coin_flip() if recipe.flips else 0
+    as_stored = {"adjust_orientation": False}  # No other decoder here turns an image by its EXIF.
+    shape = fn.peek_image_shape(file, dtype=types.FLOAT, **as_stored)[:2]
+    if recipe.crop == "random-resized":
+        image = fn.decoders.image_random_crop(file, **as_stored)
+    elif recipe.crop == "centre":
+        side = fn.reductions.min(shape) * (recipe.size / recipe.shorter_side) + 0.5
+        image = fn.decoders.image_crop(file, crop_h=side, crop_w=side, **as_stored)
+    elif recipe.crop == "around-boxes":
+        window = fn.stack(*window_around_boxes(data, index, shape[::-1]))
+        pixels = fn.cast(window, dtype=types.INT32)
+        image = fn.decoders.image_slice(file, start=pixels[0], end=pixels[1], **as_stored)
+        boxed = [window, flip]
+    else:
+        image = fn.decoders.image(file, **as_stored)
+    if recipe.crop != "none":
+        image = fn.resize(image, size=(recipe.size, recipe.size), antialias=True)
+    if recipe.cutout:
+        corner = fn.random.uniform(values=list(range(recipe.size - recipe.cutout + 1)), shape=2)
+        image = fn.erase(image, anchor=corner, shape=(recipe.cutout,) * 2, fill_value=mean)
+    return fn.crop_mirror_normalize(image, mirror=flip, mean=mean, std=std), index, *boxed
+
+
+class Epochs:
+    """One pipeline for all epochs, so that it works ahead across their ends."""
+
+    def __init__(self, data: Workload, start: Callable[[], Any]) -> None:
+        self._data, self._start = data, start
+        self._between_epochs = start()
+        labelled = range(len(data) if data.task == "classification" else 0)
+        self._labels = np.array([data.target(i) for i in labelled], np.int64)
+
+    def __iter__(self) -> Iterator[Any]:
+        import torch
+
+        data = self._data
+        # A pipeline cannot be rewound, so after a break the next epoch gets a new one.
+        pipeline, self._between_epochs = self._between_epochs or self._start(), None
+        for left in range(len(data), 0, -data.batch_size):
+            outputs = pipeline.run()
+            images, indices, *boxed = (np.from_dlpack(out.as_tensor())[:left] for out in outputs)
+            chosen = indices[:, 0].tolist()
+            if boxed:
+                samples = zip(chosen, *boxed, strict=True)
+                yield torch.from_numpy(images), [follow_window(data, *each) for each in samples]
+            else:
+                yield torch.from_numpy(images), torch.from_numpy(self._labels[chosen])
+        self._between_epochs = pipeline
+
+
+class DALI(Adapter):
+    name = "dali"
+    requires = ("nvidia-dali-cuda130==2.4.0",)
+    install_hint = "DALI has wheels for Linux only. It needs no GPU and no driver."
+    decoder = "libjpeg-turbo"
+
+    def space(self, data: Workload) -> Space:
+        return {
+            "num_threads": self.worker_counts(data),
+            "concurrency": ["BACKEND", "FULL"],
+            "dont_use_mmap": [False, True],
+            "prefetch_queue_depth": [2],
+        }
+
+    def queue(self, data: Workload, settings: Settings) -> int:
+        return int(settings["prefetch_queue_depth"])
+
+    def convert(self, data: Workload, folder: Path) -> None:
+        """It reads the files in place if it can. If not, a copy has the odd ones as plain BMPs."""
+        if all(is_readable(data.path(i)) for i in range(len(data))):
+            return
+        for i in range(len(data)):
+            if is_readable(data.path(i)):
+                (folder / f"{i:09}").write_bytes(data.read(i))
+            else:
+                data.decode(data.read(i)).save(folder / f"{i:09}", "BMP")
+
+    def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+        from nvidia.dali.pipeline import OperatorConcurrency, pipeline_def
+
+        files = sorted(map(str, folder.iterdir())) or [data.path(i) for i in range(len(data))]
+        settings["concurrency"] = OperatorConcurrency[settings["concurrency"]]
+        define = pipeline_def(graph, batch_size=data.batch_size, device_id=None)
+        return Epochs(data, partial(define, data, files, **settings))
