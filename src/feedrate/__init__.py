@@ -9,16 +9,22 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from feedrate.bench.adapter import Adapter
+    from feedrate.datasets.files import FileDataset
+    from feedrate.datasets.images import ImageDataset
+    from feedrate.datasets.packing import pack
     from feedrate.loader.accelerate import prepare
     from feedrate.loader.dataloader import DataLoader
     from feedrate.tuning.api import tune
 
 __version__ = "0.1.0"
-__all__ = ["Adapter", "DataLoader", "prepare", "tune"]
+__all__ = ["Adapter", "DataLoader", "FileDataset", "ImageDataset", "pack", "prepare", "tune"]
 
 _MODULES = {
     "Adapter": "feedrate.bench.adapter",
     "DataLoader": "feedrate.loader.dataloader",
+    "FileDataset": "feedrate.datasets.files",
+    "ImageDataset": "feedrate.datasets.images",
+    "pack": "feedrate.datasets.packing",
     "prepare": "feedrate.loader.accelerate",
     "tune": "feedrate.tuning.api",
 }

@@ -98,7 +98,7 @@ def test_a_bad_file_is_named_or_skipped_on_request(tmp_path, damage, cause):
 
 
 def test_an_image_past_the_pixel_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(data, "MAX_PIXELS", 1000)
+    monkeypatch.setattr(data.pillow, "MAX_PIXELS", 1000)
     with pytest.raises(InputError, match="more than 1,000 pixels"):
         select(write_classes(tmp_path))
 

@@ -8,18 +8,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
 
 from feedrate.bench import cifar, generated, recipe
+from feedrate.bench.unpacking import as_files, read_file
 from feedrate.catalog.catalog import Boxes, Catalog, Integers
 from feedrate.catalog.sources import open_catalog
 from feedrate.errors import InputError
+from feedrate.images import pillow
 from feedrate.records.notice import Notice
 from feedrate.units import format_bytes, format_count
 
 BATCHES_PER_CPU = 16
 """In an epoch. With fewer, it would be little more than the workers' prefetch queue."""
-MAX_PIXELS = 100_000_000
 _DEFAULT_BYTES = 2_000_000_000  # However large the files, a default sample stays below this.
 _MOST_SKIPPED = 0.05
 
@@ -129,32 +130,22 @@ def select(source: Source, samples: float | None, *, skip_bad: bool, repeat: boo
     content.update(str(count).encode())
     chosen: Integers = np.resize(np.array(good, np.int64), count)
     size_bytes = int(np.resize(sizes, count).sum())
-    return Selection(catalog.take(chosen), content.hexdigest()[:16], size_bytes, tuple(notices))
+    name = content.hexdigest()[:16]
+    return Selection(as_files(catalog.take(chosen), name), name, size_bytes, tuple(notices))
 
 
 def _read_checked(catalog: Catalog, index: int) -> bytes:
     key = catalog.keys[index]
-    if catalog.storage.size(key) is None:
+    if not catalog.spans and catalog.storage.size(key) is None:
         raise InputError(f"cannot read sample {index} ({key}): it is not a file, or a broken link.")
     try:
-        file = catalog.read(index)
-    except OSError as error:
-        raise InputError(f"cannot read sample {index} ({key}): {error.strerror}.") from None
-    try:
-        with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(file)) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
+        file = read_file(catalog, index)
+        with warnings.catch_warnings(action="ignore"), pillow.opened(file) as image:
             image.draft("RGB", (1, 1))  # A JPEG is still read to its end, at an eighth of the size.
             image.load()
-    except Exception as error:  # Pillow's decoders raise errors of many kinds.
-        if not file:
-            cause = "the file is empty"
-        elif isinstance(error, UnidentifiedImageError):
-            cause = "it is not an image of a known format"
-        elif "truncated" in str(error).lower():
-            cause = f"the file ends after {len(file):,} bytes"
-        else:
-            cause = str(error).rstrip(".")
+    except OSError as error:
+        raise InputError(f"cannot read sample {index} ({key}): {error.strerror}.") from None
+    except pillow.BadImage as cause:
         raise InputError(f"cannot decode sample {index} ({key}): {cause}.") from None
     return file
 
@@ -171,6 +162,6 @@ def _tolerate(problems: list[str], count: int, *, skip_bad: bool) -> None:
 
 def _is_32_pixels(catalog: Catalog) -> bool:
     try:
-        return Image.open(io.BytesIO(catalog.read(0))).size == (32, 32)
+        return Image.open(io.BytesIO(read_file(catalog, 0))).size == (32, 32)
     except (OSError, Image.DecompressionBombError):
         return False

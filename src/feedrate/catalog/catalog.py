@@ -4,10 +4,15 @@ It is held in a few arrays. Millions of Python objects would be copied into ever
 page by page, as their reference counts change.
 """
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+import errno
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from feedrate.storage.base import Storage
@@ -35,7 +40,9 @@ class Texts:
         return self.data[start:end].tobytes().decode("utf-8", "surrogatepass")
 
     def __iter__(self) -> Iterator[str]:
-        return (self[index] for index in range(len(self)))
+        data = self.data.tobytes()
+        ends = pairwise(self.offsets.tolist())
+        return (data[start:end].decode("utf-8", "surrogatepass") for start, end in ends)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +61,54 @@ class Boxes:
         return self.rows[self.offsets[index] : self.offsets[index + 1]]
 
 
+class Column(NamedTuple):
+    """One field of the metadata. Each sample's code picks one of its distinct values, in JSON."""
+
+    codes: NDArray[np.int32]
+    values: Texts
+
+    @classmethod
+    def of(cls, values: Iterable[object]) -> "Column":
+        known: dict[tuple[type, object], int] = {}
+        codes = np.fromiter((known.setdefault((type(v), v), len(known)) for v in values), np.int32)
+        return cls(codes, Texts.of(json.dumps(value) for _, value in known))
+
+    def distinct(self) -> list[Any]:
+        return list(json.loads(f"[{','.join(self.values)}]"))
+
+    def value(self, index: int) -> Any:
+        return json.loads(self.values[int(self.codes[index])])
+
+
+@dataclass(frozen=True, eq=False)
+class Spans:
+    """Where samples lie in shards, as rows of a shard's number, an offset and a size."""
+
+    shards: tuple[str, ...]
+    rows: Integers
+    checksums: NDArray[np.uint64] | None = None
+
+    def of(self, index: int) -> tuple[str, int, int]:
+        shard, offset, size = self.rows[index].tolist()
+        return self.shards[shard], offset, size
+
+    def read(self, storage: Storage, indices: Sequence[int]) -> Iterator[bytes]:
+        ranges = [(self.shards[shard], at, size) for shard, at, size in self.rows[indices].tolist()]
+        sums = [None] * len(ranges) if self.checksums is None else self.checksums[indices].tolist()
+        for data, (_, _, size), checksum in zip(
+            storage.read_ranges(ranges), ranges, sums, strict=True
+        ):
+            if len(data) < size:
+                raise OSError(errno.EIO, "the shard is cut short")
+            if checksum is not None and xxhash.xxh3_64_intdigest(data) != checksum:
+                raise OSError(errno.EIO, "the shard is damaged, for a checksum does not match")
+            yield data
+
+    def take(self, indices: Integers) -> "Spans":
+        checksums = None if self.checksums is None else self.checksums[indices]
+        return Spans(self.shards, self.rows[indices], checksums)
+
+
 @dataclass(frozen=True, eq=False)
 class Catalog:
     storage: Storage
@@ -63,12 +118,30 @@ class Catalog:
     """An index into `classes` for each sample, or its boxes. Without classes, every target is 0."""
     notes: tuple[str, ...] = ()
     """What was chosen or passed over while reading, a line each."""
+    metadata: Mapping[str, Column] = field(default_factory=dict)
+    spans: Spans | None = None
+    """With these, a key is only a sample's name."""
 
     def __len__(self) -> int:
         return len(self.keys)
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether `read` gives a pack's records, and not files."""
+        return self.spans is not None and self.spans.checksums is not None
+
+    def locate(self, index: int) -> str:
+        key = self.keys[index]
+        return self.storage.locate(f"{self.spans.of(index)[0]}/{key}" if self.spans else key)
+
     def read(self, index: int) -> bytes:
-        return self.storage.read(self.keys[index])
+        (data,) = self.read_many([index])
+        return data
+
+    def read_many(self, indices: Sequence[int]) -> Iterator[bytes]:
+        if self.spans:
+            return self.spans.read(self.storage, indices)
+        return (self.storage.read(self.keys[index]) for index in indices)
 
     def take(self, indices: Integers) -> "Catalog":
         """Some of the samples, in the order given. The classes keep their numbers."""
@@ -79,6 +152,8 @@ class Catalog:
             targets=Boxes.of(targets[index] for index in indices)
             if isinstance(targets, Boxes)
             else targets[indices],
+            metadata={n: Column(c.codes[indices], c.values) for n, c in self.metadata.items()},
+            spans=self.spans and self.spans.take(indices),
         )
 
 

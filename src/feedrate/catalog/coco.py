@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from feedrate.catalog.catalog import Boxes, Catalog, Texts
+from feedrate.catalog.catalog import Boxes, Catalog, Column, Texts
 from feedrate.catalog.manifest import MissingFilesError
 from feedrate.catalog.paths import PathFinder
 from feedrate.errors import InputError
@@ -74,7 +74,9 @@ def read_coco(storage: Storage, key: str, document: dict[str, Any]) -> Catalog:
         (f"Passed over {format_count(empty, 'annotation')} with no valid box.",) if empty else ()
     )
     names = tuple(str(category.name).strip() for category in categories)
-    return Catalog(storage, Texts.of(keys), names, Boxes.of(boxes), notes)
+    return Catalog(
+        storage, Texts.of(keys), names, Boxes.of(boxes), notes, {"id": Column.of(images)}
+    )
 
 
 def _id(value: Id) -> int | str:

@@ -1,7 +1,9 @@
 """Class folders, with or without `train/` and `val/` above them, and flat folders."""
 
+import re
 from collections.abc import Iterable
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,39 +15,66 @@ from feedrate.units import format_count
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif"),
     *(".ppm", ".pgm", ".tif", ".tiff", ".webp", ".avif"),
+    *(".mpo", ".jp2", ".pbm", ".pnm", ".tga", ".apng"),
 )
 _TRAINING = {"train", "training"}
 _HELD_OUT = {"val", "valid", "validation", "test", "testing", "dev", "eval"}
-_LITTER = {"__macosx", "__pycache__", "$recycle.bin", "system volume information", "@eadir"}
+_LITTER = {
+    *("__macosx", "__pycache__", "$recycle.bin", "system volume information", "@eadir"),
+    *("thumbs.db", "desktop.ini"),
+}
+_IMAGE_START = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8|II\*\0|MM\0\*|RIFF....WEBP|....ftypavif", re.S
+)
+
+
+class Wanted(NamedTuple):
+    """Which files are samples."""
+
+    noun: str
+    suffixes: tuple[str, ...]
+    """With none, all are."""
+
+    def names(self, key: str) -> bool:
+        return key.lower().endswith(self.suffixes)
+
+    def accepts(self, key: str) -> bool:
+        return not self.suffixes or self.names(key)
+
+
+IMAGES = Wanted("image", IMAGE_SUFFIXES)
+
+
+class NoSamplesError(InputError):
+    """There may still be some in shards."""
 
 
 def is_image_name(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
-def read_folder(storage: Storage) -> Catalog:
+def read_folder(storage: Storage, wanted: Wanted) -> Catalog:
     """Classes and samples come in the order that torchvision's `ImageFolder` gives them."""
-    split = _training_split(storage)
+    split = training_split(storage)
     notes = [f"Using the {split}/ folder."] if split else []
     passed_over: list[str] = []
 
     def enter(folder: str) -> bool:
-        if litter := _is_litter(folder):
+        if litter := is_litter(folder):
             passed_over.append(f"{folder}/")
         return not litter
 
     by_class: dict[str, list[str]] = {}
     for key in storage.walk(split, enter):
-        if _is_litter(key) or not is_image_name(key):
+        if is_litter(key) or not (wanted.accepts(key) or _is_bare_image(storage, key, wanted)):
             passed_over.append(key)
         else:
             name, nested, _ = key.removeprefix(split).lstrip("/").partition("/")
             by_class.setdefault(name if nested else "", []).append(key)
     if not by_class:
-        raise InputError(
-            f"there is no image under {storage.locate(split)}. Images are recognised by these "
-            f"endings: {' '.join(IMAGE_SUFFIXES)}"
-        )
+        endings = f" They are recognised by these endings: {' '.join(wanted.suffixes)}"
+        hint = endings if wanted.suffixes else ""
+        raise NoSamplesError(f"there is no {wanted.noun} under {storage.locate(split)}.{hint}")
 
     loose = by_class.pop("", [])
     if len(loose) > sum(map(len, by_class.values())):  # A flat folder, with a stray one inside.
@@ -62,18 +91,29 @@ def read_folder(storage: Storage) -> Catalog:
     return Catalog(storage, Texts.of(keys), tuple(classes), targets, tuple(notes))
 
 
-def _training_split(storage: Storage) -> str:
+def _is_bare_image(storage: Storage, key: str, wanted: Wanted) -> bool:
+    """A file with no ending is told by its first bytes."""
+    if wanted != IMAGES or PurePosixPath(key).suffix or not storage.size(key):
+        return False
+    try:
+        (start,) = storage.read_ranges([(key, 0, 12)])
+    except OSError:
+        return False
+    return bool(_IMAGE_START.match(start))
+
+
+def training_split(storage: Storage) -> str:
     """The folder to train on, if the top folders are splits. A class may be called "train" too."""
-    folders = {name for name in storage.entries()[0] if not _is_litter(name)}
+    folders = {name for name in storage.entries()[0] if not is_litter(name)}
     training = sorted(name for name in folders if name.lower() in _TRAINING)
     if not training:
         return ""
     others = {name.lower() for name in folders} - _TRAINING
-    holds_classes = any(not _is_litter(name) for name in storage.entries(training[0])[0])
+    holds_classes = any(not is_litter(name) for name in storage.entries(training[0])[0])
     return training[0] if others <= _HELD_OUT or (others & _HELD_OUT and holds_classes) else ""
 
 
-def _is_litter(key: str) -> bool:
+def is_litter(key: str) -> bool:
     name = key.rpartition("/")[2]
     return name.startswith(".") or name.lower() in _LITTER
 

@@ -1,11 +1,12 @@
 """A table of paths and labels."""
 
+import json
 import posixpath
 import re
 
 import numpy as np
 
-from feedrate.catalog.catalog import Catalog, Texts
+from feedrate.catalog.catalog import Catalog, Column, Texts
 from feedrate.catalog.columns import Columns, find_columns, is_comment
 from feedrate.catalog.folders import is_image_name
 from feedrate.catalog.labels import first_without_value, number_labels
@@ -14,6 +15,8 @@ from feedrate.catalog.tables import Row
 from feedrate.errors import InputError
 from feedrate.storage.base import Storage
 from feedrate.units import format_count
+
+_JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
 
 
 class MissingFilesError(InputError):
@@ -34,8 +37,11 @@ def read_manifest(storage: Storage, name: str, rows: list[Row]) -> Catalog:
         )
     found = [key for key in keys if key]
     labels = [] if columns.label is None else [cells[columns.label] for _, cells in samples]
+    metadata = _metadata(samples, columns)
     if not any(labels):
-        return Catalog(storage, Texts.of(found), (), np.zeros(len(found), np.int64), notes)
+        return Catalog(
+            storage, Texts.of(found), (), np.zeros(len(found), np.int64), notes, metadata
+        )
     if (void := first_without_value(labels)) is not None:
         raise InputError(
             f"{name}, line {samples[void][0]}: the label is {labels[void] or 'empty'}. "
@@ -43,7 +49,21 @@ def read_manifest(storage: Storage, name: str, rows: list[Row]) -> Catalog:
         )
     numbered = number_labels(labels, found)
     targets = np.array(numbered.targets, np.int64)
-    return Catalog(storage, Texts.of(found), numbered.classes, targets, notes + numbered.notes)
+    notes += numbered.notes
+    return Catalog(storage, Texts.of(found), numbered.classes, targets, notes, metadata)
+
+
+def _metadata(samples: list[Row], columns: Columns) -> dict[str, Column]:
+    """The other columns. One that holds only numbers gives numbers, and an empty cell None."""
+    metadata = {}
+    for place, name in enumerate(columns.header or ()):
+        if name and place not in (columns.path, columns.label):
+            cells = [row[place] if place < len(row) else "" for _, row in samples]
+            distinct = set(cells) - {""}
+            numeric = all(map(_JSON_NUMBER.fullmatch, distinct))
+            values = {cell: json.loads(cell) if numeric else cell for cell in distinct}
+            metadata[name.lower()] = Column.of(map(values.get, cells))
+    return metadata
 
 
 def _sample_rows(rows: list[Row], columns: Columns, name: str) -> tuple[list[Row], tuple[str, ...]]:

@@ -1,12 +1,25 @@
 """Tells what kind of source a path is, by its content, and reads it."""
 
+import contextlib
 import os
+import posixpath
 import re
 
+from feedrate.catalog import tars
 from feedrate.catalog.catalog import Catalog
 from feedrate.catalog.coco import is_coco, read_coco
-from feedrate.catalog.folders import is_image_name, read_folder
+from feedrate.catalog.folders import (
+    IMAGES,
+    NoSamplesError,
+    Wanted,
+    is_image_name,
+    is_litter,
+    read_folder,
+    training_split,
+)
 from feedrate.catalog.manifest import MissingFilesError, read_manifest
+from feedrate.catalog.packs import INDEX, is_pack, read_pack
+from feedrate.catalog.remembered import remembered
 from feedrate.catalog.tables import json_rows, json_values, separated_rows
 from feedrate.catalog.text import read_text
 from feedrate.errors import InputError
@@ -16,12 +29,27 @@ from feedrate.storage.local import open_location
 _JSON = re.compile(r"\s*(\{|\[\s*[\[{\]])")
 
 
-def open_catalog(source: str | os.PathLike[str]) -> Catalog:
-    storage, key = open_location(source)
+def open_catalog(
+    source: str | os.PathLike[str], wanted: Wanted = IMAGES, *, rescan: bool = False
+) -> Catalog:
+    storage, key = open_location(os.fspath(source))
+    if key == INDEX or (not key and is_pack(storage)):
+        return read_pack(storage)[0]
+    return remembered(storage, (key, wanted), lambda at: _read(at, key, wanted), rescan=rescan)
+
+
+def _read(storage: Storage, key: str, wanted: Wanted) -> Catalog:
+    if not (key := key or _instances_file(storage)):
+        return _read_folder_or_shards(storage, wanted)
+    if storage.size(key) is None:
+        if not (shards := tars.expand(key)):
+            raise InputError(f"there is no file or folder {storage.locate(key)}.")
+        return tars.read_tars(storage, shards, wanted)
     if is_image_name(key):
         raise InputError(f"{key} is one image. Give the folder that holds the data set.")
-    if not (key := key or _instances_file(storage)):
-        return read_folder(storage)
+    with contextlib.suppress(OSError):  # Reading it as text says what is wrong.
+        if tars.is_tar(storage, key):
+            return tars.read_tars(storage, [key], wanted)
     failures = []
     for text in read_text(storage, key):  # The right encoding is the one whose files exist.
         try:
@@ -29,6 +57,20 @@ def open_catalog(source: str | os.PathLike[str]) -> Catalog:
         except MissingFilesError as failure:
             failures.append(failure)
     raise failures[0]
+
+
+def _read_folder_or_shards(storage: Storage, wanted: Wanted) -> Catalog:
+    """An archive beside what was unpacked from it is no shard."""
+    split = training_split(storage)
+    folders, files = storage.entries(split)
+    names = sorted(name for name in files if name.lower().endswith(".tar") and not is_litter(name))
+    if not names or not all(map(is_litter, folders)) or any(map(wanted.names, files)):
+        try:
+            return read_folder(storage, wanted)
+        except NoSamplesError:
+            if not names:
+                raise
+    return tars.read_tars(storage, [posixpath.join(split, name) for name in names], wanted)
 
 
 def _read_listing(storage: Storage, key: str, text: str) -> Catalog:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from feedrate import __version__
-from feedrate.cli import bench, doctor, tune
+from feedrate.cli import bench, doctor, pack, tune
 from feedrate.errors import InputError, RunError
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ app = typer.Typer(
 )
 app.command()(bench.bench)
 app.command()(tune.tune)
+app.command()(pack.pack)
 app.command()(doctor.doctor)
 
 

@@ -21,7 +21,7 @@ def bench(
         Argument(
             metavar="[DATA]",
             help="Class folders, a flat folder, a CSV, TSV or JSON Lines manifest, a COCO "
-            "instances file, or `cifar10`. By default, generated noise.",
+            "instances file, tar shards, a pack, or `cifar10`. By default, generated noise.",
         ),
     ] = None,
     loaders: Annotated[

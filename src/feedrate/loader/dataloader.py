@@ -127,7 +127,7 @@ class DataLoader(data.DataLoader[Sample]):
     @property
     def stats(self) -> LoaderStats:
         """The workers in use, the time spent waiting and the samples skipped, in this epoch."""
-        return vars(self)["stats"] if "stats" in vars(self) else self._history.meter.read()  # type: ignore[no-any-return]
+        return vars(self)["stats"] if "stats" in vars(self) else self._history.meter.read()
 
     @stats.setter
     def stats(self, value: Any) -> None:

@@ -35,7 +35,9 @@ class Fingerprint:
                 self._seen[id(value)] = value
                 self._facts.append(id(value))
                 if type(value) is np.ndarray and _is_hashable(value, unhashed):
-                    self._facts.append(xxhash.xxh3_64_intdigest(value.reshape(-1).view(np.uint8)))
+                    self._facts.append(
+                        xxhash.xxh3_64_intdigest(value.reshape(-1).view(np.uint8).data)
+                    )
                     unhashed -= value.nbytes
                 else:
                     waiting.extend(_parts(value))

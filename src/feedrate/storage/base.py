@@ -1,7 +1,15 @@
 """What a place that holds samples must offer."""
 
-from collections.abc import Callable, Iterator
-from typing import Protocol
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, Protocol
+
+
+class Stamp(NamedTuple):
+    """It changes whenever a file does, or a folder's list of names. All 0 if there is none."""
+
+    size: int = 0
+    modified_ns: int = 0
+    changed_ns: int = 0
 
 
 class Storage(Protocol):
@@ -14,6 +22,11 @@ class Storage(Protocol):
         """The names of the folders, and of the files, that lie directly in a folder."""
 
     def read(self, key: str) -> bytes: ...
+
+    def read_ranges(self, ranges: Iterable[tuple[str, int, int]]) -> Iterator[bytes]:
+        """Each is a key, an offset and a size. Past a file's end there are fewer bytes."""
+
+    def stamp(self, key: str) -> Stamp: ...
 
     def size(self, key: str) -> int | None:
         """None if there is no such file."""

@@ -1,14 +1,17 @@
 """Files on a disk."""
 
+import io
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from feedrate.errors import InputError
+from feedrate.storage.base import Stamp
 
 MAX_DEPTH = 64
+_MOST_OPEN = 16
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,32 @@ class LocalStorage:
         with open(self.locate(key), "rb", buffering=0) as file:
             return file.readall()
 
+    def read_ranges(self, ranges: Iterable[tuple[str, int, int]]) -> Iterator[bytes]:
+        """No file stays open afterwards, so there is nothing for a fork to share."""
+        files: dict[str, io.FileIO] = {}
+        try:
+            for key, offset, size in ranges:
+                if key not in files:
+                    if len(files) == _MOST_OPEN:
+                        files.popitem()[1].close()
+                    files[key] = io.FileIO(self.locate(key))
+                file = files[key]
+                file.seek(offset)
+                data = file.read(size)
+                while len(data) < size and (more := file.read(size - len(data))):
+                    data += more
+                yield data
+        finally:
+            for file in files.values():
+                file.close()
+
+    def stamp(self, key: str) -> Stamp:
+        try:
+            status = os.stat(self.locate(key))
+        except (OSError, ValueError):
+            return Stamp()
+        return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
     def size(self, key: str) -> int | None:
         try:
             status = os.stat(self.locate(key))
@@ -65,6 +94,6 @@ def open_location(source: str | os.PathLike[str]) -> tuple[LocalStorage, str]:
     path = Path(os.path.abspath(os.path.expanduser(source)))
     if path.is_dir():
         return LocalStorage(str(path)), ""
-    if not path.is_file():
+    if not (path.is_file() or ("{" in path.name and path.parent.is_dir())):  # A range of shards.
         raise InputError(f"there is no file or folder {source}.")
     return LocalStorage(str(path.parent)), path.name

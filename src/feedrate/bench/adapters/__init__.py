@@ -2,6 +2,8 @@
 
 BUILT_IN = {
     "feedrate": "feedrate:Feedrate",
+    "feedrate-packed": "feedrate:Packed",
+    "feedrate-raw": "feedrate:Raw",
     "torch": "torch:Torch",
     "torch-tv": "torch_tv:TorchvisionDecoder",
     "torchdata": "torchdata:Torchdata",
@@ -10,4 +12,6 @@ BUILT_IN = {
     "deeplake": "deeplake:DeepLake",
     "hub": "hub:Hub",
     "squirrel": "squirrel:Squirrel",
+    "dali": "dali:DALI",
+    "turboloader": "turboloader:TurboLoader",
 }

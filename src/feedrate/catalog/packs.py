@@ -1,0 +1,45 @@
+"""Opens a pack. docs/packs.md has the format."""
+
+from typing import Any
+
+import numpy as np
+
+from feedrate.catalog import stored
+from feedrate.catalog.catalog import Catalog
+from feedrate.errors import InputError
+from feedrate.storage.base import Storage
+from feedrate.storage.bundle import Unreadable
+
+INDEX = "index.feedrate"
+_REMEDY = "Copy the pack again, or make it anew."
+
+
+def shard_name(number: int) -> str:
+    return f"shard-{number:05}.bin"
+
+
+def is_pack(storage: Storage) -> bool:
+    return any(storage.size(name) is not None for name in (INDEX, shard_name(0)))
+
+
+def read_pack(storage: Storage) -> tuple[Catalog, dict[str, Any]]:
+    try:
+        catalog, facts = stored.load(storage, storage.read(INDEX))
+        spans = catalog.spans
+        if not spans or spans.checksums is None:
+            raise Unreadable("lists no shards")
+        if spans.shards != tuple(map(shard_name, range(len(spans.shards)))):
+            raise Unreadable("lists other files than shards")
+    except OSError as error:
+        raise InputError(
+            f"cannot read {storage.locate(INDEX)}: {error.strerror}. {_REMEDY}"
+        ) from None
+    except Unreadable as error:
+        raise InputError(f"{storage.locate(INDEX)} {error}. {_REMEDY}") from None
+    ends = np.zeros(len(spans.shards), np.int64)
+    np.maximum.at(ends, spans.rows[:, 0], spans.rows[:, 1] + spans.rows[:, 2])
+    for name, end in zip(spans.shards, ends.tolist(), strict=True):
+        if (size := storage.size(name)) != end:
+            fault = "is missing" if size is None else f"has {size:,} bytes, not {end:,}"
+            raise InputError(f"{storage.locate(name)} {fault}. {_REMEDY}")
+    return catalog, facts

@@ -1,0 +1,66 @@
+"""`feedrate pack`."""
+
+import sys
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from feedrate.cli.output import show
+from feedrate.errors import InputError
+from feedrate.units import parse_bytes
+
+
+def pack(
+    source: Annotated[
+        str, Argument(help="Class folders, a flat folder, a manifest, a COCO file or tar shards.")
+    ],
+    destination: Annotated[str, Argument(help="A folder that is new or empty.")],
+    where: Annotated[
+        list[str] | None,
+        Option(metavar="FIELD=A,B", help="Only the samples that match, as in label=dog,truck."),
+    ] = None,
+    max_side: Annotated[
+        int | None, Option(min=1, max=65_500, metavar="PIXELS", help="Shrink larger images.")
+    ] = None,
+    raw: Annotated[
+        bool, Option("--raw", help="Store decoded pixels: faster, and several times as large.")
+    ] = False,
+    shard_size: Annotated[str, Option(metavar="SIZE", help="Where a shard ends.")] = "256MB",
+    workers: Annotated[
+        int | None, Option(min=1, max=1024, metavar="N", help="By default, one for each CPU.")
+    ] = None,
+    skip_bad: Annotated[
+        bool, Option("--skip-bad", help="Leave out files that cannot be decoded, up to 5%.")
+    ] = False,
+) -> None:
+    """Write images in the form that feedrate reads fastest."""
+    conditions, shard_bytes = _conditions(where or []), parse_bytes(shard_size, "--shard-size")
+    from feedrate.datasets import packing
+    from feedrate.report.text import plain
+
+    try:
+        done = packing.pack(
+            source,
+            destination,
+            where=conditions,
+            max_side=max_side,
+            raw=raw,
+            shard_size=shard_bytes,
+            workers=workers,
+            on_error="skip" if skip_bad else "raise",
+        )
+    except KeyboardInterrupt:
+        print("Interrupted. The same command goes on from here.", file=sys.stderr)
+        raise typer.Exit(130) from None
+    show(*map(plain, str(done).splitlines()))
+
+
+def _conditions(texts: list[str]) -> dict[str, list[str]]:
+    conditions: dict[str, list[str]] = {}
+    for text in texts:
+        name, equals, values = text.partition("=")
+        if not (equals and name.strip() and values.strip()):
+            raise InputError(f"--where must be like label=dog,truck: {text!r}")
+        conditions.setdefault(name.strip(), []).extend(each.strip() for each in values.split(","))
+    return conditions

@@ -1,0 +1,1 @@
+"""ImageDataset, FileDataset and packing: a catalog, its storage, and images."""

@@ -1,0 +1,60 @@
+"""`feedrate.FileDataset`."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from feedrate.catalog.filtering import Where
+from feedrate.catalog.folders import Wanted
+from feedrate.datasets.base import CatalogDataset, Location, catalog_of, check_callable
+from feedrate.errors import InputError
+
+
+class FileDataset(CatalogDataset):
+    """`(decode(bytes), target)` pairs, for files of any kind, from `ImageDataset`'s sources.
+
+    Args:
+        decode: Gets a file's bytes.
+        extensions: The endings of the files to take from a folder or a shard, such as ".wav". By
+            default, all.
+
+    The other arguments are those of `ImageDataset`.
+    """
+
+    def __init__(
+        self,
+        source: Location,
+        decode: Callable[[bytes], Any],
+        transform: Callable[[Any], Any] | None = None,
+        target_transform: Callable[[Any], Any] | None = None,
+        *,
+        transforms: Callable[[Any, Any], Any] | None = None,
+        where: Where | None = None,
+        extensions: str | Iterable[str] | None = None,
+        rescan: bool = False,
+    ) -> None:
+        if decode is None:
+            raise InputError("decode must be callable. Pass `bytes` to get each file as it is.")
+        check_callable(decode=decode, transform=transform, transforms=transforms)
+        check_callable(target_transform=target_transform)
+        endings = [extensions] if isinstance(extensions, str) else extensions or ()
+        wanted = Wanted("file", tuple(f".{each.strip().lstrip('*.').lower()}" for each in endings))
+        super().__init__(catalog_of(source, wanted, rescan=rescan), where)
+        self.decode, self.transform, self.target_transform = decode, transform, target_transform
+        self.transforms = transforms
+
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        ((_, row, file),) = self._files([index])
+        if self._catalog.is_packed:
+            from feedrate.images.decoding import as_file
+
+            file = as_file(file)
+        try:
+            sample, target = self.decode(file), self._target(row)
+        except Exception as error:
+            error.add_note(f"while decoding sample {index} ({self._catalog.locate(row)!r})")
+            raise
+        if self.transforms:
+            sample, target = self.transforms(sample, target)
+        if self.transform:
+            sample = self.transform(sample)
+        return sample, self.target_transform(target) if self.target_transform else target

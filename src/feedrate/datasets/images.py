@@ -1,0 +1,103 @@
+"""`feedrate.ImageDataset`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch.utils.data import default_collate
+from torchvision.tv_tensors import BoundingBoxes
+
+from feedrate.catalog.catalog import Catalog
+from feedrate.catalog.filtering import Where
+from feedrate.catalog.folders import IMAGES
+from feedrate.datasets.base import CatalogDataset, Location, catalog_of, check_callable
+from feedrate.errors import InputError
+from feedrate.images.batch import Allocate, Batch
+from feedrate.images.decoding import open_image
+from feedrate.images.pillow import BadImage
+from feedrate.images.pipeline import Pipeline
+from feedrate.images.sources import Shortcuts
+from feedrate.images.steps import steps_of
+
+
+class ImageDataset(CatalogDataset):
+    """`(image, target)` pairs, as from torchvision's `ImageFolder`, with the common steps fused.
+
+    Args:
+        source: Class folders, a flat folder, a manifest, a COCO file, tar shards or a pack.
+        transform: Gets an RGB Pillow image. Print the data set to see which steps are fused.
+        target_transform: Gets the class number, or a dict of `boxes`, `labels` and `image_id`.
+        transforms: Gets the image and the target together, before the other two do.
+        where: `{"label": ["dog", "truck"]}`, or a predicate on a dict of a sample's metadata.
+        channels_last: Lay images and batches out in memory with their channels last.
+        exif_transpose: Turn each image as its EXIF orientation says.
+        scaled_decoding: Decode a JPEG at a half, a quarter or an eighth where a fused resize
+            shrinks it that much. Faster, with other pixels.
+        antialias: False makes fused bilinear resizes faster, with other pixels.
+        rescan: List the source again, even if it looks unchanged.
+    """
+
+    def __init__(
+        self,
+        source: Location | Catalog,
+        transform: Callable[[Any], Any] | None = None,
+        target_transform: Callable[[Any], Any] | None = None,
+        *,
+        transforms: Callable[[Any, Any], Any] | None = None,
+        where: Where | None = None,
+        channels_last: bool = False,
+        exif_transpose: bool = False,
+        scaled_decoding: bool = False,
+        antialias: bool = True,
+        rescan: bool = False,
+    ) -> None:
+        check_callable(
+            transform=transform, target_transform=target_transform, transforms=transforms
+        )
+        super().__init__(catalog_of(source, IMAGES, rescan=rescan), where)
+        self.transform, self.target_transform = transform, target_transform
+        self.transforms = transforms
+        self.channels_last, self.exif_transpose = channels_last, exif_transpose
+        self.scaled_decoding, self.antialias = scaled_decoding, antialias
+
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        (sample,) = self._load([index], None)
+        return sample
+
+    def __repr__(self) -> str:
+        return "\n  ".join([super().__repr__(), *self._pipeline().describe()])
+
+    @property
+    def imgs(self) -> Sequence[tuple[str, Any]]:
+        return self.samples
+
+    def _pipeline(self) -> Pipeline:
+        """Made anew for each batch, so that a change to a transform takes effect."""
+        steps = [*steps_of(self.transforms, joint=True), *steps_of(self.transform)]
+        return Pipeline(steps, Shortcuts(self.scaled_decoding, self.antialias), self.channels_last)
+
+    def _fill_batch(self, keys: Sequence[int], allocate: Allocate) -> Any:
+        kind = type(self)
+        if kind.__getitem__ is not ImageDataset.__getitem__ or hasattr(kind, "__getitems__"):
+            return None
+        batch, targets = Batch(len(keys), allocate, self.channels_last), []
+        for image, target in self._load(keys, batch):
+            batch.add(image)
+            targets.append(target)
+        return [batch.finish(), default_collate(targets)]
+
+    def _load(self, indices: Sequence[int], batch: Batch | None) -> Iterator[tuple[Any, Any]]:
+        run = self._pipeline().run
+        for index, row, file in self._files(indices):
+            try:
+                source, target = open_image(file, upright=self.exif_transpose), self._target(row)
+                if type(target) is dict:
+                    size = (source.height, source.width)
+                    target["boxes"] = BoundingBoxes(
+                        target["boxes"], format="XYXY", canvas_size=size
+                    )
+                image, target = run(source, target, batch)
+            except BadImage as cause:
+                raise InputError(
+                    f"cannot decode sample {index} ({self._catalog.locate(row)!r}): {cause}."
+                ) from None
+            yield image, self.target_transform(target) if self.target_transform else target

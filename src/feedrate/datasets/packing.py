@@ -1,0 +1,193 @@
+"""`feedrate.pack`. A pack is made in a hidden folder, which takes its name once it is whole."""
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import filelock
+import numpy as np
+import xxhash
+
+from feedrate.catalog import stored
+from feedrate.catalog.catalog import Boxes, Catalog, Spans
+from feedrate.catalog.filtering import Where, select
+from feedrate.catalog.folders import IMAGES
+from feedrate.catalog.packs import INDEX, is_pack, read_pack, shard_name
+from feedrate.datasets.base import Location, catalog_of
+from feedrate.datasets.shards import Job, Shard, kept_shards, loading, write_shard
+from feedrate.errors import InputError, RunError
+from feedrate.measure.machine import describe_machine
+from feedrate.records.codec import from_data, to_data
+from feedrate.records.pack import Pack
+from feedrate.report.progress import Progress
+from feedrate.storage.cache import cache_folder, digest, write_atomically
+from feedrate.storage.local import LocalStorage
+from feedrate.units import format_count, parse_bytes
+
+MOST_SKIPPED = 0.05
+_NAMED_PROBLEMS = 20
+
+
+def pack(
+    source: Location | Catalog,
+    destination: Location,
+    *,
+    where: Where | None = None,
+    max_side: int | None = None,
+    raw: bool = False,
+    shard_size: int | str = "256MB",
+    workers: int | None = None,
+    on_error: Literal["raise", "skip"] = "raise",
+    progress: bool = True,
+) -> Pack:
+    """Write images into a few large shards, which `ImageDataset` reads faster than any other form.
+
+    The same call goes on where an interrupted one stopped, and does nothing once it has finished.
+
+    Args:
+        destination: A folder that is new or empty.
+        max_side: Shrink larger images to this many pixels. Without it, no pixel changes.
+        raw: Store decoded pixels, which are several times as large.
+        workers: Threads. By default, one for each CPU.
+        on_error: "skip" to leave out bad files, up to 5% of all.
+    """
+    for name, value, most in (("max_side", max_side, 65_500), ("workers", workers, 1024)):
+        if value is not None and not (type(value) is int and 1 <= value <= most):
+            raise InputError(f"{name} must be a whole number from 1 to {most:,}: {value!r}")
+    if on_error not in ("raise", "skip"):
+        raise InputError(f'on_error must be "raise" or "skip": {on_error!r}')
+    if "://" in os.fspath(destination) or not os.fspath(destination):
+        raise InputError(f"the destination must be a folder on this machine: {destination!r}")
+    shard_bytes, final = parse_bytes(shard_size, "shard_size"), Path(destination).expanduser()
+    final, catalog = final.resolve(), catalog_of(source, IMAGES, rescan=False)
+    job = Job(catalog, select(catalog, where), max_side, bool(raw), shard_bytes)
+    try:
+        with filelock.FileLock(cache_folder("locks") / digest(str(final)), timeout=0):
+            plan = _plan(job)
+            if not (done := _finished(final, plan)):
+                with Progress(enabled=progress) as shown:
+                    threads = workers or describe_machine(with_gpus=False).cpus
+                    done = _make(job, final, plan, threads, on_error == "skip", shown.update)
+    except filelock.Timeout:
+        raise RunError(f"another process is writing {final}. Wait for it.") from None
+    return done
+
+
+def _plan(job: Job) -> str:
+    listed = stored.dump(replace(job.catalog, notes=()), {})
+    return digest(xxhash.xxh3_128_hexdigest(listed), job.digest(0, len(job.rows)))
+
+
+def _finished(folder: Path, plan: str) -> Pack | None:
+    """The pack that is there, if it is the one asked for."""
+    storage = LocalStorage(str(folder))
+    if is_pack(storage) and (facts := read_pack(storage)[1]).get("plan") == plan:
+        return from_data({**facts["pack"], "path": str(folder)}, Pack)
+    return None
+
+
+def _make(
+    job: Job,
+    final: Path,
+    plan: str,
+    workers: int,
+    skip: bool,
+    report: Callable[[str, float | None], None],
+) -> Pack:
+    if final.exists() and (not final.is_dir() or any(final.iterdir())):
+        holds = "another pack" if (final / INDEX).exists() else "other data"
+        raise InputError(f"{final} holds {holds}. Remove it yourself, or give a new folder.")
+    if os.path.ismount(final) or final == Path.cwd():
+        raise InputError(f"{final} cannot be replaced by the pack. Give a folder inside it.")
+    folder, done = final.with_name(f".{final.name}.packing"), None
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write in {final.parent}: {error.strerror}.") from None
+    with contextlib.suppress(InputError):
+        done = _finished(folder, plan)
+    if not done:
+        (folder / INDEX).unlink(missing_ok=True)
+        done = _write_index(job, folder, plan, _write_shards(job, folder, workers, skip, report))
+    wanted = {INDEX, *map(shard_name, range(done.shards))}
+    for path in [*folder.glob("shard-*"), *folder.glob(".*.partial")]:
+        if path.name not in wanted:
+            path.unlink()
+    if final.exists():
+        final.rmdir()
+    folder.rename(final)
+    return replace(done, path=str(final))
+
+
+def _write_shards(
+    job: Job, folder: Path, workers: int, skip: bool, report: Callable[[str, float | None], None]
+) -> list[Shard]:
+    shards, total = kept_shards(job, folder), len(job.rows)
+    problems = [problem for shard in shards for problem in shard.problems]
+    first = count = shards[-1].end if shards else 0
+    allowed = min(math.ceil(MOST_SKIPPED * total), total - 1)
+    started = reported = time.monotonic()
+
+    def on_sample(problem: str | None) -> None:
+        nonlocal count, reported
+        count, now = count + 1, time.monotonic()
+        problems.extend([problem] if problem else [])
+        if len(problems) > max(allowed, _NAMED_PROBLEMS):
+            raise _refusal(problems, too_many=True)
+        if now - reported > 1 or count == total:
+            left = (now - started) / (count - first) * (total - count)
+            report(f"Packed {count * 100 // total}% of {format_count(total, 'sample')}", left)
+            reported = now
+
+    if first:
+        report(f"Going on after {format_count(first, 'sample')}", None)
+    with loading(job, first, workers) as loaded:
+        while count < total:
+            shards.append(write_shard(job, folder, len(shards), count, loaded, on_sample))
+    if len(problems) > (allowed if skip else 0):
+        raise _refusal(problems, too_many=len(problems) > allowed)
+    return shards
+
+
+def _refusal(problems: list[str], *, too_many: bool) -> InputError:
+    more = [f"and {len(problems) - _NAMED_PROBLEMS:,} more"] * (len(problems) > _NAMED_PROBLEMS)
+    remedy = (
+        f"Replace or remove them. They are more than {MOST_SKIPPED:.0%}, which is too many to skip."
+        if too_many
+        else 'Replace them, or pass on_error="skip" (--skip-bad). What is packed so far is kept.'
+    )
+    listed = "\n  ".join(problems[:_NAMED_PROBLEMS] + more)
+    return InputError(f"cannot pack {format_count(len(problems), 'file')}:\n  {listed}\n{remedy}")
+
+
+def _write_index(job: Job, folder: Path, plan: str, shards: list[Shard]) -> Pack:
+    sizes = np.concatenate([shard.sizes for shard in shards])
+    numbers = np.repeat(np.arange(len(shards)), [len(shard.sizes) for shard in shards])
+    offsets = np.concatenate([np.cumsum(shard.sizes) - shard.sizes for shard in shards])
+    good = sizes > 0
+    catalog = job.catalog.take(job.rows[good])
+    if isinstance(boxes := catalog.targets, Boxes):
+        shrunk_by = np.concatenate([shard.shrunk_by for shard in shards])[good]
+        boxes.rows[:, :4] *= np.tile(np.repeat(shrunk_by, np.diff(boxes.offsets), axis=0), 2)
+    spans = Spans(
+        tuple(map(shard_name, range(len(shards)))),
+        np.stack([numbers, offsets, sizes], axis=1)[good],
+        np.concatenate([shard.checksums for shard in shards])[good],
+    )
+    done = Pack(
+        path="",
+        samples=len(catalog),
+        tiled=sum(shard.tiled for shard in shards),
+        shards=len(shards),
+        size_bytes=int(sizes.sum()),
+        source_bytes=sum(shard.source_bytes for shard in shards),
+        skipped=tuple(problem for shard in shards for problem in shard.problems),
+    )
+    facts = {"plan": plan, "pack": to_data(done)}
+    write_atomically(folder / INDEX, stored.dump(replace(catalog, notes=(), spans=spans), facts))
+    return done

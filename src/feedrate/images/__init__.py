@@ -1,0 +1,1 @@
+"""Decoding, tiles, fused kernels, and recognising torchvision's transforms."""

@@ -1,0 +1,78 @@
+"""A batch that images are written into as they are finished."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import default_collate
+from torchvision import tv_tensors
+
+from feedrate.images.view import View
+
+Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
+
+_MOST_WAITING = 16
+
+
+class Batch:
+    """The first image sets the shape. A row is written once, since a step may keep what it gets."""
+
+    def __init__(self, size: int, allocate: Allocate, channels_last: bool) -> None:
+        self._size, self._allocate, self._channels_last = size, allocate, channels_last
+        self._images: list[Any] = []
+        self._kind: tuple[int, int, torch.dtype] | None = None
+        self._rows: Sequence[torch.Tensor] = ()
+        self._written = -1
+        self._waiting: list[tuple[View, int]] = []
+
+    def write(self, view: View, *, later: bool = False) -> torch.Tensor | None:
+        """The next image's row, with the view in it. None if it does not fit there.
+
+        Decoding drives Python and torch out of the processor's caches. So where nobody looks at
+        the row before `finish`, several views are made first, and written together `later`.
+        """
+        kind, place = (view.height, view.width, view.dtype), len(self._images)
+        if self._kind is None:
+            self._begin(kind)
+        if kind != self._kind or place == self._written:
+            return None
+        self._written = place
+        if not later:
+            view.write(self._flat[place], self._channels_last)
+        else:
+            self._waiting.append((view, place))
+            if len(self._waiting) == _MOST_WAITING:
+                self._catch_up()
+        return self._rows[place]
+
+    def add(self, image: Any) -> None:
+        self._images.append(image)
+
+    def finish(self) -> Any:
+        self._catch_up()
+        if self._rows and all(map(_is_row, self._images, self._rows)):
+            return self._whole
+        batch = default_collate(self._images)
+        if self._channels_last and isinstance(batch, torch.Tensor) and batch.ndim == 4:
+            return batch.contiguous(memory_format=torch.channels_last)
+        return batch
+
+    def _catch_up(self) -> None:
+        for view, place in self._waiting:
+            view.write(self._flat[place], self._channels_last)
+        self._waiting.clear()
+
+    def _begin(self, kind: tuple[int, int, torch.dtype]) -> None:
+        height, width, dtype = self._kind = kind
+        shape = (height, width, 3) if self._channels_last else (3, height, width)
+        memory = self._allocate((self._size, *shape), dtype)
+        self._flat = memory.numpy().reshape(self._size, -1)
+        self._whole = memory.permute(0, 3, 1, 2).detach() if self._channels_last else memory
+        self._rows = self._whole.unbind()
+
+
+def _is_row(image: Any, row: torch.Tensor) -> bool:
+    if image is row:
+        return True
+    plain = type(image) in (torch.Tensor, tv_tensors.Image)
+    return plain and image.dtype == row.dtype and row.is_set_to(image)

@@ -1,0 +1,127 @@
+"""torchvision's crops, resizes and flips, as changes to a view.
+
+Each function takes a transform, and gives its action or None for options that are not fused. Random
+values are drawn by the transform's own method where it has one, so they are torchvision's.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torchvision.transforms import v2
+
+from feedrate.images.view import View
+
+Action = Callable[[View], dict[str, Any] | None]
+"""It returns what a v2 transform needs to move boxes the same way, or None if nothing moved."""
+
+_CUBIC = {"bilinear": False, "bicubic": True, 2: False, 3: True}
+_POINT = torch.empty((), device="cpu")
+
+
+def random_resized_crop(transform: Any) -> Action | None:
+    if (cubic := _is_cubic(transform)) is None:
+        return None
+
+    def act(view: View) -> dict[str, Any]:
+        if isinstance(transform, v2.Transform):
+            drawn: dict[str, Any] = transform.make_params([_stand_in(view)])
+            view.crop(drawn["top"], drawn["left"], drawn["height"], drawn["width"])
+        else:
+            drawn = {}
+            view.crop(*transform.get_params(_stand_in(view), transform.scale, transform.ratio))
+        view.resize(*transform.size, cubic=cubic)
+        return drawn
+
+    return act if len(transform.size) == 2 else None
+
+
+def resize(transform: Any) -> Action | None:
+    size, longest = transform.size, transform.max_size
+    size = [size] if isinstance(size, int) else size
+    if (cubic := _is_cubic(transform)) is None or not size:
+        return None
+    if longest is not None and (len(size) > 1 or longest <= size[0]):  # torchvision refuses these.
+        return None
+
+    def act(view: View) -> dict[str, Any]:
+        if len(size) == 2:
+            view.resize(*size, cubic=cubic)
+            return {}
+        short, long = size[0], int(size[0] * max(_size(view)) / min(_size(view)))
+        if longest is not None and long > longest:
+            short, long = int(longest * short / long), longest
+        view.resize(*((long, short) if view.width <= view.height else (short, long)), cubic=cubic)
+        return {}
+
+    return act
+
+
+def centre_crop(transform: Any) -> Action | None:
+    def act(view: View) -> dict[str, Any]:
+        height, width = transform.size
+        rows, columns = max(height - view.height, 0), max(width - view.width, 0)
+        view.pad((columns // 2, rows // 2, (columns + 1) // 2, (rows + 1) // 2))
+        view.crop(round((view.height - height) / 2), round((view.width - width) / 2), height, width)
+        return {}
+
+    return act if all(type(side) is int and side > 0 for side in transform.size) else None
+
+
+def random_crop(transform: Any) -> Action | None:
+    margins = np.ravel(transform.padding or 0).tolist()
+    fill = np.ravel(transform.fill).tolist()
+    if not all(type(each) is int and each >= 0 for each in margins + fill) or max(fill) > 255:
+        return None
+    if len(margins) == 3 or len(margins) > 4 or len(fill) not in (1, 3):
+        return None
+    if transform.padding_mode not in ("constant", "edge", "reflect", "symmetric"):
+        return None
+    how = transform.padding_mode, fill if len(fill) > 1 else fill[0]
+
+    def act_v1(view: View) -> dict[str, Any]:
+        height, width = transform.size
+        view.pad((margins * 4)[:4], *how)
+        if transform.pad_if_needed:
+            rows, columns = max(height - view.height, 0), max(width - view.width, 0)
+            view.pad((columns, rows, columns, rows), *how)
+        view.crop(*transform.get_params(_stand_in(view), transform.size))
+        return {}
+
+    def act_v2(view: View) -> dict[str, Any]:
+        drawn: dict[str, Any] = transform.make_params([_stand_in(view)])
+        view.pad(drawn["padding"], *how)
+        view.crop(drawn["top"], drawn["left"], drawn["height"], drawn["width"])
+        return drawn
+
+    return act_v2 if isinstance(transform, v2.Transform) else act_v1
+
+
+def flip(transform: Any, *, rows: bool) -> Action:
+    chance = float(np.float32(transform.p))  # torchvision compares in single precision.
+    draw = torch.empty(1, device="cpu").uniform_
+
+    def act(view: View) -> dict[str, Any] | None:
+        if draw().item() >= chance:
+            return None
+        if rows:
+            view.flip_rows = not view.flip_rows
+        else:
+            view.flip_columns = not view.flip_columns
+        return {}
+
+    return act
+
+
+def _is_cubic(transform: Any) -> bool | None:
+    return _CUBIC.get(getattr(transform.interpolation, "value", transform.interpolation))
+
+
+def _size(view: View) -> tuple[int, int]:
+    return view.height, view.width
+
+
+def _stand_in(view: View) -> torch.Tensor:
+    """It has the image's size, which is all that a draw looks at."""
+    return _POINT.expand(3, view.height, view.width)

@@ -1,0 +1,64 @@
+"""A file of JSON facts and plain arrays, with a version and a checksum. docs/packs.md has it."""
+
+import json
+import math
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+FORMAT = 1
+_MARK = b"FEEDRATE"
+_START = struct.Struct("<8sQQ")
+_TYPES = ("|u1", "<i4", "<i8", "<u8", "<f4")
+
+Arrays = Mapping[str, NDArray[Any]]
+
+
+class Unreadable(Exception):
+    """Its text completes "the file ..."."""
+
+
+class _Header(msgspec.Struct):
+    facts: dict[str, Any]
+    arrays: dict[str, tuple[str, list[int]]]
+
+
+def to_bytes(facts: Mapping[str, Any], arrays: Arrays) -> bytes:
+    little = {
+        name: np.ascontiguousarray(a, a.dtype.newbyteorder("<")) for name, a in arrays.items()
+    }
+    shapes = {name: (each.dtype.str, each.shape) for name, each in little.items()}
+    header = json.dumps({"facts": facts, "arrays": shapes}).encode()
+    parts = [len(header).to_bytes(8, "little"), header, *(a.tobytes() for a in little.values())]
+    body = b"".join(part + bytes(-len(part) % 8) for part in parts)
+    return _START.pack(_MARK, FORMAT, xxhash.xxh3_64_intdigest(body)) + body
+
+
+def from_bytes(file: bytes) -> tuple[dict[str, Any], Arrays]:
+    """The arrays are views of `file`."""
+    if len(file) < _START.size or not file.startswith(_MARK):
+        raise Unreadable("is cut short, or is not feedrate's")
+    _, version, checksum = _START.unpack_from(file)
+    body = memoryview(file)[_START.size :]
+    if xxhash.xxh3_64_intdigest(body) != checksum:
+        raise Unreadable("is damaged or cut short")
+    if version != FORMAT:
+        raise Unreadable(f"has format {version}, which needs a newer feedrate")
+    try:
+        end = 8 + int.from_bytes(body[:8], "little")
+        # Python's parser, since a file's name may hold a lone surrogate.
+        header, arrays = msgspec.convert(json.loads(bytes(body[8:end])), _Header), {}
+        for name, (kind, shape) in header.arrays.items():
+            if kind not in _TYPES or min(shape) < 0:
+                raise ValueError(name)
+            start = end + -end % 8
+            arrays[name] = np.frombuffer(body, kind, math.prod(shape), start).reshape(shape)
+            end = start + arrays[name].nbytes
+    except (ValueError, OverflowError, RecursionError, msgspec.ValidationError):
+        raise Unreadable("is malformed") from None
+    return header.facts, arrays

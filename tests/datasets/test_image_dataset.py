@@ -1,0 +1,240 @@
+import json
+import os
+import pickle
+import tarfile
+import time
+
+import numpy as np
+import pytest
+import torch
+from torch.utils import data
+from torchvision import datasets, transforms, tv_tensors
+
+import feedrate
+from feedrate.catalog import remembered, sources
+from feedrate.errors import InputError
+from support import write_classes, write_coco, write_image
+
+TRAINING = [
+    transforms.RandomResizedCrop(160),
+    transforms.RandomHorizontalFlip(),
+    transforms.ToTensor(),
+]
+
+
+@pytest.fixture
+def root(tmp_path):
+    write_image(tmp_path / "pets/dog/a/deep.png")
+    return write_classes(tmp_path / "pets", ("dog", "cat", "Ant"), each=4)
+
+
+def test_it_matches_image_folder(root):
+    ours, theirs = (
+        feedrate.ImageDataset(root, None, str),
+        datasets.ImageFolder(str(root), None, str),
+    )
+    for name in ("classes", "class_to_idx", "targets", "samples", "imgs", "root"):
+        assert getattr(ours, name) == getattr(theirs, name)
+    for (image, target), (expected, label) in zip(ours, theirs, strict=True):
+        assert (np.array_equal(image, expected), target) == (True, label)
+    assert ours[-1][1] == ours[torch.tensor(12)][1] == "2"
+    assert (
+        repr(ours) == f"ImageDataset: 13 samples in 3 classes, from {str(root)!r}\n  fused: decode"
+    )
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        [],
+        [transforms.RandomErasing(1, inplace=True)],
+        [transforms.RandomErasing()],
+        [lambda image: (image, image.flip(1))],
+        [lambda image: image.transpose(1, 2)],
+        [transforms.ToPILImage(), transforms.PILToTensor()],
+    ],
+)
+@pytest.mark.parametrize("workers", [0, 1])
+def test_filled_batches_are_those_of_a_stock_loader(root, last, workers):
+    dataset = feedrate.ImageDataset(root, transforms.Compose(TRAINING + last))
+    results = []
+    for kind in (data.DataLoader, feedrate.DataLoader):
+        torch.manual_seed(0)
+        results.append(list(kind(data.Subset(dataset, range(1, 13)), 5, True, num_workers=workers)))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_a_batch_is_written_once_in_the_layout_asked_for(root, monkeypatch):
+    steps = transforms.Compose([*TRAINING[:2], transforms.PILToTensor()])
+    dataset = feedrate.ImageDataset(root, steps, channels_last=True)
+    torch.manual_seed(0)
+    expected, _ = next(iter(data.DataLoader(dataset, 13, num_workers=1)))
+    monkeypatch.setattr("feedrate.images.batch.default_collate", None)
+    torch.manual_seed(0)
+    images, _ = next(iter(feedrate.DataLoader(dataset, 13, num_workers=1)))
+    assert images.is_contiguous(memory_format=torch.channels_last)
+    assert (images.dtype, torch.equal(images, expected)) == (torch.uint8, True)
+
+
+def test_a_subclass_and_a_changed_transform_are_followed(root):
+    class Indexed(feedrate.ImageDataset):
+        def __getitem__(self, index):
+            return super().__getitem__(index)[0], index
+
+    dataset = Indexed(root, transforms.Compose([transforms.Resize((8, 8)), transforms.ToTensor()]))
+    loader = feedrate.DataLoader(dataset, 13, num_workers="auto", persistent_workers=True)
+    assert next(iter(loader))[1].tolist() == list(range(13))
+    dataset.transform.transforms[0].size = (6, 6)
+    assert next(iter(loader))[0].shape == (13, 3, 6, 6)
+    assert pickle.loads(pickle.dumps(feedrate.ImageDataset(root)))[3][1] == 0
+
+
+@pytest.mark.filterwarnings("ignore:skipped")
+def test_a_bad_sample_is_named_or_skipped(root):
+    dataset = feedrate.ImageDataset(root, transforms.Compose(TRAINING))
+    (root / "cat/1.jpg").write_bytes((root / "cat/1.jpg").read_bytes()[:900])
+    (root / "cat/2.jpg").unlink()
+    with pytest.raises(ValueError, match=r"sample 5 \(.*cat/1.jpg'\): the file ends after 900"):
+        list(feedrate.DataLoader(dataset, 13, num_workers="auto"))
+    with pytest.raises(FileNotFoundError, match=r"sample 6 \(.*cat/2.jpg"):
+        dataset[6]
+    assert len(next(iter(feedrate.DataLoader(dataset, 13, on_error="skip")))[1]) == 11
+
+
+def test_litter_takes_one_line_and_content_tells_a_bare_image(root, caplog):
+    for name in (".ipynb_checkpoints/a.jpg", "cat/._a.jpg", "cat/bare"):
+        write_image(root / name)
+    (root / "cat/README").write_text("Cats.")
+    assert len(feedrate.ImageDataset(root)) == 14
+    (line,) = caplog.messages
+    assert line.endswith("Passed over .ipynb_checkpoints/, cat/._a.jpg, cat/README.")
+
+
+def test_boxes_come_ready_for_v2(tmp_path):
+    dataset = feedrate.ImageDataset(write_coco(tmp_path), where={"label": "cat"})
+    assert dataset.targets == [[1, 0], [1, 0]]
+    _, target = dataset[1]
+    assert (type(target["boxes"]), target["boxes"].canvas_size) == (
+        tv_tensors.BoundingBoxes,
+        (60, 80),
+    )
+    assert (target["boxes"][0].tolist(), target["image_id"]) == ([10, 10, 30, 40], 105)
+
+
+@pytest.mark.parametrize(
+    ("where", "expected"),
+    [
+        ({"label": ["dog", "Ant"]}, [0, 2]),
+        ({"Label": "cat", "year": 2020.0}, [1]),
+        ({"year": np.array([2019, 2020])}, [0, 1]),
+        ({"code": "007"}, [0]),
+        (lambda sample: (sample["year"] or 0) > 2019 or sample["path"].startswith("Ant"), [1, 2]),
+        ({"label": "dgo"}, "no label 'dgo'. Labels include 'dog'"),
+        ({"colour": "red"}, "They have: path, label, year, code"),
+        ({"year": 1}, "none of the 3 samples"),
+        ("dog", "where must be like"),
+    ],
+)
+def test_where_filters_on_metadata_without_reading(root, where, expected):
+    names = ["dog/0.jpg", "cat/0.jpg", "Ant/0.jpg"]
+    rows = map(",".join, zip(names, ["dog,2019,007", "cat,2020,7", "Ant,,8"], strict=True))
+    (root / "list.csv").write_text("\n".join(["path,label,Year,code", *rows]))
+    for name in names:
+        (root / name).write_bytes(b"")
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=expected):
+            feedrate.ImageDataset(root / "list.csv", where=where)
+    else:
+        dataset = feedrate.ImageDataset(root / "list.csv", where=where)
+        assert dataset.samples == [(str(root / names[at]), 2 - at) for at in expected]
+
+
+def write_shards(folder, count=2):
+    """Sample `n` has the class `2n`."""
+    for shard in range(count):
+        with tarfile.open(folder / f"part-{shard:02}.tar", "w") as archive:
+            for n in (2 * shard, 2 * shard + 1):
+                files = folder / ".loose"
+                write_image(files / f"{n}.jpg", seed=n)
+                write_image(files / f"{n}.mask.png")
+                (files / f"{n}.cls").write_text(f"{2 * n}\n")
+                (files / f"{n}.json").write_text(json.dumps({"score": n / 2, "tags": []}))
+                for path in sorted(files.glob(f"{n}.*")):
+                    archive.add(path, f"./{path.name}")
+
+
+def test_tar_shards_are_read_in_place(tmp_path):
+    write_shards(tmp_path)
+    for source in (tmp_path, tmp_path / "part-{00..01}.tar"):
+        dataset = feedrate.ImageDataset(source)
+        assert dataset.targets == [0, 2, 4, 6]
+        assert np.array_equal(dataset[3][0], datasets.folder.pil_loader(tmp_path / ".loose/3.jpg"))
+    high = feedrate.ImageDataset(tmp_path / "part-01.tar", where=lambda sample: sample["score"] > 1)
+    assert high.samples == [(str(tmp_path / "part-01.tar/3.jpg"), 6)]
+    with pytest.raises(InputError, match=r"no shard .*part-02.tar"):
+        feedrate.ImageDataset(tmp_path / "part-{00..02}.tar")
+
+
+def test_an_archive_of_class_folders_is_labelled_by_them(root, tmp_path):
+    with tarfile.open(tmp_path / "pets.tar", "w") as archive:
+        archive.add(root, "pets")
+    dataset = feedrate.ImageDataset(tmp_path / "pets.tar")
+    assert (dataset.classes, dataset.targets) == (
+        ["Ant", "cat", "dog"],
+        [0] * 4 + [1] * 4 + [2] * 5,
+    )
+
+
+def test_a_cut_or_damaged_shard_is_refused(tmp_path):
+    write_shards(tmp_path, 1)
+    shard = tmp_path / "part-00.tar"
+    whole = shard.read_bytes()
+    with tarfile.open(shard) as archive:
+        members = archive.getmembers()
+    for at in [each.offset + more for each in members for more in (0, 100)]:
+        for spoilt in (whole[:at], whole[: at + 1] + b"\x07" + whole[at + 2 :]):
+            shard.write_bytes(spoilt)
+            with pytest.raises(InputError, match=r"part-00\.tar"):
+                feedrate.ImageDataset(shard)
+
+
+def test_a_catalog_is_remembered_until_its_source_changes(root, monkeypatch, cache):
+    monkeypatch.setattr(remembered, "FEWEST_SAMPLES", 1)
+    listings, read = [], sources._read
+    monkeypatch.setattr(sources, "_read", lambda *given: listings.append(1) or read(*given))
+
+    def opened(source=root, **options):
+        time.sleep(0.06)
+        listings.clear()
+        return len(feedrate.ImageDataset(source, **options)), bool(listings)
+
+    assert [opened(), opened(), opened(rescan=True)] == [(13, True), (13, False), (13, True)]
+    write_image(root / "dog/a/new.jpg")
+    assert [opened(), opened()] == [(14, True), (14, False)]
+    (file,) = (cache / "catalogs").iterdir()
+    file.write_bytes(file.read_bytes()[:-9])
+    assert opened() == (14, True)
+
+    manifest = root / "list.csv"
+    manifest.write_text("cat/0.jpg\ncat/1.jpg")
+    assert [opened(manifest), opened(manifest)] == [(2, True), (2, False)]
+    before = manifest.stat()
+    manifest.write_text("cat/0.jpg\n         ")
+    os.utime(manifest, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert opened(manifest) == (1, True)
+    (root / "cat/0.jpg").unlink()
+    with pytest.raises(InputError, match="missing"):
+        opened(manifest)
+
+
+def test_files_of_any_kind(tmp_path):
+    for name in ("yes/a.wav", "yes/a.txt", "no/b.WAV", "no/Thumbs.db"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    assert len(feedrate.FileDataset(tmp_path, bytes)) == 3
+    clips = feedrate.FileDataset(tmp_path, bytes.decode, str.upper, extensions="wav")
+    assert list(clips) == [("NO/B.WAV", 0), ("YES/A.WAV", 1)]
+    (tmp_path / "list.csv").write_text("path,label\nyes/a.wav,y\nno/b.WAV,n\n")
+    listed = feedrate.FileDataset(tmp_path / "list.csv", int, where={"label": "y"})
+    with pytest.raises(ValueError, match=r"sample 0 \(.*yes/a.wav"):
+        listed[0]

@@ -1,0 +1,148 @@
+import os
+import random
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import feedrate
+import support
+from feedrate.bench import data
+from feedrate.catalog import stored
+from feedrate.catalog.packs import INDEX
+from feedrate.datasets import shards
+from feedrate.errors import InputError
+from feedrate.storage import bundle
+from feedrate.storage.local import LocalStorage
+from pictures import by_pillow
+from support import write_classes, write_coco, write_image
+
+STORED = Path(__file__).parents[1] / "records" / "formats" / "pack-1"
+SMALL = {"shard_size": 20_000, "progress": False}
+
+
+@pytest.fixture
+def source(tmp_path):
+    write_image(tmp_path / "pets/cat/odd.png")
+    return write_classes(tmp_path / "pets", each=10, size=(120, 100))
+
+
+def contents(location):
+    dataset = feedrate.ImageDataset(location)
+    return dataset.classes, [(image.size, image.tobytes(), target) for image, target in dataset]
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_a_pack_holds_what_its_source_does(source, tmp_path, raw):
+    made = feedrate.pack(source, tmp_path / "pack", raw=raw, **SMALL)
+    assert (made.samples, made.tiled, made.shards > 3) == (21, 0 if raw else 20, True)
+    assert contents(made) == contents(source)
+    assert sorted(os.listdir(tmp_path)) == ["pack", "pets"]
+    files = feedrate.FileDataset(made, lambda file: by_pillow(file).tobytes())
+    assert [file for file, _ in files] == [pixels for _, pixels, _ in contents(source)[1]]
+    chosen = data.select(data.open_source(made.path, None, 21), 21, skip_bad=False, repeat=False)
+    unpacked = {by_pillow(Path(chosen.catalog.locate(n)).read_bytes()).tobytes() for n in range(21)}
+    assert unpacked == {file for file, _ in files}
+
+
+def test_a_pack_of_format_1_gives_the_stored_pixels():
+    dataset = feedrate.ImageDataset(STORED / "tiles", where={"weight": [1.5, 2]})
+    assert (dataset.classes, dataset.targets) == (["cat", "dog"], [1, 0])
+    raw = feedrate.ImageDataset(STORED / "raw")
+    for index in range(2):
+        assert np.abs(np.asarray(dataset[index][0], int) - raw[index][0]).max() <= 2
+
+
+def test_boxes_shrink_with_their_image(tmp_path):
+    made = feedrate.pack(write_coco(tmp_path), tmp_path / "pack", max_side=40, where={"id": 101})
+    ((image, target),) = feedrate.ImageDataset(made)
+    assert (image.size, target["boxes"].tolist()) == ((40, 30), [[3, 5, 13, 20]])
+
+
+def test_nothing_is_overwritten_and_a_second_call_does_nothing(source, tmp_path, monkeypatch):
+    made = feedrate.pack(source, tmp_path / "pack", **SMALL)
+    monkeypatch.setattr(shards, "encode", None)
+    assert feedrate.pack(source, made, **SMALL) == made
+    with pytest.raises(InputError, match="holds another pack"):
+        feedrate.pack(source, made, max_side=50)
+    with pytest.raises(InputError, match="holds other data"):
+        feedrate.pack(source, source)
+
+
+def test_bad_files_are_all_named_and_skipped_on_request(source, tmp_path):
+    (source / "cat/3.jpg").write_bytes(b"")
+    (source / "dog/8.jpg").write_bytes((source / "dog/8.jpg").read_bytes()[:2000])
+    refused = support.feedrate("pack", source, tmp_path / "pack")
+    assert (refused.returncode, (tmp_path / "pack").exists()) == (2, False)
+    assert "cat/3.jpg': the file is empty" in refused.stderr
+    assert "dog/8.jpg': the file ends after 2,000 bytes" in refused.stderr
+    made = feedrate.pack(source, tmp_path / "pack", on_error="skip")
+    assert (len(feedrate.ImageDataset(made)), len(made.skipped)) == (19, 2)
+    (source / "cat/4.jpg").write_bytes(b"")
+    with pytest.raises(InputError, match="too many to skip"):
+        feedrate.pack(source, tmp_path / "other", on_error="skip")
+
+
+@support.linux_only
+def test_a_killed_pack_is_invisible_and_goes_on(source, tmp_path, monkeypatch):
+    script = (
+        "import os, sys, feedrate\n"
+        "from feedrate.datasets import shards\n"
+        "os.fsync = lambda _, calls=iter(range(9)): next(calls) == 4 and os.kill(os.getpid(), 9)\n"
+        "feedrate.pack(*sys.argv[1:], shard_size=20_000)"
+    )
+    assert (
+        subprocess.run([sys.executable, "-c", script, source, tmp_path / "pack"]).returncode == -9
+    )
+    assert not (tmp_path / "pack").exists()
+    write_image(source / "cat/9.jpg", (120, 100), seed=99)  # In the fourth shard.
+    encoded, encode = [], shards.encode
+    monkeypatch.setattr(shards, "encode", lambda *a, **k: encoded.append(1) or encode(*a, **k))
+    assert contents(feedrate.pack(source, tmp_path / "pack", **SMALL)) == contents(source)
+    assert len(encoded) == 21 - 9
+    assert sorted(os.listdir(tmp_path)) == ["pack", "pets"]
+
+
+def test_any_damage_to_a_pack_is_an_error(source, tmp_path):
+    pack, rng = Path(feedrate.pack(source, tmp_path / "pack", **SMALL)), random.Random(0)
+    for path in sorted(pack.iterdir()):
+        whole = path.read_bytes()
+        for _ in range(40 if path.name == INDEX else 2):
+            at = rng.randrange(len(whole))
+            flipped = whole[:at] + bytes([whole[at] ^ 1 << rng.randrange(8)]) + whole[at + 1 :]
+            for spoilt in (whole[:at], flipped):
+                path.write_bytes(spoilt)
+                with pytest.raises((InputError, OSError), match=path.name):
+                    contents(pack)
+        path.unlink()
+        with pytest.raises(InputError, match=path.name):
+            contents(pack)
+        path.write_bytes(whole)
+
+
+def test_a_malformed_index_with_a_true_checksum_is_refused_or_usable(tmp_path):
+    pack = shutil.copytree(STORED / "tiles", tmp_path / "pack")
+    facts, arrays = bundle.from_bytes((pack / INDEX).read_bytes())
+    variants = [(facts | {name: value}, arrays) for name in facts for value in (None, [], ["../x"])]
+    for name, array in arrays.items():
+        changes = (array[1:], array[None], array.astype(np.float32), ~array, array[::-1])
+        variants += [(facts, arrays | {name: each}) for each in changes]
+    refused = 0
+    for variant in variants:
+        (pack / INDEX).write_bytes(bundle.to_bytes(*variant))
+        try:
+            dataset = feedrate.ImageDataset(pack, where=lambda _: True)
+            assert [image.mode for image, _ in dataset] == ["RGB", "RGB"]
+        except (InputError, OSError):
+            refused += 1
+    assert refused > len(variants) / 2
+
+
+def test_a_newer_format_asks_for_an_upgrade():
+    file = bytearray((STORED / "tiles" / INDEX).read_bytes())
+    file[8] += 1
+    with pytest.raises(bundle.Unreadable, match="needs a newer feedrate"):
+        stored.load(LocalStorage(""), bytes(file))
