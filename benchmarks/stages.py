@@ -24,7 +24,7 @@ from torchvision.transforms import RandomResizedCrop
 
 import feedrate
 from feedrate.catalog.catalog import Catalog
-from feedrate.images import decoding, sources, view
+from feedrate.images import decoding, geometry, sources, view
 from workloads import photos
 
 ROUNDS = 5
@@ -33,7 +33,7 @@ STAGES = {
     "decode": (simplejpeg, "decode_jpeg"),
     "resize": (sources, "resample"),
     "flip, normalise, write": (view, "write"),
-    "draw the crop": (RandomResizedCrop, "get_params"),
+    "draw the crop": (geometry._Crops, "draw"),
 }
 
 
@@ -52,7 +52,7 @@ def one_pass(dataset: Any) -> Counter[str]:
     spent, memory = Counter[str](), torch.zeros(len(dataset), 3, 224, 224)
     for name, (owner, attribute) in STAGES.items():
         wrapped = timed(getattr(owner, attribute), name, spent)
-        mock.patch.object(owner, attribute, staticmethod(wrapped)).start()
+        mock.patch.object(owner, attribute, wrapped).start()
     read_many = Catalog.read_many
     reading = timed(lambda *given: iter(list(read_many(*given))), "read, check", spent)
     mock.patch.object(Catalog, "read_many", reading).start()

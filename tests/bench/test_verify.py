@@ -127,6 +127,12 @@ CHEATS = {
         ["shuffle"],
     ),
     "no flip": ("photos", {"batch": never_flipped}, ["augmentation"]),
+    "flipped for validation": (
+        "validation",
+        {"batch": lambda x, y: (x.flip(3), y)},
+        ["augmentation"],
+    ),
+    "not the centre": ("validation", {"sample": without(crop="random-resized")}, ["augmentation"]),
     "no crop": ("photos", {"sample": without(crop="resize")}, ["augmentation"]),
     "no cutout": ("paper", {"sample": without(cutout=0)}, ["augmentation"]),
     "augmented once and kept": ("photos", {"sample": augmented_once}, ["augmentation"]),

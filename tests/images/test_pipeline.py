@@ -44,6 +44,7 @@ exact_moves = st.one_of(
 )
 resizes = st.one_of(
     step("RandomResizedCrop", size=sizes, interpolation=filters),
+    step("RandomResizedCrop", size=sizes, scale=st.just((0.9, 1)), ratio=st.just((1, 2))),
     step("Resize", size=sizes, interpolation=filters),
     step("Resize", size=st.integers(40, 90), max_size=st.just(120)),
 )

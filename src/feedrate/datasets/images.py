@@ -12,11 +12,13 @@ from feedrate.catalog.folders import IMAGES
 from feedrate.datasets.base import CatalogDataset, Location, catalog_of, check_callable
 from feedrate.errors import InputError
 from feedrate.images.batch import Allocate, Batch
-from feedrate.images.decoding import open_image
+from feedrate.images.decoding import decode_small, open_image
 from feedrate.images.pillow import BadImage
 from feedrate.images.pipeline import Pipeline
-from feedrate.images.sources import Shortcuts
+from feedrate.images.sources import Shortcuts, Source
 from feedrate.images.steps import steps_of
+
+_SMALL_FILE_BYTES, _LARGEST_GROUP = 8192, 64
 
 
 class ImageDataset(CatalogDataset):
@@ -87,17 +89,39 @@ class ImageDataset(CatalogDataset):
 
     def _load(self, indices: Sequence[int], batch: Batch | None) -> Iterator[tuple[Any, Any]]:
         run = self._pipeline().run
-        for index, row, file in self._files(indices):
+        for (row, source), index in zip(self._opened(indices), indices, strict=True):
+            target = self._target(row)
+            if type(target) is dict:
+                size = (source.height, source.width)
+                target["boxes"] = BoundingBoxes(target["boxes"], format="XYXY", canvas_size=size)
             try:
-                source, target = open_image(file, upright=self.exif_transpose), self._target(row)
-                if type(target) is dict:
-                    size = (source.height, source.width)
-                    target["boxes"] = BoundingBoxes(
-                        target["boxes"], format="XYXY", canvas_size=size
-                    )
                 image, target = run(source, target, batch)
             except BadImage as cause:
-                raise InputError(
-                    f"cannot decode sample {index} ({self._catalog.locate(row)!r}): {cause}."
-                ) from None
+                raise self._undecodable(index, cause) from None
             yield image, self.target_transform(target) if self.target_transform else target
+
+    def _opened(self, indices: Sequence[int]) -> Iterator[tuple[int, Source]]:
+        """Small files go through each stage together, which is twice as fast as one by one."""
+        files = self._files(indices)
+        while group := _next_group(files):
+            opened = []
+            for index, row, file in group:
+                try:
+                    opened.append((row, open_image(file, upright=self.exif_transpose)))
+                except BadImage as cause:
+                    raise self._undecodable(index, cause) from None
+            if len(opened) > 1:
+                decode_small(source for _, source in opened)
+            yield from opened
+
+    def _undecodable(self, index: int, cause: BadImage) -> InputError:
+        return InputError(f"cannot decode sample {index} ({self._path_of(index)!r}): {cause}.")
+
+
+def _next_group(files: Iterator[tuple[int, int, bytes]]) -> list[tuple[int, int, bytes]]:
+    group = []
+    for each in files:
+        group.append(each)
+        if len(each[2]) > _SMALL_FILE_BYTES or len(group) == _LARGEST_GROUP:
+            break
+    return group

@@ -11,8 +11,6 @@ from feedrate.images.view import View
 
 Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
 
-_MOST_WAITING = 16
-
 
 class Batch:
     """The first image sets the shape. A row is written once, since a step may keep what it gets."""
@@ -23,44 +21,28 @@ class Batch:
         self._kind: tuple[int, int, torch.dtype] | None = None
         self._rows: Sequence[torch.Tensor] = ()
         self._written = -1
-        self._waiting: list[tuple[View, int]] = []
 
-    def write(self, view: View, *, later: bool = False) -> torch.Tensor | None:
-        """The next image's row, with the view in it. None if it does not fit there.
-
-        Decoding drives Python and torch out of the processor's caches. So where nobody looks at
-        the row before `finish`, several views are made first, and written together `later`.
-        """
+    def write(self, view: View) -> torch.Tensor | None:
+        """The next image's row, with the view in it. None if it does not fit there."""
         kind, place = (view.height, view.width, view.dtype), len(self._images)
         if self._kind is None:
             self._begin(kind)
         if kind != self._kind or place == self._written:
             return None
+        view.write(self._flat[place], self._channels_last)
         self._written = place
-        if not later:
-            view.write(self._flat[place], self._channels_last)
-        else:
-            self._waiting.append((view, place))
-            if len(self._waiting) == _MOST_WAITING:
-                self._catch_up()
         return self._rows[place]
 
     def add(self, image: Any) -> None:
         self._images.append(image)
 
     def finish(self) -> Any:
-        self._catch_up()
         if self._rows and all(map(_is_row, self._images, self._rows)):
             return self._whole
         batch = default_collate(self._images)
         if self._channels_last and isinstance(batch, torch.Tensor) and batch.ndim == 4:
             return batch.contiguous(memory_format=torch.channels_last)
         return batch
-
-    def _catch_up(self) -> None:
-        for view, place in self._waiting:
-            view.write(self._flat[place], self._channels_last)
-        self._waiting.clear()
 
     def _begin(self, kind: tuple[int, int, torch.dtype]) -> None:
         height, width, dtype = self._kind = kind

@@ -1,6 +1,8 @@
 """From a file's bytes, or a pack's record, to a source. The content tells which it is."""
 
+import contextlib
 import struct
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ TILED_START = struct.Struct("<4sBB")
 RAW_START = struct.Struct("<4sBII")
 """Its mark, the EXIF orientation, the height and the width."""
 
+_SMALL_PIXELS = 96 * 96
 _FEWEST_SPARED = 16  # Rows. For fewer, stopping early costs more than it saves.
 
 
@@ -59,6 +62,14 @@ def _orientation(source: Source, file: bytes) -> int:
         return pillow.orientation_of(image)
 
 
+def decode_small(sources: Iterable[Source]) -> None:
+    """Now, in one loop. Between Python's steps, the decoder would start cold for each of them."""
+    for source in sources:
+        if type(source) is _Jpeg and source.height * source.width <= _SMALL_PIXELS:
+            with contextlib.suppress(ValueError):
+                source.decoded = simplejpeg.decode_jpeg(source.file), 0, 0
+
+
 class _Scalable(Source):
     def patch(self, top: int, left: int, bottom: int, right: int) -> Patch:
         return self.reduced_patch(top, left, bottom, right, 1)[0]
@@ -83,15 +94,19 @@ def _decode(
 
 
 class _Jpeg(_Scalable):
+    decoded: Patch | None = None
+
     def __init__(self, file: bytes, layout: list[int]) -> None:
-        self._file, self._layout = file, layout
+        self.file, self._layout = file, layout
         self.height, self.width = layout[markers.HEIGHT], layout[markers.WIDTH]
         pillow.check_size(self.height, self.width)
 
     def reduced_patch(
         self, top: int, left: int, bottom: int, right: int, most: float
     ) -> tuple[Patch, int]:
-        jpeg: bytes | bytearray = self._file
+        if self.decoded and most < 2:
+            return self.decoded, 1
+        jpeg: bytes | bytearray = self.file
         height = self.height
         if cut := height - bottom > _FEWEST_SPARED and self._layout[0] == markers.ONE_SCAN:
             # Subsampled colour is blended with that of the next row, so decode that too.
@@ -104,7 +119,7 @@ class _Jpeg(_Scalable):
         return (pixels, 0, 0), factor
 
     def original(self) -> Image.Image:
-        return pillow.decode(self._file)
+        return pillow.decode(self.file)
 
 
 class _Tiled(_Scalable):

@@ -43,8 +43,7 @@ class Pipeline:
             else:
                 image = original(image)
         if view:
-            later = image is None  # What another step returned, it may change at the next call.
-            row = batch.write(view, later=later) if batch and view.form != "pillow" else None
+            row = batch.write(view) if batch and view.form != "pillow" else None
             image = view.value(self.channels_last) if row is None else row
         return image, target
 

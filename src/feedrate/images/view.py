@@ -85,14 +85,21 @@ class View:
         flipped = self.flip_rows or self.flip_columns
         if self.form == "pillow" and whole and not flipped and (image := source.original()):
             return image
-        channels_last |= self.affine is UNCHANGED
-        out = np.empty(3 * height * width, np.uint8 if self.affine is UNCHANGED else np.float32)
-        self.write(out, channels_last)
+        if self.affine is not UNCHANGED and not channels_last:
+            planes = np.empty((3, height, width), np.float32)
+            self.write(planes.reshape(-1), channels_last)
+            return self.wrap(torch.from_numpy(planes))
+        if self.affine is UNCHANGED and not flipped:
+            pixels, y, x = source.patch(self.top, self.left, self.top + height, self.left + width)
+            rows: NDArray[Any] = pixels[self.top - y :, self.left - x :][:height, :width]
+        else:
+            rows = np.empty(
+                (height, width, 3), np.uint8 if self.affine is UNCHANGED else np.float32
+            )
+            self.write(rows.reshape(-1), channels_last=True)
         if self.form == "pillow":
-            return Image.fromarray(out.reshape(height, width, 3))
-        if channels_last:
-            return self.wrap(torch.from_numpy(out.reshape(height, width, 3).transpose(2, 0, 1)))
-        return self.wrap(torch.from_numpy(out.reshape(3, height, width)))
+            return Image.fromarray(rows)
+        return self.wrap(torch.from_numpy(np.require(rows, requirements="CW").transpose(2, 0, 1)))
 
     def wrap(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.as_subclass(tv_tensors.Image) if self.is_wrapped else tensor

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import feedrate
 from feedrate.bench.adapter import Adapter, Settings, Workload
 
@@ -15,19 +17,26 @@ class Cutout:
     side: int
 
     def __call__(self, image: Any) -> Any:
-        pixels = image.numpy()
-        top, left = (int(random.random() * (each - self.side + 1)) for each in pixels.shape[1:])
-        pixels[:, top : top + self.side, left : left + self.side] = 0
+        pixels, side = image.numpy(), self.side
+        room = pixels.shape[1] - side + 1
+        top, left = divmod(random.randrange(room * room), room)
+        pixels[:, top : top + side, left : left + side] = 0
         return image
 
 
-@dataclass
-class WithBoxes:
-    data: Workload
+def crop_around_boxes(image: Any, target: Any) -> Any:
+    """Each edge of the crop falls at random between the boxes and the image's own edge."""
+    from torchvision.tv_tensors import BoundingBoxes
 
-    def __call__(self, image: Any, target: Any) -> Any:
-        rows = zip(target["boxes"].tolist(), target["labels"].tolist(), strict=True)
-        return self.data.transform(image, [[*box, label] for box, label in rows])
+    far = np.array(image.shape[:0:-1])
+    corners = target["boxes"].numpy().reshape(-1, 2).clip(0, far)
+    inner = corners if len(corners) else np.outer([0.25, 0.75], far)
+    start = np.minimum(inner.min(0) * np.random.rand(2), far - 1).astype(int)
+    end = np.maximum(np.ceil(far - (far - inner.max(0)) * np.random.rand(2)), start + 1).astype(int)
+    image = image[:, start[1] : end[1], start[0] : end[0]]
+    moved = (corners - start).reshape(-1, 4).astype(np.float32)
+    boxes = BoundingBoxes(moved, format="XYXY", canvas_size=image.shape[1:])
+    return image, {"boxes": boxes, "labels": target["labels"]}
 
 
 class Feedrate(Adapter):
@@ -38,13 +47,16 @@ class Feedrate(Adapter):
         return data.catalog  # In a program of your own, the path of the data.
 
     def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+        import torch
         from torchvision import transforms
         from torchvision.transforms import v2
 
         recipe, source = data.recipe, self.source(data, folder)
         if detection := data.task == "detection":
-            together = v2.Compose([v2.PILToTensor(), WithBoxes(data)])
-            images = feedrate.ImageDataset(source, transforms=together)
+            steps = [v2.PILToTensor(), crop_around_boxes, v2.Resize([recipe.size] * 2)]
+            steps += [v2.RandomHorizontalFlip(), v2.ToDtype(torch.float32, scale=True)]
+            steps += [v2.Normalize(recipe.mean, recipe.std), v2.ToPureTensor()]
+            images = feedrate.ImageDataset(source, transforms=v2.Compose(steps))
         else:
             steps = {
                 "none": [],
