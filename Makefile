@@ -6,14 +6,14 @@ PEERS ?= test_conformance
 .PHONY: bench test test-slow test-peers lint
 
 bench: .venv/.installed
-	$(BIN)/feedrate bench --install --loaders feedrate,torch,torch-tv,torchdata,webdataset --runs 3 \
+	$(BIN)/feedrate bench --install --loaders feedrate,feedrate-packed,torch,torch-tv,webdataset --runs 3 \
 		--batch-size 32 --run-time 1.5s \
 		--json feedrate-bench.json --html feedrate-bench.html
 
 test: .venv/.developing
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
-# Training under DDP, Lightning, Accelerate and the Hugging Face Trainer, and a short soak.
+# Training under DDP, Lightning, Accelerate and the Trainer, a short soak, and the longest others.
 test-slow: .venv/.developing
 	$(BIN)/python -m pip install --quiet --editable ".[frameworks]"
 	$(BIN)/pytest -q -n 2 --dist worksteal -m slow

@@ -3,9 +3,10 @@
     python benchmarks/loader.py DATA WORKLOAD...   measure, after reference_grid.py and tuner.py
     python benchmarks/loader.py                    print what is saved
 
-The stock loader gets the point that was fastest when tuner.py timed the grid's best three again.
-The two take turns, each in a fresh process. Each is given 5 s from the moment that it is built,
-and its steady speed is that of the seconds after. Exits with 1 if a target is missed.
+The stock loader gets the point that was fastest when tuner.py timed the grid's best three again, or
+any other setting that was clearly faster in those rounds. The two take turns, each in a fresh
+process. Each is given 5 s from the moment that it is built, and its steady speed is that of the
+seconds after. Exits with 1 if a target is missed.
 """
 
 import json
@@ -25,7 +26,7 @@ import tuner
 from feedrate.measure.loop import Span, time_batches
 from feedrate.measure.outcome import Guard
 from feedrate.measure.rate import sustained_rate
-from feedrate.measure.stats import speed_ratio
+from feedrate.measure.stats import differs, speed_ratio
 from feedrate.measure.steps import EmulatedStep
 from feedrate.measure.supervisor import run_forked
 from feedrate.records.codec import from_data
@@ -85,8 +86,16 @@ def summary(timing: Timing, choices: list[Any], workers: int) -> Row:
     }
 
 
+def best_stock(timed: Row) -> Settings:
+    best = tuner.reference(timed)
+    fastest = max(timed["rows"].values(), key=lambda row: statistics.median(row["speeds"]))
+    gain = speed_ratio(fastest["speeds"], best["speeds"])
+    settings: Settings = (fastest if gain.value > 1.02 and differs(gain) else best)["settings"]
+    return settings
+
+
 def measure(name: str, workload: Workload) -> Row:
-    best = tuner.reference(json.loads(tuner.FILE.read_text())[name])["settings"]
+    best = best_stock(json.loads(tuner.FILE.read_text())[name])
     contenders = {"stock": best, "auto": {"num_workers": "auto"}}
     runs: dict[str, list[Row]] = {each: [] for each in contenders}
     for number in range(ROUNDS):

@@ -128,6 +128,7 @@ def test_an_interrupted_benchmark_leaves_nothing_running_and_resumes(bench, tmp_
 
 
 @linux_only
+@pytest.mark.slow
 def test_conversions_are_reused_and_cold_runs_are_ranked_apart(bench, tmp_path):
     photos = write_classes(tmp_path / "photos", each=160)
     bench("Tunable", photos)
@@ -140,12 +141,14 @@ def test_conversions_are_reused_and_cold_runs_are_ranked_apart(bench, tmp_path):
     assert sum(cold["batch_sizes"]) == 320
 
 
+@pytest.mark.slow
 def test_a_real_model_trains_on_the_batches(bench, tmp_path):
     _, results = bench("Plain", write_coco(tmp_path), "--model", "fasterrcnn", "--batch-size", 2)
     assert results["Plain", "local"]["runs"][0]["timing"]["utilisation"] > 0.5
     assert bench.saved()["workload"]["consumer"] == "Faster R-CNN"
 
 
+@pytest.mark.slow
 def test_a_library_is_installed_apart_and_shares_our_torch(bench, tmp_path, monkeypatch, cache):
     wheel = tmp_path / "tiny_peer-1.0-py3-none-any.whl"
     with zipfile.ZipFile(wheel, "w") as file:

@@ -16,11 +16,11 @@ def shared_cache(tmp_path_factory):
     return tmp_path_factory.mktemp("peers")
 
 
-@pytest.fixture(params=["random", "photos", "validation", "coco"])
-def data(request, tmp_path):
-    if request.param == "coco":
+@pytest.fixture
+def data(kind, tmp_path):
+    if kind == "coco":
         return write_coco(tmp_path, 20)
-    if request.param in ("photos", "validation"):
+    if kind in ("photos", "validation"):
         from PIL import Image
 
         write_classes(tmp_path / "photos", each=5, size=(90, 70))
@@ -31,13 +31,18 @@ def data(request, tmp_path):
     return "random"
 
 
-@pytest.mark.parametrize("adapter", list(BUILT_IN))
+CASES = [(adapter, kind) for adapter in BUILT_IN for kind in ("random", "photos", "coco")]
+# The others have no code of their own for it.
+CASES += [(name, "validation") for name in ("feedrate", "torch-tv", "ffcv", "dali", "turboloader")]
+
+
+@pytest.mark.parametrize(("adapter", "kind"), sorted(CASES))
 def test_an_adapter_delivers_what_was_asked(
-    adapter, data, tmp_path, shared_cache, monkeypatch, request
+    adapter, kind, data, tmp_path, shared_cache, monkeypatch
 ):
     monkeypatch.setenv("FEEDRATE_CACHE_DIR", str(shared_cache))
     options = [*QUICK, "--samples", 330, "--runs", 1, "--json", tmp_path / "out.json"]
-    options += ["--validation"] * (request.node.callspec.params["data"] == "validation")
+    options += ["--validation"] * (kind == "validation")
     done = feedrate("bench", data, "--install", "--loaders", adapter, *options)
     (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
     if adapter == "ffcv" and str(data).endswith(".json"):

@@ -132,6 +132,7 @@ class Straggling(Waiting):
         return index
 
 
+@pytest.mark.slow
 def test_unordered_delivery_is_offered_and_chosen_only_when_allowed():
     loader, space = DataLoader(Straggling()), {"num_workers": [8], "prefetch_factor": [1]}
     best = tune(loader, space=space)

@@ -33,6 +33,7 @@ best
 """
 
 
+@pytest.mark.slow
 def test_a_notebooks_class_and_a_lambda_reach_spawned_workers(tmp_path, monkeypatch):
     for name in ("JUPYTER_RUNTIME_DIR", "IPYTHONDIR"):
         monkeypatch.setenv(name, str(tmp_path))
@@ -102,6 +103,7 @@ json.dump(seen, open(f"{sys.argv[1]}/{rank}.json", "w"))
 
 
 @linux_only
+@pytest.mark.slow
 def test_ranks_measure_together_and_agree(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     done = subprocess.run(
