@@ -56,7 +56,7 @@ def hoard():
     held = []
     for _ in range(300):
         held.append(np.ones(10_000_000, np.uint8))
-        time.sleep(0.03)
+        time.sleep(0.06)
 
 
 def test_a_value_comes_back(run):

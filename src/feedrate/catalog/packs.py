@@ -18,8 +18,10 @@ def shard_name(number: int) -> str:
     return f"shard-{number:05}.bin"
 
 
-def is_pack(storage: Storage) -> bool:
-    return any(storage.size(name) is not None for name in (INDEX, shard_name(0)))
+def is_pack(storage: Storage, *, of_images: bool = False) -> bool:
+    """Where images are wanted, a shard with no index can only be a pack that has lost it."""
+    names = (INDEX, shard_name(0)) if of_images else (INDEX,)
+    return any(storage.size(name) is not None for name in names)
 
 
 def read_pack(storage: Storage) -> tuple[Catalog, dict[str, Any]]:

@@ -28,7 +28,8 @@ class _Watching(LocalStorage):
     used: set[str] = field(default_factory=set)
 
     def entries(self, prefix: str = "") -> tuple[list[str], list[str]]:
-        self.used.add(prefix)
+        if not prefix.startswith(("../", "/")) and prefix != "..":  # Only searched, and often busy.
+            self.used.add(prefix)
         return super().entries(prefix)
 
     def read(self, key: str) -> bytes:
@@ -41,8 +42,9 @@ class _Watching(LocalStorage):
         return super().read_ranges(ranges)
 
     def size(self, key: str) -> int | None:
-        self.used.add(posixpath.dirname(key))
-        return super().size(key)
+        if (size := super().size(key)) is not None:
+            self.used.add(posixpath.dirname(key))
+        return size
 
 
 def remembered(

@@ -33,7 +33,7 @@ def open_catalog(
     source: str | os.PathLike[str], wanted: Wanted = IMAGES, *, rescan: bool = False
 ) -> Catalog:
     storage, key = open_location(os.fspath(source))
-    if key == INDEX or (not key and is_pack(storage)):
+    if key == INDEX or (not key and is_pack(storage, of_images=wanted == IMAGES)):
         return read_pack(storage)[0]
     return remembered(storage, (key, wanted), lambda at: _read(at, key, wanted), rescan=rescan)
 

@@ -111,7 +111,7 @@ def _listing(storage: Storage, shard: str) -> dict[str, tuple[int, int]]:
     end = 0
     with tarfile.open(storage.locate(shard), "r:", encoding="utf-8") as archive:
         for member in archive:
-            name = posixpath.normpath(member.name)
+            name = _plain(member.name)
             if member.size < 0 or member.issparse():
                 raise ValueError(f"{name} is a sparse or damaged entry")
             end = member.offset_data + member.size + -member.size % _BLOCK
@@ -121,12 +121,16 @@ def _listing(storage: Storage, shard: str) -> dict[str, tuple[int, int]]:
                 if name in files:
                     raise ValueError(f"it holds {name} twice")
                 files[name] = (member.offset_data, member.size)
-            elif member.islnk() and (linked := posixpath.normpath(member.linkname)) in files:
+            elif member.islnk() and (linked := _plain(member.linkname)) in files:
                 files[name] = files[linked]
     # tarfile takes a cut or damaged header for the end.
     if list(storage.read_ranges([(shard, end, _BLOCK)])) != [bytes(_BLOCK)]:
         raise ValueError(f"it is cut short or damaged after {end:,} bytes")
     return files
+
+
+def _plain(name: str) -> str:
+    return posixpath.normpath(name).lstrip("/")
 
 
 def _ending(name: str) -> str:
@@ -142,7 +146,7 @@ def _fields(name: str, content: bytes) -> dict[str, Any]:
     except ValueError as error:
         raise ValueError(f"{name} is bad JSON ({error})") from None
     items = document.items() if isinstance(document, dict) else ()
-    return {key.lower(): value for key, value in items if not isinstance(value, dict | list)}
+    return {key.lower(): value for key, value in items if isinstance(value, str | int | float)}
 
 
 def _labels(
@@ -150,7 +154,7 @@ def _labels(
 ) -> tuple[tuple[str, ...], Any, tuple[str, ...]]:
     given = [next((str(m.fields[n]) for n in _LABELS if n in m.fields), "") for m in members]
     if not any(given):  # Class folders in an archive, perhaps under one root.
-        root = posixpath.commonpath([posixpath.dirname(key).lstrip("/") for key in keys])
+        root = posixpath.commonpath([posixpath.dirname(key) for key in keys])
         given = [posixpath.dirname(k).removeprefix(root).strip("/").partition("/")[0] for k in keys]
         classes = sorted(set(given)) if all(given) else []
         places = {name: place for place, name in enumerate(classes)}

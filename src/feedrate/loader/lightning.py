@@ -19,7 +19,7 @@ def first_epoch() -> int:
         module = _module(frame)
         fits = module.startswith(_PACKAGES) and module.endswith(".fit_loop")
         if fits and frame.f_code.co_name == "setup_data":
-            return int(frame.f_locals["self"].trainer.current_epoch)
+            return int(frame.f_locals["self"].epoch_progress.current.processed)
     return 0
 
 

@@ -1,5 +1,6 @@
 """feedrate's ImageDataset under its DataLoader: on the files, on a pack, and on raw pixels."""
 
+import io
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 import feedrate
 from feedrate.bench.adapter import Adapter, Settings, Workload
@@ -98,6 +100,12 @@ class Packed(Feedrate):
 class Raw(Packed):
     name = "feedrate-raw"
     decoder = "none: raw pixels"
+
+    def unsupported(self, data: Workload) -> str | None:
+        sizes = [Image.open(io.BytesIO(data.read(i))).size for i in range(min(len(data), 20))]
+        if 3 * np.prod(sizes, axis=1).mean() * len(data) > 8e9:
+            return "the sample's decoded pixels would take more than 8 GB"
+        return None
 
     def convert(self, data: Workload, folder: Path) -> None:
         feedrate.pack(data.catalog, folder / "pack", raw=True, progress=False)
