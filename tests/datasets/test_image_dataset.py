@@ -238,3 +238,14 @@ def test_files_of_any_kind(tmp_path):
     listed = feedrate.FileDataset(tmp_path / "list.csv", int, where={"label": "y"})
     with pytest.raises(ValueError, match=r"sample 0 \(.*yes/a.wav"):
         listed[0]
+
+
+def test_metadata_is_read_as_people_type_it(root):
+    rows = ["path;label;score;split", "cat/0.jpg;a;0,5;Train", "cat/1.jpg;a;NA;train."]
+    (root / "list.csv").write_text("\n".join([*rows, "cat/2.jpg;a;1,250;val"]))
+    scores = []
+    feedrate.ImageDataset(root / "list.csv", where=lambda each: scores.append(each["score"]) or 1)
+    assert scores == [0.5, None, 1.25]
+    assert len(feedrate.ImageDataset(root / "list.csv", where={"split": "train"})) == 2
+    with pytest.raises(TypeError, match=r"failed on the sample .*cat/1\.jpg"):
+        feedrate.ImageDataset(root / "list.csv", where=lambda each: each["score"] > 1)

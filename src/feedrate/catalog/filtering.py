@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedrate.catalog.catalog import Boxes, Catalog, Integers
+from feedrate.catalog.labels import fold
 from feedrate.errors import InputError
 
 Where = Mapping[str, Any] | Callable[[dict[str, Any]], object]
@@ -20,12 +21,20 @@ def select(catalog: Catalog, where: Where | None) -> Integers:
         for name, wanted in where.items():
             matches &= _matching(catalog, str(name).strip().lower(), _texts(name, wanted))
     elif callable(where):
-        matches = np.fromiter((bool(where(each)) for each in _described(catalog)), bool)
+        matches = np.fromiter((_holds(where, each) for each in _described(catalog)), bool)
     elif where is not None:
         raise InputError(f'where must be like {{"label": ["dog"]}}, or a function: {where!r}')
     if not matches.any():
         raise InputError(f"none of the {len(catalog):,} samples matches where={where!r}.")
     return np.flatnonzero(matches)
+
+
+def _holds(predicate: Callable[[dict[str, Any]], object], fields: dict[str, Any]) -> bool:
+    try:
+        return bool(predicate(fields))
+    except Exception as error:
+        error.add_note(f"where= failed on the sample {fields!r}")
+        raise
 
 
 def _texts(name: object, wanted: Any) -> set[str]:
@@ -41,6 +50,11 @@ def _text(value: object) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
+def _spelling(text: str) -> str:
+    """`Train` is `train`, but a single letter keeps its case."""
+    return fold(text) if len(text) > 1 else text
+
+
 def _matching(catalog: Catalog, name: str, wanted: set[str]) -> NDArray[np.bool_]:
     if name == "label" and catalog.classes:
         return _with_label(catalog, wanted)
@@ -50,7 +64,8 @@ def _matching(catalog: Catalog, name: str, wanted: set[str]) -> NDArray[np.bool_
         fields = ["path", *["label"] * bool(catalog.classes), *catalog.metadata]
         raise InputError(f"the samples have no field {name!r}. They have: {', '.join(fields)}.")
     column = catalog.metadata[name]
-    return np.array([_text(value) in wanted for value in column.distinct()])[column.codes]
+    wanted = set(map(_spelling, wanted))
+    return np.array([_spelling(_text(each)) in wanted for each in column.distinct()])[column.codes]
 
 
 def _with_label(catalog: Catalog, wanted: set[str]) -> NDArray[np.bool_]:

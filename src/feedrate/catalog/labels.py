@@ -1,5 +1,6 @@
-"""From the labels that people typed, to numbered classes."""
+"""From the cells that people typed, to numbered classes and plain values."""
 
+import json
 import posixpath
 import re
 import unicodedata
@@ -9,7 +10,8 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 _NUMBER = re.compile(r"[-+]?\d{1,18}(?:\.\d{1,18}|,00?)?(?:[eE]\+?[01]?\d)?")
-_NO_VALUE = re.compile(r"nan|-?inf|n/?a|null|none|#.*[!?]|#n/a", re.IGNORECASE)
+_JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
+_NO_VALUE = re.compile(r"nan|-?inf(inity)?|n/?a|null|none|#.*[!?]|#n/a", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,23 @@ def first_without_value(labels: Sequence[str]) -> int | None:
     among_numbers = words != distinct and all(_NO_VALUE.fullmatch(word) for word in words - {""})
     void = words if among_numbers else {""}
     return next((index for index, label in enumerate(labels) if label in void), None)
+
+
+def fold(text: str) -> str:
+    """What is left of a word whichever way it was typed."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".")
+
+
+def values_of(cells: set[str]) -> dict[str, object]:
+    """A column's numbers, if that is all that it has, and else its texts. An empty one is None."""
+    texts = {cell: unicodedata.normalize("NFKC", cell) for cell in cells - {""}}
+    texts = {cell: text for cell, text in texts.items() if not _NO_VALUE.fullmatch(text)}
+    # 1,250 could be a thousand or a fraction. Beside 0,5 it is a fraction.
+    if any(re.fullmatch(r"-?\d+,(\d\d?|\d{4,})", text) for text in texts.values()):
+        texts = {cell: text.replace(",", ".") for cell, text in texts.items()}
+    if texts and all(map(_JSON_NUMBER.fullmatch, texts.values())):
+        return {cell: json.loads(texts.get(cell, "null")) for cell in cells}
+    return {cell: cell or None for cell in cells}
 
 
 def number_labels(labels: Sequence[str], keys: Sequence[str]) -> Numbered:
@@ -57,7 +76,7 @@ def _spellings(
     notes = []
     for label, _ in Counter(labels).most_common():
         names[label] = " ".join(unicodedata.normalize("NFC", label).split())
-        folded = unicodedata.normalize("NFKC", names[label]).casefold().rstrip(".")
+        folded = fold(label)
         first = usual.setdefault(folded, label)
         if names[first] == names[label] or len(folded) < 2:
             continue

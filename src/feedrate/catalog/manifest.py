@@ -1,6 +1,5 @@
 """A table of paths and labels."""
 
-import json
 import posixpath
 import re
 
@@ -9,14 +8,12 @@ import numpy as np
 from feedrate.catalog.catalog import Catalog, Column, Texts
 from feedrate.catalog.columns import Columns, find_columns, is_comment
 from feedrate.catalog.folders import is_image_name
-from feedrate.catalog.labels import first_without_value, number_labels
+from feedrate.catalog.labels import first_without_value, number_labels, values_of
 from feedrate.catalog.paths import PathFinder
 from feedrate.catalog.tables import Row
 from feedrate.errors import InputError
 from feedrate.storage.base import Storage
 from feedrate.units import format_count
-
-_JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
 
 
 class MissingFilesError(InputError):
@@ -54,15 +51,11 @@ def read_manifest(storage: Storage, name: str, rows: list[Row]) -> Catalog:
 
 
 def _metadata(samples: list[Row], columns: Columns) -> dict[str, Column]:
-    """The other columns. One that holds only numbers gives numbers, and an empty cell None."""
     metadata = {}
     for place, name in enumerate(columns.header or ()):
         if name and place not in (columns.path, columns.label):
             cells = [row[place] if place < len(row) else "" for _, row in samples]
-            distinct = set(cells) - {""}
-            numeric = all(map(_JSON_NUMBER.fullmatch, distinct))
-            values = {cell: json.loads(cell) if numeric else cell for cell in distinct}
-            metadata[name.lower()] = Column.of(map(values.get, cells))
+            metadata[name.lower()] = Column.of(map(values_of(set(cells)).get, cells))
     return metadata
 
 

@@ -99,7 +99,8 @@ class View:
             self.write(rows.reshape(-1), channels_last=True)
         if self.form == "pillow":
             return Image.fromarray(rows)
-        return self.wrap(torch.from_numpy(np.require(rows, requirements="CW").transpose(2, 0, 1)))
+        rows = rows if rows.flags.c_contiguous and rows.flags.writeable else rows.copy()
+        return self.wrap(torch.from_numpy(rows.transpose(2, 0, 1)))
 
     def wrap(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.as_subclass(tv_tensors.Image) if self.is_wrapped else tensor
