@@ -10,6 +10,7 @@ seconds after. Exits with 1 if a target is missed.
 """
 
 import json
+import math
 import statistics
 import sys
 import time
@@ -64,7 +65,7 @@ def run(workload: Workload, settings: Settings) -> Row:
             "choices": choices,
         }
 
-    outcome = run_forked(job, Guard(900, workload.max_memory))
+    outcome = run_forked(job, Guard(900))
     if outcome.status != "ok":
         sys.exit(f"{settings}: {outcome.reason}")
     return summary(from_data(outcome.value["timing"], Timing), outcome.value["choices"], workers)
@@ -103,7 +104,7 @@ def measure(name: str, workload: Workload) -> Row:
             runs[each].append(run(workload, contenders[each]))
             print(name, each, runs[each][-1], file=sys.stderr, flush=True)
     full_speed = workload.batch_size / workload.step if workload.step else None
-    return {"settings": best, "full_speed": full_speed, **runs}
+    return {"settings": best, "full_speed": full_speed, "limit": workload.max_memory, **runs}
 
 
 def median(runs: list[Row], field: str) -> float:
@@ -135,6 +136,8 @@ def report(results: dict[str, Row]) -> int:
             "too slow": ratio.value < TARGETS.get(name, 0.95),
             "not settled in 5 s": early < 0.9,
             "as many workers as the stock loader": name == "stragglers" and workers >= theirs,
+            "passed its memory limit": max(each["peak_bytes"] for each in auto)
+            > (result.get("limit") or math.inf),
             "waits": name == "keeps-up" and (waiting or 0) >= 0.02,
             "more workers than are needed": name == "keeps-up" and workers > theirs,
         }
