@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Ranks every built-in loader on four data sets, and saves the results that docs/results.md shows.
+# Ranks the paper's libraries on four data sets, and saves the results that docs/results.md shows.
 #
 #     benchmarks/rankings.sh PHOTOS CIFAR10 COCO
 set -euo pipefail
@@ -7,7 +7,9 @@ results=$(dirname "$0")/../docs/results
 mkdir -p "$results"
 
 rank() {
-    feedrate bench "${@:2}" --install --runs 3 --json "$results/$1.json" --html "$results/$1.html"
+    feedrate bench "${@:2}" --install --runs 3 \
+        --loaders torch,torch-tv,torchdata,webdataset,ffcv,deeplake,hub,squirrel \
+        --json "$results/$1.json" --html "$results/$1.html"
 }
 
 rank random random
