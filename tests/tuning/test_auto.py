@@ -186,7 +186,8 @@ def test_a_step_of_ones_own_never_gets_another_batch_size_unasked():
 class Hungry(Waiting):
     def __getitem__(self, index):
         if get_worker_info() and not hasattr(self, "held"):
-            self.held = np.ones(400_000_000, np.uint8)
+            # In steps. The watchdog would stop a sudden leap, for fear of the next.
+            self.held = [time.sleep(0.02) or np.ones(40_000_000, np.uint8) for _ in range(10)]
         return super().__getitem__(index)
 
 
