@@ -13,6 +13,7 @@ from PIL import Image
 from feedrate.bench import cifar, generated, recipe
 from feedrate.bench.unpacking import as_files, read_file
 from feedrate.catalog.catalog import Boxes, Catalog, Integers
+from feedrate.catalog.skipping import MOST_SKIPPED, allowed_skips
 from feedrate.catalog.sources import open_catalog
 from feedrate.errors import InputError
 from feedrate.images import pillow
@@ -22,7 +23,6 @@ from feedrate.units import format_bytes, format_count
 BATCHES_PER_CPU = 16
 """In an epoch. With fewer, it would be little more than the workers' prefetch queue."""
 _DEFAULT_BYTES = 2_000_000_000  # However large the files, a default sample stays below this.
-_MOST_SKIPPED = 0.05
 
 
 @dataclass(frozen=True)
@@ -153,9 +153,9 @@ def _read_checked(catalog: Catalog, index: int) -> bytes:
 def _tolerate(problems: list[str], count: int, *, skip_bad: bool) -> None:
     if not skip_bad:
         raise InputError(f"{problems[0]}\nReplace the file, or pass --skip-bad.")
-    if len(problems) > min(math.ceil(count * _MOST_SKIPPED), count - 1):
+    if len(problems) > allowed_skips(count):
         raise InputError(
-            f"more than {_MOST_SKIPPED:.0%} of the samples are bad, which is too many to skip. "
+            f"more than {MOST_SKIPPED:.0%} of the samples are bad, which is too many to skip. "
             f"The first: {problems[0]}"
         )
 

@@ -1,7 +1,6 @@
 """`feedrate.pack`. A pack is made in a hidden folder, which takes its name once it is whole."""
 
 import contextlib
-import math
 import os
 import time
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from feedrate.catalog.catalog import Boxes, Catalog, Spans
 from feedrate.catalog.filtering import Where, select
 from feedrate.catalog.folders import IMAGES
 from feedrate.catalog.packs import INDEX, is_pack, read_pack, shard_name
+from feedrate.catalog.skipping import MOST_SKIPPED, allowed_skips
 from feedrate.datasets.base import Location, catalog_of
 from feedrate.datasets.shards import Job, Shard, kept_shards, loading, write_shard
 from feedrate.errors import InputError, RunError
@@ -29,7 +29,6 @@ from feedrate.storage.cache import cache_folder, digest, write_atomically
 from feedrate.storage.local import LocalStorage
 from feedrate.units import format_count, parse_bytes
 
-MOST_SKIPPED = 0.05
 _NAMED_PROBLEMS = 20
 
 
@@ -130,7 +129,7 @@ def _write_shards(
     shards, total = kept_shards(job, folder), len(job.rows)
     problems = [problem for shard in shards for problem in shard.problems]
     first = count = shards[-1].end if shards else 0
-    allowed = min(math.ceil(MOST_SKIPPED * total), total - 1)
+    allowed = allowed_skips(total)
     started = reported = time.monotonic()
 
     def on_sample(problem: str | None) -> None:

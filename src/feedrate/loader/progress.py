@@ -72,7 +72,8 @@ class Origin:
         """Such a shuffle takes each epoch's seed from torch's stream. Two must not share one."""
         origin = cls(capture(GLOBALS))
         if plain_shuffle:
-            if any(origin.seeds[0] in other.seeds[1:] for other in _ORIGINS):
+            first = origin.seeds[0]
+            if any(first in other.seeds[1:] for other in _ORIGINS):
                 origin.states[_APART] = True
             _ORIGINS.add(origin)
         return origin
