@@ -78,9 +78,10 @@ def stuff(data: Any, count: int, out: Any, at: int) -> int:
         word = peek(data, 8 * done)
         put(out, 8 * at, word, 0)
         full = ((word & ones * np.uint64(0x7F)) + ones) & word & ones * np.uint64(0x80)
+        before: Any = np.int64(leading_zeros(full)) // 8
         if not full and done + 8 <= count:
             done, at = done + 8, at + 8
-        elif done + (before := np.int64(leading_zeros(full)).item() // 8) >= count:
+        elif done + before >= count:
             return at + count - done
         else:
             done, at = done + before + 1, at + before + 2
