@@ -34,6 +34,12 @@ def data(kind, tmp_path):
 CASES = [(adapter, kind) for adapter in BUILT_IN for kind in ("random", "photos", "coco")]
 # The others have no code of their own for it.
 CASES += [(name, "validation") for name in ("feedrate", "torch-tv", "ffcv", "dali", "turboloader")]
+UNSUPPORTED = {
+    ("ffcv", "coco"): "boxes",
+    ("ffcv-raw", "coco"): "boxes",
+    ("turboloader-raw", "coco"): "one size",
+    ("turboloader-raw", "photos"): "one size",
+}
 
 
 @pytest.mark.parametrize(("adapter", "kind"), sorted(CASES))
@@ -45,9 +51,9 @@ def test_an_adapter_delivers_what_was_asked(
     options += ["--validation"] * (kind == "validation")
     done = feedrate("bench", data, "--install", "--loaders", adapter, *options)
     (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
-    if adapter == "ffcv" and str(data).endswith(".json"):
+    if why := UNSUPPORTED.get((adapter, kind)):
         assert result["status"] == "unsupported"
-        assert "boxes" in result["reason"]
+        assert why in result["reason"]
     else:
         assert (result["status"], done.returncode) == ("ok", 0), done.stdout
         assert {trial["status"] for trial in result["trials"]} == {"ok"}

@@ -113,6 +113,7 @@ class Mirrored(v1.RandomResizedCrop):
 
 
 TO_FLOATS = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
+NOISE = v2.RandomErasing(1, value="random")
 RECIPES = {
     "v1": (
         [
@@ -128,7 +129,7 @@ RECIPES = {
         ["fused: decode, ToImage, RandomResizedCrop, ToDtype, Normalize, ToPureTensor"],
     ),
     "others in between": (
-        [v2.Resize(64), invert, v2.Compose([v2.RandomCrop(48), *TO_FLOATS]), v2.RandomErasing(1)],
+        [v2.Resize(64), invert, v2.Compose([v2.RandomCrop(48), *TO_FLOATS]), NOISE],
         [
             "fused: decode, Resize",
             "as it is: invert",

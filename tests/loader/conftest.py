@@ -1,4 +1,5 @@
 import gc
+from multiprocessing import forkserver
 
 import pytest
 
@@ -11,4 +12,6 @@ def nothing_is_left():
     yield
     if set(workers_of()) - before:
         gc.collect()
+    # While one runs, the tuner does not fork, and later tests in this process expect it to.
+    forkserver._forkserver._stop()
     assert not set(workers_of()) - before

@@ -39,6 +39,11 @@ class Texts:
         start, end = self.offsets[index], self.offsets[index + 1]
         return self.data[start:end].tobytes().decode("utf-8", "surrogatepass")
 
+    def some(self, indices: Sequence[int]) -> list[str]:
+        data, at = self.data.data, np.asarray(indices, np.int64)
+        ends = zip(self.offsets[at].tolist(), self.offsets[at + 1].tolist(), strict=True)
+        return [str(data[start:end], "utf-8", "surrogatepass") for start, end in ends]
+
     def __iter__(self) -> Iterator[str]:
         data = self.data.tobytes()
         ends = pairwise(self.offsets.tolist())
@@ -141,7 +146,7 @@ class Catalog:
     def read_many(self, indices: Sequence[int]) -> Iterator[bytes]:
         if self.spans:
             return self.spans.read(self.storage, indices)
-        return (self.storage.read(self.keys[index]) for index in indices)
+        return map(self.storage.read, self.keys.some(indices))
 
     def take(self, indices: Integers) -> "Catalog":
         """Some of the samples, in the order given. The classes keep their numbers."""

@@ -3,7 +3,7 @@
 import logging
 import operator
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -83,9 +83,16 @@ class CatalogDataset(Dataset[Any]):
             raise IndexError(f"there is no sample {index} among {len(self):,}.")
         return int(self._rows[index])
 
+    def _rows_of(self, indices: Iterable[int]) -> list[int]:
+        listed = list(map(operator.index, indices))
+        try:
+            return list(self._rows[listed].tolist())
+        except IndexError:
+            return [self._row(index) for index in listed]
+
     def _files(self, indices: Sequence[int]) -> Iterator[tuple[int, int, bytes]]:
         """Each sample's index, row and bytes."""
-        rows = [self._row(index) for index in indices]
+        rows = self._rows_of(indices[:])
         files = self._catalog.read_many(rows)
         for index, row in zip(indices, rows, strict=True):
             try:

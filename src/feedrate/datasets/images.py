@@ -1,8 +1,11 @@
 """`feedrate.ImageDataset`."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import default_collate
 from torchvision.tv_tensors import BoundingBoxes
 
@@ -17,8 +20,12 @@ from feedrate.images.pillow import BadImage
 from feedrate.images.pipeline import Pipeline
 from feedrate.images.sources import Shortcuts, Source
 from feedrate.images.steps import steps_of
+from feedrate.images.together import Together
+
+Files = Iterator[tuple[int, int, bytes]]
 
 _SMALL_FILE_BYTES, _LARGEST_GROUP = 8192, 64
+_TINY_FILE_BYTES = 16_384  # Raw pixels of 64 x 64 fit.
 
 
 class ImageDataset(CatalogDataset):
@@ -62,7 +69,7 @@ class ImageDataset(CatalogDataset):
         self.scaled_decoding, self.antialias = scaled_decoding, antialias
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
-        (sample,) = self._load([index], None)
+        (sample,) = self._load([index], self._files([index]), self._pipeline(), None)
         return sample
 
     def __repr__(self) -> str:
@@ -81,28 +88,41 @@ class ImageDataset(CatalogDataset):
         kind = type(self)
         if kind.__getitem__ is not ImageDataset.__getitem__ or hasattr(kind, "__getitems__"):
             return None
+        pipeline, files = self._pipeline(), self._files(keys)
+        read = [*islice(files, 1)]
+        if read and len(read[0][2]) <= _TINY_FILE_BYTES and (together := self._together(pipeline)):
+            read += files
+            _, rows, contents = zip(*read, strict=True)
+            if (images := together.run(contents, allocate)) is not None:
+                labels = np.asarray(self._catalog.targets).take(rows)
+                return [images, torch.from_numpy(labels.astype(np.int64))]
         batch, targets = Batch(len(keys), allocate, self.channels_last), []
-        for image, target in self._load(keys, batch):
+        for image, target in self._load(keys, chain(read, files), pipeline, batch):
             batch.add(image)
             targets.append(target)
         return [batch.finish(), default_collate(targets)]
 
-    def _load(self, indices: Sequence[int], batch: Batch | None) -> Iterator[tuple[Any, Any]]:
-        run = self._pipeline().run
-        for (row, source), index in zip(self._opened(indices), indices, strict=True):
+    def _together(self, pipeline: Pipeline) -> Together | None:
+        plain = not (self.target_transform or self.exif_transpose)
+        has_labels = isinstance(self._catalog.targets, np.ndarray)
+        return Together.of(pipeline) if plain and has_labels else None
+
+    def _load(
+        self, indices: Sequence[int], files: Files, pipeline: Pipeline, batch: Batch | None
+    ) -> Iterator[tuple[Any, Any]]:
+        for (row, source), index in zip(self._opened(files), indices, strict=True):
             target = self._target(row)
             if type(target) is dict:
                 size = (source.height, source.width)
                 target["boxes"] = BoundingBoxes(target["boxes"], format="XYXY", canvas_size=size)
             try:
-                image, target = run(source, target, batch)
+                image, target = pipeline.run(source, target, batch)
             except BadImage as cause:
                 raise self._undecodable(index, cause) from None
             yield image, self.target_transform(target) if self.target_transform else target
 
-    def _opened(self, indices: Sequence[int]) -> Iterator[tuple[int, Source]]:
+    def _opened(self, files: Files) -> Iterator[tuple[int, Source]]:
         """Small files go through each stage together, which is twice as fast as one by one."""
-        files = self._files(indices)
         while group := _next_group(files):
             opened = []
             for index, row, file in group:
@@ -118,7 +138,7 @@ class ImageDataset(CatalogDataset):
         return InputError(f"cannot decode sample {index} ({self._path_of(index)!r}): {cause}.")
 
 
-def _next_group(files: Iterator[tuple[int, int, bytes]]) -> list[tuple[int, int, bytes]]:
+def _next_group(files: Files) -> list[tuple[int, int, bytes]]:
     group = []
     for each in files:
         group.append(each)

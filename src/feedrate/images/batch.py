@@ -10,6 +10,8 @@ from torchvision import tv_tensors
 from feedrate.images.view import View
 
 Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
+Kind = tuple[int, int, torch.dtype]
+"""An image's height, width and type."""
 
 
 class Batch:
@@ -18,7 +20,7 @@ class Batch:
     def __init__(self, size: int, allocate: Allocate, channels_last: bool) -> None:
         self._size, self._allocate, self._channels_last = size, allocate, channels_last
         self._images: list[Any] = []
-        self._kind: tuple[int, int, torch.dtype] | None = None
+        self._kind: Kind | None = None
         self._rows: Sequence[torch.Tensor] = ()
         self._written = -1
 
@@ -44,13 +46,24 @@ class Batch:
             return batch.contiguous(memory_format=torch.channels_last)
         return batch
 
-    def _begin(self, kind: tuple[int, int, torch.dtype]) -> None:
-        height, width, dtype = self._kind = kind
-        shape = (height, width, 3) if self._channels_last else (3, height, width)
-        memory = self._allocate((self._size, *shape), dtype)
-        self._flat = memory.numpy().reshape(self._size, -1)
-        self._whole = memory.permute(0, 3, 1, 2).detach() if self._channels_last else memory
+    def _begin(self, kind: Kind) -> None:
+        self._kind = kind
+        self._whole, self._flat = allocate_images(
+            self._allocate, self._size, kind, self._channels_last
+        )
         self._rows = self._whole.unbind()
+
+
+def allocate_images(
+    allocate: Allocate, count: int, kind: Kind, channels_last: bool
+) -> tuple[torch.Tensor, Any]:
+    """The batch, and its memory as an array with a flat row for each image."""
+    height, width, dtype = kind
+    memory = allocate(
+        (count, height, width, 3) if channels_last else (count, 3, height, width), dtype
+    )
+    batch = memory.permute(0, 3, 1, 2).detach() if channels_last else memory
+    return batch, memory.numpy().reshape(count, -1)
 
 
 def _is_row(image: Any, row: torch.Tensor) -> bool:

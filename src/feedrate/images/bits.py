@@ -90,7 +90,7 @@ def stuff(data: Any, count: int, out: Any, at: int) -> int:
 
 
 @helper(_nrt=False, boundscheck=True)
-def _symbol(word: Any, header: Any, table: int) -> Any:
+def read_symbol(word: Any, header: Any, table: int) -> Any:
     """The symbol at the top of a word, and its code's length. `table` is its place in `header`."""
     top = np.int64(word >> np.uint64(48))
     first = before = np.int64(0)
@@ -106,7 +106,7 @@ def _symbol(word: Any, header: Any, table: int) -> Any:
 def read_dc(data: Any, bit: int, header: Any, table: int) -> Any:
     """A block's difference from the DC before it, and the bit at which its AC values begin."""
     word = peek(data, bit)
-    size, length = _symbol(word, header, table)
+    size, length = read_symbol(word, header, table)
     if size > 11:
         raise ValueError
     value = np.int64(word >> np.uint64(64 - length - size)) & ((1 << size) - 1)
@@ -131,7 +131,7 @@ def write_dc(out: Any, bit: int, difference: int) -> int:
 def skip_ac(data: Any, bit: int, header: Any, table: int) -> int:
     place = 1
     while place < 64:
-        symbol, length = _symbol(peek(data, bit), header, table)
+        symbol, length = read_symbol(peek(data, bit), header, table)
         bit += length + (symbol & 15)
         if symbol & 15 == 0 and symbol != 0xF0:
             break

@@ -2,14 +2,14 @@
 
 import contextlib
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import simplejpeg
 from PIL import Image, ImageOps
 
-from feedrate.images import markers, pillow
+from feedrate.images import markers, pillow, tiny
 from feedrate.images.pillow import BadImage
 from feedrate.images.sources import Array, Patch, Picture, Pixels, Source
 from feedrate.images.splicing import splice
@@ -20,7 +20,6 @@ TILED_START = struct.Struct("<4sBB")
 RAW_START = struct.Struct("<4sBII")
 """Its mark, the EXIF orientation, the height and the width."""
 
-_SMALL_PIXELS = 96 * 96
 _FEWEST_SPARED = 16  # Rows. For fewer, stopping early costs more than it saves.
 
 
@@ -65,12 +64,27 @@ def _orientation(source: Source, file: bytes) -> int:
 def decode_small(sources: Iterable[Source]) -> None:
     """Now, in one loop. Between Python's steps, the decoder would start cold for each of them."""
     for source in sources:
-        if type(source) is _Jpeg and source.height * source.width <= _SMALL_PIXELS:
+        if type(source) is _Jpeg and source.height * source.width <= tiny.MOST_PIXELS:
             with contextlib.suppress(ValueError):
                 source.decoded = simplejpeg.decode_jpeg(source.file), 0, 0
 
 
+def decode_alike(files: Sequence[bytes]) -> Array | None:
+    """Tiny images of one size, as one array. None for any others, and at any doubt."""
+    data, start = np.frombuffer(b"".join(files), np.uint8), files[0][: RAW_START.size]
+    with contextlib.suppress(ValueError, IndexError, BadImage):
+        if not start.startswith(RAW):
+            return tiny.decode(data, np.cumsum([0, *map(len, files)]))  # type: ignore[no-any-return]
+        first = _Raw(files[0])
+        if all(len(file) == len(files[0]) and file.startswith(start) for file in files):
+            pixels = np.ascontiguousarray(data.reshape(len(files), -1)[:, RAW_START.size :])
+            return pixels.reshape(-1, first.height, first.width, 3)
+    return None
+
+
 class _Scalable(Source):
+    is_encoded = True
+
     def patch(self, top: int, left: int, bottom: int, right: int) -> Patch:
         return self.reduced_patch(top, left, bottom, right, 1)[0]
 

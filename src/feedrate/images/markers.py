@@ -19,7 +19,7 @@ KIND, HEIGHT, WIDTH, FRAME_AT, SCAN_AT, INTERVAL, MCU_HEIGHT, MCU_WIDTH, COMPONE
 
 
 @helper(boundscheck=True)
-def _pair(data: Any, at: int) -> Any:
+def pair(data: Any, at: int) -> Any:
     return np.int64(data[at]) << 8 | np.int64(data[at + 1])
 
 
@@ -52,11 +52,11 @@ def _read_scan(data: Any, body: int, end: int, tables: Any, layout: Any) -> None
 @kernel(types.int64[::1](BYTES), boundscheck=True)
 def read_layout(data: Any) -> Any:
     layout, tables = np.zeros(COMPONENTS + 10, np.int64), np.zeros(8, np.int64)
-    if len(data) < 4 or _pair(data, 0) != 0xFFD8:
+    if len(data) < 4 or pair(data, 0) != 0xFFD8:
         return layout
     at = 2
     while at + 4 <= len(data) and data[at] == 0xFF:
-        marker, body, end = data[at + 1], at + 4, at + 2 + _pair(data, at + 2)
+        marker, body, end = data[at + 1], at + 4, at + 2 + pair(data, at + 2)
         if end < body or end > len(data) or not 0xC0 <= marker < 0xFF or 0xD0 <= marker < 0xDA:
             break
         if marker == 0xDA:
@@ -71,13 +71,13 @@ def read_layout(data: Any) -> Any:
                     symbols += data[body + length]
                 body += 17 + symbols
         elif marker == 0xDD and end - body == 2:
-            layout[INTERVAL] = _pair(data, body)
+            layout[INTERVAL] = pair(data, body)
         elif marker <= 0xCF:
             count = data[body + 5] if end - body > 5 else 0
             usual = marker <= 0xC2 and (count == 1 or count == 3) and end - body == 6 + 3 * count
             if layout[FRAME_AT] or not usual or data[body] != 8:
                 break
-            layout[HEIGHT], layout[WIDTH] = _pair(data, body + 1), _pair(data, body + 3)
+            layout[HEIGHT], layout[WIDTH] = pair(data, body + 1), pair(data, body + 3)
             layout[FRAME_AT], layout[COMPONENTS] = body, count
         at = end
     return layout

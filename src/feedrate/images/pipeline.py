@@ -9,6 +9,7 @@ import torch
 from torchvision.tv_tensors import BoundingBoxes
 
 from feedrate.images.batch import Batch
+from feedrate.images.deferred import Deferred
 from feedrate.images.sources import Shortcuts, Source
 from feedrate.images.steps import Step
 from feedrate.images.view import Form, View
@@ -25,7 +26,7 @@ class Pipeline:
     def run(self, source: Source, target: Any, batch: Batch | None = None) -> tuple[Any, Any]:
         view: View | None = View(source, self.shortcuts)
         image: Any = None
-        for original, forms, act, joint in self.steps:
+        for original, forms, act, joint, _, _ in self.steps:
             if forms and (not joint or _can_follow(target)):
                 view = view or View.of(image, self.shortcuts)
                 if view and (form := forms.get(view.form)):
@@ -33,7 +34,9 @@ class Pipeline:
                     if joint and drawn is not None:
                         target = _follow(original, target, drawn)
                     continue
-            if view:
+            if view and view.form == "pillow" and view.source.is_encoded:
+                image, view = Deferred.of(view), None
+            elif view:
                 # Steps on floats mostly work in place, so the batch is the place for those too.
                 row = batch.write(view) if batch and view.dtype is torch.float32 else None
                 image = view.value(self.channels_last) if row is None else view.wrap(row)
@@ -45,6 +48,8 @@ class Pipeline:
         if view:
             row = batch.write(view) if batch and view.form != "pillow" else None
             image = view.value(self.channels_last) if row is None else row
+        elif isinstance(image, Deferred):  # Decoding is the worker's job, and so are its errors.
+            image = image.copy()
         return image, target
 
     def describe(self) -> list[str]:

@@ -31,6 +31,8 @@ class Shortcuts(NamedTuple):
 class Source:
     height: int
     width: int
+    is_encoded = False
+    """Whether a part costs less than the whole, and no two who ask share any pixels."""
 
     def patch(self, top: int, left: int, bottom: int, right: int) -> Patch:
         """At least that region."""

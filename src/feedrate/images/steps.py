@@ -10,7 +10,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from feedrate.images import geometry
-from feedrate.images.geometry import Action
+from feedrate.images.geometry import Action, Fused, Move
 from feedrate.images.view import Form, View
 
 _MAX_DEPTH = 32
@@ -24,6 +24,8 @@ class Step(NamedTuple):
     act: Action = lambda _: None
     joint: bool = False
     """Whether it takes the target too."""
+    moves_pixels: bool = False
+    move: Move | None = None
 
 
 def steps_of(transform: Any, *, joint: bool = False, depth: int = 0) -> Iterator[Step]:
@@ -40,13 +42,20 @@ def steps_of(transform: Any, *, joint: bool = False, depth: int = 0) -> Iterator
     yield step._replace(joint=True) if joint else step
 
 
-def _moving(action_of: Callable[[Any], Action | None], transform: Any) -> Step | None:
-    if not (act := action_of(transform)):
+def _moving(fuse: Callable[[Any], Fused | None], transform: Any) -> Step | None:
+    if not (fused := fuse(transform)):
         return None
     # On a tensor, only v2 resizes as Pillow does, and only with antialiasing.
     like_pillow = isinstance(transform, v2.Transform) and getattr(transform, "antialias", True)
     forms: tuple[Form, ...] = ("pillow", "bytes") if like_pillow else ("pillow",)
-    return Step(transform, {form: form for form in forms}, act)
+    same = {form: form for form in forms}
+    return Step(transform, same, fused[0], moves_pixels=True, move=fused[1])
+
+
+def _erasing(transform: Any) -> Step | None:
+    forms: dict[Form, Form] = {"floats": "erased", "normalised": "erased"}
+    fused = geometry.erase(transform)
+    return fused and Step(transform, forms, fused[0], moves_pixels=True, move=fused[1])
 
 
 def _to_unit(view: View) -> None:
@@ -78,7 +87,8 @@ def _to_pure_tensor(transform: Any) -> Step:
         view.is_wrapped = False
         return {}
 
-    return Step(transform, {"bytes": "bytes", "floats": "floats", "normalised": "normalised"}, act)
+    forms: tuple[Form, ...] = ("bytes", "floats", "normalised", "erased")
+    return Step(transform, {form: form for form in forms}, act)
 
 
 def _normalise(transform: Any) -> Step | None:
@@ -98,7 +108,7 @@ def _normalise(transform: Any) -> Step | None:
     return Step(transform, {"floats": "normalised"}, act) if len(affine) == 6 else None
 
 
-_MOVES: dict[str, Callable[[Any], Action | None]] = {
+_MOVES: dict[str, Callable[[Any], Fused | None]] = {
     "RandomResizedCrop": geometry.random_resized_crop,
     "Resize": geometry.resize,
     "CenterCrop": geometry.centre_crop,
@@ -115,6 +125,7 @@ _BY_NAME: dict[str, Callable[[Any], Step | None]] = {
     "ToDtype": _to_dtype,
     "ConvertImageDtype": _to_dtype,
     "Normalize": _normalise,
+    "RandomErasing": _erasing,
 }
 _RECOGNISERS = {
     getattr(version, name): recognise

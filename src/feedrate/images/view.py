@@ -1,5 +1,6 @@
 """An image on its way through fused steps: a source, and all that is yet to be done to it."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -9,10 +10,11 @@ from numpy.typing import NDArray
 from PIL import Image
 from torchvision import tv_tensors
 
+from feedrate.images.deferred import Deferred
 from feedrate.images.sources import Box, Padded, Picture, Pixels, Resized, Shortcuts, Source
 from feedrate.images.writing import write
 
-Form = Literal["pillow", "bytes", "floats", "normalised"]
+Form = Literal["pillow", "bytes", "floats", "normalised", "erased"]
 """What torchvision would have at this point: a Pillow image, or a tensor of uint8 or float32."""
 
 UNCHANGED = np.array([1, 1, 1, 0, 0, 0], np.float32)
@@ -27,6 +29,8 @@ class View:
     """Whether the tensor is a `tv_tensors.Image`."""
     flip_rows = flip_columns = False
     top = left = 0
+    hole: tuple[Box, NDArray[np.float32]] | None = None
+    """What is erased in the end, and each channel's value there."""
 
     def __init__(self, source: Source, shortcuts: Shortcuts) -> None:
         self.source, self.height, self.width = source, source.height, source.width
@@ -35,6 +39,8 @@ class View:
     @classmethod
     def of(cls, value: Any, shortcuts: Shortcuts) -> "View | None":
         """What a step that is not ours returned, if fused ones can go on from it."""
+        if isinstance(value, Deferred) and value.view:
+            return copy.copy(value.view)
         if isinstance(value, Image.Image):
             return (
                 cls(Picture(value), shortcuts) if value.mode == "RGB" and all(value.size) else None
@@ -55,6 +61,10 @@ class View:
         self.top += self.height - top - height if self.flip_rows else top
         self.left += self.width - left - width if self.flip_columns else left
         self.height, self.width = height, width
+
+    def flip(self, *, rows: bool) -> None:
+        self.flip_rows ^= rows
+        self.flip_columns ^= not rows
 
     def resize(self, height: int, width: int, *, cubic: bool) -> None:
         if min(height, width) < 1:
@@ -77,33 +87,40 @@ class View:
         pixels, y, x = self.source.patch(top, left, top + height, left + width)
         flips = self.flip_rows, self.flip_columns
         write(pixels, top - y, left - x, height, width, *flips, channels_last, self.affine, out)
+        if self.hole:
+            (y, x, rows, columns), fill = self.hole
+            planes = out.reshape(3, height, width).transpose(1, 2, 0)
+            image = out.reshape(height, width, 3) if channels_last else planes
+            image[y : y + rows, x : x + columns] = fill
 
     def value(self, channels_last: bool) -> Any:
         """What torchvision's own steps would have returned."""
-        source, height, width = self.source, self.height, self.width
-        whole = (height, width) == (source.height, source.width)
-        flipped = self.flip_rows or self.flip_columns
-        if self.form == "pillow" and whole and not flipped and (image := source.original()):
-            return image
+        if self.form == "pillow":
+            return self.picture()
         if self.affine is not UNCHANGED and not channels_last:
-            planes = np.empty((3, height, width), np.float32)
+            planes = np.empty((3, self.height, self.width), np.float32)
             self.write(planes.reshape(-1), channels_last)
             return self.wrap(torch.from_numpy(planes))
-        if self.affine is UNCHANGED and not flipped:
-            pixels, y, x = source.patch(self.top, self.left, self.top + height, self.left + width)
-            rows: NDArray[Any] = pixels[self.top - y :, self.left - x :][:height, :width]
-        else:
-            rows = np.empty(
-                (height, width, 3), np.uint8 if self.affine is UNCHANGED else np.float32
-            )
-            self.write(rows.reshape(-1), channels_last=True)
-        if self.form == "pillow":
-            return Image.fromarray(rows)
+        rows = self._rows()
         rows = rows if rows.flags.c_contiguous and rows.flags.writeable else rows.copy()
         return self.wrap(torch.from_numpy(rows.transpose(2, 0, 1)))
 
+    def picture(self) -> Image.Image:
+        whole = (self.height, self.width) == (self.source.height, self.source.width)
+        untouched = whole and not (self.flip_rows or self.flip_columns)
+        return (untouched and self.source.original()) or Image.fromarray(self._rows())
+
     def wrap(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.as_subclass(tv_tensors.Image) if self.is_wrapped else tensor
+
+    def _rows(self) -> NDArray[Any]:
+        top, left, height, width = self._box()
+        if self.affine is UNCHANGED and not (self.flip_rows or self.flip_columns):
+            pixels, y, x = self.source.patch(top, left, top + height, left + width)
+            return pixels[top - y :, left - x :][:height, :width]
+        rows = np.empty((height, width, 3), np.uint8 if self.affine is UNCHANGED else np.float32)
+        self.write(rows.reshape(-1), channels_last=True)
+        return rows
 
     def _box(self) -> Box:
         return Box(self.top, self.left, self.height, self.width)

@@ -12,6 +12,16 @@ from feedrate.storage.base import Stamp
 
 MAX_DEPTH = 64
 _MOST_OPEN = 16
+_TINY_BYTES = 8192
+_READING = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+
+
+def _seek_and_read(descriptor: int, size: int, offset: int) -> bytes:
+    os.lseek(descriptor, offset, os.SEEK_SET)
+    return os.read(descriptor, size)
+
+
+_read_at = getattr(os, "pread", _seek_and_read)
 
 
 @dataclass(frozen=True)
@@ -46,8 +56,20 @@ class LocalStorage:
         return folders, files
 
     def read(self, key: str) -> bytes:
-        with open(self.locate(key), "rb", buffering=0) as file:
-            return file.readall()
+        """A file object would double the cost of a tiny file."""
+        descriptor = os.open(self.locate(key), _READING)
+        try:
+            data = os.read(descriptor, _TINY_BYTES)
+            if len(data) < _TINY_BYTES and not os.read(descriptor, 1):
+                return data
+            with io.FileIO(descriptor, closefd=False) as file:
+                file.seek(0)
+                return file.readall()
+        except OSError as error:
+            error.filename = self.locate(key)
+            raise
+        finally:
+            os.close(descriptor)
 
     def read_ranges(self, ranges: Iterable[tuple[str, int, int]]) -> Iterator[bytes]:
         """No file stays open afterwards, so there is nothing for a fork to share."""
@@ -58,10 +80,11 @@ class LocalStorage:
                     if len(files) == _MOST_OPEN:
                         files.popitem()[1].close()
                     files[key] = io.FileIO(self.locate(key))
-                file = files[key]
-                file.seek(offset)
-                data = file.read(size)
-                while len(data) < size and (more := file.read(size - len(data))):
+                number = files[key].fileno()
+                data = _read_at(number, size, offset)
+                while len(data) < size and (
+                    more := _read_at(number, size - len(data), offset + len(data))
+                ):
                     data += more
                 yield data
         finally:

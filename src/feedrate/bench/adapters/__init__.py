@@ -9,9 +9,11 @@ BUILT_IN = {
     "torchdata": "torchdata:Torchdata",
     "webdataset": "webdataset:WebDataset",
     "ffcv": "ffcv:FFCV",
+    "ffcv-raw": "ffcv:Raw",
     "deeplake": "deeplake:DeepLake",
     "hub": "hub:Hub",
     "squirrel": "squirrel:Squirrel",
     "dali": "dali:DALI",
     "turboloader": "turboloader:TurboLoader",
+    "turboloader-raw": "turboloader:Raw",
 }

@@ -1,7 +1,5 @@
 """feedrate's ImageDataset under its DataLoader: on the files, on a pack, and on raw pixels."""
 
-import io
-import random
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,33 +10,32 @@ from PIL import Image
 
 import feedrate
 from feedrate.bench.adapter import Adapter, Settings, Workload
+from feedrate.bench.raw import too_large_when_decoded
 
 
 @dataclass
-class Cutout:
-    side: int
-
-    def __call__(self, image: Any) -> Any:
-        pixels, side = image.numpy(), self.side
-        room = pixels.shape[1] - side + 1
-        top, left = divmod(random.randrange(room * room), room)
-        pixels[:, top : top + side, left : left + side] = 0
-        return image
-
-
-def crop_around_boxes(image: Any, target: Any) -> Any:
+class AroundBoxes:
     """Each edge of the crop falls at random between the boxes and the image's own edge."""
-    from torchvision.tv_tensors import BoundingBoxes
 
-    far = np.array(image.shape[:0:-1])
-    corners = target["boxes"].numpy().reshape(-1, 2).clip(0, far)
-    inner = corners if len(corners) else np.outer([0.25, 0.75], far)
-    start = np.minimum(inner.min(0) * np.random.rand(2), far - 1).astype(int)
-    end = np.maximum(np.ceil(far - (far - inner.max(0)) * np.random.rand(2)), start + 1).astype(int)
-    image = image[:, start[1] : end[1], start[0] : end[0]]
-    moved = (corners - start).reshape(-1, 4).astype(np.float32)
-    boxes = BoundingBoxes(moved, format="XYXY", canvas_size=image.shape[1:])
-    return image, {"boxes": boxes, "labels": target["labels"]}
+    size: int
+
+    def __call__(self, image: Any, target: Any) -> Any:
+        import torch
+
+        far, drawn = np.array(image.size), np.random.rand(5)
+        corners = target["boxes"].numpy().reshape(-1, 2).clip(0, far)
+        inner = corners if len(corners) else np.outer([0.25, 0.75], far)
+        start = np.minimum(inner.min(0) * drawn[:2], far - 1).astype(int)
+        end = np.maximum(np.ceil(far - (far - inner.max(0)) * drawn[2:4]), start + 1).astype(int)
+        image = image.crop((*start, *end))
+        boxes = ((corners - start) * (self.size / (end - start))).reshape(-1, 4)
+        if drawn[4] < 0.5:
+            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+            boxes[:, [0, 2]] = self.size - boxes[:, [2, 0]]
+        return image, {
+            "boxes": torch.tensor(boxes, dtype=torch.float32),
+            "labels": target["labels"],
+        }
 
 
 class Feedrate(Adapter):
@@ -49,30 +46,26 @@ class Feedrate(Adapter):
         return data.catalog  # In a program of your own, the path of the data.
 
     def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
-        import torch
         from torchvision import transforms
-        from torchvision.transforms import v2
 
-        recipe, source = data.recipe, self.source(data, folder)
-        if detection := data.task == "detection":
-            steps = [v2.PILToTensor(), crop_around_boxes, v2.Resize([recipe.size] * 2)]
-            steps += [v2.RandomHorizontalFlip(), v2.ToDtype(torch.float32, scale=True)]
-            steps += [v2.Normalize(recipe.mean, recipe.std), v2.ToPureTensor()]
-            images = feedrate.ImageDataset(source, transforms=v2.Compose(steps))
-        else:
-            steps = {
-                "none": [],
-                "resize": [transforms.Resize([recipe.size] * 2)],
-                "random-resized": [transforms.RandomResizedCrop(recipe.size)],
-                "centre": [
-                    transforms.Resize(recipe.shorter_side),
-                    transforms.CenterCrop(recipe.size),
-                ],
-            }[recipe.crop]
-            steps += [transforms.RandomHorizontalFlip()] if recipe.flips else []
-            steps += [transforms.ToTensor(), transforms.Normalize(recipe.mean, recipe.std)]
-            steps += [Cutout(recipe.cutout)] if recipe.cutout else []
-            images = feedrate.ImageDataset(source, transforms.Compose(steps))
+        recipe, detection = data.recipe, data.task == "detection"
+        stretch = transforms.Resize([recipe.size] * 2)
+        steps = {
+            "none": [],
+            "resize": [stretch],
+            "around-boxes": [stretch],
+            "random-resized": [transforms.RandomResizedCrop(recipe.size)],
+            "centre": [transforms.Resize(recipe.shorter_side), transforms.CenterCrop(recipe.size)],
+        }[recipe.crop]
+        steps += [transforms.RandomHorizontalFlip()] if recipe.flips and not detection else []
+        steps += [transforms.ToTensor(), transforms.Normalize(recipe.mean, recipe.std)]
+        if share := (recipe.cutout / recipe.size) ** 2:
+            steps += [transforms.RandomErasing(1, (share, share), (1, 1))]
+        images = feedrate.ImageDataset(
+            self.source(data, folder),
+            transforms.Compose(steps),
+            transforms=AroundBoxes(recipe.size) if detection else None,
+        )
         return feedrate.DataLoader(
             images,
             batch_size=data.batch_size,
@@ -102,10 +95,7 @@ class Raw(Packed):
     decoder = "none: raw pixels"
 
     def unsupported(self, data: Workload) -> str | None:
-        sizes = [Image.open(io.BytesIO(data.read(i))).size for i in range(min(len(data), 20))]
-        if 3 * np.prod(sizes, axis=1).mean() * len(data) > 8e9:
-            return "the sample's decoded pixels would take more than 8 GB"
-        return None
+        return too_large_when_decoded(data)
 
     def convert(self, data: Workload, folder: Path) -> None:
         feedrate.pack(data.catalog, folder / "pack", raw=True, progress=False)

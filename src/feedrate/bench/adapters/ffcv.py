@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from feedrate.bench.adapter import Adapter, Settings, Space, Workload
+from feedrate.bench.raw import decoded_bytes, too_large_when_decoded
 
 
 @dataclass
@@ -29,6 +30,7 @@ class FFCV(Adapter):
         "apt install g++ pkg-config libopencv-dev libturbojpeg0-dev"
     )
     decoder = "libjpeg-turbo"
+    write_mode = "jpg"
 
     def unsupported(self, data: Workload) -> str | None:
         if data.task == "detection":
@@ -44,14 +46,16 @@ class FFCV(Adapter):
     def uses_processes(self, settings: Settings) -> bool:
         return False  # Its workers are threads.
 
+    def room(self, data: Workload, index: int) -> int:
+        return 4 * Path(data.path(index)).stat().st_size
+
     def convert(self, data: Workload, folder: Path) -> None:
         from ffcv.fields import IntField, RGBImageField
         from ffcv.writer import DatasetWriter
 
         # It cannot keep a JPEG as it is. A page has to hold the largest image once encoded again.
-        fields = {"image": RGBImageField(write_mode="jpg", jpeg_quality=90), "label": IntField()}
-        largest = max(Path(data.path(i)).stat().st_size for i in range(len(data)))
-        page_size = 1 << max(23, (4 * largest).bit_length())
+        fields = {"image": RGBImageField(self.write_mode, jpeg_quality=90), "label": IntField()}
+        page_size = 1 << max(23, max(self.room(data, i) for i in range(len(data))).bit_length())
         writer = DatasetWriter(str(folder / "data.beton"), fields, page_size, data.cpus)
         writer.from_indexed_dataset(Decoded(data))
 
@@ -87,3 +91,15 @@ class FFCV(Adapter):
             **settings,
         )
         return loader
+
+
+class Raw(FFCV):
+    name = "ffcv-raw"
+    decoder = "none: raw pixels"
+    write_mode = "raw"
+
+    def unsupported(self, data: Workload) -> str | None:
+        return super().unsupported(data) or too_large_when_decoded(data)
+
+    def room(self, data: Workload, index: int) -> int:
+        return decoded_bytes(data, index)

@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 from feedrate.bench.adapter import Adapter, Settings, Space, Workload
+from feedrate.bench.raw import too_large_when_decoded
 
 
 def is_fused(data: Workload) -> bool:
@@ -56,14 +57,14 @@ class Samples:
         return data.transform(torch.from_numpy(pixels).permute(2, 0, 1), data.target(index))
 
 
-def finish(data: Workload, batch: Any, about: dict[str, Any]) -> Any:
+def finish(data: Workload, batch: Any, about: dict[str, Any], flipped: bool) -> Any:
     """Add what the native pass lacks: labels, a flip without a crop, and a cutout."""
     import torch
 
-    if about["decode_failures"]:
+    if about.get("decode_failures"):
         raise RuntimeError("TurboLoader could not decode an image, and gave zeros in its place.")
     recipe, images = data.recipe, np.asarray(batch)
-    if recipe.crop != "random-resized":
+    if not flipped:
         for image in itertools.compress(images, np.random.random(len(images)) < 0.5):
             image[:] = image[:, :, ::-1]
     if side := recipe.cutout:
@@ -77,12 +78,14 @@ def finish(data: Workload, batch: Any, about: dict[str, Any]) -> Any:
 class Epochs:
     data: Workload
     loader: Any
+    flipped: bool
     numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def __iter__(self) -> Iterator[Any]:
         self.loader.set_epoch(next(self.numbers))  # Or it would repeat its order and its crops.
+        fused = is_fused(self.data)
         for batch in self.loader:
-            yield finish(self.data, *batch) if is_fused(self.data) else batch
+            yield finish(self.data, batch[0], batch[1], self.flipped) if fused else batch
 
 
 class TurboLoader(Adapter):
@@ -130,4 +133,30 @@ class TurboLoader(Adapter):
         else:
             torch.get_num_threads()  # Fixes this thread's count, before the workers lower theirs.
             loader = turboloader.MapDataLoader(Samples(data), collate_fn=data.collate, **settings)
-        return Epochs(data, loader)
+        return Epochs(data, loader, flipped=recipe.crop == "random-resized")
+
+
+class Raw(TurboLoader):
+    name = "turboloader-raw"
+    decoder = "none: raw pixels"
+
+    def unsupported(self, data: Workload) -> str | None:
+        if data.recipe.crop not in ("none", "resize"):
+            return "its raw format stretches all images to one size, so crops would be other ones"
+        return too_large_when_decoded(data)
+
+    def convert(self, data: Workload, folder: Path) -> None:
+        from turboloader.tbl import preprocess_to_tbl
+
+        super().convert(data, folder)
+        tar, table = folder / "data.tar", folder / "data.tbl"
+        preprocess_to_tbl(str(tar), str(table), data.recipe.size, num_workers=data.cpus)
+        tar.unlink()
+
+    def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+        from turboloader.tbl import TblRawImageLoader
+
+        recipe = data.recipe
+        settings |= {"mean": recipe.mean, "std": recipe.std, "seed": random.getrandbits(30)}
+        loader = TblRawImageLoader(folder / "data.tbl", data.batch_size, hflip_prob=0.5, **settings)
+        return Epochs(data, loader, flipped=True)
