@@ -12,21 +12,38 @@ if TYPE_CHECKING:
     from feedrate.datasets.files import FileDataset
     from feedrate.datasets.images import ImageDataset
     from feedrate.datasets.packing import pack
+    from feedrate.diagnosis.api import diagnose
+    from feedrate.diagnosis.checks.api import check
+    from feedrate.diagnosis.watching import watch
     from feedrate.loader.accelerate import prepare
     from feedrate.loader.dataloader import DataLoader
     from feedrate.tuning.api import tune
 
 __version__ = "0.1.0"
-__all__ = ["Adapter", "DataLoader", "FileDataset", "ImageDataset", "pack", "prepare", "tune"]
+__all__ = [
+    "Adapter",
+    "DataLoader",
+    "FileDataset",
+    "ImageDataset",
+    "check",
+    "diagnose",
+    "pack",
+    "prepare",
+    "tune",
+    "watch",
+]
 
 _MODULES = {
     "Adapter": "feedrate.bench.adapter",
     "DataLoader": "feedrate.loader.dataloader",
     "FileDataset": "feedrate.datasets.files",
     "ImageDataset": "feedrate.datasets.images",
+    "check": "feedrate.diagnosis.checks.api",
+    "diagnose": "feedrate.diagnosis.api",
     "pack": "feedrate.datasets.packing",
     "prepare": "feedrate.loader.accelerate",
     "tune": "feedrate.tuning.api",
+    "watch": "feedrate.diagnosis.watching",
 }
 
 

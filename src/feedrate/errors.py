@@ -28,10 +28,13 @@ def summarise(error: BaseException) -> str:
         places += re.findall(r'File "(.+)", line (\d+)', str(error))
     else:
         cause = ": ".join([type(error).__name__, *([" ".join(lines)] if lines else [])])
-    libraries = (os.path.dirname(__file__), os.path.dirname(os.__file__), "<frozen")
     own = [
-        f" ({os.path.basename(file)}, line {line})"
-        for file, line in places
-        if not file.startswith(libraries) and "-packages" not in file
+        f" ({os.path.basename(file)}, line {line})" for file, line in places if not is_library(file)
     ]
     return cause[:500] + (own[-1] if own else "")
+
+
+def is_library(file: str) -> bool:
+    """Whether some code is not the user's own."""
+    folders = (os.path.dirname(__file__) + os.sep, os.path.dirname(os.__file__), "<frozen")
+    return file.startswith(folders) or "-packages" in file

@@ -1,12 +1,14 @@
 """Every private name of torch that feedrate imports. Tests compare their effects with torch's."""
 
+import functools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data._utils import collate as _collate
+from torch.utils.data._utils import fetch as _fetch
 from torch.utils.data._utils import pin_memory as _pin_memory
 from torch.utils.data._utils import worker as _worker
 from torch.utils.data.dataloader import _BaseDataLoaderIter
@@ -48,3 +50,40 @@ def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
 def times_changed(tensor: torch.Tensor) -> int:
     """By operations in place, on it or on any view of it."""
     return 0 if tensor.is_inference() else int(tensor._version)
+
+
+Around = Callable[[Callable[[], Any], Any], Any]
+"""Gets a function that makes a batch, and that batch's keys. It returns the batch."""
+
+
+def follow_fetchers(around: Around) -> None:
+    """For every batch in this process, which is one of torch's workers."""
+
+    def followed(fetch: Any) -> Any:
+        return lambda self, keys: around(functools.partial(fetch, self, keys), keys)
+
+    for kind in (_fetch._MapDatasetFetcher, _fetch._IterableDatasetFetcher):
+        kind.fetch = followed(kind.fetch)  # type: ignore[method-assign]
+
+
+def follow_fetcher(iterator: Any, around: Around) -> None:
+    """For the batches of an iterator without workers."""
+    if hasattr(iterator, "_dataset_fetcher"):
+        iterator._dataset_fetcher = _FollowedFetcher(iterator._dataset_fetcher, around)
+
+
+class _FollowedFetcher:
+    def __init__(self, fetcher: Any, around: Around) -> None:
+        self._fetcher, self._around = fetcher, around
+
+    def fetch(self, keys: Any) -> Any:
+        return self._around(functools.partial(self._fetcher.fetch, keys), keys)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._fetcher, name)
+
+
+def follow_sampler(iterator: Any, draw: Callable[[Iterator[Any]], Any]) -> None:
+    """Have torch's own iterator get each batch's keys through `draw`."""
+    if type(iterator).__module__ == LoaderIterator.__module__:
+        iterator._sampler_iter = iter(functools.partial(draw, iterator._sampler_iter), object())

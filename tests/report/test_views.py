@@ -14,7 +14,8 @@ from feedrate.records.notice import Notice
 from feedrate.records.timing import DeviceUse
 from feedrate.records.tuning import Tuning
 from feedrate.report.bench import show_benchmark
-from feedrate.report.pages import benchmark_page, tuning_page
+from feedrate.report.pages import benchmark_page
+from feedrate.report.pages import page as tuning_page
 from feedrate.report.text import as_plain_text
 
 FORMATS = Path(__file__).parents[1] / "records" / "formats"

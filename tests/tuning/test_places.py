@@ -119,7 +119,7 @@ def test_ranks_measure_together_and_agree(tmp_path):
     assert first["again"][2] is True
     assert first["steps"] > 20
     assert any("a bad disk" in reason for reason in first["ddp"][4])
-    assert first["one leaves"].startswith("rank 1 stopped tuning: num_workers takes")
+    assert first["one leaves"].startswith("rank 1 stopped: num_workers takes")
     assert "alone" in first["alone"][3]
     assert "would wait for ever" in first["alone with a step"]
     assert "alone" not in first["together again"][3]

@@ -9,11 +9,11 @@ from typing import Annotated
 import typer
 
 from feedrate import __version__
-from feedrate.cli import bench, doctor, pack, tune
+from feedrate.cli import bench, check, diagnose, doctor, pack, run, tune
 from feedrate.errors import InputError, RunError
 
 app = typer.Typer(
-    help="Keep the accelerator fed: benchmark and tune PyTorch data loaders.",
+    help="Keep the accelerator fed: benchmark, tune and diagnose PyTorch data loaders.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -22,6 +22,9 @@ app = typer.Typer(
 )
 app.command()(bench.bench)
 app.command()(tune.tune)
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command()(diagnose.diagnose)
+app.command()(check.check)
 app.command()(pack.pack)
 app.command()(doctor.doctor)
 

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -10,6 +10,7 @@ from feedrate.errors import InputError
 
 JsonPath = Annotated[Path | None, typer.Option("--json", help="Save the raw results here.")]
 HtmlPath = Annotated[Path | None, typer.Option("--html", help="Save a page with charts here.")]
+TracePath = Annotated[Path | None, typer.Option("--trace", help="Save a trace for Perfetto here.")]
 
 
 def check_writable(*paths: Path | None, inputs: tuple[str | None, ...] = ()) -> None:
@@ -27,14 +28,30 @@ def check_writable(*paths: Path | None, inputs: tuple[str | None, ...] = ()) -> 
         taken.append(path.resolve())
 
 
-def show(*renderables: object) -> None:
+def save(record: Any, json: Path | None, html: Path | None, trace: Path | None = None) -> None:
+    from feedrate.records.codec import to_json
+    from feedrate.storage.cache import write_atomically
+
+    if json:
+        write_atomically(json, to_json(record))
+    if html:
+        from feedrate.report.pages import page
+
+        write_atomically(html, page(record))
+    if trace:
+        from feedrate.report.trace import trace_json
+
+        write_atomically(trace, trace_json(getattr(record, "diagnoses", [record])))
+
+
+def show(*renderables: object, stderr: bool = False) -> None:
     import sys
 
     from rich.console import Console
 
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = Console(markup=False, emoji=False, highlight=False, stderr=stderr)
     if not console.is_terminal:
         console.width = max(console.width, 120)
     for renderable in renderables:

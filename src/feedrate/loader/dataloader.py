@@ -232,6 +232,7 @@ class DataLoader(data.DataLoader[Sample]):
             batch_size=self.batch_size,
             drop_last=self.drop_last,
             skip_errors=self.on_error == "skip",
+            probe=getattr(self, "_probe", None),
         )
         return Plan(
             source,

@@ -64,6 +64,13 @@ class Fetcher:
         self._stream = iter(self._source.dataset)
 
     def attempt(self, job: Job) -> Result:
+        if probe := self._source.probe:
+            keys = [None] * (self._source.batch_size or 1) if job.keys is None else job.keys
+            result: Result = probe(lambda: self._attempt(job), keys)
+            return result
+        return self._attempt(job)
+
+    def _attempt(self, job: Job) -> Result:
         self._skipped = []
         try:
             batch = self.gather.load(job.keys, self._arena) if self.gather else None

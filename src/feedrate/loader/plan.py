@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
+from feedrate.torch_internals import Around
+
 
 @dataclass(frozen=True)
 class Source:
@@ -20,6 +22,8 @@ class Source:
     batch_size: int | None
     drop_last: bool
     skip_errors: bool
+    probe: Around | None = None
+    """While the loader is watched."""
 
     @property
     def is_stream(self) -> bool:

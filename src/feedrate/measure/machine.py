@@ -27,7 +27,7 @@ def describe_machine(
 ) -> Machine:
     """Asking for the names of the GPUs starts CUDA."""
     groups = ControlGroups(root)
-    ranks = _local_ranks(environ)
+    ranks = local_ranks(environ)
     cpu_limits = (
         Limit("host", os.cpu_count() or 1),
         *_affinity_limit(environ),
@@ -87,7 +87,7 @@ def _slurm_tasks(environ: Mapping[str, str]) -> int:
     return _count(environ, "SLURM_STEP_TASKS_PER_NODE") or 1
 
 
-def _local_ranks(environ: Mapping[str, str]) -> int:
+def local_ranks(environ: Mapping[str, str]) -> int:
     return max(_slurm_tasks(environ), *(_count(environ, name) for name in _LOCAL_RANKS))
 
 

@@ -1,14 +1,11 @@
 """What a tuning found."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from feedrate.records.machine import Machine
 from feedrate.records.notice import Notice
+from feedrate.records.printing import Printable
 from feedrate.records.timing import Settings, Trial
-
-if TYPE_CHECKING:
-    from rich.console import RenderableType
 
 OWN_SETTINGS = "your settings"
 """The name of the baseline that the user came with."""
@@ -74,7 +71,7 @@ class Profile:
 
 
 @dataclass(frozen=True, repr=False)
-class Tuning:
+class Tuning(Printable):
     strategy: str
     settings: Settings
     """All that was chosen."""
@@ -92,18 +89,3 @@ class Tuning:
     """Whether this is an earlier result, reused."""
     offers: tuple[Offer, ...] = ()
     profile: Profile | None = None
-
-    def __rich__(self) -> "RenderableType":
-        from feedrate.report.tuning import show_tuning
-
-        return show_tuning(self)
-
-    def __repr__(self) -> str:
-        from feedrate.report.text import as_plain_text
-
-        return as_plain_text(self)
-
-    def _repr_html_(self) -> str:
-        from feedrate.report.pages import tuning_fragment
-
-        return tuning_fragment(self)

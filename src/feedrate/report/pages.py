@@ -5,10 +5,10 @@ from itertools import cycle
 import jinja2
 
 from feedrate.records.bench import Benchmark
-from feedrate.records.tuning import Tuning
-from feedrate.report import bench, charts, tuning
+from feedrate.report import bench, charts, check, diagnosis, tuning
 from feedrate.report.machine import machine_sheet
 from feedrate.report.text import machine_line, printable
+from feedrate.report.views import view_of
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("feedrate.report"),
@@ -18,8 +18,8 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.filters["text"] = lambda value: printable(str(value))
-_TEMPLATES.globals.update(bench=bench, charts=charts, tuning=tuning)
-_TEMPLATES.globals.update(machine_line=machine_line, machine_sheet=machine_sheet)
+_TEMPLATES.globals.update(bench=bench, charts=charts, check=check, diagnosis=diagnosis)
+_TEMPLATES.globals.update(tuning=tuning, machine_line=machine_line, machine_sheet=machine_sheet)
 
 
 def benchmark_page(benchmark: Benchmark) -> str:
@@ -34,10 +34,11 @@ def benchmark_page(benchmark: Benchmark) -> str:
     )
 
 
-def tuning_page(record: Tuning) -> str:
-    return _TEMPLATES.get_template("tuning.html").render(record=record)
+def page(record: object) -> str:
+    _, body, title = view_of(record)
+    return _TEMPLATES.get_template("page.html").render(record=record, body=body, title=title)
 
 
-def tuning_fragment(record: Tuning) -> str:
+def fragment(record: object) -> str:
     """For a notebook, which has styles of its own."""
-    return _TEMPLATES.get_template("tuning_body.html").render(record=record)
+    return _TEMPLATES.get_template(view_of(record)[1]).render(record=record)

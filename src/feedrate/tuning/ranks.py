@@ -50,7 +50,7 @@ class Ranks:
             raise RunError(f"lost touch with another rank: {summarise(error)}") from None
         for rank, each in enumerate(values):
             if isinstance(each, _Gone):
-                raise RunError(f"rank {rank} stopped tuning: {each.cause}")
+                raise RunError(f"rank {rank} stopped: {each.cause}")
         return values
 
     def leave(self, error: BaseException) -> None:
@@ -103,8 +103,8 @@ def _meet(patience: float, own_step: bool, all_nodes: bool) -> Ranks:
             lobby = dist.PrefixStore(f"feedrate/{attempt}/{group}", store)
             if room := _wait_for_all(lobby, size, patience):
                 return Ranks(room, rank, size)
-            problem = f"Not all of the {size} ranks called tune within {patience:g} s"
-    remedy = "Start the job with torchrun, and call tune on every rank. `timeout` sets the wait."
+            problem = f"Not all of the {size} ranks called feedrate within {patience:g} s"
+    remedy = "Start the job with torchrun, and make the same call on every rank."
     if own_step and grouped:
         raise RunError(f"{problem}, and a step that all-reduces would wait for ever. {remedy}")
     return Ranks(notices=(Notice("alone", f"{problem}, so this one measured alone.", remedy),))

@@ -1,0 +1,135 @@
+"""Checks `diagnose` and `watch` against a plain training loop with a stopwatch.
+
+python benchmarks/diagnosis.py [accuracy] [overhead] [--only TEXT]
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch.utils.data import DataLoader
+
+import feedrate
+from feedrate.diagnosis.remedies import Remedy
+from feedrate.measure.steps import EmulatedStep
+from planted import Made, make_files, pipelines
+
+
+def train(loader: Any, step_seconds: float, seconds: float) -> tuple[float, float]:
+    """The share of waiting and the batches a second: of whole epochs, if they are short."""
+    step, epochs = EmulatedStep(step_seconds), list[list[float]]()
+    if getattr(loader, "persistent_workers", False):
+        next(iter(loader))
+    began = time.perf_counter()
+    while time.perf_counter() - began < seconds:
+        epochs.append(marks := [time.perf_counter()])
+        for batch in loader:
+            step(batch)
+            marks.append(time.perf_counter())
+            if len(epochs) == 1 and marks[-1] - began > seconds:
+                # The rest of this epoch would go as its later part did.
+                half, length = len(marks) // 3, _length(loader)
+                rest = (length - half) * (marks[-1] - marks[half]) / (len(marks) - 1 - half)
+                rate = length / (marks[half] - began + rest)
+                return 1 - rate * step_seconds, rate
+    rate = sum(len(marks) - 1 for marks in epochs) / (time.perf_counter() - began)
+    return 1 - rate * step_seconds, rate
+
+
+def _length(loader: Any) -> int:
+    try:
+        return len(loader)
+    except TypeError:
+        return 10**6
+
+
+def pasted(loader: DataLoader[Any], advice: Any) -> Any:
+    """The loader as it would be after following the advice."""
+    pairs = [part.strip(" .)").split("=") for part in advice.change.split(",") if "=" in part]
+    settings = {
+        name: {"True": True, "False": False}.get(v) or (v.isdigit() and int(v)) for name, v in pairs
+    }
+    ours, images = ("DataLoader" in advice.change), ("ImageDataset" in advice.change)
+    return Remedy(advice, settings, ours, images).apply(loader)
+
+
+def accuracy(folder: Path, only: str) -> bool:
+    print("| pipeline | planted | named | waiting | true | advice | gain | true | s |")
+    print("| --- | --- | --- | ---: | ---: | --- | ---: | ---: | ---: |")
+    right, shares, gains = [], [], []
+    for each in (each for each in pipelines(folder) if only in each.name):
+        began = time.perf_counter()
+        found = feedrate.diagnose(each.build(), step=each.step, progress=False)
+        took = time.perf_counter() - began
+        share, rate = train(each.build(), each.step, 2)
+        right.append(found.bottleneck == each.bottleneck)
+        shares.append(abs(found.wait_share - share))
+        cells = []
+        for advice in (advice for advice in found.advice if advice.basis != "bound"):
+            gain = train(pasted(each.build(), advice), each.step, 2)[1] / rate
+            gains.append(abs(advice.gain / gain - 1))
+            cells.append((f"`{advice.change}`", f"{advice.gain:.2f}x", f"{gain:.2f}x"))
+        advised = " | ".join(
+            "<br>".join(column) for column in zip(*cells or [[""] * 3], strict=True)
+        )
+        print(
+            f"| {each.name} | {each.bottleneck} | {found.bottleneck} | {found.wait_share:.0%} | "
+            f"{max(share, 0):.0%} | {advised} | {took:.0f} |",
+            flush=True,
+        )
+    print(f"\nNamed rightly: {sum(right)} of {len(right)}.")
+    print(f"Waiting within 3 points: {sum(s <= 0.03 for s in shares)}, at worst {max(shares):.1%}.")
+    print(f"Gains within 20%: {sum(g <= 0.2 for g in gains)} of {len(gains)}.")
+    return sum(right) >= 0.95 * len(right) and max(shares) <= 0.03 and max(gains, default=0) <= 0.2
+
+
+def overhead() -> bool:
+    """With a step that computes in Python, so that it also pays for the GIL."""
+
+    def epoch(loader: Any) -> float:
+        periods, last = [], None
+        for _ in loader:
+            until = time.thread_time() + 0.01
+            while time.thread_time() < until:
+                pass
+            periods += [time.perf_counter() - last] if last else []
+            last = time.perf_counter()
+        return statistics.fmean(periods)
+
+    ratios = []
+    for workers in (0, 1):
+        plain = DataLoader(Made(lambda _: torch.zeros(8), 400), 4, num_workers=workers)
+        watched = feedrate.watch(plain)
+        ratios.append(statistics.median(epoch(watched) / epoch(plain) for _ in range(15)))
+        print(f"With {workers} workers, watching costs {ratios[-1] - 1:.2%} at 10 ms a step.")
+    sizes = []
+    for number, _ in enumerate(feedrate.watch(DataLoader(range(1_000_001), None))):
+        sizes += [psutil.Process().memory_info().rss] if number in (10_000, 1_000_000) else []
+    print(f"Over a million steps, memory grew by {(sizes[1] - sizes[0]) / 1e6:.2f} MB.")
+    return max(ratios) < 1.01 and sizes[1] - sizes[0] < 5e6
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["accuracy", "overhead"])
+    parser.add_argument("--only", default="", help="Only the pipelines with this in their name.")
+    options, met = parser.parse_args(), []
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    if "accuracy" in options.parts:
+        with tempfile.TemporaryDirectory() as folder:
+            make_files(Path(folder))
+            met.append(accuracy(Path(folder), options.only))
+    if "overhead" in options.parts:
+        met.append(overhead())
+    sys.exit(0 if all(met) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""`feedrate check`."""
+
+import contextlib
+import os
+import sys
+
+import typer
+
+from feedrate.cli.loaders import BatchSize, Budget, Target
+from feedrate.cli.output import HtmlPath, JsonPath, check_writable, save, show
+from feedrate.targets import split_target
+from feedrate.units import parse_seconds
+
+
+def check(
+    target: Target,
+    budget: Budget = "30s",
+    batch_size: BatchSize = None,
+    json: JsonPath = None,
+    html: HtmlPath = None,
+) -> None:
+    """Find the faults in a loader that silently spoil training. Exits with 1 on a finding."""
+    check_writable(json, html, inputs=(split_target(target)[0],))
+    seconds = parse_seconds(budget, "--budget")
+
+    from feedrate.diagnosis.checks import api
+    from feedrate.tuning.named import named_loader
+
+    with contextlib.redirect_stdout(sys.stderr):  # Standard output is for the result alone.
+        checked = api.check(named_loader(target, batch_size), budget=seconds)
+    # All ranks have the same result. If another one failed first, torchrun would end the first.
+    if os.environ.get("TORCHELASTIC_RUN_ID") and os.environ.get("RANK", "0") != "0":
+        return
+    show(checked)
+    save(checked, json, html)
+    raise typer.Exit(int(bool(checked.findings)))

@@ -1,0 +1,43 @@
+"""The arguments of the commands that take a user's own loader."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from feedrate.units import parse_seconds
+
+Target = Annotated[
+    str,
+    Argument(
+        metavar="TARGET",
+        help="file.py:name or module:name of a DataLoader, a data set, or a function that "
+        "returns one.",
+    ),
+]
+Step = Annotated[
+    str | None,
+    Option(
+        metavar="TIME|TARGET",
+        help="What consumes a batch: an emulated step such as 50ms, or your own function, "
+        "which really runs.",
+    ),
+]
+Budget = Annotated[str, Option(metavar="TIME", help="The longest that it may take.")]
+BatchSize = Annotated[
+    int | None, Option(min=1, metavar="N", help="For a bare data set. By default 64.")
+]
+
+
+def step_of(step: str | None) -> Callable[[], Any]:
+    """A time is checked now. The user's own function is imported by calling the result."""
+    if step and ":" in step:
+
+        def load() -> Any:
+            from feedrate.tuning.named import named_step
+
+            return named_step(step)
+
+        return load
+    seconds = parse_seconds(step, "--step", allow_zero=True) if step else None
+    return lambda: seconds

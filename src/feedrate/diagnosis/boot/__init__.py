@@ -1,0 +1,1 @@
+"""The folder that `feedrate run` puts on a program's path."""

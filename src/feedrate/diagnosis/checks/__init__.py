@@ -1,0 +1,1 @@
+"""Faults that spoil training without an error."""

@@ -1,0 +1,81 @@
+"""What a DataLoader's methods do under `feedrate run`. `boot/sitecustomize.py` calls this."""
+
+import os
+import sys
+import traceback
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils import data
+
+from feedrate.diagnosis import AUTO
+from feedrate.diagnosis.watcher import Watcher, name_of
+from feedrate.errors import is_library
+from feedrate.loader.adopting import adopt, can_adopt
+from feedrate.loader.dataloader import DataLoader
+
+_MOST_WATCHERS = 32
+
+_watchers: dict[tuple[str, int], Watcher] = {}
+_known: "weakref.WeakKeyDictionary[Any, Watcher]" = weakref.WeakKeyDictionary()
+_twins: "weakref.WeakKeyDictionary[Any, DataLoader[Any]]" = weakref.WeakKeyDictionary()
+
+
+def _iterate(loader: Any, original: Callable[[], Any], owner: type) -> Any:
+    inner = owner is not DataLoader and isinstance(loader, DataLoader)
+    if inner or hasattr(loader, "_watcher") or data.get_worker_info() or not loader.__hash__:
+        return original()
+    watcher = _watcher_of(loader)
+    if os.environ.get(AUTO) and can_adopt(loader):
+        twin = _twins[loader] = adopt(loader, _twins.get(loader))
+        # A stream's worker count decides which samples come, and in what order.
+        if not isinstance(loader.dataset, data.IterableDataset):
+            twin.num_workers = "auto"  # type: ignore[assignment]
+        vars(twin).update(_watcher=watcher, _probe=watcher.probe)
+        return watcher.batches(twin, twin.__iter__)
+    if not isinstance(loader, DataLoader):
+        return watcher.batches(loader, original)
+    vars(loader)["_probe"] = watcher.probe
+    try:
+        return watcher.batches(loader, original)
+    finally:
+        del vars(loader)["_probe"]
+
+
+def _start_workers(loader: Any, original: Callable[[], Any], owner: type) -> Any:
+    watcher = _known.get(loader) if loader.__hash__ else None
+    return watcher.start_workers(loader, original) if watcher else original()
+
+
+HOOKS = {"__iter__": _iterate, "_get_iterator": _start_workers}
+
+
+def _watcher_of(loader: Any) -> Watcher:
+    """A loader that is built again for each epoch has one watcher for all."""
+    if loader not in _known:
+        name = name_of(loader) + _place()
+        crowded = len(_watchers) >= _MOST_WATCHERS
+        key = ("all other loaders", 0) if crowded else (name, id(loader.dataset))
+        key = (name, id(loader.dataset)) if (name, id(loader.dataset)) in _watchers else key
+        if key not in _watchers:
+            _watchers[key] = Watcher(key[0])
+        _known[loader] = _watchers[key]
+    return _known[loader]
+
+
+def _place() -> str:
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if not is_library(file := frame.f_code.co_filename):
+            return f" at {os.path.basename(file)}:{line}"
+    return ""
+
+
+def _forget() -> None:
+    """A forked rank has loaders of its own."""
+    for each in (_watchers, _known):
+        each.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)

@@ -1,0 +1,68 @@
+"""The changes that `diagnose` tries out, each as a loader and as text to paste."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader
+
+from feedrate.diagnosis import advice
+from feedrate.diagnosis.costs import Costs
+from feedrate.errors import InputError
+from feedrate.loader.adopting import adopt, can_adopt
+from feedrate.records.diagnosis import Advice, Diagnosis
+from feedrate.records.timing import Settings
+from feedrate.tuning.stock.dataloader import rebuild
+
+
+class Remedy(NamedTuple):
+    advice: Advice
+    settings: Settings
+    engine: bool = False
+    """Whether it takes `feedrate.DataLoader`."""
+    images: bool = False
+    """Whether it takes `feedrate.ImageDataset` too."""
+
+    def apply(self, loader: DataLoader[Any]) -> DataLoader[Any]:
+        changed = rebuild(loader, self.settings)
+        changed = adopt(changed) if self.engine else changed
+        if self.images:
+            vars(changed)["dataset"] = _image_dataset(loader.dataset)
+        return changed
+
+
+def remedies(loader: DataLoader[Any], costs: Costs, found: Diagnosis) -> Iterator[Remedy]:
+    """From the smallest change to the largest."""
+    changes = advice.changes(costs, found)
+    yield from (Remedy(change.advice(), change.settings) for change in changes)
+    if not can_adopt(loader):
+        return
+    with_workers = (each for each in changes[::-1] if each.settings.get("num_workers", 1))
+    change = next(with_workers, advice.Change({}, 1))
+    base = change.advice()
+    rest = f", {base.change}" if base.change else ""
+    if _is_image_folder(loader.dataset) and _image_dataset(loader.dataset):
+        text = f"feedrate.DataLoader(feedrate.ImageDataset(root, transform), ...{rest})"
+        yield Remedy(replace(base, change=text), change.settings, engine=True, images=True)
+    else:
+        text = f"feedrate.DataLoader(...{rest})"
+        yield Remedy(replace(base, change=text), change.settings, engine=True)
+
+
+def _is_image_folder(dataset: Any) -> bool:
+    if not type(dataset).__module__.startswith("torchvision."):
+        return False
+    from torchvision.datasets import folder
+
+    return type(dataset) is folder.ImageFolder and dataset.loader is folder.default_loader
+
+
+def _image_dataset(folder: Any) -> Any:
+    """None unless it has the very same samples."""
+    from feedrate.datasets.images import ImageDataset
+
+    try:
+        images = ImageDataset(folder.root, folder.transform, folder.target_transform)
+    except InputError:
+        return None
+    return images if images.targets == [target for _, target in folder.samples] else None

@@ -1,0 +1,138 @@
+"""Tells from a call stack which stage of loading it is in.
+
+Known libraries speak for themselves. In the user's own code, the names of a function and of those
+that its line calls are taken as hints.
+"""
+
+import functools
+import linecache
+import os
+import re
+from collections.abc import Sequence
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from feedrate.errors import is_library
+from feedrate.records.diagnosis import Stage
+
+_ROLES = {
+    "stack": r"feedrate\.loader\.(stacking|buffers)\b|torch\..*:collate_tensor_fn",
+    "collate": r"torch\.utils\.data\._utils\.collate\b|feedrate\.loader\.fetch:_collate",
+    "decode": r"PIL\.(ImageFile|\w+Plugin)\b|PIL\.Image:open|torchvision\.io|feedrate\.images\."
+    r"(decoding|pillow)|scipy\.io|torchaudio(\._backend|\.io|:load)|librosa\.core\.audio:.*load|"
+    r"(soundfile|wave|json|pickle|gzip|bz2|lzma|imageio|av|decord|torchcodec|tifffile|pydicom|"
+    r"nibabel|csv|xml|yaml|msgpack|simplejpeg|turbojpeg|zstandard)\b",
+    "read": r"feedrate\.(storage|catalog|loader\.gather)|torch\.serialization|"
+    r"torch\.utils\.data\.dataset:<genexpr>|numpy\.(lib\._?(npyio|format)|_?core\.memmap)|"
+    r"(socket|ssl|http|urllib3?|requests|httpx|boto3|botocore|fsspec|s3fs|gcsfs|h5py|lmdb|sqlite3|"
+    r"zarr|pathlib|tarfile|pyarrow)\b",
+    "transform": r"feedrate\.images|torch(vision|audio)\.transforms|(albumentations|kornia|"
+    r"audiomentations|monai\.transforms|timm\.data|transformers|tokenizers)\b",
+    "numeric": r"(numpy|scipy|skimage|librosa|cv2|PIL|torchaudio|torch(?!\.utils\.data))\b",
+}
+_HINTS: dict[Stage, str] = {
+    "decode": r"decod|imread|imdecod|loads\b|decompress|pars[ei]|unpickl|deseriali|inflat",
+    "transform": r"transform|aug|preprocess|resiz|crop|flip|normali|i?r?fft|stft|spectro|mel\b|"
+    r"tokeni|resampl|jitter|blur|rotat|warp|tfms?\b",
+    "read": r"p?read|open|seek|fetch|download|recv|urlopen|load\b|loader|query|execute",
+}
+_WRAPPERS = re.compile(
+    r"Compose|Sequential|Lambda|RandomApply|RandomChoice|RandomOrder|OneOf|SomeOf|StandardTransform"
+)
+_NUMERIC_CALL = re.compile(r"\b(np|numpy|torch|cv2|scipy|F)\.| @ ")
+
+
+class Site(NamedTuple):
+    stage: Stage
+    part: str
+    """The transform, or the library."""
+    line: str
+    """The innermost of the user's own."""
+
+
+def site_of(frames: Sequence[FrameType], *, waiting: bool, in_worker: bool) -> Site:
+    """The frames go from the outside in."""
+    stage: Stage | None = None
+    part, line, own_frame = "", "", None
+    for frame in frames:
+        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        role, text = _role(code, module), _text(code.co_filename, frame.f_lineno)
+        if role == "user":
+            own_frame = frame
+            line = f"{os.path.basename(code.co_filename)}:{frame.f_lineno}  {text[:80]}".strip()
+        if role == "stack":
+            # In a worker, stacking is the copy into shared memory.
+            stage, part = "transfer" if in_worker else "collate", ""
+        elif stage in ("collate", "transfer"):
+            continue
+        elif role == "collate" or (module.startswith("torch.") and "collate_fn(" in text):
+            stage, part = "collate", ""
+        elif role in ("decode", "read"):
+            stage, part = "read" if waiting or role == "read" else "decode", module.split(".")[0]
+        elif stage == "transform" and part:
+            continue
+        elif role == "transform" or (role == "numeric" and stage in (None, "transform")):
+            stage, part = "transform", _step_name(frame, module)
+        elif role == "user":
+            name = _step_name(frame, module)
+            own = _hint(name, waiting)
+            if (own or stage) == "transform":
+                stage, part = "transform", name
+            elif hint := _hint(_calls(text), waiting) or own:
+                stage, part = hint, ""
+    if stage is None:
+        stage = (
+            "read" if waiting else "transform" if own_frame and _computes(own_frame) else "other"
+        )
+    return Site(stage, part or ("fused steps" if _is_fused(frames, stage) else ""), line)
+
+
+def first_argument(frame: FrameType, place: int = 0) -> Any:
+    names = frame.f_code.co_varnames[: frame.f_code.co_argcount]
+    return frame.f_locals.get(names[place]) if place < len(names) else None
+
+
+@functools.lru_cache(4096)
+def _role(code: CodeType, module: str) -> str | None:
+    if not is_library(code.co_filename):
+        return "user"
+    name = f"{module}:{code.co_name}"
+    return next((role for role, pattern in _ROLES.items() if re.match(pattern, name)), None)
+
+
+@functools.lru_cache(4096)
+def _text(file: str, number: int | None) -> str:
+    return linecache.getline(file, number or 0).strip()
+
+
+@functools.lru_cache(4096)
+def _calls(text: str) -> str:
+    return " ".join(re.findall(r"(\w+)\(", text))
+
+
+@functools.lru_cache(4096)
+def _hint(names: str, waiting: bool) -> Stage | None:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]", " ", names).lower()
+    found = [stage for stage, pattern in _HINTS.items() if re.search(rf"\b({pattern})", words)]
+    return found[-1 if waiting else 0] if found else None
+
+
+def _step_name(frame: FrameType, module: str) -> str:
+    """Nothing for what only passes an image on to the real step."""
+    name = frame.f_code.co_name
+    if name in ("__call__", "forward", "_call_impl", "_wrapped_call_impl"):
+        name = type(first_argument(frame)).__name__
+    elif name.startswith(("__", "<")) and name != "<lambda>":
+        return ""
+    return "" if _WRAPPERS.fullmatch(name) or module.startswith("feedrate.") else name.strip("<>")
+
+
+def _computes(frame: FrameType) -> bool:
+    """Whether its line calls a numerical library, or works on an array."""
+    text, local = _text(frame.f_code.co_filename, frame.f_lineno), frame.f_locals
+    kinds = (type(local.get(name)) for name in re.findall(r"\w+", text))
+    return bool(_NUMERIC_CALL.search(text)) or any(hasattr(kind, "__array__") for kind in kinds)
+
+
+def _is_fused(frames: Sequence[FrameType], stage: Stage) -> bool:
+    return stage == "transform" and "feedrate.images" in str(frames[-1].f_globals.get("__name__"))

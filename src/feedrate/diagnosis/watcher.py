@@ -1,0 +1,231 @@
+"""Times one loader from the consumer's side, and gathers what its workers find."""
+
+import contextlib
+import os
+import tempfile
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from multiprocessing import util
+from pathlib import Path
+from typing import Any
+
+import psutil
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from feedrate.diagnosis import FOLDER, observation
+from feedrate.diagnosis.gpu import Overlap
+from feedrate.diagnosis.observation import Observation, Setup, Totals
+from feedrate.diagnosis.sampling import Probe
+from feedrate.loader import dataloader, samplers
+from feedrate.loader.progress import rank
+from feedrate.measure.machine import local_ranks
+from feedrate.measure.scratch import scratch_folder
+from feedrate.torch_internals import LoaderIterator, follow_fetcher, follow_fetchers, follow_sampler
+
+_CLOSE_SECONDS = 2.0
+_SPANS, _RECENT_STEPS = 600, 100
+
+
+class Watcher:
+    def __init__(self, name: str, *, closely: bool = False) -> None:
+        """`closely` samples every batch, whatever that costs."""
+        self.seen = Observation(Setup(name))
+        self.spans = self.seen.work.tracks["training"] = deque(maxlen=_SPANS)
+        self._closely, self._owner = closely, os.getpid()
+        self._shared = None if closely else os.environ.get(FOLDER)
+        keeping = contextlib.ExitStack()
+        if self._shared and os.path.isdir(self._shared):
+            self._folder = Path(tempfile.mkdtemp(dir=self._shared))
+            util.Finalize(None, self.save, exitpriority=0)  # A child of multiprocessing runs these.
+        else:
+            self._folder = keeping.enter_context(scratch_folder())
+        weakref.finalize(self, _close, keeping, self._owner)
+        self.probe = Probe(self._folder, *((1e9, 0.1) if closely else (_CLOSE_SECONDS,)))
+        self.save_at = 0.0
+        self._epochs_told: list[int] | None = None
+
+    def batches(self, loader: Any, begin: Callable[[], Iterator[Any]]) -> "Timed":
+        self.seen.setup = describe(loader, self.seen.setup.name)
+        self.seen.rank = rank()
+        self.seen.local_ranks = local_ranks(os.environ)
+        totals = self.seen.totals
+        if totals.waited_seconds + totals.step_seconds > 5 * _CLOSE_SECONDS and not self._closely:
+            self.probe.close_seconds = 0  # For the workers that are yet to start.
+        self._absorb_ended_workers()
+        return Timed(self, loader, begin)
+
+    def start_workers(self, loader: DataLoader[Any], start: Callable[[], Any]) -> Any:
+        """Make torch's iterator with our probe in it. Frameworks must not see the init function."""
+        if not loader.num_workers:
+            follow_fetcher(iterator := start(), self.probe)
+            return iterator
+        init = vars(loader).get("worker_init_fn")
+        vars(loader)["worker_init_fn"] = _Init(self.probe, init)
+        try:
+            return start()
+        finally:
+            vars(loader)["worker_init_fn"] = init
+
+    def finish_epoch(self, loader: Any) -> None:
+        layers = samplers.layers(getattr(loader, "batch_sampler", None))
+        told = [
+            each.epoch for each in layers if isinstance(each, DistributedSampler) and each.shuffle
+        ]
+        self.seen.stale_epoch |= bool(told) and told == self._epochs_told
+        self._epochs_told = told
+
+    def figures(self) -> dict[str, float]:
+        totals, recent = self.seen.totals, list(self.spans)[-2 * _RECENT_STEPS :]
+        waited = sum(seconds for name, _, seconds in recent if name != "step")
+        return {
+            "wait_share": totals.wait_share or 0.0,
+            "recent_wait_share": waited / (sum(span[2] for span in recent) or 1),
+            "waited_seconds": totals.waited_seconds,
+            "step_seconds": totals.step_seconds,
+            "batches": totals.batches,
+        }
+
+    def observe(self) -> Observation:
+        self.probe.save()
+        return observation.with_workers(self.seen, self._folder)
+
+    def save(self) -> None:
+        """For `feedrate run`, which reads this once the program has ended, in whatever way."""
+        self.save_at = time.perf_counter() + min(2, 0.05 * (1 + self.seen.totals.batches))
+        if self._shared and os.getpid() == self._owner:
+            self.probe.save()
+            observation.save(self.seen, self._folder / "seen")
+
+    def _absorb_ended_workers(self) -> None:
+        for path in self._folder.glob("*.work"):
+            ended = not psutil.pid_exists(int(path.name.partition("-")[0]))
+            if ended and (work := observation.load(path)):
+                self.seen.work.add(work)
+                path.unlink(missing_ok=True)
+                self.save_at = 0
+
+
+class Timed(LoaderIterator):
+    """Stands in for a loader's iterator. Lightning looks for that base class."""
+
+    def __init__(self, watcher: Watcher, loader: Any, begin: Callable[[], Iterator[Any]]) -> None:
+        self._watcher, self._loader, self._overlap = watcher, loader, Overlap()
+        self._left_at: float | None = None
+        self._cpu, self._is_first, self._is_over = 0.0, True, False
+        watcher.seen.totals.epochs += 1
+        start = time.perf_counter()
+        self._inner = begin()
+        self._wait(start, time.perf_counter(), "start")
+        follow_sampler(self._inner, _TimedKeys(watcher.seen.totals))
+
+    def __next__(self) -> Any:
+        watcher, start, cpu = self._watcher, time.perf_counter(), time.thread_time()
+        totals = watcher.seen.totals
+        if self._left_at is not None:
+            totals.steps += 1
+            totals.step_seconds += start - self._left_at
+            totals.step_cpu_seconds += time.process_time() - self._cpu
+            watcher.spans.append(("step", self._left_at, start - self._left_at))
+            self._left_at = None
+        self._overlap.ask()
+        try:
+            batch = next(self._inner)
+        except StopIteration:
+            if not self._is_over:
+                self._is_over = True
+                self._wait(start, time.perf_counter(), "end")
+                watcher.finish_epoch(self._loader)
+            raise
+        end = time.perf_counter()
+        totals.batches += 1
+        self._wait(start, end, "start" if self._is_first else "wait")
+        if not self._is_first:
+            totals.receive_seconds += time.thread_time() - cpu
+        overlapped = self._overlap.receive(end - start)
+        totals.waited_seconds -= overlapped
+        totals.step_seconds += overlapped
+        if end >= watcher.save_at:
+            watcher.seen.setup = _with_workers_now(watcher.seen.setup, self._loader)
+            watcher.save()
+        self._is_first, self._cpu, self._left_at = False, time.process_time(), end
+        return batch
+
+    def __len__(self) -> int:
+        return len(self._inner)  # type: ignore[arg-type]
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_inner":
+            raise AttributeError(name)
+        return getattr(self._inner, name)
+
+    def _wait(self, start: float, end: float, name: str) -> None:
+        totals = self._watcher.seen.totals
+        totals.waited_seconds += end - start
+        if name != "wait":
+            totals.turn_seconds += end - start
+            totals.first_turn_seconds += (end - start) * (totals.epochs == 1)
+        self._watcher.spans.append((name, start, end - start))
+
+
+class _TimedKeys:
+    def __init__(self, totals: Totals) -> None:
+        self._totals = totals
+
+    def __call__(self, keys: Iterator[Any]) -> Any:
+        start = time.perf_counter()
+        try:
+            return next(keys)
+        finally:
+            self._totals.sampler_seconds += time.perf_counter() - start
+
+
+class _Init:
+    def __init__(self, probe: Probe, init: Callable[[int], None] | None) -> None:
+        self._probe, self._init = probe, init
+
+    def __call__(self, number: int) -> None:
+        follow_fetchers(self._probe)
+        if self._init:
+            self._init(number)
+
+
+def name_of(loader: Any) -> str:
+    if not isinstance(loader, DataLoader):
+        return type(loader).__name__
+    name = type(dataset := loader.dataset).__name__
+    with contextlib.suppress(Exception):
+        if not isinstance(dataset, IterableDataset):  # A stream may count by reading itself.
+            return f"{name} of {len(dataset):,}"  # type: ignore[arg-type]
+    return name
+
+
+def describe(loader: Any, name: str) -> Setup:
+    if not isinstance(loader, DataLoader):
+        return Setup(name, is_dataloader=False)
+    is_stream, batches = isinstance(loader.dataset, IterableDataset), None
+    batching = loader.batch_sampler
+    with contextlib.suppress(Exception):
+        # Another sampler may draw random numbers to tell its length.
+        batches = len(loader) if not is_stream and samplers.is_tame(batching) else None
+    return Setup(
+        name,
+        workers=int(loader.num_workers),
+        batch_size=getattr(batching, "batch_size", None),
+        epoch_batches=batches,
+        persistent=loader.persistent_workers,
+        is_stream=is_stream,
+        is_ours=isinstance(loader, dataloader.DataLoader),
+        is_auto=isinstance(loader.num_workers, dataloader.Auto),
+    )
+
+
+def _with_workers_now(setup: Setup, loader: Any) -> Setup:
+    return replace(setup, workers=loader._history.meter.workers) if setup.is_auto else setup
+
+
+def _close(keeping: contextlib.ExitStack, owner: int) -> None:
+    if os.getpid() == owner:  # Not a fork that has inherited it.
+        keeping.close()

@@ -1,0 +1,97 @@
+"""Runs a user's command as if nothing stood between it and the shell.
+
+It stays in our process group, so it keeps the terminal, and gets Ctrl-C and whatever else is sent
+to the group. A signal for us alone must be passed on. To tell the two apart, a witness in the group
+blocks those signals, and says on request whether it got one too.
+"""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NoReturn
+
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_GROUP_SECONDS = 0.05  # A scheduler signals each process in turn.
+
+
+def run_in_foreground(command: Sequence[str], environ: Mapping[str, str]) -> int:
+    """The exit status is negative for a signal."""
+    if sys.platform == "win32":  # The console gives Ctrl-C to all.
+        signal.signal(signal.SIGINT, lambda *_: None)
+        return subprocess.call(command, env=environ)
+    # One that is ignored, as under nohup, stays so for the command.
+    passed = {
+        n for name in _NAMES if signal.getsignal(n := getattr(signal, name)) != signal.SIG_IGN
+    }
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, passed)
+
+    def prepare() -> None:
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    with _witness() as got_it_too, contextlib.ExitStack() as afterwards:
+        afterwards.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        process = subprocess.Popen(command, env=environ, close_fds=False, preexec_fn=prepare)
+        caught: list[int] = []
+
+        def pass_on(number: int, _: object) -> None:
+            caught.append(number)
+            if len(caught) == 1:  # Otherwise this call has interrupted one that will see to it.
+                while caught:
+                    if not got_it_too(caught[0]):
+                        process.send_signal(caught[0])
+                    caught.pop(0)
+
+        for number in passed:
+            afterwards.callback(signal.signal, number, signal.signal(number, pass_on))
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        return process.wait()
+
+
+def exit_like(status: int) -> NoReturn:
+    """A shell tells death by a signal from an exit: Ctrl-C then ends its loop too."""
+    if status < 0 and sys.platform != "win32":
+        import resource
+
+        sys.stdout.flush()
+        sys.stderr.flush()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Ours would replace the command's.
+        with contextlib.suppress(OSError):
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    sys.exit(status if status >= 0 else 128 - status)
+
+
+@contextlib.contextmanager
+def _witness() -> Iterator[Callable[[int], bool]]:
+    (questions, ask), (answers, answer) = os.pipe(), os.pipe()
+    if (pid := os.fork()) == 0:
+        try:
+            os.close(ask)
+            while asked := os.read(questions, 1):
+                time.sleep(_GROUP_SECONDS)
+                got = asked[0] in signal.sigpending() and signal.sigwait({asked[0]})
+                os.write(answer, b"y" if got else b"n")
+        finally:
+            os._exit(0)
+    os.close(questions)
+    os.close(answer)
+
+    def got_it_too(number: int) -> bool:
+        with contextlib.suppress(OSError):
+            os.write(ask, bytes([number]))
+            return os.read(answers, 1) == b"y"
+        return False
+
+    try:
+        yield got_it_too
+    finally:
+        os.close(ask)
+        os.close(answers)
+        os.waitpid(pid, 0)

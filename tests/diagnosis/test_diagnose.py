@@ -1,0 +1,187 @@
+"""The planted costs are far apart, so that no test depends on the machine's speed."""
+
+import json
+import subprocess
+import time
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils import data
+
+import feedrate
+from feedrate.diagnosis import advice, verdict
+from feedrate.diagnosis.caching import time_cold_and_warm
+from feedrate.diagnosis.costs import Costs
+from feedrate.diagnosis.observation import Observation, Setup, Tally, Totals, Work
+from feedrate.diagnosis.stages import Site
+from feedrate.errors import InputError, RunError
+from feedrate.measure.machine import describe_machine
+from feedrate.measure.outcome import Guard
+from feedrate.measure.supervisor import run_forked
+from feedrate.records.machine import Limit
+from planted import ByHand, Made, make_files, pipelines
+from support import feedrate as command
+from support import linux_only, torchrun
+
+
+@pytest.fixture(scope="module")
+def planted(tmp_path_factory):
+    make_files(folder := tmp_path_factory.mktemp("planted"))
+    return {each.name: each for each in pipelines(folder)}
+
+
+def late(index):
+    time.sleep(0.004)
+    return index
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "line"),
+    [
+        ("files by hand, slow disk", None, "time.sleep"),
+        ("a remote stream", None, "time.sleep"),
+        ("large JPEGs", "PIL", None),
+        ("PNGs in ImageDataset", "PIL", None),
+        ("JSON records", "json", "json.loads"),
+        ("ColorJitter", "ColorJitter", None),
+        ("a filter of one's own", "Mosaic", "MedianFilter"),
+        ("spectrograms", None, None),
+        ("a quadratic collate", None, "distances ="),
+        ("many small tensors", None, None),
+        ("a slow sampler", "the sampler", None),
+        ("slow workers, short epochs", None, None),
+    ],
+)
+def test_a_planted_bottleneck_is_named(planted, name, part, line):
+    watched = feedrate.watch(planted[name].build())
+    for _, _ in zip(range(20 if "epochs" in name else 12), watched, strict=False):
+        pass
+    found = watched.diagnosis()
+    assert found.bottleneck == planted[name].bottleneck
+    assert part is None or found.parts[0].name == part
+    assert line is None or line in found.lines[0].name
+
+
+def test_advice_is_measured_and_the_caller_is_left_alone():
+    loader = data.DataLoader(Made(late), 4, shuffle=True, generator=torch.Generator())
+    before = torch.get_rng_state(), loader.generator.get_state()
+    found = feedrate.diagnose(loader, step="2ms", budget=10, progress=False)
+    assert all(map(torch.equal, before, (torch.get_rng_state(), loader.generator.get_state())))
+    assert (found.bottleneck, loader.num_workers) == ("read", 0)
+    assert found.ceiling == pytest.approx(1 / (1 - found.wait_share))
+    assert any(a.basis == "measured" and a.change.startswith("num_workers=") for a in found.advice)
+    assert "Most goes to reading" in repr(found)
+
+
+def test_a_fine_loader_gets_one_line_and_an_own_step_runs_here():
+    steps = []
+    found = feedrate.diagnose(
+        data.DataLoader(range(999)), step=lambda b: steps.append(time.sleep(0.1)), budget=8
+    )
+    assert steps
+    assert (found.bottleneck, found.advice, found.stages) == ("none", (), ())
+    assert repr(found).startswith("The loader is fine")
+    assert "\n" not in repr(found)
+
+
+def test_mistakes_and_failures_are_told():
+    with pytest.raises(InputError, match="cannot diagnose a list"):
+        feedrate.diagnose([1])
+    with pytest.raises(InputError, match="at least 2 s"):
+        feedrate.diagnose(data.DataLoader([1]), budget=0.1)
+    with pytest.raises(RunError, match=r"ZeroDivisionError.*test_diagnose.py.*feedrate check"):
+        feedrate.diagnose(data.DataLoader(Made(lambda index: 1 / index)))
+    with pytest.raises(RunError, match="Raise the budget"):
+        feedrate.diagnose(data.DataLoader(Made(lambda _: time.sleep(600))), budget=2)
+
+
+def observed(cpus, workers, cpu=0.0, wait=0.0, step=0.01, **setup):
+    """A run of 1,000 batches on a machine that we do not have."""
+    site = Site("decode" if cpu else "read", "", "")
+    tally = Tally(10, 320, 10 * (cpu + wait), 10 * cpu, 10 * wait, {(site, not cpu): 9})
+    period = max(step, (cpu + wait) / workers) if workers else step + cpu + wait
+    totals = Totals(1, 1000, 1000, 1000 * (period - step), 1000 * step)
+    seen = Observation(
+        Setup("x", workers, 32, 1000, **setup), totals=totals, work=Work(later=tally)
+    )
+    machine = replace(describe_machine(), cpu_limits=(Limit("host", cpus),))
+    return seen, verdict.judge_run(seen, machine)
+
+
+@pytest.mark.parametrize(
+    ("run", "change", "gain"),
+    [
+        ({"cpus": 16, "workers": 2, "cpu": 0.06}, "num_workers=6", 3),
+        ({"cpus": 4, "workers": 2, "cpu": 0.2}, "num_workers=4", 2),
+        ({"cpus": 2, "workers": 2, "wait": 0.2}, "num_workers=20", 10),
+        ({"cpus": 16, "workers": 0, "wait": 0.2, "is_stream": True}, None, None),
+        ({"cpus": 2, "workers": 2, "cpu": 0.2}, None, None),
+    ],
+)
+def test_the_model_advises_the_workers_that_would_help(run, change, gain):
+    seen, found = observed(**run)
+    changes = [each.advice() for each in advice.changes(Costs.of(seen), found)]
+    assert [each.change for each in changes] == [change] * bool(change)
+    assert [each.gain for each in changes] == pytest.approx([gain] * bool(change), rel=0.05)
+    assert found.cores_needed == (pytest.approx(run["cpu"] / 0.01) if "cpu" in run else None)
+    assert found.advice[0].gain == pytest.approx(found.ceiling)
+
+
+@linux_only
+def test_cold_is_reported_only_when_the_disk_was_read(tmp_path, planted):
+    paths = planted["large JPEGs by hand"].build().dataset.paths[:1]
+
+    def caching(dataset):
+        return run_forked(lambda: time_cold_and_warm(data.DataLoader(dataset), 1), Guard(60))
+
+    assert (caching(Made(int)).status, caching(Made(int)).value) == ("ok", None)
+    if "tmpfs" not in subprocess.check_output(["stat", "-f", paths[0]], text=True):
+        assert min(caching(ByHand(paths, 0)).value.values()) > 0
+
+
+SLOW_RANK = """
+import os, sys, time, torch, feedrate
+from feedrate.records.codec import to_json
+torch.distributed.init_process_group("gloo")
+rank = int(os.environ["RANK"])
+
+class Slow(torch.utils.data.Dataset):
+    def __len__(self): return 5000
+    def __getitem__(self, index):
+        time.sleep(0.001 + 0.01 * rank)
+        return 1.0
+
+loader = torch.utils.data.DataLoader(Slow(), 4)
+found = feedrate.diagnose(loader, step=torch.distributed.all_reduce, budget=8)
+open(f"{sys.argv[1]}/{rank}.json", "w").write(to_json(found))
+"""
+
+
+@linux_only
+@pytest.mark.slow
+def test_a_slow_rank_is_named_while_the_step_all_reduces(tmp_path):
+    (tmp_path / "ranks.py").write_text(SLOW_RANK)
+    subprocess.run([*torchrun(2), tmp_path / "ranks.py", tmp_path], check=True, timeout=200)
+    found = json.loads((tmp_path / "0.json").read_text())
+    assert found["bottleneck"] == "read"
+    assert found["notices"][0]["message"].startswith("Rank 1 takes")
+
+
+def test_the_command_saves_json_a_page_and_a_trace(tmp_path):
+    (tmp_path / "a.py").write_text(
+        "import time\n"
+        "class Slow:\n"
+        "    def __len__(self): return 9999\n"
+        "    def __getitem__(self, i): return time.sleep(0.001) or i  # <b>\x1b[31m\n"
+    )
+    outputs = [
+        part for name in ("json", "html", "trace") for part in (f"--{name}", tmp_path / name)
+    ]
+    done = command("diagnose", f"{tmp_path}/a.py:Slow", "--budget", 5, "--batch-size", 8, *outputs)
+    assert done.stdout.startswith("With no step"), done.stderr
+    assert "# <b>\\x1b[31m" in done.stdout
+    found = json.loads((tmp_path / "json").read_text())
+    assert (found["bottleneck"], found["wait_share"]) == ("read", None)
+    assert "# &lt;b&gt;" in (tmp_path / "html").read_text()
+    assert json.loads((tmp_path / "trace").read_text())["traceEvents"]

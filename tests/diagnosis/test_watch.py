@@ -1,0 +1,129 @@
+import copy
+import json
+import pickle
+import sys
+import time
+
+import pytest
+import torch
+from torch.utils import data
+
+import feedrate
+from feedrate.errors import InputError
+
+
+class Noisy(data.Dataset):
+    def __init__(self, seconds=0.0):
+        self.seconds = seconds
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        time.sleep(self.seconds * (30 if index == 41 else 1))
+        return torch.rand(2), index
+
+
+def history(loader):
+    torch.manual_seed(0)
+    batches = [[part.tolist() for part in batch] for _ in range(2) for batch in loader]
+    return batches, torch.get_rng_state().tolist()
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (data.DataLoader, {}),
+        (data.DataLoader, {"num_workers": 2, "worker_init_fn": torch.manual_seed}),
+        (data.DataLoader, {"num_workers": 2, "persistent_workers": True}),
+        (feedrate.DataLoader, {"num_workers": 2}),
+        (feedrate.DataLoader, {"num_workers": "auto"}),
+    ],
+)
+def test_watching_changes_nothing(kind, options):
+    interval = sys.getswitchinterval()
+    watched = feedrate.watch(kind(Noisy(), 8, shuffle=True, **options))
+    assert history(watched) == history(kind(Noisy(), 8, shuffle=True, **options))
+    assert isinstance(watched, kind)
+    assert watched.worker_init_fn is options.get("worker_init_fn")
+    assert (len(watched), watched.figures()["batches"]) == (8, 16)
+    assert sys.getswitchinterval() == pytest.approx(interval, rel=0.01)
+
+
+@pytest.mark.parametrize("kind", [data.DataLoader, feedrate.DataLoader])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_verdict_names_the_line_and_the_slow_sample(kind, workers, tmp_path):
+    watched = feedrate.watch(kind(Noisy(0.01), 4, num_workers=workers))
+    for _ in watched:
+        time.sleep(0.001)
+    found = watched.diagnosis()
+    assert found.bottleneck == "read"
+    assert found.wait_share == watched.figures()["wait_share"] > 0.5
+    assert "time.sleep(self.seconds" in found.lines[0].name
+    assert found.slowest[0].name == "sample 41"
+    assert any("num_workers=" in advice.change for advice in found.advice)
+    found.save_trace(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert [sum(e["name"] == name for e in events) for name in ("step", "load")] == [16, 16]
+
+
+def test_the_share_is_the_waiting_over_the_time(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+
+    def slow():
+        for seconds in [3] * 200 + [0] * 200:
+            now[0] += seconds
+            yield seconds
+
+    watched = feedrate.watch(slow())
+    for _ in watched:
+        now[0] += 1
+    assert watched.figures() == {
+        "wait_share": 0.6,
+        "recent_wait_share": 0,
+        "waited_seconds": 600,
+        "step_seconds": 400,
+        "batches": 400,
+    }
+
+
+def test_what_is_kept_does_not_grow():
+    watched, sizes = feedrate.watch(data.DataLoader(range(1000), None)), []
+    for _ in range(6):
+        assert sum(1 for _ in watched) == 1000
+        sizes.append(len(pickle.dumps(watched._watcher.observe())))
+    assert sizes[-1] < 1.1 * sizes[0]
+
+
+def test_copies_are_watched_too():
+    watched = feedrate.watch(data.DataLoader(Noisy(), 8))
+    assert feedrate.watch(watched) is watched
+    for twin in (copy.copy(watched), type(watched)(Noisy(), 8)):
+        list(twin)
+    assert watched.figures()["batches"] == 16
+    sent = pickle.loads(pickle.dumps(watched))
+    assert len(list(sent)) == sent.figures()["batches"] == 8
+    with pytest.raises(InputError, match="cannot watch a int"):
+        feedrate.watch(3)
+
+
+@pytest.mark.parametrize("told", [False, True])
+def test_a_forgotten_set_epoch_is_noticed(told):
+    sampler = data.DistributedSampler(range(8), 2, 0)
+    watched = feedrate.watch(data.DataLoader(range(8), sampler=sampler))
+    for epoch in range(2):
+        sampler.set_epoch(epoch * told)
+        list(watched)
+    assert [notice.code for notice in watched.diagnosis().notices] == ["stale-epoch"] * (not told)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_queued_gpu_work_is_not_charged_to_the_loader():
+    watched = feedrate.watch(data.DataLoader(Noisy(0.0002), 4))
+    torch.zeros(1, device="cuda")
+    for _ in watched:
+        torch.cuda._sleep(50_000_000)
+    torch.cuda.synchronize()
+    figures = watched.figures()
+    assert figures["waited_seconds"] < figures["step_seconds"]
