@@ -105,7 +105,7 @@ def overhead() -> bool:
 
     ratios = []
     for workers in (0, 1):
-        plain = DataLoader(Made(lambda _: torch.zeros(8), 400), 4, num_workers=workers)
+        plain = DataLoader(Made(lambda _: torch.zeros(8), 600), 4, num_workers=workers)
         watched = feedrate.watch(plain)
         ratios.append(statistics.median(epoch(watched) / epoch(plain) for _ in range(15)))
         print(f"With {workers} workers, watching costs {ratios[-1] - 1:.2%} at 10 ms a step.")

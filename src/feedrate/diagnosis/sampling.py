@@ -29,6 +29,7 @@ Batch = TypeVar("Batch")
 
 _TICK_SECONDS, _GLANCE_SECONDS = 0.002, 0.05
 _ONE_IN = 25
+_LEAST_SECONDS = 0.01  # What a sampled batch counts for, or quick ones would be sampled for ever.
 _IDLE_SECONDS = 2.0
 _SPANS = 300
 _BOTH = (False, True)
@@ -91,9 +92,7 @@ class _Sampler:
             self._thread = threading.Thread(target=self._follow, name="feedrate", daemon=True)
             self._thread.start()
         tally, interval = None, sys.getswitchinterval()
-        if work.first.seconds + work.later.seconds < self._close_seconds or (
-            work.batches % _ONE_IN == _ONE_IN // 3
-        ):
+        if self._is_due():
             tally = self._tally = work.later if work.batches else work.first
             sys.setswitchinterval(_SWITCH_SECONDS)
             self._wake.set()
@@ -116,8 +115,16 @@ class _Sampler:
             tally.seconds += cost.seconds
             tally.cpu_seconds += cost.cpu_seconds
             tally.wait_seconds += max(idle, 0)
-            self._close_seconds -= 0.002  # Quick batches would be sampled for ever.
+            self._close_seconds -= max(cost.seconds, _LEAST_SECONDS)
         return batch
+
+    def _is_due(self) -> bool:
+        one_in = _ONE_IN * (10 if self._is_quick() else 1)
+        return self._close_seconds > 0 or self._work.batches % one_in == _ONE_IN // 3
+
+    def _is_quick(self) -> bool:
+        """Then a look would cost more than the batch does."""
+        return bool(self._spans) and self._spans[-1][2] < _TICK_SECONDS / 2
 
     def save(self) -> None:
         with self._saving:
@@ -131,7 +138,7 @@ class _Sampler:
         while (now := time.monotonic()) < busy_at + _IDLE_SECONDS:
             if self._tally:
                 time.sleep(_TICK_SECONDS * jitter.uniform(0.2, 1.8))
-            elif self._wake.wait(_GLANCE_SECONDS):
+            elif self._wake.wait(_GLANCE_SECONDS * (10 if self._is_quick() else 1)):
                 self._wake.clear()
                 time.sleep(_TICK_SECONDS * jitter.random())  # Not always at a batch's start.
             with contextlib.suppress(Exception):  # A key may refuse to be compared or named.
@@ -156,7 +163,7 @@ class _Sampler:
             sites = [site_of(frames, waiting=each, in_worker=self._in_worker) for each in _BOTH]
             waiting = _is_waiting(self._native, frames[-1])
             tally.add(Tally(ticks={(sites[waiting], waiting): 1}))
-            self._looked_seconds += time.thread_time() - cpu
+            self._looked_seconds += 0 if waiting else time.thread_time() - cpu
 
     def _time_sample(self, frames: list[FrameType], tick: float) -> None:
         """A sample lasts for as long as the same call is seen with the same key."""
