@@ -24,6 +24,7 @@ from feedrate.diagnosis.observation import SLOWEST, Tally, Work, save
 from feedrate.diagnosis.stages import first_argument, site_of
 from feedrate.loader.failures import name_sample
 from feedrate.loader.stopwatch import Stopwatch
+from feedrate.measure.stacks import frame_of
 
 Batch = TypeVar("Batch")
 
@@ -152,7 +153,7 @@ class _Sampler:
     def _look(self) -> None:
         root, tally, cpu = self._root, self._tally, time.thread_time()
         frames: list[FrameType] = []
-        frame = sys._current_frames().get(self._ident) if root else None
+        frame = frame_of(self._ident) if root else None
         while frame and frame is not root:
             frames.append(frame)
             frame = frame.f_back

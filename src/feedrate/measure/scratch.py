@@ -13,6 +13,7 @@ import filelock
 
 _PREFIX = "fr-"  # Short: multiprocessing puts sockets in here, and their paths may not be long.
 _LOCK = "feedrate.lock"
+_inherited: list[object] = []
 
 
 @contextlib.contextmanager
@@ -20,11 +21,17 @@ def scratch_folder() -> Iterator[Path]:
     usual = tempfile.gettempdir()
     parent = "/tmp" if len(usual) > 40 and os.access("/tmp", os.W_OK) else usual
     _sweep(parent)
-    with (
-        tempfile.TemporaryDirectory(prefix=_PREFIX, dir=parent, ignore_cleanup_errors=True) as name,
-        filelock.FileLock(Path(name, _LOCK)),
-    ):
-        yield Path(name)
+    folder, owner = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent)), os.getpid()
+    lock = filelock.FileLock(folder / _LOCK, thread_local=False)
+    try:
+        lock.acquire()
+        yield folder
+    finally:
+        if os.getpid() == owner:
+            lock.release()
+            shutil.rmtree(folder, ignore_errors=True)
+        else:  # A fork is collecting what it inherited.
+            _inherited.append(lock)
 
 
 @functools.cache
