@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS ?= test_conformance
 
-.PHONY: bench test test-slow test-peers lint
+.PHONY: bench test test-slow test-minio test-peers lint
 
 bench: .venv/.installed
 	$(BIN)/feedrate bench --install --loaders feedrate,feedrate-packed,torch,torch-tv,webdataset --runs 3 \
@@ -17,6 +17,10 @@ test: .venv/.developing
 test-slow: .venv/.developing
 	$(BIN)/python -m pip install --quiet --editable ".[frameworks]"
 	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
+
+# The tests of object stores again, with the `minio` on PATH in place of moto.
+test-minio: .venv/.developing
+	FEEDRATE_TEST_MINIO=minio $(BIN)/pytest -q -n 2 --dist worksteal -m "not peers" tests/remote
 
 # Every peer, or those in PEERS="hub or squirrel". FFCV needs system packages: see docs/loaders.md.
 test-peers: .venv/.developing

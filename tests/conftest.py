@@ -1,12 +1,17 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
+
+import stores
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", no_proxy="127.0.0.1")
+# A shell's `&` has it ignored, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
@@ -15,3 +20,20 @@ def cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("FEEDRATE_CACHE_DIR", str(folder))
     return folder
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    with stores.running_server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    """A new one, behind a proxy that can fail, with the environment set up to reach it."""
+    with stores.Bucket(s3_server) as made:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            monkeypatch.delenv(name)
+        for name, value in stores.environ(made.proxy.endpoint).items():
+            monkeypatch.setenv(name, value)
+        yield made

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from feedrate.datasets.files import FileDataset
     from feedrate.datasets.images import ImageDataset
     from feedrate.datasets.packing import pack
+    from feedrate.datasets.reuse import ReuseSampler
     from feedrate.diagnosis.api import diagnose
     from feedrate.diagnosis.checks.api import check
     from feedrate.diagnosis.watching import watch
@@ -25,6 +26,7 @@ __all__ = [
     "DataLoader",
     "FileDataset",
     "ImageDataset",
+    "ReuseSampler",
     "check",
     "diagnose",
     "pack",
@@ -38,6 +40,7 @@ _MODULES = {
     "DataLoader": "feedrate.loader.dataloader",
     "FileDataset": "feedrate.datasets.files",
     "ImageDataset": "feedrate.datasets.images",
+    "ReuseSampler": "feedrate.datasets.reuse",
     "check": "feedrate.diagnosis.checks.api",
     "diagnose": "feedrate.diagnosis.api",
     "pack": "feedrate.datasets.packing",

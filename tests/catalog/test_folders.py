@@ -86,7 +86,7 @@ def test_mistakes_are_named(tmp_path):
         open_catalog(tmp_path)
     with pytest.raises(InputError, match="no file or folder"):
         open_catalog(tmp_path / "absent")
-    with pytest.raises(InputError, match="cannot read s3:// addresses") as refusal:
+    with pytest.raises(InputError, match="holds no login") as refusal:
         open_catalog("s3://key:secret@bucket")
     assert "secret" not in str(refusal.value)
     with pytest.raises(InputError, match="is one image"):

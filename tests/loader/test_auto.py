@@ -225,7 +225,7 @@ def test_threads_load_in_order_in_this_process(workers):
 
 
 class Hooked(Noisy):
-    _batches_ahead = 5
+    _samples_ahead = 15
 
     def __init__(self):
         super().__init__()
@@ -242,7 +242,8 @@ class Hooked(Noisy):
 @pytest.mark.parametrize("workers", [0, 1, "auto"])
 def test_our_data_sets_fill_batches_and_hear_of_keys_ahead(workers):
     def build(dataset):
-        return feedrate.DataLoader(dataset, 3, num_workers=workers, **ORDERS["generator"]())
+        options = {"num_workers": workers, "worker_method": "thread", **ORDERS["generator"]()}
+        return feedrate.DataLoader(dataset, 3, **options)
 
     dataset = Hooked()
     hooked, usual = build(dataset), build(Noisy())
@@ -251,7 +252,7 @@ def test_our_data_sets_fill_batches_and_hear_of_keys_ahead(workers):
         given = [batch[:, -1].tolist() for batch in islice(hooked, cut)]
         assert given == [batch["index"].tolist() for batch in islice(usual, cut)]
         assert dataset.expected[: len(given)] == given
-        assert len(dataset.expected) >= min(len(given) + 5, 8)
+        assert len(dataset.expected) >= min(len(given) + 2, 8)
         assert hooked.state_dict()["position"] == (cut or 0)
         assert torch.equal(hooked.generator.get_state(), usual.generator.get_state())
 

@@ -45,6 +45,8 @@ class Adapter:
     """Environment variables for the adapter's processes."""
     decoder: ClassVar[str] = "Pillow"
     """Much of a lead is the decoder's and not the library's, so results name it."""
+    reads_remote: ClassVar[bool] = False
+    """Whether `build` reads from `data.remote`, when that is not None."""
 
     def unsupported(self, data: Workload) -> str | None:
         """Why the library cannot do this workload, if it cannot."""
@@ -74,8 +76,9 @@ class Adapter:
 
     @staticmethod
     def worker_counts(data: Workload) -> list[int]:
-        """1, 2, 4 and so on, up to all of the CPUs."""
-        return sorted({2**power for power in range(data.cpus.bit_length())} | {data.cpus})
+        """1, 2, 4 and so on, up to all of the CPUs. Where workers wait for S3, to 16 times that."""
+        most = min(16 * data.cpus, max(data.cpus, 64)) if data.remote else data.cpus
+        return sorted({2**power for power in range(most.bit_length())} | {data.cpus})
 
     @classmethod
     def dataloader_space(cls, data: Workload) -> Space:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from feedrate.records.bench import Conversion, Fault
-from feedrate.records.timing import Settings, Trial
+from feedrate.records.timing import Link, Settings, Trial
 from feedrate.units import format_seconds
 
 Model = Literal["resnet18", "fasterrcnn"]
@@ -19,6 +19,18 @@ class Consumer:
         if self.model:
             return {"resnet18": "ResNet-18", "fasterrcnn": "Faster R-CNN"}[self.model]
         return f"a step of {format_seconds(self.step_seconds)}" if self.step_seconds else "nothing"
+
+
+@dataclass(frozen=True)
+class Faraway:
+    """Where a contender's data lies in a remote run."""
+
+    url: str
+    objects: str = ""
+    """A JSON file with each key's path, for a server of our own."""
+    endpoint: str = ""
+    """Or the user's server."""
+    link: Link = field(default_factory=Link)
 
 
 @dataclass(frozen=True)
@@ -37,6 +49,7 @@ class Assignment:
     """For one trial or run."""
     pass_seconds: float
     """For a job that goes through all of the data: converting, or verifying."""
+    faraway: Faraway | None = None
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from feedrate.bench.contenders import gather, resolve_names
 from feedrate.bench.entry import Entry
 from feedrate.bench.plan import Options, Plan, make_plan
 from feedrate.bench.ranking import in_doubt, rank
+from feedrate.bench.remote.experiment import run_remote
 from feedrate.errors import InputError
 from feedrate.measure.outcome import Guard
 from feedrate.measure.supervisor import Started
@@ -75,6 +76,7 @@ class _Schedule:
         self._on_progress, self._on_result = on_progress, on_result
         self._runs = plan.options.runs or RUNS
         self._results: dict[tuple[str, str], Result] = {}
+        self._remote: list[Result] = []
         self._notices = list(plan.notices)
         self._started_at = datetime.now(UTC).isoformat(timespec="seconds")
         self._took: dict[str, dict[str, float]] = {"prepare": {}, "run": {}}
@@ -101,10 +103,18 @@ class _Schedule:
             # Rounds go there and back, from another start each time, so nobody keeps a place.
             shift = (number - 1) // 2 % max(len(due), 1)
             self._round((due[shift:] + due[:shift])[:: 1 if number % 2 else -1])
+        if self._plan.options.links:
+            local = self._so_far(complete=False).ranked()
+            for so_far in run_remote(self._plan, self._entries, local, self._runs, self._say):
+                self._remote = so_far
+                self._on_result(self._so_far(complete=False))
         benchmark = self._so_far(complete=True)
         self._on_result(benchmark)
         self._journal.unlink(missing_ok=True)
         return benchmark
+
+    def _say(self, what: str) -> None:
+        self._on_progress(what, None)
 
     def _resume(self) -> None:
         try:
@@ -216,7 +226,7 @@ class _Schedule:
         return Benchmark(
             machine=self._plan.machine,
             workload=self._plan.facts,
-            results=tuple(ranked),
+            results=(*ranked, *rank(self._remote)),
             recommended=recommended,
             recommendation=recommendation,
             notices=(*self._notices, *cautions(ranked)),

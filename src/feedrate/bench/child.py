@@ -4,6 +4,7 @@ import gc
 import json
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -27,14 +28,17 @@ def answer(request: dict[str, Any], scratch: Path) -> object:
     _allow_many_open_files()
     gc.disable()  # Importing torch makes a million objects and no garbage.
     from feedrate.bench.entrant import Entrant
+    from feedrate.bench.remote.visit import visiting
 
     gc.freeze()
     gc.enable()
-    entrant = Entrant(from_data(request["assignment"], Assignment))
-    if request["job"] == "prepare":
-        return entrant.prepare(lambda stage: child.send(scratch, "progress", stage))
-    child.await_turn(scratch)
-    return entrant.run(request["settings"], one_epoch=request["cold"])
+    assignment = from_data(request["assignment"], Assignment)
+    with visiting(assignment.faraway) if assignment.faraway else nullcontext() as visit:
+        entrant = Entrant(assignment, visit)
+        if request["job"] == "prepare":
+            return entrant.prepare(lambda stage: child.send(scratch, "progress", stage))
+        child.await_turn(scratch)
+        return entrant.run(request["settings"], request["epochs"], whole=request["whole"])
 
 
 def _allow_many_open_files() -> None:

@@ -33,6 +33,7 @@ class Contender:
     install_hint: str = ""
     environ: dict[str, str] = field(default_factory=dict)
     decoder: str = ""
+    reads_remote: bool = False
     code: str = ""
     lineage: str = ""
     """A digest of the files of the adapter's class and of its bases."""
@@ -91,6 +92,7 @@ def describe(target: str, data: Workload | None = None) -> Contender:
         install_hint=adapter.install_hint,
         environ={name: str(value) for name, value in adapter.environ.items()},
         decoder=adapter.decoder,
+        reads_remote=bool(adapter.reads_remote),
         code=sources[0],
         lineage=digest(sources),
         unsupported=adapter.unsupported(data) if data else None,

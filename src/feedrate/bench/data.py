@@ -11,13 +11,15 @@ import numpy as np
 from PIL import Image
 
 from feedrate.bench import cifar, generated, recipe
-from feedrate.bench.unpacking import as_files, read_file
+from feedrate.bench.unpacking import as_files
 from feedrate.catalog.catalog import Boxes, Catalog, Integers
 from feedrate.catalog.skipping import MOST_SKIPPED, allowed_skips
 from feedrate.catalog.sources import open_catalog
-from feedrate.errors import InputError
+from feedrate.datasets.reading import Reader
+from feedrate.errors import InputError, RunError
 from feedrate.images import pillow
 from feedrate.records.notice import Notice
+from feedrate.storage.location import is_url
 from feedrate.units import format_bytes, format_count
 
 BATCHES_PER_CPU = 16
@@ -71,8 +73,8 @@ def open_source(
     if name == "cifar10" and not path.exists():
         catalog = open_catalog(cifar.downloaded())
     else:
-        catalog = open_catalog(cifar.from_original_files(path) or data)
-    name = path.absolute().name
+        catalog = open_catalog(data if is_url(data) else cifar.from_original_files(path) or data)
+    name = catalog.source.rstrip("/").rpartition("/")[2] if is_url(data) else path.absolute().name
     if isinstance(catalog.targets, Boxes):
         return source(name, catalog, recipe.for_coco(size), 1024)
     if set(catalog.classes) <= set(cifar.CLASSES) and catalog.classes and _is_32_pixels(catalog):
@@ -98,11 +100,12 @@ def select(source: Source, samples: float | None, *, skip_bad: bool, repeat: boo
     sizes: list[int] = []
     problems: list[str] = []
     total = 0
-    for index in order.tolist():
+    reader = Reader(catalog)
+    for index in reader.in_turn(order.tolist()):
         if samples is None and total > _DEFAULT_BYTES:
             break
         try:
-            file = _read_checked(catalog, index)
+            file = _read_checked(reader, index)
         except InputError as problem:
             problems.append(str(problem))
             _tolerate(problems, len(order), skip_bad=skip_bad)
@@ -134,15 +137,17 @@ def select(source: Source, samples: float | None, *, skip_bad: bool, repeat: boo
     return Selection(as_files(catalog.take(chosen), name), name, size_bytes, tuple(notices))
 
 
-def _read_checked(catalog: Catalog, index: int) -> bytes:
-    key = catalog.keys[index]
+def _read_checked(reader: Reader, index: int) -> bytes:
+    key = (catalog := reader.catalog).keys[index]
     if not catalog.spans and catalog.storage.size(key) is None:
         raise InputError(f"cannot read sample {index} ({key}): it is not a file, or a broken link.")
     try:
-        file = read_file(catalog, index)
+        file = reader.file(index)
         with warnings.catch_warnings(action="ignore"), pillow.opened(file) as image:
             image.draft("RGB", (1, 1))  # A JPEG is still read to its end, at an eighth of the size.
             image.load()
+    except ConnectionError as error:  # No fault of the file's.
+        raise RunError(f"cannot read {catalog.locate(index)}: {error.strerror}.") from None
     except OSError as error:
         raise InputError(f"cannot read sample {index} ({key}): {error.strerror}.") from None
     except pillow.BadImage as cause:
@@ -162,6 +167,6 @@ def _tolerate(problems: list[str], count: int, *, skip_bad: bool) -> None:
 
 def _is_32_pixels(catalog: Catalog) -> bool:
     try:
-        return Image.open(io.BytesIO(read_file(catalog, 0))).size == (32, 32)
+        return Image.open(io.BytesIO(Reader(catalog).file(0))).size == (32, 32)
     except (OSError, Image.DecompressionBombError):
         return False

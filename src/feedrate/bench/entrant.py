@@ -9,12 +9,14 @@ import math
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from feedrate.bench import transforms  # noqa: F401  # Imported once, before any clock starts.
 from feedrate.bench.assignment import Assignment, Prepared
 from feedrate.bench.contenders import load_adapter
+from feedrate.bench.remote.visit import Visit
 from feedrate.bench.verify import verify_marked, verify_real
 from feedrate.bench.workload import Workload
 from feedrate.errors import RunError
@@ -35,25 +37,31 @@ from feedrate.tuning.trials import Trials
 
 
 class Entrant:
-    def __init__(self, assignment: Assignment) -> None:
-        self._assignment = assignment
+    def __init__(self, assignment: Assignment, visit: Visit | None = None) -> None:
+        self._assignment, self._visit = assignment, visit
         self._adapter = load_adapter(assignment.target)
-        self._data = Workload.load(assignment.workload)
+        self._data = self._load(assignment.workload, "real")
         self._folder = Path(assignment.folder)
         patience = min(assignment.timeout_seconds / 4, 10 * assignment.run_seconds)
         self._run_span = Span(assignment.run_seconds, min_epochs=1, max_seconds=patience)
         self._trial_span = Span(0.4 * assignment.run_seconds, max_seconds=patience / 3)
 
-    def run(self, settings: Settings, *, one_epoch: bool) -> Timing:
-        subject = self._subject(self._data)
+    def run(self, settings: Settings, epochs: int, *, whole: bool) -> Timing:
+        """With no `epochs` it goes by time. Unless they must be `whole`, slow ones are cut."""
+        subject, trials = self._subject(self._data), self._trials(self._data)
         span = replace(self._run_span, queue=subject.queue(settings))
-        if one_epoch:
-            span = replace(span, seconds=math.inf, max_epochs=1)
-        return self._trials(self._data).time(settings, span)
+        if epochs:
+            span = replace(span, seconds=math.inf, max_epochs=epochs)
+        if whole:
+            span = replace(span, max_seconds=math.inf, max_batches=10**9)
+        if (visit := self._visit) is None:
+            return trials.time(settings, span)
+        counted = replace(subject, build=lambda each: visit.counted(partial(subject.build, each)))
+        return visit.completed(replace(trials, subject=counted).time(settings, span))
 
     def prepare(self, report: Callable[[str], None]) -> Prepared:
         done = Prepared()
-        marked = Workload.load(self._assignment.marked_workload)
+        marked = self._load(self._assignment.marked_workload, "marked")
         marked_folder = Path(self._assignment.marked_folder)
         try:
             report("converting")
@@ -75,6 +83,10 @@ class Entrant:
             return replace(done, batch_trials=self._sweep(settings, report))
         except RunError as error:
             return replace(done, reason=str(error))
+
+    def _load(self, file: str, name: str) -> Workload:
+        data = Workload.load(file)
+        return self._visit.workload(data, name) if self._visit else data
 
     def _convert(self, marked: Workload, marked_folder: Path) -> Conversion | None:
         # The marked set goes first, so that importing the library is not in the real set's time.

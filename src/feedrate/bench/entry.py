@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from feedrate import __version__
-from feedrate.bench.assignment import Assignment, Prepared
+from feedrate.bench.assignment import Assignment, Consumer, Faraway, Prepared
 from feedrate.bench.contenders import Contender
 from feedrate.bench.counts import count_faults
 from feedrate.bench.environments import Environment, child_command, offline_prefix
@@ -29,9 +29,9 @@ _QUIET = {"AWS_EC2_METADATA_DISABLED": "true", "DO_NOT_TRACK": "1", "HF_HUB_DISA
 
 
 class Entry:
-    def __init__(self, contender: Contender, plan: Plan) -> None:
+    def __init__(self, contender: Contender, plan: Plan, faraway: Faraway | None = None) -> None:
         self.contender = contender
-        self._plan = plan
+        self._plan, self._faraway = plan, faraway
         self._environment = Environment(contender.requires)
         self._log = cache_folder("logs") / f"{_slug(contender.name)}.log"
 
@@ -44,6 +44,20 @@ class Entry:
     @property
     def versions(self) -> dict[str, str]:
         return self._environment.versions() if self._environment.python else {}
+
+    @property
+    def folders(self) -> tuple[Path, Path]:
+        """Of the converted data, and of its marked twin."""
+        assignment = self._assignment()
+        return Path(assignment.folder), Path(assignment.marked_folder)
+
+    @property
+    def consumer(self) -> Consumer:
+        return self._plan.options.consumer
+
+    def varied(self, consumer: Consumer, faraway: Faraway | None) -> "Entry":
+        options = replace(self._plan.options, consumer=consumer)
+        return Entry(self.contender, replace(self._plan, options=options, batch_sizes=()), faraway)
 
     def can_resume(self, result: Result) -> bool:
         """Whether an earlier result still has its library and its converted data."""
@@ -61,7 +75,7 @@ class Entry:
             with self._start({"job": "prepare"}, assignment.pass_seconds) as started:
                 outcome = started.finish(report)
         finally:
-            for folder in map(Path, (assignment.folder, assignment.marked_folder)):
+            for folder in self.folders:
                 if not is_complete(folder):
                     shutil.rmtree(folder, ignore_errors=True)
         done = (
@@ -79,10 +93,16 @@ class Entry:
             return _wrong(result, done.faults)
         return self._failed(result, done.reason) if done.reason else result
 
-    def start_run(self, result: Result) -> AbstractContextManager[Started]:
+    def start_run(
+        self, result: Result, *, whole_epochs: bool = False
+    ) -> AbstractContextManager[Started]:
         """A fresh process, which imports what it needs and then waits for `run`."""
-        request = {"job": "run", "settings": result.settings, "cold": result.scenario == "cold"}
-        return self._start(request, self._plan.options.timeout_seconds)
+        epochs, seconds = int(result.scenario == "cold"), self._plan.options.timeout_seconds
+        if whole_epochs:
+            epochs = self._plan.options.epochs
+            seconds = epochs * self._assignment().pass_seconds
+        request = {"job": "run", "settings": result.settings, "epochs": epochs}
+        return self._start(request | {"whole": whole_epochs}, seconds)
 
     def run(self, result: Result, started: Started) -> Result:
         """The result with one more run."""
@@ -112,7 +132,8 @@ class Entry:
             return "failed", f"while importing its file: {contender.broken}", "Mend the file."
         if contender.unsupported:
             return "unsupported", contender.unsupported, ""
-        self._log.write_bytes(b"")
+        if not self._faraway:
+            self._log.write_bytes(b"")
         if self._environment.python:
             return None
         if not self._plan.options.install:
@@ -149,14 +170,17 @@ class Entry:
             timeout_seconds=options.timeout_seconds,
             pass_seconds=options.timeout_seconds
             * max(1, len(data) / 2000, plan.facts.size_bytes / 5e8),
+            faraway=self._faraway,
         )
 
     def _start(self, request: dict[str, Any], seconds: float) -> AbstractContextManager[Started]:
         command = child_command(self._environment.python or "")
         # torch would otherwise start a thread for each CPU of the host, whatever we are granted.
         environ = {"OMP_NUM_THREADS": str(self._plan.data.cpus), **os.environ, **_QUIET}
+        bucket = self._plan.bucket if self._faraway else None
+        environ |= bucket.environ() if bucket else {}
         if self.contender.is_peer:  # No network, and no files in the user's home.
-            command = [*offline_prefix(), *command]
+            command = command if bucket else [*offline_prefix(), *command]
             environ |= {"PYTHONUSERBASE": site.getuserbase(), "HOME": str(cache_folder("home"))}
         return start_command(
             command,

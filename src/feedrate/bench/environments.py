@@ -100,7 +100,8 @@ def offline_prefix() -> tuple[str, ...]:
 
     Some peers report home or look for updates, and not all of them have a switch.
     """
-    for flags in (["--net"], ["--map-current-user", "--net"]) if shutil.which("unshare") else ():
+    as_user = ["--map-current-user", "--keep-caps", "--net"]  # To bring its loopback up.
+    for flags in (["--net"], as_user) if shutil.which("unshare") else ():
         with contextlib.suppress(OSError, subprocess.SubprocessError):
             subprocess.run(["unshare", *flags, "true"], check=True, capture_output=True, timeout=10)
             return ("unshare", *flags)

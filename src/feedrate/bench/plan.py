@@ -7,6 +7,7 @@ from feedrate.bench.assignment import Consumer
 from feedrate.bench.data import BATCHES_PER_CPU, open_source, select
 from feedrate.bench.marked import marked_twin
 from feedrate.bench.recipe import for_validation
+from feedrate.bench.remote.objects import UsersBucket
 from feedrate.bench.workload import Workload
 from feedrate.errors import InputError
 from feedrate.measure import pagecache
@@ -14,6 +15,7 @@ from feedrate.measure.machine import describe_machine
 from feedrate.records.bench import WorkloadFacts
 from feedrate.records.machine import Machine
 from feedrate.records.notice import Notice
+from feedrate.records.timing import Link
 from feedrate.storage.cache import cache_folder
 
 
@@ -36,6 +38,11 @@ class Options:
     cold: bool = False
     skip_bad: bool = False
     fresh: bool = False
+    links: tuple[Link, ...] = ()
+    """With any, the remote experiment follows."""
+    bucket: str | None = None
+    epochs: int = 2
+    """Of a remote run."""
 
 
 @dataclass(frozen=True)
@@ -48,11 +55,15 @@ class Plan:
     notices: tuple[Notice, ...]
     workload_file: Path
     marked_file: Path
+    bucket: UsersBucket | None = None
 
 
 def make_plan(options: Options) -> Plan:
     if options.cold and not pagecache.CAN_EVICT:
         raise InputError("--cold needs posix_fadvise, which this system lacks.")
+    bucket = UsersBucket(options.bucket) if options.bucket else None
+    if bucket and not bucket.endpoint.startswith("http://") and options.links != (Link(),):
+        raise InputError("--latency and --bandwidth need a plain http:// endpoint, or no --bucket.")
     machine = describe_machine()
     source = open_source(
         options.data,
@@ -95,4 +106,4 @@ def make_plan(options: Options) -> Plan:
     data.save(files[0])
     marked_twin(data).save(files[1])
     sizes = source.batch_sizes if options.batch_sizes is None else options.batch_sizes
-    return Plan(options, machine, data, facts, sizes, tuple(notices), *files)
+    return Plan(options, machine, data, facts, sizes, tuple(notices), *files, bucket)

@@ -17,8 +17,9 @@ def rank(results: Iterable[Result]) -> list[Result]:
     """The results in order, each with its median, its rank and the loaders that it ties with."""
     results = sorted(map(_summarised, results), key=lambda result: _STATUSES.index(result.status))
     ranked: list[Result] = []
-    for scenario in ("local", "cold"):
-        timed = [each for each in results if each.scenario == scenario and each.samples_per_second]
+    contests = [("local", None), ("cold", None), *((e.scenario, e.link) for e in results)]
+    for contest in dict.fromkeys(contests):
+        timed = [e for e in results if (e.scenario, e.link) == contest and e.samples_per_second]
         timed.sort(key=lambda result: -(result.samples_per_second or 0))
         for group in _groups(timed):
             place = timed.index(group[0]) + 1

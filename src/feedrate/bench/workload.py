@@ -2,9 +2,9 @@
 
 import io
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -14,6 +14,7 @@ from feedrate.bench.recipe import Recipe
 from feedrate.catalog.catalog import Boxes, Catalog, Texts
 from feedrate.records.codec import from_data, to_data
 from feedrate.storage.local import LocalStorage
+from feedrate.storage.remote import RemoteStorage
 
 if TYPE_CHECKING:
     import torch
@@ -24,6 +25,15 @@ Target = int | list[list[float]]
 """A class number; or for detection, a row of left, top, right, bottom and class for each box."""
 
 
+@dataclass(frozen=True)
+class Remote:
+    """The credentials, the region and the endpoint are also in the usual AWS_ variables."""
+
+    url: str
+    """The s3:// folder with what `convert` wrote. If that is nothing, it has the samples."""
+    endpoint: str
+
+
 @dataclass(frozen=True, eq=False)
 class Workload:
     catalog: Catalog
@@ -32,6 +42,7 @@ class Workload:
     cpus: int
     gpu: bool = False
     """Whether batches go on to a GPU, so that a loader should pin them."""
+    remote: Remote | None = None
 
     def __len__(self) -> int:
         return len(self.catalog)
@@ -51,6 +62,19 @@ class Workload:
 
     def path(self, index: int) -> str:
         return self.catalog.storage.locate(self.catalog.keys[index])
+
+    def object_name(self, index: int) -> str:
+        """A sample's name under `remote.url`."""
+        suffix = PurePosixPath(self.catalog.keys[index]).suffix
+        return f"{index:09}{suffix if suffix[1:].isalnum() and suffix.isascii() else ''}"
+
+    def remote_catalog(self) -> Catalog:
+        """For our own loader. It lists the objects, as opening a URL does."""
+        assert self.remote
+        storage, keys = RemoteStorage(f"{self.remote.url}/", {}), range(len(self))
+        storage.entries()
+        storage.inventory.settle()
+        return replace(self.catalog, storage=storage, keys=Texts.of(map(self.object_name, keys)))
 
     def read(self, index: int) -> bytes:
         """The image's file, as it is."""

@@ -103,11 +103,11 @@ class Spans:
         for data, (_, _, size), checksum in zip(
             storage.read_ranges(ranges), ranges, sums, strict=True
         ):
-            if len(data) < size:
-                raise OSError(errno.EIO, "the shard is cut short")
-            if checksum is not None and xxhash.xxh3_64_intdigest(data) != checksum:
-                raise OSError(errno.EIO, "the shard is damaged, for a checksum does not match")
-            yield data
+            yield _checked(data, size, checksum)
+
+    def check(self, index: int, data: bytes) -> None:
+        checksum = None if self.checksums is None else int(self.checksums[index])
+        _checked(data, int(self.rows[index, 2]), checksum)
 
     def take(self, indices: Integers) -> "Spans":
         checksums = None if self.checksums is None else self.checksums[indices]
@@ -126,6 +126,10 @@ class Catalog:
     metadata: Mapping[str, Column] = field(default_factory=dict)
     spans: Spans | None = None
     """With these, a key is only a sample's name."""
+    source: str = ""
+    """Its full address, without any secret."""
+    kind: tuple[str, ...] = ()
+    """The endings of the files that were taken from there."""
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -160,6 +164,14 @@ class Catalog:
             metadata={n: Column(c.codes[indices], c.values) for n, c in self.metadata.items()},
             spans=self.spans and self.spans.take(indices),
         )
+
+
+def _checked(data: bytes, size: int, checksum: int | None) -> bytes:
+    if len(data) < size:
+        raise OSError(errno.EIO, "the shard is cut short")
+    if checksum is not None and xxhash.xxh3_64_intdigest(data) != checksum:
+        raise OSError(errno.EIO, "the shard is damaged, for a checksum does not match")
+    return data
 
 
 def offsets_of(lengths: Iterable[int]) -> Integers:

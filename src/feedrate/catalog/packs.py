@@ -6,7 +6,7 @@ import numpy as np
 
 from feedrate.catalog import stored
 from feedrate.catalog.catalog import Catalog
-from feedrate.errors import InputError
+from feedrate.errors import InputError, RunError
 from feedrate.storage.base import Storage
 from feedrate.storage.bundle import Unreadable
 
@@ -32,6 +32,8 @@ def read_pack(storage: Storage) -> tuple[Catalog, dict[str, Any]]:
             raise Unreadable("lists no shards")
         if spans.shards != tuple(map(shard_name, range(len(spans.shards)))):
             raise Unreadable("lists other files than shards")
+    except ConnectionError as error:
+        raise RunError(f"cannot read {storage.locate(INDEX)}: {error.strerror}.") from None
     except OSError as error:
         raise InputError(
             f"cannot read {storage.locate(INDEX)}: {error.strerror}. {_REMEDY}"
@@ -40,6 +42,7 @@ def read_pack(storage: Storage) -> tuple[Catalog, dict[str, Any]]:
         raise InputError(f"{storage.locate(INDEX)} {error}. {_REMEDY}") from None
     ends = np.zeros(len(spans.shards), np.int64)
     np.maximum.at(ends, spans.rows[:, 0], spans.rows[:, 1] + spans.rows[:, 2])
+    storage.look_up(spans.shards)
     for name, end in zip(spans.shards, ends.tolist(), strict=True):
         if (size := storage.size(name)) != end:
             fault = "is missing" if size is None else f"has {size:,} bytes, not {end:,}"

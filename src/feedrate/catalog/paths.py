@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from feedrate.storage.base import Storage
 
-_ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
+_ABSOLUTE = re.compile(r"/|[A-Za-z]:/|\w+://")
 _LOOKED_AT = 20  # Paths, to choose the folder that they start from.
 
 
@@ -23,9 +23,11 @@ class PathFinder:
         # An absolute path from another machine keeps only the part that lies in the data set.
         depth = max((path.count("/") for path in some if _ABSOLUTE.match(path)), default=0)
         choices = [(base, cut) for cut in range(min(depth, 64) + 1) for base in bases]
+        storage.look_up(_key(path, *choice) for choice in choices for path in some)
         self._base, self._cut = max(
             choices, key=lambda choice: sum(self._find(path, *choice) is not None for path in some)
         )
+        storage.look_up(_key(_forward(path), self._base, self._cut) for path in paths)
 
     def find(self, path: str) -> str | None:
         return self._find(_forward(path), self._base, self._cut)

@@ -8,12 +8,14 @@ import contextlib
 import os
 import posixpath
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from feedrate import __version__
 from feedrate.catalog import stored
 from feedrate.catalog.catalog import Catalog
+from feedrate.catalog.folders import Wanted
+from feedrate.catalog.tars import read_tars
 from feedrate.errors import InputError
 from feedrate.storage.base import Storage
 from feedrate.storage.bundle import Unreadable
@@ -68,6 +70,24 @@ def remembered(
             write_atomically(cache_folder("catalogs") / name, file)
         else:
             (cache_root() / "catalogs" / name).unlink()
+    return catalog
+
+
+def remembered_shards(
+    storage: Storage, shards: Sequence[str], wanted: Wanted, *, rescan: bool
+) -> Catalog:
+    """A tar file has no index, so listing one in an object store means fetching all of it."""
+    storage.look_up(shards)
+    name = digest(storage.locate(""), shards, wanted)
+    stamps = digest([tuple(storage.stamp(shard)) for shard in shards], __version__)
+    with contextlib.suppress(OSError, Unreadable, KeyError):
+        if not rescan:
+            catalog, facts = stored.load(storage, (cache_root() / "catalogs" / name).read_bytes())
+            if facts["stamps"] == stamps:
+                return catalog
+    catalog = read_tars(storage, shards, wanted)
+    with contextlib.suppress(OSError, InputError):
+        write_atomically(cache_folder("catalogs") / name, stored.dump(catalog, {"stamps": stamps}))
     return catalog
 
 

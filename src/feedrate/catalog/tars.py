@@ -6,14 +6,14 @@ import re
 import tarfile
 from collections.abc import Iterator, Sequence
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from feedrate.catalog.catalog import Catalog, Column, Spans, Texts
 from feedrate.catalog.folders import Wanted, is_litter
 from feedrate.catalog.labels import number_labels
-from feedrate.errors import InputError
+from feedrate.errors import InputError, RunError
 from feedrate.storage.base import Storage
 from feedrate.units import format_count
 
@@ -61,6 +61,8 @@ def read_tars(storage: Storage, shards: Sequence[str], wanted: Wanted) -> Catalo
             if not is_tar(storage, shard):
                 raise tarfile.ReadError("it is no tar file")
             members += _samples(storage, shard, number, wanted)
+        except ConnectionError as error:
+            raise RunError(f"cannot read {storage.locate(shard)}: {error.strerror}.") from None
         except (tarfile.TarError, OSError, ValueError, RecursionError) as error:
             raise InputError(
                 f"cannot read {storage.locate(shard)}: {str(error).rstrip('.')}. A shard must be "
@@ -83,17 +85,16 @@ def read_tars(storage: Storage, shards: Sequence[str], wanted: Wanted) -> Catalo
 
 
 def _samples(storage: Storage, shard: str, number: int, wanted: Wanted) -> Iterator[_Member]:
-    files = _listing(storage, shard)
-    sidecars = [
-        name
-        for name, (_, size) in files.items()
-        if _ending(name) in _SIDECARS and size <= _MAX_SIDECAR_BYTES and not wanted.names(name)
-    ]
+    files: dict[str, tuple[int, int]] = {}
     fields: dict[str, dict[str, Any]] = {}
-    contents = storage.read_ranges((shard, *files[name]) for name in sidecars)
-    for name, content in zip(sidecars, contents, strict=True):
-        fields.setdefault(name.rpartition(".")[0], {}).update(_fields(name, content))
-    described = set(sidecars)
+    described = set()
+    with storage.open(shard) as file:
+        for name, (offset, size) in _listing(file, files):
+            if _ending(name) in _SIDECARS and size <= _MAX_SIDECAR_BYTES and not wanted.names(name):
+                file.seek(offset)
+                own = fields.setdefault(name.rpartition(".")[0], {})
+                own.update(_fields(name, file.read(size)))
+                described.add(name)
     chosen: dict[str, str] = {}
     for name in (each for each in files if each not in described and wanted.accepts(each)):
         # `7.mask.png` belongs to `7.jpg`, but `cat.1.jpg` and `cat.2.jpg` are two samples.
@@ -105,11 +106,12 @@ def _samples(storage: Storage, shard: str, number: int, wanted: Wanted) -> Itera
         yield _Member(name, (number, *files[name]), fields.get(stem, {}))
 
 
-def _listing(storage: Storage, shard: str) -> dict[str, tuple[int, int]]:
-    """Each file's offset and size."""
-    files: dict[str, tuple[int, int]] = {}
+def _listing(
+    file: BinaryIO, files: dict[str, tuple[int, int]]
+) -> Iterator[tuple[str, tuple[int, int]]]:
+    """Each member's offset and size, as it is added to `files`."""
     end = 0
-    with tarfile.open(storage.locate(shard), "r:", encoding="utf-8") as archive:
+    with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as archive:
         for member in archive:
             name = _plain(member.name)
             if member.size < 0 or member.issparse():
@@ -123,10 +125,12 @@ def _listing(storage: Storage, shard: str) -> dict[str, tuple[int, int]]:
                 files[name] = (member.offset_data, member.size)
             elif member.islnk() and (linked := _plain(member.linkname)) in files:
                 files[name] = files[linked]
-    # tarfile takes a cut or damaged header for the end.
-    if list(storage.read_ranges([(shard, end, _BLOCK)])) != [bytes(_BLOCK)]:
+            else:
+                continue
+            yield name, files[name]
+    file.seek(end)
+    if file.read(_BLOCK) != bytes(_BLOCK):  # tarfile takes a cut or damaged header for the end.
         raise ValueError(f"it is cut short or damaged after {end:,} bytes")
-    return files
 
 
 def _plain(name: str) -> str:

@@ -9,10 +9,12 @@ from typer import Argument, Option
 
 from feedrate.cli.output import HtmlPath, JsonPath, check_writable, show
 from feedrate.errors import InputError
-from feedrate.units import parse_count, parse_counts, parse_seconds
+from feedrate.records.timing import Link
+from feedrate.units import parse_bytes, parse_count, parse_counts, parse_seconds
 
 MAX_SAMPLES = 100_000_000
 MAX_BATCH_SIZE = 65_536
+MAX_LATENCY_SECONDS = 2
 
 
 def bench(
@@ -20,8 +22,8 @@ def bench(
         str | None,
         Argument(
             metavar="[DATA]",
-            help="Class folders, a flat folder, a CSV, TSV or JSON Lines manifest, a COCO "
-            "instances file, tar shards, a pack, or `cifar10`. By default, generated noise.",
+            help="A path or URL: class folders, a flat folder, a manifest, a COCO instances "
+            "file, tar shards or a pack. Or `cifar10`. By default, generated noise.",
         ),
     ] = None,
     loaders: Annotated[
@@ -69,6 +71,18 @@ def bench(
         str | None, Option(metavar="A,B|none", help="Others to chart. By default, the paper's.")
     ] = None,
     cold: Annotated[bool, Option("--cold", help="Also rank with an empty page cache.")] = False,
+    remote: Annotated[bool, Option("--remote", help="Also time whole epochs from S3.")] = False,
+    latency: Annotated[
+        str | None, Option(metavar="A,B", help="Round trips for --remote. By default 30ms.")
+    ] = None,
+    bandwidth: Annotated[
+        str | None, Option(metavar="A,B", help="Limits for --remote, such as 50MB/s or none.")
+    ] = None,
+    bucket: Annotated[
+        str | None,
+        Option(metavar="s3://B/PREFIX", help="Upload there for --remote, and remove it after."),
+    ] = None,
+    epochs: Annotated[int, Option(min=1, max=2, metavar="1|2", help="Of a remote run.")] = 2,
     skip_bad: Annotated[
         bool, Option("--skip-bad", help="Leave out files that cannot be decoded, up to 5%.")
     ] = False,
@@ -110,6 +124,11 @@ def bench(
         cold=cold,
         skip_bad=skip_bad,
         fresh=fresh,
+        links=_links(latency, bandwidth, bucket)
+        if remote or latency or bandwidth or bucket
+        else (),
+        bucket=bucket,
+        epochs=epochs,
     )
     if options.run_seconds > options.timeout_seconds / 4:
         raise InputError("--run-time may be a quarter of --timeout at most. Raise --timeout too.")
@@ -133,6 +152,16 @@ def bench(
     failures = {"wrong", "failed"} | ({"unavailable"} if loaders or install else set())
     if not benchmark.recommended or any(each.status in failures for each in benchmark.results):
         raise typer.Exit(1)
+
+
+def _links(latency: str | None, bandwidth: str | None, bucket: str | None) -> tuple[Link, ...]:
+    texts = (latency or ("0" if bucket else "30ms")).split(",")
+    delays = [parse_seconds(text, "--latency", allow_zero=True) for text in texts]
+    if max(delays) > MAX_LATENCY_SECONDS:
+        raise InputError(f"--latency may be {MAX_LATENCY_SECONDS} s at most. Give a unit: 30ms.")
+    texts = [text.strip().removesuffix("/s") for text in (bandwidth or "none").split(",")]
+    rates = [None if text == "none" else parse_bytes(text, "--bandwidth") for text in texts]
+    return tuple(dict.fromkeys(Link(delay, rate) for rate in rates for delay in delays))
 
 
 def _samples(text: str | None) -> float | None:

@@ -10,21 +10,26 @@ from feedrate.cli.output import show
 from feedrate.errors import InputError
 from feedrate.units import parse_bytes
 
+Conditions = Annotated[
+    list[str] | None,
+    Option(metavar="FIELD=A,B", help="Only the samples that match, as in label=dog,truck."),
+]
+
 
 def pack(
     source: Annotated[
-        str, Argument(help="Class folders, a flat folder, a manifest, a COCO file or tar shards.")
+        str, Argument(help="A path or URL: folders, a manifest, a COCO file or tar shards.")
     ],
     destination: Annotated[str, Argument(help="A folder that is new or empty.")],
-    where: Annotated[
-        list[str] | None,
-        Option(metavar="FIELD=A,B", help="Only the samples that match, as in label=dog,truck."),
-    ] = None,
+    where: Conditions = None,
     max_side: Annotated[
         int | None, Option(min=1, max=65_500, metavar="PIXELS", help="Shrink larger images.")
     ] = None,
     raw: Annotated[
         bool, Option("--raw", help="Store decoded pixels: faster, and several times as large.")
+    ] = False,
+    shuffle: Annotated[
+        bool, Option("--shuffle", help="Store samples in a random order, for a block shuffle.")
     ] = False,
     shard_size: Annotated[str, Option(metavar="SIZE", help="Where a shard ends.")] = "256MB",
     workers: Annotated[
@@ -35,7 +40,7 @@ def pack(
     ] = False,
 ) -> None:
     """Write images in the form that feedrate reads fastest."""
-    conditions, shard_bytes = _conditions(where or []), parse_bytes(shard_size, "--shard-size")
+    wanted, shard_bytes = conditions(where), parse_bytes(shard_size, "--shard-size")
     from feedrate.datasets import packing
     from feedrate.report.text import plain
 
@@ -43,9 +48,10 @@ def pack(
         done = packing.pack(
             source,
             destination,
-            where=conditions,
+            where=wanted,
             max_side=max_side,
             raw=raw,
+            shuffle=shuffle,
             shard_size=shard_bytes,
             workers=workers,
             on_error="skip" if skip_bad else "raise",
@@ -56,11 +62,11 @@ def pack(
     show(*map(plain, str(done).splitlines()))
 
 
-def _conditions(texts: list[str]) -> dict[str, list[str]]:
-    conditions: dict[str, list[str]] = {}
-    for text in texts:
+def conditions(texts: list[str] | None) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for text in texts or ():
         name, equals, values = text.partition("=")
         if not (equals and name.strip() and values.strip()):
             raise InputError(f"--where must be like label=dog,truck: {text!r}")
-        conditions.setdefault(name.strip(), []).extend(each.strip() for each in values.split(","))
-    return conditions
+        found.setdefault(name.strip(), []).extend(each.strip() for each in values.split(","))
+    return found

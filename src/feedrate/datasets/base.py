@@ -1,12 +1,14 @@
 """What both data sets share: which samples there are, their targets, and reading them."""
 
+import contextlib
 import logging
 import operator
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import Dataset
 
@@ -14,23 +16,33 @@ from feedrate.catalog.catalog import Boxes, Catalog
 from feedrate.catalog.filtering import Where, select
 from feedrate.catalog.folders import Wanted
 from feedrate.catalog.sources import open_catalog
+from feedrate.datasets.caching import open_cache
+from feedrate.datasets.reading import Reader
+from feedrate.datasets.sampling import BlockShuffle
 from feedrate.errors import InputError
+from feedrate.records.traffic import Traffic
 from feedrate.report.text import printable
+from feedrate.storage.location import StorageOptions, is_url
 from feedrate.units import format_count
 
 Location = str | os.PathLike[str]
 
 
-def catalog_of(source: Location | Catalog, wanted: Wanted, *, rescan: bool) -> Catalog:
+def catalog_of(
+    source: Location | Catalog,
+    wanted: Wanted,
+    *,
+    rescan: bool = False,
+    storage_options: StorageOptions | None = None,
+) -> Catalog:
     if isinstance(source, Catalog):
         return source
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise InputError(f"source must be the path of a folder or a file: {source!r}")
-    catalog = open_catalog(source, wanted, rescan=rescan)
+    catalog = open_catalog(source, wanted, rescan=rescan, storage_options=storage_options)
     if catalog.notes:
-        logging.getLogger("feedrate").warning(
-            "%r: %s", os.fspath(source), printable(" ".join(catalog.notes))
-        )
+        name = catalog.source if is_url(source) else os.fspath(source)
+        logging.getLogger("feedrate").warning("%r: %s", name, printable(" ".join(catalog.notes)))
     return catalog
 
 
@@ -44,9 +56,17 @@ def check_callable(**functions: object) -> None:
 class CatalogDataset(Dataset[Any]):
     """It holds no Python object for a sample, so forked workers copy none of it."""
 
-    def __init__(self, catalog: Catalog, where: Where | None) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        where: Where | None,
+        cache_dir: Location | None,
+        cache_size: int | str | None,
+    ) -> None:
         self._catalog, self._rows = catalog, select(catalog, where)
-        self.root = os.path.normpath(catalog.storage.locate(""))
+        self._reader = Reader(catalog, open_cache(catalog, cache_dir, cache_size))
+        root = catalog.storage.locate("")
+        self.root = root.rstrip("/") if is_url(root) else os.path.normpath(root)
         self.classes = list(catalog.classes)
         self.class_to_idx = {name: number for number, name in enumerate(self.classes)}
 
@@ -74,6 +94,35 @@ class CatalogDataset(Dataset[Any]):
         """Each sample's path and target."""
         return _Samples(self)
 
+    @property
+    def traffic(self) -> Traffic | None:
+        """What it and its workers have fetched so far. None on a local disk with no cache."""
+        return self._reader.counters.read() if self._reader.counters else None
+
+    def block_shuffle(self, block_size: int = 16, *, seed: int = 0) -> BlockShuffle:
+        """A sampler that keeps runs of neighbours in a shard together, so each is one request."""
+        if (spans := self._catalog.spans) is None:
+            raise InputError("a block shuffle needs a pack or tar shards. A file is one request.")
+        shards, offsets, _ = spans.rows[self._rows].T
+        return BlockShuffle(np.lexsort((offsets, shards)), block_size, seed)
+
+    @property
+    def __getitems__(self) -> Callable[[Sequence[int]], list[Any]] | None:
+        """Under torch's own loader, this makes a batch's requests side by side."""
+        return self._get_together if self._samples_ahead else None
+
+    def _get_together(self, indices: Sequence[int]) -> list[Any]:
+        self._expect_keys(indices, now=True)
+        return [self[index] for index in indices]
+
+    @property
+    def _samples_ahead(self) -> int:
+        return self._reader.samples_ahead
+
+    def _expect_keys(self, keys: Sequence[int], *, now: bool = False) -> None:
+        with contextlib.suppress(IndexError, TypeError):  # A subclass may have keys of its own.
+            self._reader.expect(self._rows_of(keys), now=now)
+
     def _path_of(self, index: int) -> str:
         """The loader names a sample with this."""
         return self._catalog.locate(self._row(index))
@@ -93,7 +142,7 @@ class CatalogDataset(Dataset[Any]):
     def _files(self, indices: Sequence[int]) -> Iterator[tuple[int, int, bytes]]:
         """Each sample's index, row and bytes."""
         rows = self._rows_of(indices[:])
-        files = self._catalog.read_many(rows)
+        files = self._reader.read(rows)
         for index, row in zip(indices, rows, strict=True):
             try:
                 file = next(files)

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from feedrate.catalog.filtering import Where
-from feedrate.catalog.folders import Wanted
+from feedrate.catalog.folders import IMAGES, Wanted
 from feedrate.datasets.base import CatalogDataset, Location, catalog_of, check_callable
 from feedrate.errors import InputError
+from feedrate.storage.location import StorageOptions
 
 
 class FileDataset(CatalogDataset):
@@ -29,6 +30,9 @@ class FileDataset(CatalogDataset):
         *,
         transforms: Callable[[Any, Any], Any] | None = None,
         where: Where | None = None,
+        cache_dir: Location | None = None,
+        cache_size: int | str | None = None,
+        storage_options: StorageOptions | None = None,
         extensions: str | Iterable[str] | None = None,
         rescan: bool = False,
     ) -> None:
@@ -37,17 +41,16 @@ class FileDataset(CatalogDataset):
         check_callable(decode=decode, transform=transform, transforms=transforms)
         check_callable(target_transform=target_transform)
         endings = [extensions] if isinstance(extensions, str) else extensions or ()
-        wanted = Wanted("file", tuple(f".{each.strip().lstrip('*.').lower()}" for each in endings))
-        super().__init__(catalog_of(source, wanted, rescan=rescan), where)
+        suffixes = tuple(f".{each.strip().lstrip('*.').lower()}" for each in endings)
+        wanted = IMAGES if suffixes == IMAGES.suffixes else Wanted("file", suffixes)
+        catalog = catalog_of(source, wanted, rescan=rescan, storage_options=storage_options)
+        super().__init__(catalog, where, cache_dir, cache_size)
         self.decode, self.transform, self.target_transform = decode, transform, target_transform
         self.transforms = transforms
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
         ((_, row, file),) = self._files([index])
-        if self._catalog.is_packed:
-            from feedrate.images.decoding import as_file
-
-            file = as_file(file)
+        file = self._reader.as_file(file)
         try:
             sample, target = self.decode(file), self._target(row)
         except Exception as error:

@@ -21,6 +21,7 @@ from feedrate.images.pipeline import Pipeline
 from feedrate.images.sources import Shortcuts, Source
 from feedrate.images.steps import steps_of
 from feedrate.images.together import Together
+from feedrate.storage.location import StorageOptions
 
 Files = Iterator[tuple[int, int, bytes]]
 
@@ -32,11 +33,15 @@ class ImageDataset(CatalogDataset):
     """`(image, target)` pairs, as from torchvision's `ImageFolder`, with the common steps fused.
 
     Args:
-        source: Class folders, a flat folder, a manifest, a COCO file, tar shards or a pack.
+        source: Class folders, a flat folder, a manifest, a COCO file, tar shards or a pack,
+            as a path or as an s3://, gs://, az:// or https:// address.
         transform: Gets an RGB Pillow image. Print the data set to see which steps are fused.
         target_transform: Gets the class number, or a dict of `boxes`, `labels` and `image_id`.
         transforms: Gets the image and the target together, before the other two do.
         where: `{"label": ["dog", "truck"]}`, or a predicate on a dict of a sample's metadata.
+        cache_dir: Keep samples in this folder, for later epochs and jobs.
+        cache_size: The most that the cache may hold, such as "50GB".
+        storage_options: For an object store, such as `{"endpoint_url": ..., "profile": ...}`.
         channels_last: Lay images and batches out in memory with their channels last.
         exif_transpose: Turn each image as its EXIF orientation says.
         scaled_decoding: Decode a JPEG at a half, a quarter or an eighth where a fused resize
@@ -53,6 +58,9 @@ class ImageDataset(CatalogDataset):
         *,
         transforms: Callable[[Any, Any], Any] | None = None,
         where: Where | None = None,
+        cache_dir: Location | None = None,
+        cache_size: int | str | None = None,
+        storage_options: StorageOptions | None = None,
         channels_last: bool = False,
         exif_transpose: bool = False,
         scaled_decoding: bool = False,
@@ -62,7 +70,8 @@ class ImageDataset(CatalogDataset):
         check_callable(
             transform=transform, target_transform=target_transform, transforms=transforms
         )
-        super().__init__(catalog_of(source, IMAGES, rescan=rescan), where)
+        catalog = catalog_of(source, IMAGES, rescan=rescan, storage_options=storage_options)
+        super().__init__(catalog, where, cache_dir, cache_size)
         self.transform, self.target_transform = transform, target_transform
         self.transforms = transforms
         self.channels_last, self.exif_transpose = channels_last, exif_transpose
@@ -85,8 +94,8 @@ class ImageDataset(CatalogDataset):
         return Pipeline(steps, Shortcuts(self.scaled_decoding, self.antialias), self.channels_last)
 
     def _fill_batch(self, keys: Sequence[int], allocate: Allocate) -> Any:
-        kind = type(self)
-        if kind.__getitem__ is not ImageDataset.__getitem__ or hasattr(kind, "__getitems__"):
+        reading = ("__getitem__", "__getitems__")
+        if any(getattr(type(self), name) is not getattr(ImageDataset, name) for name in reading):
             return None
         pipeline, files = self._pipeline(), self._files(keys)
         read = [*islice(files, 1)]

@@ -27,6 +27,7 @@ from feedrate.records.pack import Pack
 from feedrate.report.progress import Progress
 from feedrate.storage.cache import cache_folder, digest, write_atomically
 from feedrate.storage.local import LocalStorage
+from feedrate.storage.location import StorageOptions
 from feedrate.units import format_count, parse_bytes
 
 _NAMED_PROBLEMS = 20
@@ -39,9 +40,11 @@ def pack(
     where: Where | None = None,
     max_side: int | None = None,
     raw: bool = False,
+    shuffle: bool = False,
     shard_size: int | str = "256MB",
     workers: int | None = None,
     on_error: Literal["raise", "skip"] = "raise",
+    storage_options: StorageOptions | None = None,
     progress: bool = True,
 ) -> Pack:
     """Write images into a few large shards, which `ImageDataset` reads faster than any other form.
@@ -52,6 +55,7 @@ def pack(
         destination: A folder that is new or empty.
         max_side: Shrink larger images to this many pixels. Without it, no pixel changes.
         raw: Store decoded pixels, which are several times as large.
+        shuffle: Store the samples in a random order, for a block shuffle. Their indices stay.
         workers: Threads. By default, one for each CPU.
         on_error: "skip" to leave out bad files, up to 5% of all.
     """
@@ -63,8 +67,10 @@ def pack(
     if "://" in os.fspath(destination) or not os.fspath(destination):
         raise InputError(f"the destination must be a folder on this machine: {destination!r}")
     shard_bytes, final = parse_bytes(shard_size, "shard_size"), Path(destination).expanduser()
-    final, catalog = final.resolve(), catalog_of(source, IMAGES, rescan=False)
-    job = Job(catalog, select(catalog, where), max_side, bool(raw), shard_bytes)
+    final, catalog = final.resolve(), catalog_of(source, IMAGES, storage_options=storage_options)
+    rows = select(catalog, where)
+    rows = np.random.default_rng(0).permutation(rows) if shuffle else rows
+    job = Job(catalog, rows, max_side, bool(raw), shard_bytes)
     try:
         with filelock.FileLock(cache_folder("locks") / digest(str(final)), timeout=0):
             plan = _plan(job)
@@ -168,7 +174,8 @@ def _write_index(job: Job, folder: Path, plan: str, shards: list[Shard]) -> Pack
     sizes = np.concatenate([shard.sizes for shard in shards])
     numbers = np.repeat(np.arange(len(shards)), [len(shard.sizes) for shard in shards])
     offsets = np.concatenate([np.cumsum(shard.sizes) - shard.sizes for shard in shards])
-    good = sizes > 0
+    good = np.flatnonzero(sizes)
+    good = good[job.rows[good].argsort(kind="stable")]
     catalog = job.catalog.take(job.rows[good])
     if isinstance(boxes := catalog.targets, Boxes):
         shrunk_by = np.concatenate([shard.shrunk_by for shard in shards])[good]

@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 
 from feedrate.catalog.catalog import Catalog, Integers
 from feedrate.catalog.packs import shard_name
+from feedrate.datasets.reading import Reader
+from feedrate.errors import RunError
 from feedrate.images.decoding import TILED
 from feedrate.images.encoding import Record, encode
 from feedrate.images.pillow import BadImage
@@ -41,11 +43,12 @@ class Job:
             digest.update(ascii((key, span, tuple(catalog.storage.stamp(key)))).encode())
         return digest.hexdigest()
 
-    def load(self, place: int) -> Loaded:
-        row = int(self.rows[place])
+    def load(self, row: int, reader: Reader) -> Loaded:
         try:
-            file = self.catalog.read(row)
+            (file,) = reader.read([row])
             return encode(file, self.max_side, raw=self.raw), len(file)
+        except ConnectionError as error:  # No fault of the file's.
+            raise RunError(f"cannot read {self.catalog.locate(row)}: {error.strerror}.") from None
         except (OSError, BadImage) as error:
             return f"{self.catalog.locate(row)!r}: {getattr(error, 'strerror', None) or error}"
 
@@ -92,14 +95,14 @@ def loading(job: Job, start: int, workers: int) -> Iterator[Iterator[Loaded]]:
 
     def results() -> Iterator[Loaded]:
         ahead: deque[Future[Loaded]] = deque()
-        for place in range(start, len(job.rows)):
-            ahead.append(pool.submit(job.load, place))
+        for row in reader.in_turn(job.rows[start:].tolist()):
+            ahead.append(pool.submit(job.load, row, reader))
             if len(ahead) > 4 * workers:
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()
 
-    pool = ThreadPoolExecutor(workers)
+    pool, reader = ThreadPoolExecutor(workers), Reader(job.catalog)
     try:
         yield results()
     finally:

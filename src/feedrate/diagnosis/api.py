@@ -12,7 +12,7 @@ from feedrate.diagnosis.costs import Costs
 from feedrate.diagnosis.experiments import Experiments, Pace, TimedStep
 from feedrate.diagnosis.remedies import Remedy, remedies
 from feedrate.diagnosis.subjects import plain_loader, session
-from feedrate.diagnosis.watcher import name_of
+from feedrate.diagnosis.watcher import counters_of, name_of
 from feedrate.errors import RunError
 from feedrate.measure.loop import Step
 from feedrate.measure.steps import EmulatedStep
@@ -43,7 +43,8 @@ def diagnose(
     loader, consumer = plain_loader(loader, "diagnose"), _consumer(step)
     with session(loader, consumer, budget, progress=progress) as request:
         found = _diagnose(loader, request)
-        return replace(found, notices=(*request.ranks.notices, *found.notices))
+        counters, notices = counters_of(loader), (*request.ranks.notices, *found.notices)
+        return replace(found, notices=notices, traffic=counters.read() if counters else None)
 
 
 def _consumer(step: float | str | Step | None) -> Step | None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from feedrate.diagnosis.stages import Site
+from feedrate.records.traffic import Traffic
 
 MOST_SITES, SLOWEST = 500, 5
 Spans = deque[tuple[str, float, float]]
@@ -117,6 +118,7 @@ class Observation:
     """Of the workers that have ended. The others each have a file beside this one's."""
     stale_epoch: bool = False
     """Whether a sampler that shuffles by its epoch was not told of a new one."""
+    traffic: Traffic | None = None
 
 
 def save(value: Work | Observation, path: Path) -> None:

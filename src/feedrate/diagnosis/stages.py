@@ -22,7 +22,7 @@ _ROLES = {
     r"(decoding|pillow)|scipy\.io|torchaudio(\._backend|\.io|:load)|librosa\.core\.audio:.*load|"
     r"(soundfile|wave|json|pickle|gzip|bz2|lzma|imageio|av|decord|torchcodec|tifffile|pydicom|"
     r"nibabel|csv|xml|yaml|msgpack|simplejpeg|turbojpeg|zstandard)\b",
-    "read": r"feedrate\.(storage|catalog|loader\.gather)|torch\.serialization|"
+    "read": r"feedrate\.(storage|catalog|datasets\.reading|loader\.gather)|torch\.serialization|"
     r"torch\.utils\.data\.dataset:<genexpr>|numpy\.(lib\._?(npyio|format)|_?core\.memmap)|"
     r"(socket|ssl|http|urllib3?|requests|httpx|boto3|botocore|fsspec|s3fs|gcsfs|h5py|lmdb|sqlite3|"
     r"zarr|pathlib|tarfile|pyarrow)\b",

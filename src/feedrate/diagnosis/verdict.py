@@ -40,6 +40,7 @@ def judge_run(seen: Observation, machine: Machine) -> Diagnosis:
         machine=replace(machine, cpus=cpus, local_ranks=seen.local_ranks),
         rank=seen.rank,
         notices=(_STALE,) * seen.stale_epoch,
+        traffic=seen.traffic,
     )
     starting = costs.first_startup + costs.startup * max(totals.epochs - 1, 0)
     found = explain(found, costs, starting / max(totals.batches, 1))

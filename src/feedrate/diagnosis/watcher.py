@@ -20,9 +20,11 @@ from feedrate.diagnosis.gpu import Overlap
 from feedrate.diagnosis.observation import Observation, Setup, Totals
 from feedrate.diagnosis.sampling import Probe
 from feedrate.loader import dataloader, samplers
-from feedrate.loader.progress import rank
+from feedrate.loader.gather import unwrap
 from feedrate.measure.machine import local_ranks
+from feedrate.measure.ranks import rank
 from feedrate.measure.scratch import scratch_folder
+from feedrate.storage.counters import Counters
 from feedrate.torch_internals import LoaderIterator, follow_fetcher, follow_fetchers, follow_sampler
 
 _CLOSE_SECONDS = 2.0
@@ -42,14 +44,15 @@ class Watcher:
             util.Finalize(None, self.save, exitpriority=0)  # A child of multiprocessing runs these.
         else:
             self._folder = keeping.enter_context(scratch_folder())
-        weakref.finalize(self, _close, keeping, self._owner)
+        weakref.finalize(self, keeping.close)
         self.probe = Probe(self._folder, *((1e9, 0.1) if closely else (_CLOSE_SECONDS,)))
         self.save_at = 0.0
+        self._counters: Counters | None = None
         self._epochs_told: list[int] | None = None
 
     def batches(self, loader: Any, begin: Callable[[], Iterator[Any]]) -> "Timed":
         self.seen.setup = describe(loader, self.seen.setup.name)
-        self.seen.rank = rank()
+        self.seen.rank, self._counters = rank(), counters_of(loader)
         self.seen.local_ranks = local_ranks(os.environ)
         totals = self.seen.totals
         if totals.waited_seconds + totals.step_seconds > 5 * _CLOSE_SECONDS and not self._closely:
@@ -89,15 +92,19 @@ class Watcher:
         }
 
     def observe(self) -> Observation:
-        self.probe.save()
+        self._gather()
         return observation.with_workers(self.seen, self._folder)
 
     def save(self) -> None:
         """For `feedrate run`, which reads this once the program has ended, in whatever way."""
         self.save_at = time.perf_counter() + min(2, 0.05 * (1 + self.seen.totals.batches))
         if self._shared and os.getpid() == self._owner:
-            self.probe.save()
+            self._gather()
             observation.save(self.seen, self._folder / "seen")
+
+    def _gather(self) -> None:
+        self.probe.save()
+        self.seen.traffic = self._counters.read() if self._counters else None
 
     def _absorb_ended_workers(self) -> None:
         for path in self._folder.glob("*.work"):
@@ -202,6 +209,11 @@ def name_of(loader: Any) -> str:
     return name
 
 
+def counters_of(loader: Any) -> Counters | None:
+    dataset = unwrap(getattr(loader, "dataset", None))[0]
+    return dataset._reader.counters if hasattr(type(dataset), "_path_of") else None
+
+
 def describe(loader: Any, name: str) -> Setup:
     if not isinstance(loader, DataLoader):
         return Setup(name, is_dataloader=False)
@@ -224,8 +236,3 @@ def describe(loader: Any, name: str) -> Setup:
 
 def _with_workers_now(setup: Setup, loader: Any) -> Setup:
     return replace(setup, workers=loader._history.meter.workers) if setup.is_auto else setup
-
-
-def _close(keeping: contextlib.ExitStack, owner: int) -> None:
-    if os.getpid() == owner:  # Not a fork that has inherited it.
-        keeping.close()

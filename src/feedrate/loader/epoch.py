@@ -13,8 +13,8 @@ from feedrate.loader.jobs import Job, Nothing, Result
 from feedrate.loader.meter import Meter
 from feedrate.loader.order import Order
 from feedrate.loader.plan import Plan
-from feedrate.loader.progress import ranks
 from feedrate.loader.supply import Supply, TimedOut
+from feedrate.measure.ranks import ranks
 
 _WARNED_SKIPS = 10
 
@@ -28,6 +28,9 @@ class Epoch:
         self._mover = Mover(plan.device) if plan.device is not None else None
         self._over, self._resumed = False, order.cursor.is_midway
         self._delivered_at: float | None = None
+        self._listeners = [
+            each for each in samplers.layers(plan.sampler) if hasattr(type(each), "_hear_of_batch")
+        ]
         self._good_keys: list[Any] = []
         self._stand_ins: dict[int, int] = {}
         self._to_drop = order.cursor.mark.position if plan.is_stream else 0
@@ -91,6 +94,8 @@ class Epoch:
             waited, period = supply.waited_seconds, now - self._delivered_at
             meter.seconds += period
             meter.waited_seconds += waited
+            for listener in self._listeners:
+                listener._hear_of_batch(period, waited)
             if self._controller:
                 self._controller.tally.stepped(max(period - waited, 0.0), waited)
         self._delivered_at, supply.waited_seconds = now, 0.0

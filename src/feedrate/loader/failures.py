@@ -9,7 +9,6 @@ import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import PurePath
 from typing import Any
 
 from feedrate.loader.gather import unwrap
@@ -31,14 +30,12 @@ def name_sample(dataset: Any, key: Any) -> str:
             inner_key = indices[inner_key]
         details += [f"{_name_key(inner_key)} of the whole data set"] if maps else []
         if hasattr(inner, "_path_of"):
-            entry: Any = PurePath(inner._path_of(inner_key))
+            details.append(repr(inner._path_of(inner_key)))
         else:
-            entry = next(vars(inner)[name] for name in _FILE_LISTS if name in vars(inner))[
-                inner_key
-            ]
-        path = entry[0] if isinstance(entry, tuple | list) else entry
-        if isinstance(path, os.PathLike) or (isinstance(path, str) and os.path.exists(path)):
-            details.append(repr(os.fspath(path)))
+            files = next(vars(inner)[name] for name in _FILE_LISTS if name in vars(inner))
+            path = entry[0] if isinstance(entry := files[inner_key], tuple | list) else entry
+            if isinstance(path, os.PathLike) or (isinstance(path, str) and os.path.exists(path)):
+                details.append(repr(os.fspath(path)))
     return f"sample {_name_key(key)}" + (f" ({', '.join(details)})" if details else "")
 
 

@@ -3,10 +3,11 @@
 Our own data sets have two private hooks. `_fill_batch(keys, allocate)` returns a collated batch
 whose tensors it got from `allocate(shape, dtype)`, or None to leave the batch to `__getitem__`.
 The place that its latest loop over `keys` has reached names the sample after a crash or a stall.
-`_expect_keys(keys)` is told of each batch in the caller's process, `_batches_ahead` batches before
-a worker is.
+`_expect_keys(keys)` is told of each batch `_samples_ahead` samples early, in the process that will
+make it, and perhaps in another thread.
 """
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, MutableSequence
 from typing import Any
 
@@ -20,6 +21,22 @@ from feedrate.loader.generators import GLOBALS, kept, seed_batch
 from feedrate.loader.jobs import NO_SAMPLE, Job, Nothing, Result
 from feedrate.loader.plan import Source
 from feedrate.loader.stacking import Stacker
+
+
+def samples_ahead(source: Source) -> int:
+    """Asked of the class, since a wrapper that passes attributes on may have other keys."""
+    dataset = unwrap(source.dataset)[0]
+    return int(dataset._samples_ahead) if hasattr(type(dataset), "_expect_keys") else 0
+
+
+def expect(source: Source, keys: Any) -> None:
+    """Whatever is wrong with the keys will show when their batch is made."""
+    dataset, maps = unwrap(source.dataset)
+    with contextlib.suppress(Exception):
+        keys = keys if source.batched else [keys]
+        for indices in maps:
+            keys = [indices[key] for key in keys]
+        dataset._expect_keys(keys)
 
 
 class Stopped(BaseException):

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 import psutil
 
+from feedrate.loader.fetch import samples_ahead
 from feedrate.loader.gather import Gather
 from feedrate.loader.plan import Plan
 from feedrate.loader.pool import Pool
@@ -53,6 +54,8 @@ class Governor:
         self._fewest = int(
             bool(plan.timeout or ((plan.source.init or aside) and not gather and not plan.threads))
         )
+        if samples_ahead(plan.source):  # Its threads would compete with the step for the GIL.
+            self._fewest = 1
         if plan.is_stream:
             # Each worker would read all of it, and each epoch would read a fresh copy.
             one_shot = any(

@@ -45,6 +45,9 @@ class Worker(Protocol):
 
     def send(self, job: Job) -> None: ...
 
+    def expect(self, keys: Any) -> None:
+        """Of a later job."""
+
     def await_ready(self) -> bool:
         """False if it ended instead."""
 

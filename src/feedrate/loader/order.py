@@ -7,7 +7,7 @@ With a number of workers, the sampler and the generators are used exactly when t
 import contextlib
 import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterator, Sized
 from dataclasses import replace
 from typing import Any
 
@@ -27,7 +27,8 @@ from feedrate.loader.generators import (
 from feedrate.loader.jobs import Job
 from feedrate.loader.keys import END, Broken, Keys
 from feedrate.loader.plan import Plan
-from feedrate.loader.progress import Cursor, Mark, Origin, Progress, checksum, rank
+from feedrate.loader.progress import Cursor, Mark, Origin, Progress, checksum
+from feedrate.measure.ranks import rank
 
 _MOST_SKIPPED_EPOCHS = 1_000_000
 _RUNS = itertools.count()
@@ -56,8 +57,7 @@ class Order:
             self.seed = derive_seed("workers", self.seed, progress.epoch, rank())
         progress.cursor, progress.resuming, progress.epoch = self.cursor, False, progress.epoch + 1
 
-        self._expect: Callable[[Any], object] | None = getattr(plan.dataset, "_expect_keys", None)
-        self._announced = self.cursor.mark.position
+        self._first = self._announced = self.cursor.mark.position
         self._reads_ahead = self.by_position or samplers.is_tame(plan.sampler)
 
     def job(self, position: int) -> Job | Broken | None:
@@ -67,11 +67,28 @@ class Order:
         keys = self._keys.get(index := position - self._plan.offset)
         if not self.by_position:
             self._keys.commit(index)
-        if self._expect:
-            self._announce(position, self._expect)
         if keys is END:
             return None
         return keys if type(keys) is Broken else Job(self.run, position, keys, self._seeds)
+
+    def upcoming(self, job: Job, samples: int) -> Iterator[tuple[int, Any]]:
+        """The positions and keys from a job's on, for so many samples. Each is given once.
+
+        It looks less far at first, so that workers who are hired soon after get their share.
+        """
+        size = len(job.keys) if self._plan.source.batched and isinstance(job.keys, Sized) else 1
+        ahead = min(-(-samples // max(size, 1)), 2 + job.position - self._first)
+        ahead *= self._reads_ahead
+        if ahead and not self._keys.is_isolated:
+            self._keys.isolate()
+        self._announced = max(self._announced, job.position)
+        while (position := self._announced) <= job.position + ahead:
+            keys = self._keys.get(position - self._plan.offset)
+            if keys is END or type(keys) is Broken:
+                return
+            self._announced += 1
+            if position not in self.cursor.mark.beyond:
+                yield position, keys
 
     def after(self, position: int) -> Mark:
         """The mark that holds once a batch is delivered. Its draws take effect now."""
@@ -154,16 +171,3 @@ class Order:
                 RuntimeWarning,
                 stacklevel=2,
             )
-
-    def _announce(self, position: int, expect: Callable[[Any], object]) -> None:
-        """Tell the data set of each batch once, in order, as far ahead as it asks."""
-        ahead = getattr(self._plan.dataset, "_batches_ahead", 0) if self._reads_ahead else 0
-        if ahead and not self._keys.is_isolated:
-            self._keys.isolate()
-        while self._announced <= position + ahead:
-            keys = self._keys.get(self._announced - self._plan.offset)
-            if keys is END or type(keys) is Broken:
-                return
-            if self._announced not in self.cursor.mark.beyond:
-                expect(keys)
-            self._announced += 1

@@ -16,7 +16,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from feedrate.loader.failures import annotate
 from feedrate.loader.jobs import Job, Result, Worker
@@ -48,10 +48,16 @@ class Seat:
     jobs: deque[Job] = field(default_factory=deque)
     held_back: deque[Job] = field(default_factory=deque)
     """Its own jobs, until it is ready."""
+    promised: dict[int, Any] = field(default_factory=dict)
+    """The keys of the batches that it reads ahead for, by position, until it has their jobs."""
     ready: bool = False
     leaving: bool = False
     memory_bytes: int | None = None
     weighing_due: float = 0.0
+
+    @property
+    def backlog(self) -> int:
+        return len(self.jobs) + len(self.held_back) + len(self.promised)
 
 
 class Pool:
@@ -87,7 +93,7 @@ class Pool:
             staying = [seat for seat in self._seats.values() if not seat.leaving]
             for seat in sorted(staying, key=lambda seat: seat.number)[count:]:
                 seat.leaving = True
-                if not seat.jobs:
+                if not seat.backlog:
                     seat.worker.stop()
             # One that is leaving still has its memory, so it counts.
             missing = max(0, count - len(self._seats))
@@ -104,8 +110,12 @@ class Pool:
                 thread.start()
 
     def submit(self, job: Job, number: int | None = None) -> None:
-        """To one worker, or else to the next that is free."""
+        """To one worker; or to the one that it was promised to, or the next that is free."""
         with self._lock:
+            for each in self._seats.values():
+                if job.position in each.promised:
+                    number = each.number
+                    del each.promised[job.position]
             if number is None:
                 heapq.heappush(self._waiting, (job.position, next(self._tickets), job))
                 self._dispatch()
@@ -115,10 +125,27 @@ class Pool:
                 else:
                     seat.held_back.append(job)
 
+    def promise(self, position: int, keys: Any, number: int | None = None) -> None:
+        """Tell a worker of a job that will be its own, so that it can read ahead."""
+        with self._lock:
+            seats = [
+                seat
+                for seat in self._seats.values()
+                if not seat.leaving and number in (None, seat.number)
+            ]
+            if seat := min(seats, key=lambda seat: (not seat.ready, seat.backlog), default=None):
+                seat.promised[position] = keys
+                if seat.ready:
+                    seat.worker.expect(keys)
+
     def withdraw(self) -> None:
         """Drop the jobs that no worker has yet."""
         with self._lock:
             self._waiting.clear()
+            for seat in self._seats.values():
+                had_promises, seat.promised = bool(seat.promised), {}
+                if had_promises and seat.leaving and not seat.backlog:
+                    seat.worker.stop()
 
     def close(self) -> None:
         if os.getpid() != self._owner:  # A fork has inherited us.
@@ -169,13 +196,16 @@ class Pool:
         code = seat.worker.exit_code()
         with self._lock:
             del self._seats[seat.number]
-            if seat.jobs or not seat.leaving:
+            if seat.jobs or seat.held_back or not seat.leaving:
                 jobs, sample = (*seat.jobs, *seat.held_back), seat.worker.sample()
                 self.events.put(Death(seat.worker.name, code, jobs, sample, seat.ready, cause))
 
     def _welcome(self, seat: Seat) -> None:
         with self._lock:
             seat.ready, self.ready_seconds = True, time.perf_counter() - seat.started_at
+            if seat.promised:
+                for keys in (*(job.keys for job in seat.held_back), *seat.promised.values()):
+                    seat.worker.expect(keys)
             while seat.held_back:
                 self._send(seat, seat.held_back.popleft())
             self._dispatch()
@@ -186,7 +216,7 @@ class Pool:
             return False
         with self._lock:
             job = seat.jobs.popleft()
-            if seat.leaving and not seat.jobs:
+            if seat.leaving and not seat.backlog:
                 seat.worker.stop()
             self._dispatch()
         self.handovers.append(time.thread_time() - cpu)

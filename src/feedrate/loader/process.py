@@ -57,6 +57,10 @@ class ProcessWorker:
         returned = [(number, forks == _forks) for number, forks in self._loans.ended()]
         self._tell("job", payload, returned)
 
+    def expect(self, keys: Any) -> None:
+        with contextlib.suppress(Exception):  # Sending the job will say what is wrong with them.
+            self._tell("expect", wire.encode(keys)[0])
+
     def await_ready(self) -> bool:
         return self._next() is not None
 

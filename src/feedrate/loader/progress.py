@@ -1,7 +1,6 @@
 """Where a loader stands, from epoch to epoch, and that as a checkpoint."""
 
 import operator
-import os
 import weakref
 import zlib
 from collections.abc import Callable, Mapping
@@ -24,6 +23,7 @@ from feedrate.loader.generators import (
     torch_cell,
     unpack,
 )
+from feedrate.measure.ranks import rank
 from feedrate.records.codec import from_data, to_data
 from feedrate.records.loader import LoaderState
 
@@ -181,20 +181,3 @@ def checksum(keys: Any) -> int | None:
         return None
     plain = [key if isinstance(key, str) else operator.index(key) for key in listed]
     return zlib.crc32(ascii(plain).encode())
-
-
-def rank() -> int:
-    return torch.distributed.get_rank() if _in_group() else _number("RANK", 0)
-
-
-def ranks() -> int:
-    return torch.distributed.get_world_size() if _in_group() else _number("WORLD_SIZE", 1)
-
-
-def _in_group() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
-
-
-def _number(variable: str, default: int) -> int:
-    text = os.environ.get(variable, "")
-    return int(text) if text.isdecimal() else default

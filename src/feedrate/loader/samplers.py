@@ -45,7 +45,7 @@ def own_cells(sampler: Any, generator: torch.Generator | None) -> dict[str, Cell
 
 def is_tame(sampler: Any) -> bool:
     """Whether it is known to leave the global generators alone after its first batch."""
-    return all(type(layer) in _TAME for layer in layers(sampler))
+    return all(type(each) in _TAME or hasattr(each, "_is_tame") for each in layers(sampler))
 
 
 def is_plain_shuffle(sampler: Any) -> bool:

@@ -10,6 +10,7 @@ from collections import Counter
 
 from feedrate.errors import RunError
 from feedrate.loader.crew import Crew, WorkerDied
+from feedrate.loader.fetch import expect, samples_ahead
 from feedrate.loader.governor import Governor
 from feedrate.loader.inline import Inline
 from feedrate.loader.jobs import Job, Nothing, Result
@@ -38,6 +39,7 @@ class Supply:
         self._owners: dict[int, int] = {}
         self._ended: set[int] = set()
         self._abandoned = False
+        self._samples_ahead = samples_ahead(plan.source)
         if governor:
             governor.begin(plan)
         crew.begin(plan, order.seed, governor.most if governor else plan.workers)
@@ -122,15 +124,27 @@ class Supply:
         if isinstance(job, Broken):
             self.arrived[position] = Result(error=job.error)
             job = Job(self._order.run, position, None, None)
+        elif self._samples_ahead:
+            self._announce(job)
         self.sent[position], self._next = job, position + 1
         return job
 
+    def _announce(self, job: Job) -> None:
+        for position, keys in self._order.upcoming(job, self._samples_ahead):
+            if self._crew.pool and not self._plan.threads:
+                self._crew.pool.promise(position, keys, self._fixed_worker(position))
+            else:
+                expect(self._plan.source, keys)
+
     def _submit(self, job: Job) -> None:
         assert self._crew.pool
+        number = self._owners.get(job.position, self._fixed_worker(job.position))
+        self._crew.pool.submit(job, number)
+
+    def _fixed_worker(self, position: int) -> int | None:
+        """torch's workers each have their own random stream, so each must get the same batches."""
         plan = self._plan
-        # torch's workers each draw from a stream of their own, so each must get the same batches.
-        fixed = job.position % plan.workers if plan.in_order and not plan.auto else None
-        self._crew.pool.submit(job, self._owners.get(job.position, fixed))
+        return position % plan.workers if plan.in_order and not plan.auto else None
 
     def _fill_streams(self, leaving: int | None) -> None:
         """Each worker has a stream of its own. Equal shares make the workers take turns."""

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+from typing import Any
 
 from feedrate.loader.buffers import Arena
 from feedrate.loader.fetch import Fetcher, Stopped
@@ -26,6 +27,9 @@ class ThreadWorker:
 
     def send(self, job: Job) -> None:
         self._jobs.put(job._replace(seeds=None))  # The global generators are the caller's too.
+
+    def expect(self, keys: Any) -> None:
+        """Threads share the caller's data set, which the caller tells itself."""
 
     def await_ready(self) -> bool:
         self._thread = threading.current_thread()

@@ -2,7 +2,8 @@
 
 The protocol, over one `Channel`:
 
-    to the worker    ("job", pickled job, returned blocks)   ("stack",)   ("stop",)
+    to the worker    ("job", pickled job, returned blocks)   ("expect", pickled keys)
+                     ("stack",)   ("stop",)
     from it          ("block", number, size) and then its descriptor
                      ("ready",)   ("stack", text)
                      ("result", pickled result, places, blocks given up, cost)
@@ -33,12 +34,13 @@ from feedrate.loader import threadlimits, wire
 from feedrate.loader.buffers import Arena, Bytes, map_file, nameless_file
 from feedrate.loader.channel import PASSES_FILES, Channel
 from feedrate.loader.failures import Failure, annotate
-from feedrate.loader.fetch import Fetcher, Stopped
+from feedrate.loader.fetch import Fetcher, Stopped, expect
 from feedrate.loader.fingerprint import Fingerprint
 from feedrate.loader.jobs import NO_SAMPLE, Result
 from feedrate.loader.plan import Source
 from feedrate.loader.stacking import Stacker
 from feedrate.loader.stopwatch import Stopwatch
+from feedrate.measure.stacks import frame_of
 from feedrate.torch_internals import COLLATE_TABLE, become_worker, collate_tensors
 
 PLACE_BLOCK = -1
@@ -144,6 +146,8 @@ class _Server:
                     case ("job", job, returned):
                         self._returned.extend(returned)
                         self._jobs.put(job)
+                    case ("expect", keys):
+                        expect(self._source, wire.decode(keys))
                     case ("stack",):
                         self._channel.send("stack", stack_of(threading.main_thread()))
                     case ("stop",):
@@ -156,7 +160,7 @@ class _Server:
 
 def stack_of(thread: threading.Thread) -> str:
     """From our last frame on. A forked worker's stack begins with all of its parent's."""
-    frame = sys._current_frames().get(thread.ident or 0)
+    frame = frame_of(thread.ident or 0)
     frames = traceback.extract_stack(frame) if frame else traceback.StackSummary()
     ours = [
         at for at, each in enumerate(frames) if each.filename.startswith(os.path.dirname(__file__))

@@ -7,10 +7,10 @@ from typing import Literal
 
 from feedrate.records.machine import Machine
 from feedrate.records.notice import Notice
-from feedrate.records.timing import Settings, Timing, Trial
+from feedrate.records.timing import Link, Settings, Timing, Trial
 
 Status = Literal["ok", "wrong", "failed", "unsupported", "unavailable"]
-Scenario = Literal["local", "cold"]
+Scenario = Literal["local", "cold", "remote"]
 PageCache = Literal["warm", "cold", "mixed", "unknown"]
 
 
@@ -82,10 +82,18 @@ class Result:
     versions: dict[str, str] = field(default_factory=dict)
     code: str = ""
     """The adapter's source."""
+    link: Link | None = None
+    consumer: str = ""
+    local_runs: tuple[Run, ...] = ()
+    """These three are for a remote result. Each of its runs has a twin from the disk."""
 
     @property
     def speeds(self) -> list[float]:
         return [run.timing.samples_per_second for run in self.runs]
+
+    def place(self, ranked: "list[Result]") -> str:
+        """Its rank, with "=" before a shared one."""
+        return f"{'=' * (sum(other.rank == self.rank for other in ranked) > 1)}{self.rank}"
 
     def median(self, figure: Callable[[Timing], float | None]) -> float | None:
         values = [value for run in self.runs if (value := figure(run.timing)) is not None]

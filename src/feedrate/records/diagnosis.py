@@ -8,6 +8,7 @@ from typing import Literal
 from feedrate.records.machine import Machine
 from feedrate.records.notice import Notice
 from feedrate.records.printing import Printable
+from feedrate.records.traffic import Traffic
 
 Stage = Literal["read", "decode", "transform", "collate", "transfer", "other"]
 Bottleneck = Literal["none", "startup", Stage]
@@ -92,6 +93,8 @@ class Diagnosis(Printable):
     rank: int = 0
     notices: tuple[Notice, ...] = ()
     trace: tuple[Interval, ...] = ()
+    traffic: Traffic | None = None
+    """Of a data set in an object store, or with a cache, since it was opened."""
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the latest batches and steps in a form that Perfetto opens."""

@@ -1,7 +1,10 @@
 """What the timing loop measures."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from itertools import pairwise
 from typing import Any, Literal
+
+from feedrate.units import format_bytes, format_seconds
 
 Settings = dict[str, Any]
 
@@ -14,6 +17,32 @@ class DeviceUse:
     utilisation: float
     """The share of wall time in which the device was working on a step, the first left out."""
     peak_memory_bytes: int
+
+
+@dataclass(frozen=True)
+class Link:
+    """What is put between a loader and its store."""
+
+    latency_seconds: float = 0
+    """Of a round trip."""
+    bytes_per_second: float | None = None
+
+    def __str__(self) -> str:
+        away = f"{format_seconds(self.latency_seconds)} away" if self.latency_seconds else "direct"
+        return away + (f" at {format_bytes(rate)}/s" if (rate := self.bytes_per_second) else "")
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """What passed a link."""
+
+    size_bytes: int
+    requests: int
+    server_cpu_seconds: float
+    """Of the proxy, and of the server if that is ours."""
+
+    def since(self, before: "Transfer") -> "Transfer":
+        return Transfer(*(a - b for a, b in zip(astuple(self), astuple(before), strict=True)))
 
 
 @dataclass(frozen=True)
@@ -48,6 +77,8 @@ class Timing:
     peak_memory_bytes: int
     """PSS of the process tree, plus its batches in shared memory."""
     device: DeviceUse | None = None
+    transfers: tuple[Transfer, ...] = ()
+    """In a remote run: during set-up, and then in each epoch."""
 
     @property
     def steady_utilisation(self) -> float | None:
@@ -57,6 +88,12 @@ class Timing:
             return self.utilisation
         overall = sum(self.batch_sizes[1:]) / seconds
         return min(self.utilisation * self.samples_per_second / overall, 1)
+
+    @property
+    def epoch_seconds(self) -> list[float]:
+        """Until each complete epoch's last batch, from the built loader or the epoch before."""
+        ends = (self.arrivals[end - 1] for end in self.epoch_ends)
+        return [end - start for start, end in pairwise((self.setup_seconds, *ends))]
 
     @property
     def epoch_samples(self) -> list[int]:

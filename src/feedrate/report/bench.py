@@ -6,6 +6,7 @@ from rich.console import Group, RenderableType
 
 from feedrate.records.bench import Benchmark, Result, Scenario
 from feedrate.records.timing import Timing
+from feedrate.report.remote import by_link, link_line, remote_sheet
 from feedrate.report.text import Sheet, format_settings, machine_line, notice_lines, plain
 from feedrate.units import format_bytes, format_count, format_rate, format_seconds
 
@@ -20,10 +21,12 @@ def show_benchmark(benchmark: Benchmark) -> RenderableType:
     for scenario in SCENARIOS:
         if ranked := benchmark.ranked(scenario):
             parts += ["", plain(scenario_line(ranked)), ranking_sheet(ranked)]
+    for ranked in by_link(benchmark).values():
+        parts += ["", plain(link_line(ranked)), remote_sheet(ranked)]
     parts.append("")
     for result in benchmark.unranked():
         colour = "red" if result.status in ("wrong", "failed") else "dim"
-        line = plain(f"{result.loader} ({result.status}): ", colour)
+        line = plain(f"{result.loader} ({status_of(result)}): ", colour)
         parts.append(line + plain(f"{result.reason.rstrip('.')}. {result.remedy}".strip()))
     return Group(*parts, *notice_lines(benchmark.notices), plain(benchmark.recommendation, "bold"))
 
@@ -58,7 +61,7 @@ def ranking_sheet(ranked: list[Result]) -> Sheet:
         cost = result.conversion
         rows.append(
             [
-                rank_label(result, ranked),
+                result.place(ranked),
                 result.loader,
                 format_rate(result.samples_per_second or 0),
                 f"{format_rate(low)}-{format_rate(high)}" if len(result.runs) > 1 else "-",
@@ -98,9 +101,8 @@ def detail_sheet(ranked: list[Result]) -> Sheet:
     return Sheet(header + ["transfer a batch", "GPU busy"] * on_gpu, rows, left=(0, 1, 2, 3))
 
 
-def rank_label(result: Result, ranked: list[Result]) -> str:
-    tied = sum(other.rank == result.rank for other in ranked) > 1
-    return f"{'=' * tied}{result.rank}"
+def status_of(result: Result) -> str:
+    return result.status + " from S3" * (result.scenario == "remote")
 
 
 def _median(

@@ -17,7 +17,6 @@ from matplotlib.ticker import FuncFormatter
 from feedrate.records.bench import Result
 from feedrate.records.diagnosis import Interval
 from feedrate.records.timing import Trial
-from feedrate.report.bench import rank_label
 from feedrate.report.text import printable
 from feedrate.report.tuning import typical_trials
 from feedrate.units import format_rate
@@ -75,9 +74,7 @@ def ranking(ranked: list[Result], colours: Colours) -> Figure:
             textcoords="offset points",
             va="center",
         )
-    axes.set_yticks(
-        range(len(ranked)), [f"{_name(r.loader)}   {rank_label(r, ranked)}" for r in ranked]
-    )
+    axes.set_yticks(range(len(ranked)), [f"{_name(r.loader)}   {r.place(ranked)}" for r in ranked])
     axes.invert_yaxis()
     axes.set_xlim(0, 1.1 * max(speed for result in ranked for speed in result.speeds))
     axes.set_xlabel("samples a second")

@@ -17,6 +17,7 @@ def show_diagnosis(found: Diagnosis) -> RenderableType:
         parts += [stage_sheet(found)] if found.stages else []
         parts += [plain(f"  {line}") for line in dear_lines(found)]
         parts += map(plain, facts(found))
+    parts += [plain(str(found.traffic))] if found.traffic else []
     parts += notice_lines(found.notices)
     for each in found.advice:
         parts += [plain(lead(each))] + [plain(f"  {each.change}", "bold")] * (each.basis != "bound")

@@ -5,7 +5,7 @@ from itertools import cycle
 import jinja2
 
 from feedrate.records.bench import Benchmark
-from feedrate.report import bench, charts, check, diagnosis, tuning
+from feedrate.report import bench, charts, check, diagnosis, remote, tuning
 from feedrate.report.machine import machine_sheet
 from feedrate.report.text import machine_line, printable
 from feedrate.report.views import view_of
@@ -19,6 +19,7 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.filters["text"] = lambda value: printable(str(value))
 _TEMPLATES.globals.update(bench=bench, charts=charts, check=check, diagnosis=diagnosis)
+_TEMPLATES.globals.update(remote=remote)
 _TEMPLATES.globals.update(tuning=tuning, machine_line=machine_line, machine_sheet=machine_sheet)
 
 

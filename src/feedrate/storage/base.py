@@ -1,14 +1,15 @@
 """What a place that holds samples must offer."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, Protocol
+from typing import BinaryIO, NamedTuple, Protocol
 
 
 class Stamp(NamedTuple):
     """It changes whenever a file does, or a folder's list of names. All 0 if there is none."""
 
     size: int = 0
-    modified_ns: int = 0
+    version: int = 0
+    """When it was last written, or a hash of an object's ETag."""
     changed_ns: int = 0
 
 
@@ -20,6 +21,11 @@ class Storage(Protocol):
 
     def entries(self, prefix: str = "") -> tuple[list[str], list[str]]:
         """The names of the folders, and of the files, that lie directly in a folder."""
+
+    def look_up(self, keys: Iterable[str]) -> None:
+        """Be told of keys whose sizes will be asked for."""
+
+    def open(self, key: str) -> BinaryIO: ...
 
     def read(self, key: str) -> bytes: ...
 

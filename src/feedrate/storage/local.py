@@ -5,7 +5,7 @@ import os
 import stat
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from typing import BinaryIO
 
 from feedrate.errors import InputError
 from feedrate.storage.base import Stamp
@@ -54,6 +54,12 @@ class LocalStorage:
         except OSError as error:
             raise InputError(f"cannot list {self.locate(prefix)}: {error.strerror}.") from None
         return folders, files
+
+    def look_up(self, keys: Iterable[str]) -> None:
+        """A disk answers quickly enough when it is asked."""
+
+    def open(self, key: str) -> BinaryIO:
+        return open(self.locate(key), "rb")
 
     def read(self, key: str) -> bytes:
         """A file object would double the cost of a tiny file."""
@@ -107,16 +113,3 @@ class LocalStorage:
 
     def locate(self, key: str) -> str:
         return os.path.join(self.root, key)
-
-
-def open_location(source: str | os.PathLike[str]) -> tuple[LocalStorage, str]:
-    """The storage for a folder; or the storage that holds a file, with that file's key."""
-    if "://" in str(source):
-        scheme = str(source).partition("://")[0]
-        raise InputError(f"cannot read {scheme}:// addresses. Give a path on this machine.")
-    path = Path(os.path.abspath(os.path.expanduser(source)))
-    if path.is_dir():
-        return LocalStorage(str(path)), ""
-    if not (path.is_file() or ("{" in path.name and path.parent.is_dir())):  # A range of shards.
-        raise InputError(f"there is no file or folder {source}.")
-    return LocalStorage(str(path.parent)), path.name

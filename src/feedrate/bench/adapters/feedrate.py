@@ -41,9 +41,11 @@ class AroundBoxes:
 class Feedrate(Adapter):
     name = "feedrate"
     decoder = "libjpeg-turbo"
+    reads_remote = True
 
     def source(self, data: Workload, folder: Path) -> Any:
-        return data.catalog  # In a program of your own, the path of the data.
+        """In a program of your own, the path or the URL of the data."""
+        return data.remote_catalog() if data.remote else data.catalog
 
     def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
         from torchvision import transforms
@@ -87,7 +89,7 @@ class Packed(Feedrate):
         feedrate.pack(data.catalog, folder / "pack", progress=False)
 
     def source(self, data: Workload, folder: Path) -> Any:
-        return folder / "pack"
+        return f"{data.remote.url}/pack" if data.remote else folder / "pack"
 
 
 class Raw(Packed):

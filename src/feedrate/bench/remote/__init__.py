@@ -1,0 +1,1 @@
+"""`bench --remote`: the same loaders again, reading from S3."""

@@ -1,0 +1,126 @@
+"""The paper's remote experiment: whole epochs from S3, each paired with the same from the disk."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
+
+from feedrate.bench.assignment import Consumer, Faraway
+from feedrate.bench.entry import Entry
+from feedrate.bench.plan import Plan
+from feedrate.bench.remote.objects import objects_of
+from feedrate.bench.workload import Workload
+from feedrate.measure.scratch import scratch_folder
+from feedrate.records.bench import Result
+
+_OUR_BUCKET = "s3://feedrate"
+_STEPS_A_BATCH = 2  # Of the fastest local loader, so that at least one keeps up with ease.
+
+
+def run_remote(
+    plan: Plan,
+    entries: Mapping[str, Entry],
+    local: Sequence[Result],
+    runs: int,
+    report: Callable[[str], None],
+) -> Iterator[list[Result]]:
+    """The results so far, each time that they grow. `local` has the ranked loaders, best first."""
+    able = [each for each in local if entries[each.loader].contender.reads_remote]
+    reason = "it has no way of its own to read S3"
+    unable = [
+        Result(e.loader, "unsupported", "remote", reason=reason) for e in local if e not in able
+    ]
+    yield unable
+    if not able:
+        return
+    consumer, results = _consumer(plan, able), dict[str, list[Result]]()
+    with contextlib.ExitStack() as stack:
+        places: dict[str, Faraway] = {}
+        for name in (each.loader for each in able):
+            report(f"{name}: {'uploading' if plan.bucket else 'listing its files'}")
+            places[name] = stack.enter_context(_published(entries[name], plan, len(places)))
+            results[name] = [
+                _prepare(entries[name], replace(places[name], link=link), consumer, report)
+                for link in plan.options.links
+            ]
+            yield [*chain(*results.values()), *unable]
+        for number in range(1, runs + 1):
+            way = 1 if number % 2 else -1
+            for each in able[::way]:
+                report(f"{(name := each.loader)}: remote run {number} of {runs}")
+                here = entries[name].varied(consumer, None)
+                results[name] = _round(here, each, places[name], results[name], way)
+                yield [*chain(*results.values()), *unable]
+
+
+def _prepare(
+    entry: Entry, place: Faraway, consumer: Consumer, report: Callable[[str], None]
+) -> Result:
+    """Tuned with no step, or every setting that keeps up would tie."""
+    lead = f"{entry.contender.name}, {place.link}"
+    done = entry.varied(Consumer(), place).prepare(lambda stage: report(f"{lead}: {stage}"))
+    return replace(done, scenario="remote", link=place.link, consumer=str(consumer))
+
+
+def _round(
+    entry: Entry, local: Result, place: Faraway, results: list[Result], way: int
+) -> list[Result]:
+    """One run from the disk and one over each link, there or back."""
+    if all(each.status != "ok" for each in results):
+        return results
+
+    def run(result: Result) -> Result:
+        faraway = replace(place, link=result.link) if result.link else None
+        there = entry.varied(entry.consumer, faraway)
+        return _run(there, result) if result.status == "ok" else result
+
+    paired, *done = [run(each) for each in [replace(local, runs=()), *results][::way]][::way]
+    return [_with_pair(each, paired) for each in done]
+
+
+def _consumer(plan: Plan, able: Sequence[Result]) -> Consumer:
+    if (given := plan.options.consumer) != Consumer():
+        return given
+    best = next((each for each in able if not each.decoder.startswith("none")), able[0])
+    return Consumer(
+        round(_STEPS_A_BATCH * plan.data.batch_size / (best.samples_per_second or 1), 4)
+    )
+
+
+@contextlib.contextmanager
+def _published(entry: Entry, plan: Plan, number: int) -> Iterator[Faraway]:
+    real, marked = entry.folders
+    parts = {"real": (plan.data, real), "marked": (Workload.load(plan.marked_file), marked)}
+    objects = {
+        f"{number}/{name}/{key}": path
+        for name, (data, folder) in parts.items()
+        for key, path in objects_of(data, folder / "data").items()
+    }
+    if bucket := plan.bucket:
+        with bucket.holding(objects):
+            yield Faraway(f"{bucket.url}/{number}", endpoint=bucket.endpoint)
+    else:
+        with scratch_folder() as scratch:
+            (file := scratch / "objects.json").write_text(json.dumps(objects), "ascii")
+            yield Faraway(f"{_OUR_BUCKET}/{number}", objects=str(file))
+
+
+def _run(entry: Entry, result: Result) -> Result:
+    """The speed is that of the whole first epoch, with the wait for its first batch."""
+    with entry.start_run(result, whole_epochs=True) as started:
+        started.await_ready()
+        done = entry.run(result, started)
+    if done.status != "ok":
+        return done
+    *earlier, run = done.runs
+    speed = run.timing.epoch_samples[0] / run.timing.epoch_seconds[0]
+    latest = replace(run, timing=replace(run.timing, samples_per_second=speed))
+    return replace(done, runs=(*earlier, latest))
+
+
+def _with_pair(result: Result, local: Result) -> Result:
+    if result.status == "ok" and local.status != "ok":
+        reason = f"from the disk, {local.reason}"
+        return replace(result, status=local.status, reason=reason, remedy=local.remedy)
+    return replace(result, local_runs=(*result.local_runs, *local.runs))

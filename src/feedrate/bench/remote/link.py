@@ -1,0 +1,90 @@
+"""The proxy, with our S3 server or another behind it, in a process of its own.
+
+The protocol, a line of JSON at a time: it is told its settings and answers with its port. To each
+further line it answers with its counts so far. It ends when its input closes.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import socket
+import struct
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+from feedrate.bench.remote.proxy import Network
+from feedrate.bench.remote.server import Bucket
+from feedrate.errors import RunError
+from feedrate.records.timing import Link, Transfer
+
+_LOOPBACK, _BACKLOG = "127.0.0.1", 4096
+
+
+@dataclass(frozen=True)
+class OpenLink:
+    endpoint: str
+    process: "subprocess.Popen[str]"
+
+    def counts(self) -> Transfer:
+        return Transfer(*_ask(self.process, None))
+
+
+@contextlib.contextmanager
+def open_link(link: Link, behind: Mapping[str, str] | str) -> Iterator[OpenLink]:
+    """`behind` is each key's file, or the http:// endpoint of another server."""
+    _raise_loopback()
+    command = [sys.executable, "-P", "-m", __name__]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
+        try:
+            port = _ask(process, [link.latency_seconds, link.bytes_per_second, behind])
+            yield OpenLink(f"http://{_LOOPBACK}:{port}", process)
+        finally:
+            process.kill()  # A fork of ours may still hold its input open.
+
+
+def _ask(process: "subprocess.Popen[str]", question: object) -> Any:
+    assert process.stdin
+    assert process.stdout
+    print(json.dumps(question), file=process.stdin, flush=True)
+    if not (answer := process.stdout.readline()):
+        raise RunError("the emulated network has ended.")
+    return json.loads(answer)
+
+
+def _raise_loopback() -> None:
+    """A peer runs in a network namespace of its own, where even that is down at first."""
+    if sys.platform == "linux":
+        import fcntl
+
+        get_flags, set_flags, up, request = 0x8913, 0x8914, 1, struct.Struct("16sH22x")
+        with contextlib.suppress(OSError), socket.socket() as handle:
+            _, flags = request.unpack(fcntl.ioctl(handle, get_flags, request.pack(b"lo", 0)))
+            if not flags & up:
+                fcntl.ioctl(handle, set_flags, request.pack(b"lo", flags | up))
+
+
+async def _serve() -> None:
+    latency, bandwidth, behind = json.loads(sys.stdin.readline())
+    loop = asyncio.get_running_loop()
+    if isinstance(behind, str):
+        far = urlsplit(behind).hostname or _LOOPBACK, urlsplit(behind).port or 80
+    else:
+        server = await asyncio.start_server(Bucket(behind).serve, _LOOPBACK, 0, backlog=_BACKLOG)
+        far = server.sockets[0].getsockname()
+    network = Network(*far, latency, bandwidth)
+    proxy = await loop.create_server(network.accept, _LOOPBACK, 0, backlog=_BACKLOG)
+    print(proxy.sockets[0].getsockname()[1], flush=True)
+    while await asyncio.to_thread(sys.stdin.readline):
+        print(json.dumps([network.reply_bytes, network.requests, time.process_time()]), flush=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    asyncio.run(_serve())

@@ -1,0 +1,108 @@
+"""`feedrate cache`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from feedrate.cli.output import show
+from feedrate.cli.pack import Conditions, conditions
+from feedrate.errors import InputError
+from feedrate.units import format_bytes, format_count, parse_bytes
+
+app = typer.Typer(help="List, warm or clear what feedrate stores.", rich_markup_mode=None)
+
+Folder = Annotated[
+    Path | None,
+    Option("--dir", help="A data set's cache_dir. By default, feedrate's own folder."),
+]
+
+
+@app.callback(invoke_without_command=True)
+def _default(context: typer.Context) -> None:
+    if context.invoked_subcommand is None:
+        list_()
+
+
+@app.command("list")
+def list_(folder: Folder = None) -> None:
+    """Show what is stored, and its size."""
+    from feedrate.report.text import Sheet, plain
+    from feedrate.storage import tidying
+    from feedrate.storage.shelf import Shelf
+
+    shelf = Shelf.at(folder)
+    rows = [["samples", format_bytes(each.size_bytes), each.source] for each in shelf.held()]
+    for kind, (what, _) in () if folder else tidying.KINDS.items():
+        if paths := tidying.stored(kind):
+            rows.append([kind, format_bytes(sum(map(tidying.size_of, paths))), what])
+    where = shelf.folder.parent
+    if rows:
+        show(plain(f"In {where}:"), Sheet(["kind", "size", ""], rows, left=(0, 2)))
+    else:
+        show(plain(f"feedrate has stored nothing in {where}."))
+
+
+@app.command()
+def warm(
+    source: Annotated[str, Argument(help="The path or URL of a data set.")],
+    folder: Folder = None,
+    size: Annotated[
+        str | None, Option("--size", metavar="SIZE", help="The cache_size, such as 50GB.")
+    ] = None,
+    where: Conditions = None,
+    extensions: Annotated[
+        str | None,
+        Option(metavar="A,B|all", help="For a FileDataset: its extensions. By default, images."),
+    ] = None,
+) -> None:
+    """Fetch a data set's samples into the cache, until that is full."""
+    limit, wanted = size and parse_bytes(size, "--size"), conditions(where)
+    from feedrate.catalog.folders import IMAGE_SUFFIXES
+    from feedrate.datasets import warming
+    from feedrate.datasets.files import FileDataset
+    from feedrate.report.progress import Progress
+    from feedrate.report.text import plain
+    from feedrate.storage.cache import cache_root
+
+    endings = {None: IMAGE_SUFFIXES, "all": ()}.get(extensions, str(extensions).split(","))
+    place = folder or cache_root()
+    dataset = FileDataset(
+        source, bytes, where=wanted, extensions=endings, cache_dir=place, cache_size=limit
+    )
+    with Progress() as progress:
+        held = warming.warm(dataset, progress.update)
+    count = format_count(len(dataset), "sample")
+    show(plain(f"The cache holds {held:,} of {count}. {dataset.traffic}"))
+
+
+@app.command()
+def clear(
+    what: Annotated[
+        list[str],
+        Argument(metavar="WHAT...", help="Kinds or sources, as `list` shows them, or `all`."),
+    ],
+    folder: Folder = None,
+) -> None:
+    """Remove what feedrate wrote, and nothing else. Running jobs read on without it."""
+    from feedrate.report.text import plain
+    from feedrate.storage import tidying
+    from feedrate.storage.shelf import Shelf
+
+    shelf, kinds = Shelf.at(folder), [] if folder else list(tidying.KINDS)
+    held, names, freed = shelf.held(), {name.rstrip("/") for name in what}, 0
+    if unknown := names - {"all", "samples", *kinds, *(each.source.rstrip("/") for each in held)}:
+        raise InputError(
+            f"nothing is stored as {min(unknown)!r}. Give a source that `feedrate cache list` "
+            f"shows, or one of: {', '.join(['samples', *kinds, 'all'])}."
+        )
+    for each in held:
+        if names & {"all", "samples", each.source.rstrip("/")}:
+            with shelf.lock():
+                shelf.remove(each.path)
+            freed += each.size_bytes
+    for path in (p for kind in kinds if names & {"all", kind} for p in tidying.stored(kind)):
+        freed += tidying.size_of(path)
+        tidying.remove(path)
+    show(plain(f"Freed {format_bytes(freed)}."))

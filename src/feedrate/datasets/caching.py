@@ -1,0 +1,61 @@
+"""Sets up a data set's cache."""
+
+import logging
+import math
+import os
+
+import numpy as np
+
+from feedrate.catalog.catalog import Catalog
+from feedrate.errors import InputError
+from feedrate.storage.cache import digest
+from feedrate.storage.inventory import number_of
+from feedrate.storage.location import is_url
+from feedrate.storage.samples import Contents, SampleCache
+from feedrate.storage.shelf import Shelf
+from feedrate.units import format_bytes, parse_bytes
+
+_SPREAD = np.uint64(0x9E3779B97F4A7C15)  # Odd, so different offsets stay different.
+
+
+def open_cache(
+    catalog: Catalog, cache_dir: str | os.PathLike[str] | None, cache_size: int | str | None
+) -> SampleCache | None:
+    """None if none is asked for, or if there is no room for one."""
+    if cache_dir is None and cache_size is None:
+        return None
+    if cache_dir is not None and not _is_folder_name(cache_dir):
+        raise InputError(f"cache_dir must be a folder on this machine: {cache_dir!r}")
+    limit = math.inf if cache_size is None else parse_bytes(cache_size, "cache_size")
+    shelf, source = Shelf.at(cache_dir), catalog.source or catalog.storage.locate("")
+    try:
+        cache = SampleCache(shelf, digest(source, catalog.kind), source, _contents(catalog), limit)
+        if cache.is_usable:
+            return cache
+        why = f"its limit of {format_bytes(limit)} leaves no room. See `feedrate cache`"
+    except (NotADirectoryError, FileExistsError, PermissionError) as error:
+        raise InputError(
+            f"cannot keep a cache in {shelf.folder.parent}: {error.strerror}. "
+            "Give another cache_dir."
+        ) from None
+    except OSError as error:
+        why = str(error.strerror)
+    logging.getLogger("feedrate").warning("Not using the cache in %s: %s.", shelf.folder, why)
+    return None
+
+
+def _is_folder_name(value: object) -> bool:
+    return isinstance(value, str | os.PathLike) and bool(os.fspath(value)) and not is_url(value)
+
+
+def _contents(catalog: Catalog) -> Contents:
+    spans = catalog.spans
+    keys = spans.shards if spans else catalog.keys
+    identities, sizes = np.empty(len(keys), np.uint64), np.empty(len(keys), np.int64)
+    for place, key in enumerate(keys):
+        stamp = catalog.storage.stamp(key)
+        identities[place], sizes[place] = number_of(f"{key}{tuple(stamp)}"), stamp.size
+    if not spans:
+        return Contents(identities, sizes)
+    shards, offsets, sizes = spans.rows.T
+    return Contents(identities[shards] + offsets.astype(np.uint64) * _SPREAD, sizes.copy())

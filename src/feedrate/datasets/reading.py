@@ -1,0 +1,159 @@
+"""Reads samples from an object store or through a cache, ahead of need where it is told of them."""
+
+import itertools
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from feedrate.catalog.catalog import Catalog
+from feedrate.storage.counters import Counters
+from feedrate.storage.joining import GAP_BYTES, Range
+from feedrate.storage.process import own
+from feedrate.storage.remote import RemoteStorage
+from feedrate.storage.samples import SampleCache
+
+_AHEAD_BYTES, _MOST_AHEAD = 64_000_000, 1024
+MOST_HELD_BYTES = 256_000_000
+"""In one process, besides the batch at hand."""
+_BYTES_AN_ENTRY = 2000  # The future and its lock.
+
+
+class _Coming(NamedTuple):
+    turn: int
+    size: int
+    content: bytes | Future[bytes]
+
+
+class _Held:
+    """What one process has asked for and not yet used, the oldest first."""
+
+    def __init__(self) -> None:
+        self.lock, self.rows = threading.RLock(), dict[int, _Coming]()
+        self.size_bytes = self.latest_turn = 0
+        self.turns = itertools.count(1)
+
+    def take(self, row: int) -> _Coming:
+        coming = self.rows.pop(row)
+        self.size_bytes -= coming.size
+        return coming
+
+    def has_room(self, size: int) -> bool:
+        """What was passed over, as after a `break`, makes way."""
+        while self.size_bytes + size > MOST_HELD_BYTES:
+            row = next(iter(self.rows), None)
+            if row is None or self.rows[row].turn >= self.latest_turn:
+                return False
+            if isinstance(content := self.take(row).content, Future):
+                content.cancel()
+        return True
+
+
+class Reader:
+    def __init__(self, catalog: Catalog, cache: SampleCache | None = None) -> None:
+        self.catalog, self.cache = catalog, cache
+        storage = catalog.storage
+        self._remote = storage if isinstance(storage, RemoteStorage) else None
+        self.counters = self._remote.counters if self._remote else Counters() if cache else None
+        self.samples_ahead = 0
+        """How far ahead it wants to be told."""
+        if self._remote:
+            some = range(0, len(catalog), len(catalog) // 100 + 1)
+            usual = sum(self._range(row)[2] for row in some) / len(some)
+            self.samples_ahead = int(min(_AHEAD_BYTES / (usual + 1) + 1, _MOST_AHEAD))
+
+    def expect(self, rows: Sequence[int], *, now: bool = False) -> None:
+        """Without `now`, those that memory has no room for are left until they are read."""
+        if not self._remote:
+            return
+        with (held := own(self, "held", _Held)).lock:
+            ranges, more = dict[int, Range](), 0
+            for row in rows:
+                if row not in held.rows and row not in ranges:
+                    more += (wanted := self._range(row))[2] + _BYTES_AN_ENTRY
+                    if not (held.has_room(more) or now):
+                        break
+                    ranges[row] = wanted
+            turn = next(held.turns)
+            for row, content in self._start(self._remote, ranges, now).items():
+                held.rows[row] = _Coming(turn, ranges[row][2] + _BYTES_AN_ENTRY, content)
+                held.size_bytes += held.rows[row].size
+
+    def read(self, rows: Sequence[int]) -> Iterator[bytes]:
+        if not self._remote:
+            return (
+                self._through_cache(rows, self.cache)
+                if self.cache
+                else self.catalog.read_many(rows)
+            )
+        with (held := own(self, "held", _Held)).lock:
+            self.expect(rows, now=True)
+            coming = {row: held.take(row) for row in dict.fromkeys(rows)}
+            held.latest_turn = max((each.turn for each in coming.values()), default=0)
+        return (self._await(row, coming[row].content) for row in rows)
+
+    def in_turn(self, rows: Sequence[int]) -> Iterator[int]:
+        """The rows as they are, for a loop that reads each. Later ones are fetched meanwhile."""
+        step = self.samples_ahead // 2 + 1
+        for place, row in enumerate(rows):
+            if self._remote and place % step == 0:
+                self.expect([*map(int, rows[place + step * bool(place) : place + 2 * step])])
+            yield int(row)
+
+    def file(self, row: int) -> bytes:
+        (sample,) = self.read([row])
+        return self.as_file(sample)
+
+    def as_file(self, sample: bytes) -> bytes:
+        """A pack's record becomes an image file again."""
+        if not self.catalog.is_packed:
+            return sample
+        from feedrate.images.decoding import as_file
+
+        return as_file(sample)
+
+    def _through_cache(self, rows: Sequence[int], cache: SampleCache) -> Iterator[bytes]:
+        assert self.counters
+        for row, sample in zip(rows, cache.get(rows), strict=True):
+            if sample is None:
+                started, (sample,) = time.perf_counter(), self.catalog.read_many([row])
+                waited = time.perf_counter() - started
+                self.counters.add(misses=1, fetched_bytes=len(sample), waited_seconds=waited)
+                cache.put(row, sample)
+            else:
+                self.counters.add(hits=1)
+            yield sample
+
+    def _range(self, row: int) -> Range:
+        if spans := self.catalog.spans:
+            return spans.of(row)
+        key = self.catalog.keys[row]
+        return key, 0, self.catalog.storage.stamp(key).size
+
+    def _start(
+        self, remote: RemoteStorage, ranges: dict[int, Range], urgent: bool
+    ) -> dict[int, bytes | Future[bytes]]:
+        if not ranges:
+            return {}
+        cached = zip(ranges, self.cache.get(list(ranges)), strict=True) if self.cache else ()
+        hits = {row: sample for row, sample in cached if sample is not None}
+        missing = [row for row in ranges if row not in hits]
+        # What lies between two records of a pack may well be in the cache.
+        gap = 0 if self.cache and self.catalog.is_packed else GAP_BYTES
+        futures = remote.fetch([ranges[row] for row in missing], gap=gap, urgent=urgent)
+        return {**hits, **dict(zip(missing, futures, strict=True))}
+
+    def _await(self, row: int, content: bytes | Future[bytes]) -> bytes:
+        assert self.counters
+        if not isinstance(content, Future):
+            self.counters.add(hits=1)
+            return content
+        started = time.perf_counter()
+        sample = content.result()
+        self.counters.add(misses=1, waited_seconds=time.perf_counter() - started)
+        if self.catalog.spans:
+            self.catalog.spans.check(row, sample)
+        if self.cache:
+            self.cache.put(row, sample)
+        return sample

@@ -1,0 +1,56 @@
+"""What our samplers share, and the block shuffle."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from torch.utils.data import Sampler
+
+from feedrate.catalog.catalog import Integers
+from feedrate.errors import InputError
+from feedrate.measure.ranks import rank, ranks
+
+
+class RankSampler(Sampler[int]):
+    """It gives this rank's share, in another order in each epoch, and uses no global generator."""
+
+    _is_tame = True
+
+    def __init__(self, count: int, seed: int) -> None:
+        self._count, self.seed = count, whole_number(seed, "seed", 0)
+        self.epoch, self.rank, self.num_replicas = 0, rank(), ranks()
+
+    def __len__(self) -> int:
+        return math.ceil(self._count / self.num_replicas)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Without this call, epochs count up by themselves."""
+        self.epoch = epoch
+
+    def _begin_epoch(self) -> np.random.Generator:
+        self.epoch += 1
+        return np.random.default_rng([self.seed, self.epoch])
+
+    def _share_of(self, order: Integers) -> Integers:
+        """A few samples come twice where that is needed to keep the ranks in step."""
+        return np.resize(order, self.num_replicas * len(self))[self.rank * len(self) :][: len(self)]
+
+
+class BlockShuffle(RankSampler):
+    """The blocks are cut at other places in each epoch."""
+
+    def __init__(self, stored_order: Integers, block_size: int, seed: int) -> None:
+        super().__init__(len(stored_order), seed)
+        self._stored, self.block_size = stored_order, whole_number(block_size, "block_size", 1)
+
+    def __iter__(self) -> Iterator[int]:
+        random, size = self._begin_epoch(), min(self.block_size, self._count)
+        blocks = (np.arange(self._count) + random.integers(size)) // size
+        turns = random.permutation(blocks[-1] + 1)[blocks] + random.random(self._count) / 2
+        yield from map(int, self._share_of(self._stored[turns.argsort()]))
+
+
+def whole_number(value: object, name: str, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise InputError(f"{name} must be a whole number, {least} or more: {value!r}")
+    return int(value)

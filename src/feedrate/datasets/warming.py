@@ -1,0 +1,36 @@
+"""Fills a cache ahead of training."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from feedrate.datasets.base import CatalogDataset
+from feedrate.errors import InputError, RunError
+from feedrate.units import format_count
+
+_REFUSALS = 32  # In a row. One large sample may not fit where smaller ones still do.
+
+
+def warm(dataset: CatalogDataset, report: Callable[[str], None]) -> int:
+    """The number of its samples that are then in the cache."""
+    reader, rows = dataset._reader, dataset._rows
+    if (cache := reader.cache) is None:
+        raise InputError("the cache has no room. Raise its size, or clear it.")
+    # A job may use a part of the samples, so they are not taken from the front.
+    missing = np.random.default_rng(0).permutation(np.setdiff1d(rows, cache.residents()))
+    refused, reported = 0, time.monotonic()
+    for count, row in enumerate(reader.in_turn(missing.tolist())):
+        try:
+            (sample,) = reader.read([row])
+        except OSError as error:
+            raise RunError(
+                f"cannot read {dataset._catalog.locate(row)}: {error.strerror}."
+            ) from None
+        refused = 0 if cache.put(row, sample) else refused + 1
+        if refused == _REFUSALS:
+            break
+        if time.monotonic() > reported + 1:
+            report(f"Fetched {count:,} of {format_count(len(missing), 'sample')}")
+            reported = time.monotonic()
+    return len(np.intersect1d(rows, cache.residents()))

@@ -1,0 +1,47 @@
+"""From a path or a URL to its storage."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from feedrate.errors import InputError
+from feedrate.storage.local import LocalStorage
+from feedrate.storage.remote import RemoteStorage
+
+StorageOptions = Mapping[str, Any]
+
+
+def is_url(source: object) -> bool:
+    return "://" in str(source) and not str(source).lower().startswith("file://")
+
+
+def open_location(
+    source: str, options: StorageOptions | None = None
+) -> tuple[LocalStorage | RemoteStorage, str]:
+    """The storage for a folder; or the storage that holds a file, with that file's key."""
+    if not isinstance(options, Mapping | None):
+        raise InputError(f"storage_options must be a dict, not a {type(options).__name__}.")
+    if is_url(source):
+        return _open_remote(RemoteStorage(source, options or {}))
+    if "://" in source:
+        source = url2pathname(urlsplit(source).path)
+    path = Path(os.path.abspath(os.path.expanduser(source)))
+    if path.is_dir():
+        return LocalStorage(str(path)), ""
+    if not (path.is_file() or ("{" in path.name and path.parent.is_dir())):  # A range of shards.
+        lost = path.parts and ":" in (first := Path(source).parts[0]) and len(first) > 2
+        hint = " Give a URL as text: a Path drops one of its slashes." if lost else ""
+        raise InputError(f"there is no file or folder {source}.{hint}")
+    return LocalStorage(str(path.parent)), path.name
+
+
+def _open_remote(storage: RemoteStorage) -> tuple[RemoteStorage, str]:
+    """An empty object may only be the mark of a folder."""
+    above, slash, name = storage.folder.rpartition("/")
+    storage.folder = above + slash
+    if name and not ("{" in name or storage.size(name)):
+        storage.folder, name = f"{storage.folder}{name}/", ""
+    return storage, name

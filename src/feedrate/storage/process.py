@@ -1,0 +1,37 @@
+"""Threads, locks and connections, which must pass through neither a fork nor a pickle."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Value = TypeVar("Value")
+
+_owned: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDictionary()
+_lock = threading.RLock()
+
+
+def own(owner: object, name: str, make: Callable[[], Value]) -> Value:
+    """This process's value of that name for `owner`, made at the first call."""
+    value: Value | None = _owned.get(owner, {}).get(name)
+    if value is None:
+        with _lock:
+            values = _owned.setdefault(owner, {})
+            value = values[name] = values[name] if name in values else make()
+    return value
+
+
+def disown(owner: object, name: str) -> None:
+    with _lock:
+        _owned.get(owner, {}).pop(name, None)
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _owned.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

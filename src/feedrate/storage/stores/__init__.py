@@ -1,0 +1,34 @@
+"""One short file for each kind of object store. A store makes one request, and never retries."""
+
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+
+from feedrate.errors import InputError
+from feedrate.storage.stores.base import Store
+
+_MODULES = {
+    **dict.fromkeys(("s3", "s3a"), "s3"),
+    **dict.fromkeys(("gs", "gcs"), "gs"),
+    **dict.fromkeys(("az", "abfs", "abfss"), "az"),
+    **dict.fromkeys(("https", "http"), "web"),
+}
+
+
+def open_store(url: str, options: Mapping[str, Any], timeout: float) -> tuple[Store, str]:
+    """The store that holds an address, and the address's path in it."""
+    scheme, _, rest = url.strip().partition("://")
+    if (name := _MODULES.get(scheme.lower())) is None:
+        raise InputError(
+            f"cannot read {scheme}:// addresses. Give a path, or s3://, gs://, az:// or https://."
+        )
+    if not rest.partition("/")[0]:
+        raise InputError(f"the address names no bucket or host after {scheme}://.")
+    try:
+        module = import_module(f"{__name__}.{name}")
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f'{scheme}:// needs {error.name}. Install it with: pip install "feedrate[{name}]"'
+        ) from None
+    opened: tuple[Store, str] = module.connect(scheme.lower(), rest, options, timeout)
+    return opened

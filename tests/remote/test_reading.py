@@ -1,0 +1,189 @@
+"""Reading ahead, joining, and a store that fails."""
+
+import threading
+import time
+from collections import Counter
+from itertools import islice
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils import data
+
+import feedrate
+from feedrate.datasets import reading
+from feedrate.errors import InputError
+from feedrate.storage.joining import join
+from feedrate.storage.process import own
+from feedrate.storage.window import Window
+from stores import needs_minio
+from support import wait_for, write_classes
+
+COUNT = 120
+
+
+def sample(index):
+    return np.random.default_rng(index).bytes(3000)
+
+
+@pytest.fixture
+def files(bucket):
+    bucket.put({f"d/{i:03}": sample(i) for i in range(COUNT)})
+
+    def build(**options):
+        made = feedrate.FileDataset(f"{bucket.url}/d", bytes, storage_options=options)
+        bucket.proxy.requests.clear()
+        return made
+
+    return build
+
+
+def fetched(bucket):
+    return [int(request.split()[1][-3:]) for request in bucket.proxy.requests]
+
+
+def each_once(batches):
+    return Counter(f for files, _ in batches for f in files) == Counter(map(sample, range(COUNT)))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"num_workers": 2},
+        {"num_workers": 2, "in_order": False},
+        {"num_workers": 2, "worker_method": "thread"},
+        {"num_workers": "auto"},
+    ],
+)
+def test_the_samplers_future_is_fetched_early_and_once(options, files, bucket):
+    order = np.random.default_rng(0).permutation(COUNT).tolist()
+    reverse = data.Subset(files(), range(COUNT - 1, -1, -1))
+    batches = iter(feedrate.DataLoader(reverse, 4, sampler=order, **options))
+    early = list(islice(batches, 8))
+    wait_for(lambda: len(fetched(bucket)) >= 4 * 16, 30)
+    assert set(fetched(bucket)) >= {COUNT - 1 - i for i in order[:40]}
+    assert each_once([*early, *batches])
+    assert sorted(fetched(bucket)) == list(range(COUNT))
+
+
+def test_a_stock_loader_reads_a_batch_side_by_side(files, bucket):
+    class Mine(feedrate.FileDataset):
+        def __getitem__(self, index):
+            return index, super().__getitem__(index)[0] == sample(index)
+
+    files()
+    mine, bucket.proxy.delay = Mine(f"{bucket.url}/d", bytes), 0.2
+    indices, right = next(iter(data.DataLoader(data.Subset(mine, range(5, 50)), 16)))
+    assert (indices.tolist(), right.all()) == (list(range(5, 21)), True)
+    assert bucket.proxy.most_at_once > 8
+
+
+def test_what_is_read_ahead_is_bounded(files, monkeypatch):
+    monkeypatch.setattr(reading, "MOST_HELD_BYTES", 100_000)
+    loader = feedrate.DataLoader(dataset := files(), 4, shuffle=True)
+    for _ in range(4):
+        for _ in islice(loader, 9):
+            assert 0 < own(dataset._reader, "held", None).size_bytes <= 100_000
+    assert each_once(loader)
+
+
+def test_with_some_requests_failing_every_sample_comes_once(files, bucket):
+    bucket.proxy.fail(0.2)
+    dataset = files()
+    assert each_once(feedrate.DataLoader(dataset, 8, shuffle=True, num_workers=2))
+    assert dataset.traffic.retries == bucket.proxy.failures > 10
+    found = feedrate.watch(data.DataLoader(dataset, 60))
+    assert each_once(found)
+    assert f"{dataset.traffic.retries} repeated" in str(found.diagnosis())
+
+
+@pytest.mark.parametrize("what", ["proxy", pytest.param("server", marks=needs_minio)])
+def test_a_restart_in_the_middle_of_an_epoch_loses_nothing(what, files, bucket):
+    dataset, restarted = files(), getattr(bucket, what)
+    batches = iter(feedrate.DataLoader(dataset, 4, shuffle=True, num_workers="auto"))
+    early = [next(batches)]
+    restarted.stop()
+    (starting := threading.Timer(1, restarted.start)).start()
+    assert each_once([*early, *batches])
+    starting.join()
+    assert dataset.traffic.retries > 0
+
+
+def test_a_server_that_stays_down_gives_one_clear_error(files, bucket):
+    dataset = files(retry_for=1, max_requests=2)
+    bucket.proxy.stop()
+    started = time.monotonic()
+    with pytest.raises(OSError, match=r"sample 0 \('s3://.*/d/000'\): no reply from .* attempt"):
+        next(iter(feedrate.DataLoader(dataset, 60, num_workers=1)))
+    assert time.monotonic() - started < 20  # Each of the 60 in turn would take half a minute.
+
+
+def test_a_silent_server_times_out(files, bucket):
+    dataset, bucket.proxy.delay = files(retry_for=0, timeout=0.3), 5
+    with pytest.raises(OSError, match=r"silent for 0\.3 s"):
+        dataset[0]
+
+
+def test_a_block_shuffle_makes_few_requests(bucket, tmp_path):
+    images = write_classes(tmp_path / "images", each=64)
+    feedrate.pack(images, tmp_path / "pack", shuffle=True, progress=False)
+    far = feedrate.FileDataset(bucket.upload(tmp_path / "pack"), len)
+    assert far.targets == feedrate.ImageDataset(images).targets
+    sampler, before = far.block_shuffle(16), far.traffic.requests
+    first, second = list(sampler), list(sampler)
+    assert sorted(first) == sorted(second) == list(range(128)) != first != second
+    mixed = [len(set(labels.tolist())) for _, labels in data.DataLoader(far, 32, sampler=sampler)]
+    assert mixed == [2] * 4
+    assert far.traffic.requests - before <= 16
+    with pytest.raises(InputError, match="needs a pack"):
+        feedrate.ImageDataset(images).block_shuffle()
+
+
+def test_ranks_share_a_block_shuffle(tmp_path, monkeypatch):
+    feedrate.pack(write_classes(tmp_path / "images", each=10), tmp_path / "p", progress=False)
+    shares = []
+    for rank in range(3):
+        monkeypatch.setenv("WORLD_SIZE", "3")
+        monkeypatch.setenv("RANK", str(rank))
+        shares.append(list(feedrate.ImageDataset(tmp_path / "p").block_shuffle(4)))
+    assert [len(share) for share in shares] == [7] * 3
+    assert {index for share in shares for index in share} == set(range(20))
+
+
+def test_a_damaged_remote_pack_is_refused(bucket, tmp_path):
+    feedrate.pack(write_classes(tmp_path / "images"), tmp_path / "pack", progress=False)
+    shard = tmp_path / "pack/shard-00000.bin"
+    shard.write_bytes(shard.read_bytes()[:-1] + b"?")
+    with pytest.raises(OSError, match=r"sample 5 .* checksum"):
+        feedrate.ImageDataset(bucket.upload(tmp_path / "pack"))[5]
+
+
+ranges = st.lists(st.tuples(st.sampled_from("ab"), st.integers(0, 500), st.integers(0, 40)))
+
+
+@given(ranges, st.integers(0, 30))
+def test_joined_requests_cover_each_range_and_little_else(ranges, gap):
+    joined = join(ranges, gap)
+    assert sorted(place for each in joined for place in each.places) == list(range(len(ranges)))
+    for key, start, end, places in joined:
+        own = [ranges[place] for place in places]
+        assert all(k == key and start <= at <= at + size <= end for k, at, size in own)
+        assert end - start <= sum(size for _, _, size in own) + gap * (len(own) - 1)
+
+
+def test_the_window_follows_latency_and_throttling():
+    def settled(latency, refused=lambda *_: False):
+        window = Window(128)
+        for turn in range(3000):
+            if refused(window.size, turn):
+                window.throttled()
+            else:
+                window.answered(latency(window.size), turn / 1000, backlog=True)
+        return window.size
+
+    assert settled(lambda _: 0.1) == 128
+    assert settled(lambda _: 0.1, lambda _, turn: turn % 20 == 10) > 120
+    assert settled(lambda _: 0.1, lambda size, _: size > 12) <= 13
+    assert settled(lambda size: max(0.01, size / 400) if size != 32 else 0.01) < 50
