@@ -1,6 +1,6 @@
 """Checks `diagnose` and `watch` against a plain training loop with a stopwatch.
 
-python benchmarks/diagnosis.py [accuracy] [overhead] [--only TEXT]
+python benchmarks/diagnosis.py [accuracy] [predictions] [overhead] [--only TEXT]
 """
 
 import argparse
@@ -90,6 +90,19 @@ def accuracy(folder: Path, only: str) -> bool:
     return sum(right) >= 0.95 * len(right) and max(shares) <= 0.03 and max(gains, default=0) <= 0.2
 
 
+def predictions(folder: Path, only: str) -> bool:
+    """The gains that `watch` and `run` work out without trying them."""
+    errors = []
+    for each in (each for each in pipelines(folder) if only in each.name):
+        rate = train(watched := feedrate.watch(each.build()), each.step, 2)[1]
+        for advice in (each for each in watched.diagnosis().advice if each.basis == "predicted"):
+            gain = train(pasted(each.build(), advice), each.step, 2)[1] / rate
+            errors.append(abs(advice.gain / gain - 1))
+            print(f"{each.name}: {advice.change}: {advice.gain:.2f}x, and truly {gain:.2f}x")
+    print(f"Predictions within 20%: {sum(e <= 0.2 for e in errors)} of {len(errors)}.")
+    return max(errors, default=0) <= 0.2
+
+
 def overhead() -> bool:
     """With a step that computes in Python, so that it also pays for the GIL."""
 
@@ -118,14 +131,15 @@ def overhead() -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["accuracy", "overhead"])
+    parser.add_argument("parts", nargs="*", default=["accuracy", "predictions", "overhead"])
     parser.add_argument("--only", default="", help="Only the pipelines with this in their name.")
     options, met = parser.parse_args(), []
     warnings.filterwarnings("ignore", "This DataLoader will create")
-    if "accuracy" in options.parts:
-        with tempfile.TemporaryDirectory() as folder:
-            make_files(Path(folder))
-            met.append(accuracy(Path(folder), options.only))
+    for part in (accuracy, predictions):
+        if part.__name__ in options.parts:
+            with tempfile.TemporaryDirectory() as folder:
+                make_files(Path(folder))
+                met.append(part(Path(folder), options.only))
     if "overhead" in options.parts:
         met.append(overhead())
     sys.exit(0 if all(met) else 1)

@@ -7,14 +7,16 @@ import pytest
 
 from feedrate.errors import InputError
 from feedrate.records.bench import Benchmark
+from feedrate.records.check import Checked
 from feedrate.records.codec import from_json, to_json
+from feedrate.records.diagnosis import Diagnosis, Watched
 from feedrate.records.machine import Checkup
 from feedrate.records.tuning import Tuning
 from feedrate.tuning.memory import Remembered
 
 FORMATS = Path(__file__).with_name("formats")
 KINDS = {"bench": Benchmark, "tuning": Tuning, "remembered": Remembered, "doctor": Checkup}
-KINDS["auto-tuning"] = Tuning
+KINDS |= {"auto-tuning": Tuning, "diagnosis": Diagnosis, "run": Watched, "check": Checked}
 
 
 def holds(new, old):

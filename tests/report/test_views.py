@@ -9,13 +9,15 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from feedrate.records.bench import Benchmark, Result
+from feedrate.records.check import Checked
 from feedrate.records.codec import from_json
+from feedrate.records.diagnosis import Diagnosis, Watched
 from feedrate.records.notice import Notice
 from feedrate.records.timing import DeviceUse
 from feedrate.records.tuning import Tuning
 from feedrate.report.bench import show_benchmark
 from feedrate.report.pages import benchmark_page
-from feedrate.report.pages import page as tuning_page
+from feedrate.report.pages import page as page_of
 from feedrate.report.text import as_plain_text
 
 FORMATS = Path(__file__).parents[1] / "records" / "formats"
@@ -99,17 +101,36 @@ def test_a_page_with_nothing_ranked_says_why(visit, benchmark):
 
 def test_a_tuning_has_a_page_and_a_notebook_view(visit):
     tuning = from_json((FORMATS / "tuning-1.json").read_text(), Tuning)
-    page = visit(tuning_page(tuning))
+    page = visit(page_of(tuning))
     assert page.locator("#tuning svg").text_content().count("✓") == 1
     assert "half the cores" in tuning._repr_html_()
 
 
 def test_an_automatic_tuning_shows_its_probe_and_its_offer(visit):
     tuning = from_json((FORMATS / "auto-tuning-1.json").read_text(), Tuning)
-    page = visit(tuning_page(tuning))
+    page = visit(page_of(tuning))
     assert "121 ms of waiting" in page.locator(".quiet").first.text_content()
     assert "--allow persistent_workers" in page.locator(".offer").text_content()
     assert page.get_by_role("table", name="Trials").get_by_role("row").count() == 1 + 6
+
+
+def test_a_diagnosis_and_a_run_have_pages_whose_names_stay_text(visit):
+    found = from_json((FORMATS / "diagnosis-1.json").read_text(), Diagnosis)
+    parts = (replace(found.parts[0], name=HOSTILE),)
+    found = replace(found, loader=HOSTILE, parts=parts)
+    watched = from_json((FORMATS / "run-1.json").read_text(), Watched)
+    for record, charts in ((found, 1), (replace(watched, diagnoses=(found, found)), 2)):
+        page = visit(page_of(record), width=390)
+        assert page.locator("figure svg").count() == charts
+        assert HOSTILE in page.locator("table").first.text_content()
+        assert page.locator("img, script").count() == 0
+        assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def test_a_check_has_a_page(visit):
+    checked = from_json((FORMATS / "check-1.json").read_text(), Checked)
+    checked = replace(checked, findings=(replace(checked.findings[0], message=HOSTILE),))
+    assert HOSTILE in visit(page_of(checked)).locator("body").text_content()
 
 
 def test_names_stay_text_in_the_terminal(benchmark):
