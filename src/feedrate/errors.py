@@ -1,4 +1,4 @@
-"""The two ways in which feedrate fails. A message gives what happened and the way out."""
+"""The ways in which feedrate fails. A message gives what happened and the way out."""
 
 import os
 import re
@@ -12,6 +12,10 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """Something that was asked for correctly could not be done. Commands exit with status 1."""
+
+
+class Outage(ConnectionError):
+    """A store has failed for too long. That is no fault of a sample, so none is skipped for it."""
 
 
 def summarise(error: BaseException) -> str:

@@ -91,6 +91,24 @@ def test_made_up_samples_and_replacement_are_no_duplicates():
     assert codes(Indexed(lambda _, index: index, 3), sampler=sampler) == []
 
 
+def test_shuffling_before_sharding_needs_one_seed():
+    def shuffled(source):
+        return lambda: ((torch.rand(1), i) for i in source().sample(range(40), 40))
+
+    assert "come again" in only("duplicates", Stream(shuffled(lambda: random)))
+    assert codes(Stream(shuffled(lambda: random.Random(0)))) == []
+
+
+def test_a_random_filter_misses_nothing():
+    class Filtered(Stream):
+        def __iter__(self):
+            return (i for i in super().__iter__() if random.random() < 0.7)
+
+    for seed in range(3):
+        stream = Filtered(lambda: range(2000))
+        assert codes(stream, batch_size=500, generator=torch.Generator().manual_seed(seed)) == []
+
+
 class Blocks(data.IterableDataset):
     def __init__(self, size):
         self.size = size

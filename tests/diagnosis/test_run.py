@@ -96,6 +96,21 @@ def test_a_crash_still_gets_a_verdict(tmp_path):
     assert "feedrate: range of 99" in done.stderr
 
 
+REBUILT = """
+from torch.utils.data import *
+def epoch(loader):
+    return list(loader)
+held_out = DataLoader(Subset(range(99), range(9)))
+for _ in range(4):
+    epoch(held_out), epoch(DataLoader(Subset(range(99), range(9))))
+"""
+
+
+@slow
+def test_a_loader_that_is_built_for_each_epoch_gets_one_verdict(tmp_path):
+    assert len(run(tmp_path, sys.executable, "-c", REBUILT)[1]["diagnoses"]) == 2
+
+
 LISTENER = """
 import signal, sys, time
 signal.signal(signal.SIGINT, lambda *_: print("got", flush=True))

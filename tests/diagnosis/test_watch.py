@@ -127,3 +127,18 @@ def test_queued_gpu_work_is_not_charged_to_the_loader():
     torch.cuda.synchronize()
     figures = watched.figures()
     assert figures["waited_seconds"] < figures["step_seconds"]
+
+
+def test_a_loop_that_starts_an_iterator_for_each_step():
+    watched = feedrate.watch(torch.utils.data.DataLoader(range(9)))
+    assert "no batch yet" in str(watched.diagnosis())
+    for _ in range(6):
+        next(iter(watched))
+        time.sleep(0.01)
+    assert watched.figures()["step_seconds"] >= 0.04
+
+
+def test_an_iterator_stays_one():
+    watched = feedrate.watch(number for number in range(3))
+    assert (bool(watched), next(watched), list(watched)) == (True, 0, [1, 2])
+    assert watched.figures()["batches"] == 3

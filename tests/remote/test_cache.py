@@ -146,6 +146,12 @@ def test_a_lower_limit_trims_and_an_unused_source_makes_way(source, tmp_path, ca
     assert used(cache) <= 205_000
 
 
+def test_a_low_limit_does_not_wipe_what_it_cannot_help(source, tmp_path):
+    for each in (source, shutil.copytree(source, tmp_path / "other")):
+        epoch(cached(each))
+    assert epoch(cached(source, 500_000)) == 0
+
+
 def test_a_cache_in_the_datas_own_folder_harms_nothing(source):
     (source / ".feedrate-cache").mkdir()
     (mine := source / ".feedrate-cache/notes.data").write_text("mine")

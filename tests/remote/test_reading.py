@@ -14,9 +14,11 @@ from torch.utils import data
 import feedrate
 from feedrate.datasets import reading
 from feedrate.errors import InputError
+from feedrate.loader import governor
 from feedrate.storage.joining import join
 from feedrate.storage.process import own
 from feedrate.storage.window import Window
+from feedrate.tuning.search.controller import Controller
 from stores import needs_minio
 from support import wait_for, write_classes
 
@@ -118,6 +120,33 @@ def test_a_server_that_stays_down_gives_one_clear_error(files, bucket):
     with pytest.raises(OSError, match=r"sample 0 \('s3://.*/d/000'\): no reply from .* attempt"):
         next(iter(feedrate.DataLoader(dataset, 60, num_workers=1)))
     assert time.monotonic() - started < 20  # Each of the 60 in turn would take half a minute.
+
+
+def test_an_outage_skips_nothing_and_leaves_no_trace(files, bucket):
+    dataset = files(retry_for=0.1)
+    loader = feedrate.DataLoader(dataset, 4, shuffle=True, on_error="skip")
+    bucket.proxy.fault = lambda _: "500"
+    with pytest.raises(ConnectionError, match="500"):
+        list(loader)
+    held = own(dataset._reader, "held", None).rows
+    wait_for(lambda: all(each.content.done() for each in held.values()))
+    bucket.proxy.fault = lambda _: None
+    assert held
+    assert each_once(loader)
+
+
+def test_a_worker_that_was_leaving_stands_in_for_one_that_dies(files, bucket, monkeypatch):
+    count = 2
+    monkeypatch.setattr(Controller, "decide", lambda it, _: vars(it).update(workers=count, depth=2))
+    monkeypatch.setattr(governor, "_TICK_SECONDS", 0)
+    batches = iter(feedrate.DataLoader(files(), 2, num_workers="auto", timeout=30))
+    early = list(islice(batches, 15))
+    count = 1
+    early.append(next(batches))
+    (staying,) = [seat for seat in batches._crew.pool.seats() if not seat.leaving]
+    staying.worker.kill()
+    with pytest.warns(RuntimeWarning, match="is replaced"):
+        assert each_once([*early, *batches])
 
 
 def test_a_silent_server_times_out(files, bucket):

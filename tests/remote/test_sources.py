@@ -124,6 +124,7 @@ def test_mistakes_are_named(bucket):
         (f"{bucket.url}/d", {"profile": "absent"}, r"profile \(absent\)"),
         (f"{bucket.url}/d", {"key": "only"}, "both key and secret"),
         (f"{bucket.url}/d", {"timeout": "soon"}, "timeout must be a time"),
+        (f"{bucket.url}/d", {"endpoint_url": "http://a:b@127.0.0.1"}, "holds a login"),
         ("ftp://host/d", {}, "cannot read ftp://"),
     ]:
         with pytest.raises(InputError, match=message):

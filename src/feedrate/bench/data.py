@@ -16,7 +16,7 @@ from feedrate.catalog.catalog import Boxes, Catalog, Integers
 from feedrate.catalog.skipping import MOST_SKIPPED, allowed_skips
 from feedrate.catalog.sources import open_catalog
 from feedrate.datasets.reading import Reader
-from feedrate.errors import InputError, RunError
+from feedrate.errors import InputError, Outage, RunError
 from feedrate.images import pillow
 from feedrate.records.notice import Notice
 from feedrate.storage.location import is_url
@@ -146,7 +146,7 @@ def _read_checked(reader: Reader, index: int) -> bytes:
         with warnings.catch_warnings(action="ignore"), pillow.opened(file) as image:
             image.draft("RGB", (1, 1))  # A JPEG is still read to its end, at an eighth of the size.
             image.load()
-    except ConnectionError as error:  # No fault of the file's.
+    except Outage as error:
         raise RunError(f"cannot read {catalog.locate(index)}: {error.strerror}.") from None
     except OSError as error:
         raise InputError(f"cannot read sample {index} ({key}): {error.strerror}.") from None

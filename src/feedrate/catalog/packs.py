@@ -6,7 +6,7 @@ import numpy as np
 
 from feedrate.catalog import stored
 from feedrate.catalog.catalog import Catalog
-from feedrate.errors import InputError, RunError
+from feedrate.errors import InputError, Outage, RunError
 from feedrate.storage.base import Storage
 from feedrate.storage.bundle import Unreadable
 
@@ -32,7 +32,7 @@ def read_pack(storage: Storage) -> tuple[Catalog, dict[str, Any]]:
             raise Unreadable("lists no shards")
         if spans.shards != tuple(map(shard_name, range(len(spans.shards)))):
             raise Unreadable("lists other files than shards")
-    except ConnectionError as error:
+    except Outage as error:
         raise RunError(f"cannot read {storage.locate(INDEX)}: {error.strerror}.") from None
     except OSError as error:
         raise InputError(

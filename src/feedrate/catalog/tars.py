@@ -13,7 +13,7 @@ import numpy as np
 from feedrate.catalog.catalog import Catalog, Column, Spans, Texts
 from feedrate.catalog.folders import Wanted, is_litter
 from feedrate.catalog.labels import number_labels
-from feedrate.errors import InputError, RunError
+from feedrate.errors import InputError, Outage, RunError
 from feedrate.storage.base import Storage
 from feedrate.units import format_count
 
@@ -61,7 +61,7 @@ def read_tars(storage: Storage, shards: Sequence[str], wanted: Wanted) -> Catalo
             if not is_tar(storage, shard):
                 raise tarfile.ReadError("it is no tar file")
             members += _samples(storage, shard, number, wanted)
-        except ConnectionError as error:
+        except Outage as error:
             raise RunError(f"cannot read {storage.locate(shard)}: {error.strerror}.") from None
         except (tarfile.TarError, OSError, ValueError, RecursionError) as error:
             raise InputError(

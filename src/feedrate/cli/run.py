@@ -9,7 +9,8 @@ from feedrate.cli.output import HtmlPath, JsonPath, TracePath, check_writable, s
 
 _AUTO = (
     "feedrate: with --auto, each DataLoader chooses its own workers. A first epoch keeps its "
-    "order, but random augmentations, and so later shuffles, come from other draws."
+    "order, but random augmentations, and so later shuffles, come from other draws. Workers load "
+    "ahead from copies, so they miss what the loop changes in a data set within an epoch."
 )
 
 

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import uuid
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from feedrate.storage.shelf import Shelf
 from feedrate.units import format_bytes, parse_bytes
 
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)  # Odd, so different offsets stay different.
+_NO_VERSION = number_of("")
 
 
 def open_cache(
@@ -52,9 +54,11 @@ def _contents(catalog: Catalog) -> Contents:
     spans = catalog.spans
     keys = spans.shards if spans else catalog.keys
     identities, sizes = np.empty(len(keys), np.uint64), np.empty(len(keys), np.int64)
+    opening = uuid.uuid4()  # What has no version cannot be trusted by a later job.
     for place, key in enumerate(keys):
         stamp = catalog.storage.stamp(key)
-        identities[place], sizes[place] = number_of(f"{key}{tuple(stamp)}"), stamp.size
+        version = opening if stamp.version == _NO_VERSION else tuple(stamp)
+        identities[place], sizes[place] = number_of(f"{key}{version}"), stamp.size
     if not spans:
         return Contents(identities, sizes)
     shards, offsets, sizes = spans.rows.T

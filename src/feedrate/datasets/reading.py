@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from feedrate.catalog.catalog import Catalog
+from feedrate.errors import Outage
 from feedrate.storage.counters import Counters
 from feedrate.storage.joining import GAP_BYTES, Range
 from feedrate.storage.process import own
@@ -70,6 +71,8 @@ class Reader:
         with (held := own(self, "held", _Held)).lock:
             ranges, more = dict[int, Range](), 0
             for row in rows:
+                if row in held.rows and _met_an_outage(held.rows[row].content):
+                    held.take(row)  # It may be over by now.
                 if row not in held.rows and row not in ranges:
                     more += (wanted := self._range(row))[2] + _BYTES_AN_ENTRY
                     if not (held.has_room(more) or now):
@@ -157,3 +160,7 @@ class Reader:
         if self.cache:
             self.cache.put(row, sample)
         return sample
+
+
+def _met_an_outage(content: bytes | Future[bytes]) -> bool:
+    return isinstance(content, Future) and content.done() and type(content.exception()) is Outage

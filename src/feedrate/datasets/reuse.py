@@ -12,7 +12,7 @@ from feedrate.datasets.base import CatalogDataset
 from feedrate.datasets.sampling import RankSampler
 from feedrate.errors import InputError
 
-_ROUND = 256  # Samples between two looks at the cache, at the least.
+_ROUND, _SHORTEST_ROUND = 256, 16  # Samples between two looks at the cache.
 _OLDEST_SHARE = 0.1  # These may be overwritten before they are read.
 _PERIOD_SECONDS = 1.0
 _STARVED = 0.03
@@ -42,8 +42,8 @@ class ReuseSampler(RankSampler):
     ) -> None:
         if not isinstance(dataset, CatalogDataset) or dataset._reader.cache is None:
             raise InputError(
-                "ReuseSampler needs an ImageDataset or a FileDataset with a cache_size. "
-                "For a part of one, use `where` and not a Subset."
+                "ReuseSampler needs an ImageDataset or a FileDataset with a cache_size, and room "
+                "in that cache. For a part of one, use `where` and not a Subset."
             )
         super().__init__(len(dataset), seed)
         self._dataset, self._cache = dataset, dataset._reader.cache
@@ -57,9 +57,10 @@ class ReuseSampler(RankSampler):
     def __iter__(self) -> Iterator[int]:
         self._begin_epoch()
         random = np.random.default_rng([self.seed, self.epoch, self.rank])
-        size = max(_ROUND, self._count // 500)
-        for start in range(0, len(self), size):
-            yield from self._round(min(size, len(self) - start), random).tolist()
+        left = len(self)
+        while left:
+            left -= len(order := self._round(left, random))
+            yield from order.tolist()
         if self._pace and not self._pace.has_heard and len(self) > 4 * _ROUND:
             message = 'reuse="auto" reuses nothing unless the loader is feedrate.DataLoader.'
             warnings.warn(message, RuntimeWarning, stacklevel=2)
@@ -69,10 +70,13 @@ class ReuseSampler(RankSampler):
         if self._pace and (factor := self._pace.hear(seconds, waited, self.reuse)):
             self.reuse = min(max(factor, 1.0), self._most)
 
-    def _round(self, count: int, random: np.random.Generator) -> Integers:
+    def _round(self, most: int, random: np.random.Generator) -> Integers:
+        count, held = min(max(_ROUND, self._count // 500), most), np.empty(0, np.int64)
+        if self.reuse > 1:
+            held = self._held()
+            count = min(count, max(len(held) // 2, _SHORTEST_ROUND))
         self._owed = self._owed % 1 + count / self.reuse
         wanted = max(count - int(self._owed), 0)
-        held = self._held() if wanted else np.empty(0, np.int64)
         again = self._pick(held, min(wanted, len(held)), random)
         order = np.concatenate([self._fresh(count - len(again), random), again])
         return random.permutation(order)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from feedrate.catalog.catalog import Catalog, Integers
 from feedrate.catalog.packs import shard_name
 from feedrate.datasets.reading import Reader
-from feedrate.errors import RunError
+from feedrate.errors import Outage, RunError
 from feedrate.images.decoding import TILED
 from feedrate.images.encoding import Record, encode
 from feedrate.images.pillow import BadImage
@@ -47,7 +47,7 @@ class Job:
         try:
             (file,) = reader.read([row])
             return encode(file, self.max_side, raw=self.raw), len(file)
-        except ConnectionError as error:  # No fault of the file's.
+        except Outage as error:
             raise RunError(f"cannot read {self.catalog.locate(row)}: {error.strerror}.") from None
         except (OSError, BadImage) as error:
             return f"{self.catalog.locate(row)!r}: {getattr(error, 'strerror', None) or error}"

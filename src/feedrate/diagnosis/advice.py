@@ -1,5 +1,6 @@
 """What to change, with the gain that the model predicts."""
 
+import math
 from dataclasses import dataclass
 
 from feedrate.diagnosis.costs import Costs
@@ -26,8 +27,9 @@ def changes(costs: Costs, found: Diagnosis) -> list[Change]:
     setup, step, cpus = costs.seen.setup, found.step_seconds or 0, found.machine.cpus
     if setup.is_auto or not setup.is_dataloader:
         return []
+    most = min(max(32, 2 * cpus), math.ceil(costs.epoch_batches))
     # A stream that does not shard itself would be read once by each worker.
-    counts = [0, 1] if setup.is_stream else list(range(max(32, 2 * cpus) + 1))
+    counts = [0, 1] if setup.is_stream else list(range(most + 1))
     counts = [setup.workers] if setup.is_stream and setup.workers > 1 else counts
     proposed: list[Change] = []
     for persistent in dict.fromkeys([setup.persistent, True]):

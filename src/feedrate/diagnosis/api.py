@@ -13,13 +13,13 @@ from feedrate.diagnosis.experiments import Experiments, Pace, TimedStep
 from feedrate.diagnosis.remedies import Remedy, remedies
 from feedrate.diagnosis.subjects import plain_loader, session
 from feedrate.diagnosis.watcher import counters_of, name_of
-from feedrate.errors import RunError
+from feedrate.errors import InputError, RunError
 from feedrate.measure.loop import Step
 from feedrate.measure.steps import EmulatedStep
 from feedrate.records.diagnosis import Advice, Cost, Diagnosis
 from feedrate.records.notice import Notice
 from feedrate.tuning.request import Request
-from feedrate.units import parse_seconds
+from feedrate.units import format_seconds, parse_seconds
 
 _TRIAL_SECONDS, _ROUNDS = 1.0, 3
 
@@ -41,6 +41,14 @@ def diagnose(
         progress: Whether to say on standard error what is being measured.
     """
     loader, consumer = plain_loader(loader, "diagnose"), _consumer(step)
+    if (
+        isinstance(consumer, EmulatedStep)
+        and consumer.seconds > parse_seconds(budget, "budget") / 4
+    ):
+        raise InputError(
+            f"a step of {format_seconds(consumer.seconds)} is too long for the budget. Raise that, "
+            'or give the step\'s unit, as in "50ms".'
+        )
     with session(loader, consumer, budget, progress=progress) as request:
         found = _diagnose(loader, request)
         counters, notices = counters_of(loader), (*request.ranks.notices, *found.notices)
@@ -168,5 +176,5 @@ def _earned(tried: list[Remedy], gains: list[list[float]]) -> list[Advice]:
 def _sure(pace: Pace | str) -> Pace:
     if isinstance(pace, str):
         remedy = "Raise the budget." if "budget" in pace else "`feedrate check` looks for faults."
-        raise RunError(f"the loader could not be timed: {pace.rstrip('.')}. {remedy}")
+        raise RunError(f"the loader could not be timed: {pace.rstrip('.?')}. {remedy}")
     return pace

@@ -94,7 +94,8 @@ class Experiments:
         outcome = trials.guarded(lambda: job().decode(), max(self.seconds_left(), 1))
         for reason in self._request.ranks.gather(outcome.reason):
             if reason:
-                raise RunError(f"the loader could not be profiled: {reason}")
+                remedy = " Raise the budget." * ("time limit" in reason)
+                raise RunError(f"the loader could not be profiled: {reason.rstrip('.')}.{remedy}")
         seen: Observation = pickle.loads(b64decode(outcome.value))
         return seen
 

@@ -17,7 +17,7 @@ from feedrate.loader.dataloader import DataLoader
 
 _MOST_WATCHERS = 32
 
-_watchers: dict[tuple[str, int], Watcher] = {}
+_watchers: list[Watcher] = []
 _known: "weakref.WeakKeyDictionary[Any, Watcher]" = weakref.WeakKeyDictionary()
 _twins: "weakref.WeakKeyDictionary[Any, DataLoader[Any]]" = weakref.WeakKeyDictionary()
 
@@ -55,12 +55,13 @@ def _watcher_of(loader: Any) -> Watcher:
     """A loader that is built again for each epoch has one watcher for all."""
     if loader not in _known:
         name = name_of(loader) + _place()
-        crowded = len(_watchers) >= _MOST_WATCHERS
-        key = ("all other loaders", 0) if crowded else (name, id(loader.dataset))
-        key = (name, id(loader.dataset)) if (name, id(loader.dataset)) in _watchers else key
-        if key not in _watchers:
-            _watchers[key] = Watcher(key[0])
-        _known[loader] = _watchers[key]
+        held = [(each.dataset, watcher) for each, watcher in _known.items()]
+        busy = [watcher for dataset, watcher in held if dataset is not loader.dataset]
+        free = [w for w in _watchers if w.seen.setup.name == name and w not in busy]
+        if not free and len(_watchers) <= _MOST_WATCHERS:
+            crowded = len(_watchers) == _MOST_WATCHERS
+            _watchers.append(Watcher("all other loaders" if crowded else name))
+        _known[loader] = free[0] if free else _watchers[-1]
     return _known[loader]
 
 

@@ -33,7 +33,7 @@ def judge_run(seen: Observation, machine: Machine) -> Diagnosis:
         "none",
         share,
         ceiling=None if share is None else 1 / max(1 - share, 1e-4),
-        batches_per_second=max(totals.batches, 1) / (whole or 1),
+        batches_per_second=totals.batches / (whole or 1),
         batch_size=costs.batch_size,
         step_seconds=totals.step_seconds / totals.steps if totals.steps else None,
         workers=seen.setup.workers,
@@ -41,6 +41,7 @@ def judge_run(seen: Observation, machine: Machine) -> Diagnosis:
         rank=seen.rank,
         notices=(_STALE,) * seen.stale_epoch,
         traffic=seen.traffic,
+        waited_seconds=totals.waited_seconds,
     )
     starting = costs.first_startup + costs.startup * max(totals.epochs - 1, 0)
     found = explain(found, costs, starting / max(totals.batches, 1))

@@ -47,6 +47,8 @@ class Watcher:
         weakref.finalize(self, keeping.close)
         self.probe = Probe(self._folder, *((1e9, 0.1) if closely else (_CLOSE_SECONDS,)))
         self.save_at = 0.0
+        self.peeks = deque[tuple[float, float]](maxlen=2)
+        """When the latest iterators gave their one batch, by the clock and in CPU time."""
         self._counters: Counters | None = None
         self._epochs_told: list[int] | None = None
 
@@ -124,6 +126,9 @@ class Timed(LoaderIterator):
         self._cpu, self._is_first, self._is_over = 0.0, True, False
         watcher.seen.totals.epochs += 1
         start = time.perf_counter()
+        if len(watcher.peeks) == 2:  # So the loop is around `next(iter(loader))`.
+            self._left_at, self._cpu = watcher.peeks.pop()
+            self._end_step(start)
         self._inner = begin()
         self._wait(start, time.perf_counter(), "start")
         follow_sampler(self._inner, _TimedKeys(watcher.seen.totals))
@@ -132,11 +137,8 @@ class Timed(LoaderIterator):
         watcher, start, cpu = self._watcher, time.perf_counter(), time.thread_time()
         totals = watcher.seen.totals
         if self._left_at is not None:
-            totals.steps += 1
-            totals.step_seconds += start - self._left_at
-            totals.step_cpu_seconds += time.process_time() - self._cpu
-            watcher.spans.append(("step", self._left_at, start - self._left_at))
-            self._left_at = None
+            watcher.peeks.clear()
+            self._end_step(start)
         self._overlap.ask()
         try:
             batch = next(self._inner)
@@ -157,6 +159,8 @@ class Timed(LoaderIterator):
         if end >= watcher.save_at:
             watcher.seen.setup = _with_workers_now(watcher.seen.setup, self._loader)
             watcher.save()
+        if self._is_first:
+            watcher.peeks.append((end, time.process_time()))
         self._is_first, self._cpu, self._left_at = False, time.process_time(), end
         return batch
 
@@ -167,6 +171,15 @@ class Timed(LoaderIterator):
         if name == "_inner":
             raise AttributeError(name)
         return getattr(self._inner, name)
+
+    def _end_step(self, now: float) -> None:
+        assert self._left_at is not None
+        totals = self._watcher.seen.totals
+        totals.steps += 1
+        totals.step_seconds += now - self._left_at
+        totals.step_cpu_seconds += time.process_time() - self._cpu
+        self._watcher.spans.append(("step", self._left_at, now - self._left_at))
+        self._left_at = None
 
     def _wait(self, start: float, end: float, name: str) -> None:
         totals = self._watcher.seen.totals

@@ -43,7 +43,7 @@ def watch(loader: Iterable[Any]) -> Any:
 
 def watched_by(loader: Any, watcher: Watcher) -> Any:
     if not isinstance(loader, DataLoader):
-        return _Other(loader, watcher)
+        return (_OtherIterator if isinstance(loader, Iterator) else _Other)(loader, watcher)
     base: Any = type(loader)
 
     # The class holds the watcher, so a loader that Lightning builds from it again has that too.
@@ -86,7 +86,22 @@ class _Other(_Watching):
     def __len__(self) -> int:
         return len(self._loader)
 
+    def __bool__(self) -> bool:
+        return bool(self._loader)
+
     def __getattr__(self, name: str) -> Any:
         if name == "_loader":
             raise AttributeError(name)
         return getattr(self._loader, name)
+
+
+class _OtherIterator(_Other):
+    _batches: Iterator[Any] | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        if self._batches is None:
+            self._batches = super().__iter__()
+        return next(self._batches)

@@ -28,9 +28,7 @@ class Epoch:
         self._mover = Mover(plan.device) if plan.device is not None else None
         self._over, self._resumed = False, order.cursor.is_midway
         self._delivered_at: float | None = None
-        self._listeners = [
-            each for each in samplers.layers(plan.sampler) if hasattr(type(each), "_hear_of_batch")
-        ]
+        self._listeners = samplers.listeners(plan.sampler)
         self._good_keys: list[Any] = []
         self._stand_ins: dict[int, int] = {}
         self._to_drop = order.cursor.mark.position if plan.is_stream else 0

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from feedrate.errors import summarise
+from feedrate.errors import Outage, summarise
 from feedrate.loader.buffers import Arena
 from feedrate.loader.failures import annotate, name_batch, name_sample
 from feedrate.loader.gather import Gather, collates_by_default, unwrap
@@ -148,6 +148,8 @@ class Fetcher:
             self._reach(place)
             try:
                 sample = load(key)
+            except Outage:
+                raise
             except Exception as error:
                 name = name_sample(self._source.dataset, key)
                 if not self._source.skip_errors:
@@ -164,12 +166,16 @@ class Fetcher:
 
         try:
             return load(keys)
+        except Outage:
+            raise
         except Exception as error:
             bad = []
             with kept(GLOBALS):  # The search must not show in later batches.
                 for key in keys:
                     try:
                         load([key])
+                    except Outage:
+                        raise
                     except Exception as own:
                         bad.append(
                             (key, f"{name_sample(self._source.dataset, key)}: {summarise(own)}")

@@ -163,7 +163,8 @@ class Order:
         count = 0 if self._plan.is_stream else max(0, done - self._plan.offset)
         last = keys.replay(count, isolate=self.by_position)
         self.cursor.mark = saved.mark._replace(last_keys=None if last is END else last)
-        if count and saved.saved_checksum not in (None, checksum(last)):
+        goes_by_time = samplers.listeners(self._plan.sampler)
+        if count and not goes_by_time and saved.saved_checksum not in (None, checksum(last)):
             warnings.warn(
                 f"the sampler gives another order than it did before the checkpoint. The epoch "
                 f"goes on at batch {done:,}, so some samples will come twice in it and some not "

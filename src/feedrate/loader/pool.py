@@ -91,6 +91,11 @@ class Pool:
         """Numbers stay under `most`. A worker that is let go first finishes its jobs."""
         with self._lock:
             staying = [seat for seat in self._seats.values() if not seat.leaving]
+            for seat in self._seats.values():
+                if seat.leaving and seat.backlog and len(staying) < count:  # Not yet told to stop.
+                    seat.leaving = False
+                    staying.append(seat)
+                    self._dispatch()
             for seat in sorted(staying, key=lambda seat: seat.number)[count:]:
                 seat.leaving = True
                 if not seat.backlog:

@@ -48,6 +48,11 @@ def is_tame(sampler: Any) -> bool:
     return all(type(each) in _TAME or hasattr(each, "_is_tame") for each in layers(sampler))
 
 
+def listeners(sampler: Any) -> list[Any]:
+    """Those of ours that adapt to how long batches take."""
+    return [layer for layer in layers(sampler) if hasattr(type(layer), "_hear_of_batch")]
+
+
 def is_plain_shuffle(sampler: Any) -> bool:
     """Whether it takes exactly one number an epoch from torch's global generator."""
     *outer, inner = layers(sampler)

@@ -93,6 +93,8 @@ class Diagnosis(Printable):
     rank: int = 0
     notices: tuple[Notice, ...] = ()
     trace: tuple[Interval, ...] = ()
+    waited_seconds: float | None = None
+    """In all of a real run."""
     traffic: Traffic | None = None
     """Of a data set in an object store, or with a cache, since it was opened."""
 

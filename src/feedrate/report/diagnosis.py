@@ -33,7 +33,8 @@ def show_watched(watched: Watched) -> RenderableType:
 
 def title(found: Diagnosis, watched: Watched) -> str:
     several = any(each.rank for each in watched.diagnoses)
-    return found.loader + f", rank {found.rank}" * several
+    waited = f", waited for {format_seconds(found.waited_seconds or 0)} in all"
+    return found.loader + f", rank {found.rank}" * several + waited * bool(found.waited_seconds)
 
 
 def verdict(found: Diagnosis) -> str:
@@ -45,6 +46,8 @@ def verdict(found: Diagnosis) -> str:
         "collate": "collating.",
         "transfer": "moving batches.",
     }.get(found.bottleneck, "other work.")
+    if not found.batches_per_second:
+        return "The loader has given no batch yet."
     if found.wait_share is None:
         speed = format_rate(found.batches_per_second * found.batch_size)
         return f"With no step, the loader gives {speed} samples/s. {cause}"
@@ -92,7 +95,7 @@ def facts(found: Diagnosis) -> Iterator[str]:
         yield f"A sample takes {cold} from the disk, and {warm} from the page cache."
     has = f"{format_count(found.workers, 'worker')} and {format_count(found.machine.cpus, 'CPU')}"
     if found.cores_needed is not None:
-        yield f"To keep up, loading needs {found.cores_needed:.1f} CPUs. It has {has}."
+        yield f"To keep up, loading needs {max(found.cores_needed, 0.1):.1f} CPUs. It has {has}."
 
 
 def lead(advice: Advice) -> str:

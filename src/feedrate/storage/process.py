@@ -10,6 +10,7 @@ Value = TypeVar("Value")
 
 _owned: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDictionary()
 _lock = threading.RLock()
+_inherited: list[object] = []  # Closing these might wait for a lock that a parent's thread held.
 
 
 def own(owner: object, name: str, make: Callable[[], Value]) -> Value:
@@ -30,6 +31,7 @@ def disown(owner: object, name: str) -> None:
 def _after_fork() -> None:
     global _lock
     _lock = threading.RLock()
+    _inherited.extend(_owned.values())
     _owned.clear()
 
 

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, BinaryIO
 
-from feedrate.errors import InputError, RunError
+from feedrate.errors import InputError, Outage, RunError
 from feedrate.storage.base import Stamp
 from feedrate.storage.blocks import BlockReader
 from feedrate.storage.counters import Counters
@@ -147,5 +147,5 @@ class RemoteStorage:
         try:
             yield
         except OSError as error:
-            kind = RunError if isinstance(error, ConnectionError) else InputError
+            kind = RunError if isinstance(error, Outage) else InputError
             raise kind(f"cannot {verb} {self.locate(key)}: {error.strerror}.") from None

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import TypeVar
 
+from feedrate.errors import Outage
 from feedrate.storage.counters import Counters
 from feedrate.storage.process import own
 from feedrate.storage.stores.base import Passing
@@ -47,7 +48,7 @@ class Requests:
                     patience if self._answered else min(patience, _FIRST_CONTACT_SECONDS)
                 ):
                     spent = f"{format_count(tries, 'attempt')} and {format_seconds(waited)}"
-                    raise ConnectionError(errno.EIO, f"{failure}, after {spent}") from None
+                    raise Outage(errno.EIO, f"{failure}, after {spent}") from None
                 longest = min(_FIRST_PAUSE * 2 ** min(tries - 1, 10), _LONGEST_PAUSE)
                 time.sleep(_jitter.uniform(0, longest))
             else:

@@ -27,6 +27,7 @@ _OFFSET_BITS = 48  # Of a slot, which holds an offset plus one. The lap is above
 _LAPS = 2**16
 _SPARE_BYTES = 1_000_000_000  # Of the disk, for everybody else.
 _REST_SECONDS = 5.0  # After finding no room.
+_OPENING_SECONDS = 300  # Another rank may be closing up a large file.
 _WORTH_CLOSING_UP = 0.01
 
 
@@ -48,7 +49,7 @@ class SampleCache:
         self._index, self._data = shelf.files_of(name)
         self._fingerprint = xxhash.xxh3_64_intdigest(contents.identities.tobytes())
         shelf.folder.mkdir(parents=True, exist_ok=True)
-        with shelf.lock():
+        with shelf.lock().acquire(timeout=_OPENING_SECONDS):
             self.is_usable = self._open(source.encode("utf-8", "backslashreplace"))
 
     def get(self, rows: Sequence[int]) -> list[bytes | None]:
@@ -152,21 +153,22 @@ class SampleCache:
             same = header is not None and header.fingerprint == self._fingerprint
             if same and self._shelf.make_room(self.limit, keep=self._index):
                 return True
-            starts = _residents(index, header)[1] if header else np.empty(0, np.int64)
-            index.truncate(0)  # So that a crash from here on leaves an empty cache.
-            index_bytes, length = HEADER.size + 8 * count + len(source), data.seek(0, os.SEEK_END)
+            index_bytes = HEADER.size + 8 * count + len(source)
             self._shelf.make_room(self.limit - index_bytes, keep=self._index)
-            room = self.limit - index_bytes - (self._shelf.used_bytes() - length)
-            slots, end = self._carry_over(data, np.sort(starts), room)
-            data.truncate(end)
-            if room > 0:
+            ours = sum(file.seek(0, os.SEEK_END) for file in (index, data))
+            if (room := self.limit - index_bytes - (self._shelf.used_bytes() - ours)) > 0:
+                starts = _residents(index, header)[1] if header else np.empty(0, np.int64)
+                index.truncate(0)  # So that a crash from here on leaves an empty cache.
+                slots, end = self._carry_over(data, np.sort(starts), room)
+                data.truncate(end)
                 index.seek(HEADER.size)
                 index.write(slots.tobytes() + source)
                 index.seek(0)
                 index.write(Header(MARK, FORMAT, self._fingerprint, count, end, 0).pack())
-        if room <= 0:
+                return True
+        if not same:
             self._shelf.remove(self._index)
-        return room > 0
+        return same  # Others fill the limit by themselves, so trimming this one would not help.
 
     def _carry_over(
         self, data: BinaryIO, starts: NDArray[np.int64], room: float

@@ -68,11 +68,17 @@ def _stream(loader: data.DataLoader[Any], found: Inspection, seconds: float, ran
     expected, source = found.stated if ranks == 1 else None, "its length is"
     if count > 1:
         one = passes.read_stream(loader, 1, seconds - (time.monotonic() - started))
-        found.findings += samples.duplicates(done, one)
-        if one.complete and one.tried > (expected or 0):
+        found.findings += (repeats := samples.duplicates(done, one))
+        left = seconds - (time.monotonic() - started)
+        if one.complete and one.tried > (expected or 0) and _lacks_some(loader, done, one, left):
             expected, source = one.tried, "with one worker it has"
         if not (one.complete and done.complete):
             found.not_covered.append("Duplicates that are augmented anew, in a stream this long.")
+        elif done.tried > one.tried and not repeats:
+            found.not_covered.append(
+                f"Whether the workers repeat each other. They give {done.tried:,} samples and one "
+                f"gives {one.tried:,}, which is right only if each makes up its own."
+            )
     found.findings += samples.missing(done, expected or 0, source)
     size = loader.batch_size or 1
     sizes = [len(each) for each in done.samples.values()]
@@ -81,6 +87,17 @@ def _stream(loader: data.DataLoader[Any], found: Inspection, seconds: float, ran
     found.share = Share(identities, batches, done.tried) if done.complete else Share(identities)
     _mixing(found, [[each.label for each in own] for own in done.samples.values()], size, "stream")
     return done
+
+
+def _lacks_some(loader: data.DataLoader[Any], many: Pass, one: Pass, seconds: float) -> bool:
+    """A stream may also filter at random, or drop each worker's unfinished last sample."""
+    if not many.complete or many.tried >= one.tried:
+        return False
+    if samples.is_part_of(many.all, one.all):
+        return True
+    if one.tried - many.tried < loader.num_workers:
+        return False
+    return passes.read_stream(loader, 1, seconds).tried == one.tried
 
 
 def _indexed(loader: data.DataLoader[Any], found: Inspection, seconds: float, ranks: int) -> Pass:
@@ -107,7 +124,8 @@ def _indexed(loader: data.DataLoader[Any], found: Inspection, seconds: float, ra
     with contextlib.suppress(Exception):  # With these, the whole epoch can be judged.
         targets: Any = loader.dataset.targets  # type: ignore[attr-defined]
         orders = [[int(targets[key]) for key in flat[:_COMPARED]]]
-    _mixing(found, orders, len(keys[0]) if keys else 1, "indexed")
+    if not any(type(each) is data.SequentialSampler for each in layers(loader.batch_sampler)):
+        _mixing(found, orders, len(keys[0]) if keys else 1, "indexed")
     return done
 
 

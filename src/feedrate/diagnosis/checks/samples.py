@@ -11,6 +11,7 @@ from feedrate.records.check import Finding
 from feedrate.units import format_count
 
 _WINDOW = 32
+_FEWEST_TOLD_APART = 8  # Fewer may differ by chance.
 _SHARD = (
     "In __iter__, take every get_worker_info().num_workers-th sample, from get_worker_info().id on."
 )
@@ -44,6 +45,9 @@ def duplicates(many: Pass, one: Pass) -> list[Finding]:
         evidence = (
             f"With one worker an epoch has {len(alone):,} samples, and with all it has {gave}."
         )
+    elif one.complete and (twice := _twice(ours, alone)):
+        evidence = f"{twice:,} samples come again under its workers, and none under one alone."
+        return [Finding("duplicates", evidence, f"Shuffle alike in every worker. {_SHARD}")]
     elif not (one.complete and many.complete) and (common := _common(first, second, alone)):
         evidence = f"Two workers gave the same {common:,} samples, which one alone gives once."
     else:
@@ -106,17 +110,37 @@ def _unlike(labels: Sequence[Any]) -> float:
     return 1 - pairs / (len(labels) * (len(labels) - 1))
 
 
+def is_part_of(ours: list[Sample], alone: list[Sample]) -> bool:
+    """Whether some telling part of the samples has only values that one worker gives too."""
+    return any(
+        2 * len(set(own)) > len(own) and not Counter(theirs) - Counter(own)
+        for theirs, own in _columns(ours, alone)
+    )
+
+
+def _columns(ours: list[Sample], alone: list[Sample]) -> Iterator[tuple[Any, ...]]:
+    """For each part of a sample, its values in the two passes."""
+    parts = (zip(*(each.fields for each in samples), strict=False) for samples in (ours, alone))
+    return zip(*parts, strict=False)
+
+
+def _twice(ours: list[Sample], alone: list[Sample]) -> int:
+    """The repeats in a part of the samples that tells them all apart under one worker."""
+    repeats = (
+        len(theirs) - len(set(theirs))
+        for theirs, own in _columns(ours, alone)
+        if len(set(own)) == len(own) > _FEWEST_TOLD_APART and set(theirs) <= set(own)
+    )
+    return max(repeats, default=0)
+
+
 def _repeats_a_field(ours: list[Sample], alone: list[Sample]) -> bool:
     """Whether some part of the samples has no value beyond those that one worker gives."""
-    columns = zip(
-        *(zip(*(each.fields for each in samples), strict=False) for samples in (ours, alone)),
-        strict=False,
-    )
     return any(
         set(theirs) <= set(own)
         and (len(set(own)) > 1 or len(alone[0].fields) == 1)
         and not Counter(theirs) - Counter(own * -(-len(ours) // len(alone)))
-        for theirs, own in columns
+        for theirs, own in _columns(ours, alone)
     )
 
 

@@ -57,13 +57,16 @@ def connect(_: str, rest: str, options: Mapping[str, Any], timeout: float) -> "t
     if not re.fullmatch(r"[\w.-]{1,255}", bucket, re.ASCII):
         raise InputError("an s3:// address begins with a bucket's name, and holds no login.")
     known = known_options(options, _OPTIONS)
+    known = {name: each.strip() if type(each) is str else each for name, each in known.items()}
     if ("key" in known) != ("secret" in known):
         raise InputError("storage_options needs both key and secret, or neither.")
     store = S3(bucket, known, timeout)
     try:
-        store.client()
+        has_login = "@" in urlsplit(store.client().meta.endpoint_url).netloc
     except (exceptions.BotoCoreError, exceptions.ClientError, ValueError) as error:
         raise InputError(f"cannot set up access to s3://{bucket}: {error}") from None
+    if has_login:
+        raise InputError("the endpoint holds a login. Give a key and a secret, or a profile.")
     return store, path
 
 
