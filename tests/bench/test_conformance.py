@@ -5,6 +5,7 @@ import json
 import pytest
 
 from feedrate.bench.adapters import BUILT_IN
+from feedrate.bench.contenders import load_adapter, resolve_names
 from support import QUICK, feedrate, write_classes, write_coco, write_image
 
 pytestmark = pytest.mark.peers
@@ -49,8 +50,10 @@ def test_an_adapter_delivers_what_was_asked(
     monkeypatch.setenv("FEEDRATE_CACHE_DIR", str(shared_cache))
     options = [*QUICK, "--samples", 330, "--runs", 1, "--json", tmp_path / "out.json"]
     options += ["--validation"] * (kind == "validation")
+    remote = kind == "random" and load_adapter(*resolve_names([adapter])).reads_remote
+    options += ["--latency", "2ms", "--epochs", 1] * remote
     done = feedrate("bench", data, "--install", "--loaders", adapter, *options)
-    (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
+    result, *from_s3 = json.loads((tmp_path / "out.json").read_text())["results"]
     if why := UNSUPPORTED.get((adapter, kind)):
         assert result["status"] == "unsupported"
         assert why in result["reason"]
@@ -58,3 +61,8 @@ def test_an_adapter_delivers_what_was_asked(
         assert (result["status"], done.returncode) == ("ok", 0), done.stdout
         assert {trial["status"] for trial in result["trials"]} == {"ok"}
         assert result["samples_per_second"] > 0
+    assert [(each["scenario"], each["status"]) for each in from_s3] == [("remote", "ok")] * remote
+    for each in from_s3:
+        assert {trial["status"] for trial in each["trials"]} == {"ok"}
+        (run,) = each["runs"]
+        assert sum(transfer["requests"] for transfer in run["timing"]["transfers"]) > 0

@@ -48,14 +48,29 @@ def follow_window(data: Workload, index: int, window: Any, flip: bool) -> dict[s
     return {"boxes": boxes, "labels": torch.from_numpy(rows[:, 4].astype(np.int64))}
 
 
+def read_s3(url: str, **options: Any) -> tuple[Any, Any]:
+    """It must list the objects itself. Given their names, it asks for their sizes one by one."""
+    from nvidia.dali import fn, types
+
+    root, _, folder = url.rpartition("/")
+    file, _ = fn.readers.file(file_root=root, dir_filters=folder, file_filters="*", **options)
+    # The label is now the folder's, so the index comes from the nine digits of the name.
+    name = fn.get_property(file, key="source_info")[len(folder) + 1 :][:9]
+    digits = fn.cast(name, dtype=types.INT32) - ord("0")
+    places = types.Constant(10 ** np.arange(9, dtype=np.int32)[::-1], device="cpu")
+    return file, fn.reductions.sum(digits * places, keep_dims=True)
+
+
 def graph(data: Workload, files: list[str], dont_use_mmap: bool) -> tuple[Any, ...]:
     """Images and their indices; and for detection, each one's window and flip."""
     from nvidia.dali import fn, types
 
     recipe, boxed = data.recipe, []
     mean, std = [255 * m for m in recipe.mean], [255 * s for s in recipe.std]
-    file, index = fn.readers.file(
-        files=files,
+    read = (
+        partial(read_s3, data.remote.url) if data.remote else partial(fn.readers.file, files=files)
+    )
+    file, index = read(
         dont_use_mmap=dont_use_mmap,
         shuffle_after_epoch=True,
         shuffle_after_epoch_seed=random.getrandbits(31),
@@ -116,12 +131,13 @@ class DALI(Adapter):
     requires = ("nvidia-dali-cuda130==2.4.0",)
     install_hint = "DALI has wheels for Linux only. It needs no GPU and no driver."
     decoder = "libjpeg-turbo"
+    reads_remote = True
 
     def space(self, data: Workload) -> Space:
         return {
-            "num_threads": self.worker_counts(data),
+            "num_threads": self.worker_counts(data),  # They also download, one object each.
             "concurrency": ["BACKEND", "FULL"],
-            "dont_use_mmap": [False, True],
+            "dont_use_mmap": [True] if data.remote else [False, True],
             "prefetch_queue_depth": [2],
         }
 

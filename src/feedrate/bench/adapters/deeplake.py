@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,40 @@ def load_row(data: Workload, row: Any) -> Any:
     return data.transform(data.decode(row["image"]), json.loads(row["target"]))
 
 
+def set_concurrency(threads: int, _worker: int = 0) -> None:
+    import deeplake
+
+    deeplake.storage.set_concurrency(threads)
+
+
+@dataclass
+class Batches:
+    """For S3. A batch's rows are fetched all at once, where `pytorch()` would wait for each."""
+
+    data: Workload
+    dataset: Any
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitems__(self, indices: list[int]) -> list[Any]:
+        asked = [self.dataset[column].get_async(indices) for column in ("image", "target")]
+        rows = zip(*(future.result() for future in asked), strict=True)
+        return [load_row(self.data, {"image": image, "target": target}) for image, target in rows]
+
+
 class DeepLake(Adapter):
     name = "deeplake"
     requires = ("deeplake>=4.7,<5",)
+    reads_remote = True
 
     def space(self, data: Workload) -> Space:
-        return self.dataloader_space(data)
+        if not data.remote:
+            return self.dataloader_space(data)
+        threads = {"concurrency": [16, 64]}  # Requests at once, in each process.
+        counts = [count for count in self.worker_counts(data) if count <= 4 * data.cpus]
+        with_workers = {"num_workers": counts, "prefetch_factor": [2]}
+        return [{"num_workers": [0]} | threads, with_workers | threads]
 
     def convert(self, data: Workload, folder: Path) -> None:
         import deeplake
@@ -36,9 +65,17 @@ class DeepLake(Adapter):
         import deeplake
         from torch.utils.data import DataLoader
 
-        dataset = deeplake.open_read_only(str(folder / "lake"))
+        rows: Any
+        if data.remote:
+            set_concurrency(threads := settings.pop("concurrency"))
+            settings["worker_init_fn"] = partial(set_concurrency, threads)  # A fork resets it.
+            creds = {"endpoint_url": data.remote.endpoint}  # It finds the rest in the environment.
+            rows = Batches(data, deeplake.open_read_only(f"{data.remote.url}/lake", creds=creds))
+        else:
+            dataset = deeplake.open_read_only(str(folder / "lake"))
+            rows = dataset.pytorch(transform=partial(load_row, data))
         return DataLoader(
-            dataset.pytorch(transform=partial(load_row, data)),
+            rows,
             batch_size=data.batch_size,
             shuffle=True,
             collate_fn=data.collate,

@@ -22,9 +22,12 @@ class Hub(Adapter):
     requires = ("hub==2.7.5", "numpy<2", "numcodecs<0.16")
     install_hint = "Hub needs NumPy 1, which has no wheels past Python 3.12."
     environ: ClassVar[Mapping[str, str]] = {"BUGGER_OFF": "true"}  # Its telemetry.
+    reads_remote = True
 
     def space(self, data: Workload) -> Space:
-        return {"num_workers": [0, *self.worker_counts(data)]}
+        # In each epoch every worker makes its S3 clients anew, so with more it starts too slowly.
+        counts = [count for count in self.worker_counts(data) if count <= 4 * data.cpus]
+        return {"num_workers": [0, *counts]}
 
     def queue(self, data: Workload, settings: Settings) -> int:
         buffered = data.shuffle_buffer // data.batch_size if settings["num_workers"] else 0
@@ -47,9 +50,14 @@ class Hub(Adapter):
     def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
         import hub
 
+        if data.remote:
+            creds = {"endpoint_url": data.remote.endpoint}  # It finds the rest in the environment.
+            dataset = hub.load(f"{data.remote.url}/hub", read_only=True, creds=creds)
+        else:
+            dataset = hub.load(str(folder / "hub"), read_only=True)
         # With workers, the buffer holds transformed samples. Its size is in megabytes.
         buffer_bytes = data.shuffle_buffer * data.batch_bytes // data.batch_size
-        loader: Iterable[Any] = hub.load(str(folder / "hub"), read_only=True).pytorch(
+        loader: Iterable[Any] = dataset.pytorch(
             transform=partial(load_row, data),
             batch_size=data.batch_size,
             shuffle=True,

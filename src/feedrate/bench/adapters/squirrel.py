@@ -20,10 +20,16 @@ def load_sample(data: Workload, sample: dict[str, Any]) -> Any:
 
 class Squirrel(Adapter):
     name = "squirrel"
-    requires = ("squirrel-core>=0.20,<0.21",)
+    requires = ("squirrel-core>=0.20,<0.21", "s3fs>=2024")
+    reads_remote = True
 
     def space(self, data: Workload) -> Space:
-        return self.dataloader_space(data)
+        if not data.remote:
+            return self.dataloader_space(data)
+        counts = {min(count, len(data.shards())) for count in self.worker_counts(data)}
+        ahead = {"prefetch_buffer": [2, 8]}  # Shards that a worker downloads at once.
+        with_workers = {"num_workers": sorted(counts), "prefetch_factor": [4]}
+        return [{"num_workers": [0]} | ahead, with_workers | ahead]
 
     def convert(self, data: Workload, folder: Path) -> None:
         from squirrel.driver import MessagepackDriver
@@ -39,13 +45,19 @@ class Squirrel(Adapter):
         from torch.utils.data import DataLoader
 
         driver = MessagepackDriver(str(folder / "shards"))
-        samples = driver.get_iter(
-            keys_iterable=sorted(driver.keys()),
-            # Split first: workers that each shuffled all the keys their own way would overlap.
-            key_hooks=[SplitByWorker, shuffled],
-            shuffle_item_buffer=data.shuffle_buffer,
-            max_workers=0,
-        ).map(partial(load_sample, data))
+        # Split first: workers that each shuffled all the keys their own way would overlap.
+        keys = {"keys_iterable": sorted(driver.keys()), "key_hooks": [SplitByWorker, shuffled]}
+        if data.remote:
+            # This driver is first used in the workers, as s3fs does not survive a fork.
+            options = {"endpoint_url": data.remote.endpoint}
+            driver = MessagepackDriver(f"{data.remote.url}/shards", storage_options=options)
+            # The threads of `get_iter` would only make generators, and download nothing.
+            shards = driver.get_iter(**keys, flatten=False, max_workers=0)
+            ahead = settings.pop("prefetch_buffer")
+            stored = shards.async_map(list, ahead, ahead).flatten().shuffle(data.shuffle_buffer)
+        else:
+            stored = driver.get_iter(**keys, shuffle_item_buffer=data.shuffle_buffer, max_workers=0)
+        samples = stored.map(partial(load_sample, data))
         return DataLoader(
             samples.compose(TorchIterable, enforce_worker_check=False),
             batch_size=data.batch_size,

@@ -13,12 +13,30 @@ def load_sample(data: Workload, sample: dict[str, bytes]) -> Any:
     return data.transform(data.decode(sample["image"]), json.loads(sample["json"]))
 
 
+def signed(data: Workload, names: list[str]) -> list[str]:
+    """It streams any URL with curl. `pipe:aws s3 cp`, its other way, starts Python for a shard."""
+    from botocore.config import Config
+    from botocore.session import Session
+
+    assert data.remote
+    bucket, _, prefix = data.remote.url.removeprefix("s3://").partition("/")
+    config = Config(signature_version="s3v4")
+    client = Session().create_client("s3", endpoint_url=data.remote.endpoint, config=config)
+    sign = partial(client.generate_presigned_url, "get_object", ExpiresIn=24 * 3600)
+    return [sign({"Bucket": bucket, "Key": f"{prefix}/{name}"}) for name in names]
+
+
 class WebDataset(Adapter):
     name = "webdataset"
     requires = ("webdataset>=1.0.2,<2",)
+    reads_remote = True
 
     def space(self, data: Workload) -> Space:
-        return self.dataloader_space(data)
+        if not data.remote:
+            return self.dataloader_space(data)
+        # A worker reads one shard at a time, and one with no shard does nothing.
+        counts = {min(count, len(data.shards())) for count in self.worker_counts(data)}
+        return [{"num_workers": [0]}, {"num_workers": sorted(counts), "prefetch_factor": [2, 4]}]
 
     def convert(self, data: Workload, folder: Path) -> None:
         import webdataset
@@ -32,7 +50,11 @@ class WebDataset(Adapter):
     def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
         import webdataset
 
-        shards = [f"file:{path.as_posix()}" for path in sorted(folder.glob("*.tar"))]
+        paths = sorted(folder.glob("*.tar"))
+        if data.remote:
+            shards = signed(data, [path.name for path in paths])
+        else:
+            shards = [f"file:{path.as_posix()}" for path in paths]
         batches = (
             webdataset.WebDataset(shards, shardshuffle=len(shards), empty_check=False)
             .shuffle(data.shuffle_buffer, initial=data.shuffle_buffer)  # Small, before decoding.
