@@ -167,8 +167,9 @@ def test_the_command_warms_lists_and_clears(source, bucket, cache):
     assert "holds 50 of 100 samples" in warmed.stdout, warmed.stderr
     assert epoch(cached(url, "510kB")) == 0.5
     (cache / "data/mine").mkdir(parents=True)
+    (cache / "data/mine/.complete").touch()
     (cache / "data/made").mkdir()
-    (cache / "data/made/.complete").touch()
+    (cache / "data/made/.feedrate-complete").touch()
     assert url in command("cache").stdout
     assert command("cache", "clear", "sample").returncode == 2
     assert command("cache", "clear", url, "data").returncode == 0

@@ -12,7 +12,7 @@ import platformdirs
 
 from feedrate.errors import InputError
 
-_COMPLETE = ".complete"
+_COMPLETE = ".feedrate-complete"
 
 
 def cache_root() -> Path:
