@@ -20,7 +20,7 @@ test-slow: .venv/.developing
 
 # The tests of object stores again, with the `minio` on PATH in place of moto.
 test-minio: .venv/.developing
-	FEEDRATE_TEST_MINIO=minio $(BIN)/pytest -q -n 2 --dist worksteal -m "not peers" tests/remote
+	FEEDRATE_TEST_MINIO=minio $(BIN)/pytest -q -n 2 --dist worksteal tests/remote
 
 # Every peer, or those in PEERS="hub or squirrel". FFCV needs system packages: see docs/loaders.md.
 test-peers: .venv/.developing

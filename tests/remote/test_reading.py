@@ -215,4 +215,5 @@ def test_the_window_follows_latency_and_throttling():
     assert settled(lambda _: 0.1) == 128
     assert settled(lambda _: 0.1, lambda _, turn: turn % 20 == 10) > 120
     assert settled(lambda _: 0.1, lambda size, _: size > 12) <= 13
-    assert settled(lambda size: max(0.01, size / 400) if size != 32 else 0.01) < 50
+    latencies = iter([0.01])  # The first request finds the link empty.
+    assert settled(lambda size: next(latencies, max(0.01, size / 400))) < 40

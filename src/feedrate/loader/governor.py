@@ -30,7 +30,9 @@ class Governor:
     def __init__(self, plan: Plan) -> None:
         self._machine = describe_machine(with_gpus=False)
         self._groups = ControlGroups()
-        self.controller = Controller(workers=0 if Gather.of(plan.source) else 1)
+        # Batches are promised well ahead, so a second worker would be slow to take its share.
+        pair = samples_ahead(plan.source) and self._machine.cpus > 1 and plan.max_memory is None
+        self.controller = Controller(workers=0 if Gather.of(plan.source) else 2 if pair else 1)
         self.needs_worker = False
         """Whether loading in the caller's process has turned out to be unsafe."""
         self.cap = math.inf

@@ -50,6 +50,8 @@ class Seat:
     """Its own jobs, until it is ready."""
     promised: dict[int, Any] = field(default_factory=dict)
     """The keys of the batches that it reads ahead for, by position, until it has their jobs."""
+    turn: int = -1
+    """Of its latest promise. They go round, since only neighbouring batches are made at once."""
     ready: bool = False
     leaving: bool = False
     memory_bytes: int | None = None
@@ -138,8 +140,8 @@ class Pool:
                 for seat in self._seats.values()
                 if not seat.leaving and number in (None, seat.number)
             ]
-            if seat := min(seats, key=lambda seat: (not seat.ready, seat.backlog), default=None):
-                seat.promised[position] = keys
+            if seat := min(seats, key=lambda seat: (not seat.ready, seat.turn), default=None):
+                seat.promised[position], seat.turn = keys, next(self._tickets)
                 if seat.ready:
                     seat.worker.expect(keys)
 

@@ -2,7 +2,7 @@
 
 import math
 
-_FIRST, _FEWEST_WHEN_SLOW = 32, 8
+_FIRST, _FEWEST_WHEN_SLOW = 64, 8
 _QUEUEING, _SLACK_SECONDS = 3, 0.05  # Past this many times the best latency, the link is full.
 _MEMORY_SECONDS = 10
 
