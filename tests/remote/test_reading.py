@@ -64,8 +64,7 @@ def test_the_samplers_future_is_fetched_early_and_once(options, files, bucket):
     reverse = data.Subset(files(), range(COUNT - 1, -1, -1))
     batches = iter(feedrate.DataLoader(reverse, 4, sampler=order, **options))
     early = list(islice(batches, 8))
-    wait_for(lambda: len(fetched(bucket)) >= 4 * 16, 30)
-    assert set(fetched(bucket)) >= {COUNT - 1 - i for i in order[:40]}
+    wait_for(lambda: set(fetched(bucket)) >= {COUNT - 1 - i for i in order[: 4 * 16]}, 30)
     assert each_once([*early, *batches])
     assert sorted(fetched(bucket)) == list(range(COUNT))
 
