@@ -201,7 +201,7 @@ def test_a_cut_or_damaged_shard_is_refused(tmp_path):
 def test_a_catalog_is_remembered_until_its_source_changes(root, monkeypatch, cache):
     monkeypatch.setattr(remembered, "FEWEST_SAMPLES", 1)
     listings, read = [], sources._read
-    monkeypatch.setattr(sources, "_read", lambda *given: listings.append(1) or read(*given))
+    monkeypatch.setattr(sources, "_read", lambda at, **how: listings.append(1) or read(at, **how))
 
     def opened(source=root, **options):
         time.sleep(0.06)
