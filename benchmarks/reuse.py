@@ -28,7 +28,7 @@ from feedrate.bench.remote.link import open_link
 from feedrate.records.timing import Link
 
 RESULTS = Path(__file__).parents[1] / "docs/results/reuse.json"
-LINK, BATCH, SEEDS, MARKS = Link(0.03, 1_200_000), 64, (0, 1, 2), 6
+LINK, BATCH, SEEDS, MARKS = Link(0.03, 750_000), 64, (0, 1, 2), 6
 PLAIN = [T.ToTensor(), T.Normalize((0.49, 0.48, 0.45), (0.25, 0.24, 0.26))]
 AUGMENTED = [T.RandomCrop(32, padding=2), T.RandomHorizontalFlip(), *PLAIN]
 POLICIES = ("no cache", "LRU", "never evict", "echoing", "reuse", "reuse by loss")
@@ -46,9 +46,10 @@ class LeastRecentlyUsed:
             self.held.move_to_end(row)
         return [self.held.get(row) for row in rows]
 
-    def put(self, row, sample):
-        self.room += len(self.held.pop(row, b"")) - len(sample)
-        self.held[row] = sample
+    def put(self, samples):
+        for row, sample in samples.items():
+            self.room += len(self.held.pop(row, b"")) - len(sample)
+            self.held[row] = sample
         while self.room < 0:
             self.room += len(self.held.popitem(last=False)[1])
 
@@ -114,8 +115,8 @@ def loader_for(policy, url, folder, limit, seed):
     cache = {} if policy in POLICIES[:2] else {"cache_dir": folder, "cache_size": limit}
     images = feedrate.ImageDataset(url, T.Compose(AUGMENTED), channels_last=True, **cache)
     sampler = None
-    if policy in ("LRU", "echoing"):
-        images._reader.cache = LeastRecentlyUsed(limit)
+    if policy in ("no cache", "LRU", "echoing"):  # With any cache, no gap is fetched to join reads.
+        images._reader.cache = LeastRecentlyUsed(0 if policy == "no cache" else limit)
     if policy == "echoing":
         sampler = Echoing(len(images), seed)
     elif policy.startswith("reuse"):
@@ -176,7 +177,7 @@ def draw(results):
     figure.savefig(RESULTS.with_suffix(".png"), dpi=100)
 
 
-def main(root, seconds="50", *policies):
+def main(root, seconds="45", *policies):
     torch.set_num_threads(1)
     held_out = feedrate.ImageDataset(Path(root, "test"), T.Compose(PLAIN))
     test = next(iter(feedrate.DataLoader(held_out, len(held_out))))

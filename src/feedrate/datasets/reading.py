@@ -3,7 +3,7 @@
 import itertools
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -84,17 +84,16 @@ class Reader:
                 held.size_bytes += held.rows[row].size
 
     def read(self, rows: Sequence[int]) -> Iterator[bytes]:
+        if not self.counters:
+            return self.catalog.read_many(rows)
         if not self._remote:
-            return (
-                self._through_cache(rows, self.cache)
-                if self.cache
-                else self.catalog.read_many(rows)
-            )
+            cached = self.cache.get(rows) if self.cache else ()
+            return self._deliver(rows, dict(zip(rows, cached, strict=True)), self.counters)
         with (held := own(self, "held", _Held)).lock:
             self.expect(rows, now=True)
             coming = {row: held.take(row) for row in dict.fromkeys(rows)}
             held.latest_turn = max((each.turn for each in coming.values()), default=0)
-        return (self._await(row, coming[row].content) for row in rows)
+        return self._deliver(rows, {r: each.content for r, each in coming.items()}, self.counters)
 
     def in_turn(self, rows: Sequence[int]) -> Iterator[int]:
         """The rows as they are, for a loop that reads each. Later ones are fetched meanwhile."""
@@ -116,18 +115,6 @@ class Reader:
 
         return as_file(sample)
 
-    def _through_cache(self, rows: Sequence[int], cache: SampleCache) -> Iterator[bytes]:
-        assert self.counters
-        for row, sample in zip(rows, cache.get(rows), strict=True):
-            if sample is None:
-                started, (sample,) = time.perf_counter(), self.catalog.read_many([row])
-                waited = time.perf_counter() - started
-                self.counters.add(misses=1, fetched_bytes=len(sample), waited_seconds=waited)
-                cache.put(row, sample)
-            else:
-                self.counters.add(hits=1)
-            yield sample
-
     def _range(self, row: int) -> Range:
         if spans := self.catalog.spans:
             return spans.of(row)
@@ -147,19 +134,35 @@ class Reader:
         futures = remote.fetch([ranges[row] for row in missing], gap=gap, urgent=urgent)
         return {**hits, **dict(zip(missing, futures, strict=True))}
 
-    def _await(self, row: int, content: bytes | Future[bytes]) -> bytes:
-        assert self.counters
-        if not isinstance(content, Future):
-            self.counters.add(hits=1)
-            return content
-        started = time.perf_counter()
-        sample = content.result()
-        self.counters.add(misses=1, waited_seconds=time.perf_counter() - started)
+    def _deliver(
+        self,
+        rows: Sequence[int],
+        contents: Mapping[int, bytes | Future[bytes] | None],
+        counters: Counters,
+    ) -> Iterator[bytes]:
+        """The misses go into the cache together, before the last sample is given."""
+        missed: dict[int, bytes] = {}
+        for left, row in zip(range(len(rows), 0, -1), rows, strict=True):
+            started, content = time.perf_counter(), contents[row]
+            is_hit = isinstance(content, bytes)
+            if isinstance(content, bytes):
+                sample = content
+            else:
+                sample = self._fetch(row, content, counters)
+                missed |= {row: sample} if self.cache else {}
+            if self.cache and missed and left == 1:
+                self.cache.put(missed)
+            waited = time.perf_counter() - started
+            counters.add(hits=is_hit, misses=not is_hit, waited_seconds=waited)
+            yield sample
+
+    def _fetch(self, row: int, coming: Future[bytes] | None, counters: Counters) -> bytes:
+        if coming is None:
+            counters.add(fetched_bytes=len(sample := self.catalog.read(row)))
+            return sample
         if self.catalog.spans:
-            self.catalog.spans.check(row, sample)
-        if self.cache:
-            self.cache.put(row, sample)
-        return sample
+            self.catalog.spans.check(row, coming.result())
+        return coming.result()
 
 
 def _met_an_outage(content: bytes | Future[bytes]) -> bool:

@@ -15,7 +15,7 @@ from feedrate.errors import InputError
 _ROUND, _SHORTEST_ROUND = 256, 16  # Samples between two looks at the cache.
 _OLDEST_SHARE = 0.1  # These may be overwritten before they are read.
 _PERIOD_SECONDS = 1.0
-_STARVED = 0.03
+_STARVED = 0.05
 
 
 class ReuseSampler(RankSampler):
@@ -127,7 +127,7 @@ class _Pace:
         starved = min(self._waited, link_seconds) / self._seconds
         self._before, self._seconds, self._waited = now, 0.0, 0.0
         if starved < _STARVED or not fetched:
-            return 0.97 * factor
+            return 0.96 * factor
         # From the mix that was delivered, since the sampler is some batches ahead of it.
         return float(1.03 * used / fetched / max(1 - starved, 0.01))
 

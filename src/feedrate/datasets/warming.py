@@ -27,7 +27,7 @@ def warm(dataset: CatalogDataset, report: Callable[[str], None]) -> int:
             raise RunError(
                 f"cannot read {dataset._catalog.locate(row)}: {error.strerror}."
             ) from None
-        refused = 0 if cache.put(row, sample) else refused + 1
+        refused = 0 if cache.put({row: sample}) else refused + 1
         if refused == _REFUSALS:
             break
         if time.monotonic() > reported + 1:

@@ -16,7 +16,7 @@ class Traffic:
     misses: int = 0
     """Samples that came from the source."""
     waited_seconds: float = 0
-    """For the source, summed over the workers."""
+    """For the source and for writing to the cache, summed over the workers."""
 
     @property
     def hit_rate(self) -> float:

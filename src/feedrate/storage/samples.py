@@ -11,7 +11,7 @@ import shutil
 import struct
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import BinaryIO, NamedTuple
 
 import filelock
@@ -64,22 +64,29 @@ class SampleCache:
                 os.utime(self._index)
         return found
 
-    def put(self, row: int, sample: bytes) -> bool:
-        """Whether it was kept. No failure here may stop the reading."""
-        state, size = self._state(), _ENTRY.size + len(sample)
-        if time.monotonic() < state.rest_until and size >= state.refused_bytes:
-            return False
-        identity = int(self._contents.identities[row])
-        entry = _ENTRY.pack(identity, xxhash.xxh3_64_intdigest(sample, identity)) + sample
+    def put(self, samples: Mapping[int, bytes]) -> int:
+        """By row. Gives how many it then holds. No failure here may stop the reading."""
+        state, kept = self._state(), 0
+        if time.monotonic() < state.rest_until:
+            samples = {
+                row: each for row, each in samples.items() if len(each) < state.refused_bytes
+            }
+        if not samples:
+            return 0
         with state.lock:
             try:
-                with state.file_lock.acquire(timeout=2, poll_interval=0.001):
-                    if self._write(row, entry):
-                        return True
+                with (
+                    state.file_lock.acquire(timeout=2, poll_interval=0.001),
+                    self._files() as files,
+                ):
+                    for row, sample in samples.items():
+                        if self._write(*files, row, sample):
+                            kept += 1
+                        else:
+                            state.rest(len(sample))
             except OSError:
-                size = 0
-            state.rest_until, state.refused_bytes = time.monotonic() + _REST_SECONDS, size
-            return False
+                state.rest(0)
+        return kept
 
     def residents(self) -> NDArray[np.int64]:
         """The rows that it holds, the oldest first."""
@@ -100,39 +107,41 @@ class SampleCache:
         if not (start := int.from_bytes(index.read(8), "little") % 2**_OFFSET_BITS):
             return None
         data.seek(start - 1)
-        identity = int(self._contents.identities[row])
         head, sample = data.read(_ENTRY.size), data.read(int(self._contents.sizes[row]))
-        whole = head == _ENTRY.pack(identity, xxhash.xxh3_64_intdigest(sample, identity))
-        return sample if whole else None
+        return sample if head == self._head(row, sample) else None
+
+    def _head(self, row: int, sample: bytes) -> bytes:
+        identity = int(self._contents.identities[row])
+        return _ENTRY.pack(identity, xxhash.xxh3_64_intdigest(sample, identity))
 
     @contextlib.contextmanager
     def _files(self) -> Iterator[tuple[BinaryIO, BinaryIO]]:
         with open(self._index, "r+b") as index, open(self._data, "r+b") as data:
             yield index, data
 
-    def _write(self, row: int, entry: bytes) -> bool:
-        with self._files() as (index, data):
-            header = Header.read(index)
-            if not header or header.fingerprint != self._fingerprint:
-                return False  # Another job has seen a newer state of the source.
-            if self._entry(index, data, row) is not None:
-                return True
-            length, start, lap = data.seek(0, os.SEEK_END), header.position, header.lap
-            if not self.turns_over and lap:
-                start, lap = length, lap - 1  # After the rest of the last lap, which is to stay.
-            if not self._has_room(start + len(entry) - length):
-                if not self.turns_over or len(entry) > length:
-                    return False
-                data.truncate(start)
-                start, lap = 0, lap % (_LAPS - 1) + 1
-            data.seek(start)
-            data.write(entry)
-            data.flush()
-            if lap == header.lap or not start:
-                index.seek(0)
-                index.write(header._replace(position=start + len(entry), lap=lap).pack())
-            index.seek(HEADER.size + 8 * row)
-            index.write((lap << _OFFSET_BITS | start + 1).to_bytes(8, "little"))
+    def _write(self, index: BinaryIO, data: BinaryIO, row: int, sample: bytes) -> bool:
+        header = Header.read(index)
+        if not header or header.fingerprint != self._fingerprint:
+            return False  # Another job has seen a newer state of the source.
+        if self._entry(index, data, row) is not None:
+            return True
+        entry = self._head(row, sample) + sample
+        length, start, lap = data.seek(0, os.SEEK_END), header.position, header.lap
+        if not self.turns_over and lap:
+            start, lap = length, lap - 1  # After the rest of the last lap, which is to stay.
+        if not self._has_room(start + len(entry) - length):
+            if not self.turns_over or len(entry) > length:
+                return False
+            data.truncate(start)
+            start, lap = 0, lap % (_LAPS - 1) + 1
+        data.seek(start)
+        data.write(entry)
+        data.flush()
+        if lap == header.lap or not start:
+            index.seek(0)
+            index.write(header._replace(position=start + len(entry), lap=lap).pack())
+        index.seek(HEADER.size + 8 * row)
+        index.write((lap << _OFFSET_BITS | start + 1).to_bytes(8, "little"))
         return True
 
     def _has_room(self, more: int) -> bool:
@@ -201,6 +210,10 @@ class _State:
         self.lock, self.file_lock = threading.Lock(), file_lock
         self.rest_until = self.touch_at = 0.0
         self.refused_bytes = 0
+
+    def rest(self, refused_bytes: int) -> None:
+        """For a while, only smaller samples are tried."""
+        self.rest_until, self.refused_bytes = time.monotonic() + _REST_SECONDS, refused_bytes
 
 
 def _residents(index: BinaryIO, header: Header) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
