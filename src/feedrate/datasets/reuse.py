@@ -124,7 +124,8 @@ class _Pace:
         if used < _ROUND:
             return None
         # A step that waits for decoding would wait for reused samples too.
-        starved = min(self._waited, link_seconds) / self._seconds
+        is_to_blame = link_seconds > self._waited / 2
+        starved = is_to_blame * min(self._waited, link_seconds) / self._seconds
         self._before, self._seconds, self._waited = now, 0.0, 0.0
         if starved < _STARVED or not fetched:
             return 0.96 * factor
