@@ -32,6 +32,14 @@ def parse_bytes(value: float | str, name: str) -> int:
     return round(size)
 
 
+def parse_share(text: str, name: str) -> float:
+    """From "10%" or "0.1"."""
+    number = _parse(text.strip().removesuffix("%"), {"": 0.01 if "%" in text else 1})
+    if number is None or number >= 1:
+        raise InputError(f"{name} must be a share below 100%, such as 10% or 0.1: {text!r}")
+    return number
+
+
 def parse_count(text: str, name: str, most: int, word: str = "") -> int:
     """`word` is what else the option takes, for errors."""
     digits = text.strip().replace("_", "")

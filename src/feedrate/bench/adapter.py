@@ -39,6 +39,10 @@ class Adapter:
     """The row's name. By default, the name of the class."""
     requires: ClassVar[Sequence[str]] = ()
     """pip requirements, for an environment of the adapter's own."""
+    modules: ClassVar[Sequence[str]] = ()
+    """What to import before a run's clock starts."""
+    system_packages: ClassVar[Sequence[str]] = ()
+    """What it needs beside pip's packages, by their names in Debian."""
     install_hint: ClassVar[str] = ""
     """What to do if installing them fails, such as the system packages to get."""
     environ: ClassVar[Mapping[str, str]] = {}
@@ -47,6 +51,10 @@ class Adapter:
     """Much of a lead is the decoder's and not the library's, so results name it."""
     reads_remote: ClassVar[bool] = False
     """Whether `build` reads from `data.remote`, when that is not None."""
+    filters: ClassVar[bool] = False
+    """Whether `build` gives only the classes in `data.where`, when there are any."""
+    splits_ranks: ClassVar[bool] = False
+    """Whether `build` gives only the share of `data.rank`, among `data.ranks`."""
 
     def unsupported(self, data: Workload) -> str | None:
         """Why the library cannot do this workload, if it cannot."""
@@ -65,6 +73,10 @@ class Adapter:
         A batch is `(images, targets)`, as `data.collate` makes it. The settings come as keywords.
         """
         raise NotImplementedError(f"{type(self).__name__} has no build method.")
+
+    def build_resumable(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+        """The loader whose `state_dict` and `load_state_dict` are tried, if it has them."""
+        return self.build(data, folder, **settings)
 
     def queue(self, data: Workload, settings: Settings) -> int:
         """How many batches the loader works ahead. Timing starts after them."""

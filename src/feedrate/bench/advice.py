@@ -55,6 +55,7 @@ def cautions(ranked: list[Result]) -> Iterator[Notice]:
     ranks = {(result.loader, result.scenario): result.rank or 0 for result in timed}
     across = [
         f"{result.loader} with {join_names(lower)}"
+        + f" ({result.scenario})" * (result.scenario != "local")
         for result in timed
         if (
             lower := [o for o in result.ties_with if ranks[o, result.scenario] > (result.rank or 0)]
@@ -75,7 +76,7 @@ def cautions(ranked: list[Result]) -> Iterator[Notice]:
             f"The runs of {join_names(spread)} were noisy: they vary by over {_WIDE_SPREAD:.0%}."
         )
         yield Notice("spread", message, quieter)
-    if doubtful := sorted(loader for loader, _ in in_doubt(ranked)):
+    if doubtful := sorted({loader for loader, _ in in_doubt(ranked)}):
         message = f"The runs of {join_names(doubtful)} are too few to rule out a large difference."
         yield Notice("undecided", message, "Raise --runs.")
     for scenario, wanted, remedy in (

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from feedrate.records.bench import Conversion, Fault
+from feedrate.records.bench import Conversion, Fault, Shuffle
 from feedrate.records.timing import Link, Settings, Trial
 from feedrate.units import format_seconds
 
@@ -34,6 +34,22 @@ class Faraway:
 
 
 @dataclass(frozen=True)
+class Group:
+    """The ranks of a data-parallel run."""
+
+    per_node: int
+    nodes: int = 1
+    endpoint: str = "127.0.0.1:0"
+    """Where the nodes meet."""
+    name: str = "feedrate"
+    """Of one meeting there."""
+
+    @property
+    def size(self) -> int:
+        return self.per_node * self.nodes
+
+
+@dataclass(frozen=True)
 class Assignment:
     target: str
     workload: str
@@ -49,7 +65,11 @@ class Assignment:
     """For one trial or run."""
     pass_seconds: float
     """For a job that goes through all of the data: converting, or verifying."""
+    batch_size: int
     faraway: Faraway | None = None
+    where: tuple[int, ...] = ()
+    group: Group | None = None
+    sorted_by_class: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,3 +82,5 @@ class Prepared:
     batch_trials: tuple[Trial, ...] = ()
     faults: tuple[Fault, ...] = ()
     reason: str = ""
+    shuffle: Shuffle | None = None
+    space: tuple[Settings, ...] = ()

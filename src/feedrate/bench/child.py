@@ -5,11 +5,13 @@ import json
 import subprocess
 import sys
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from feedrate.bench.assignment import Assignment
 from feedrate.bench.contenders import describe
+from feedrate.bench.environments import raise_loopback
 from feedrate.bench.workload import Workload
 from feedrate.errors import InputError
 from feedrate.measure import child
@@ -26,6 +28,7 @@ def answer(request: dict[str, Any], scratch: Path) -> object:
             return str(mistake)
 
     _allow_many_open_files()
+    raise_loopback()
     gc.disable()  # Importing torch makes a million objects and no garbage.
     from feedrate.bench.entrant import Entrant
     from feedrate.bench.remote.visit import visiting
@@ -35,10 +38,16 @@ def answer(request: dict[str, Any], scratch: Path) -> object:
     assignment = from_data(request["assignment"], Assignment)
     with visiting(assignment.faraway) if assignment.faraway else nullcontext() as visit:
         entrant = Entrant(assignment, visit)
+        arguments, report = request["arguments"], partial(child.send, scratch, "progress")
         if request["job"] == "prepare":
-            return entrant.prepare(lambda stage: child.send(scratch, "progress", stage))
+            return entrant.prepare(report, **arguments)
+        if request["job"] == "features":
+            return entrant.features(report, **arguments)
+        if request["job"] == "verify":
+            return entrant.verify_ranks(**arguments)
+        entrant.import_library()
         child.await_turn(scratch)
-        return entrant.run(request["settings"], request["epochs"], whole=request["whole"])
+        return entrant.run(**arguments)
 
 
 def _allow_many_open_files() -> None:

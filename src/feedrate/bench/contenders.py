@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from packaging.requirements import InvalidRequirement, Requirement
 
@@ -18,9 +19,13 @@ from feedrate.bench.workload import Workload
 from feedrate.errors import InputError
 from feedrate.measure.outcome import Guard
 from feedrate.measure.supervisor import run_command
+from feedrate.records.bench import FILTERED, WITH_RANKS, Scenario
 from feedrate.records.codec import from_data
 from feedrate.storage.cache import digest
 from feedrate.targets import load_target, split_target
+
+if TYPE_CHECKING:
+    from feedrate.bench.plan import Plan
 
 _BUILT_IN_PACKAGE = "feedrate.bench.adapters."
 
@@ -33,13 +38,30 @@ class Contender:
     install_hint: str = ""
     environ: dict[str, str] = field(default_factory=dict)
     decoder: str = ""
+    system_packages: tuple[str, ...] = ()
     reads_remote: bool = False
+    filters: bool = False
+    splits_ranks: bool = False
     code: str = ""
     lineage: str = ""
     """A digest of the files of the adapter's class and of its bases."""
     unsupported: str | None = None
     broken: str | None = None
     """Why the adapter's file could not be read."""
+
+    def lacks(self, scenario: Scenario) -> str | None:
+        """Why it cannot take part in a scenario, if it cannot."""
+        if scenario in FILTERED and not self.filters:
+            return "it has no way of its own to filter by label"
+        if scenario in WITH_RANKS and not self.splits_ranks:
+            return "it has no way of its own to split an epoch between ranks"
+        if scenario == "remote" and not self.reads_remote:
+            return "it has no way of its own to read S3"
+        return None
+
+    @property
+    def is_ours(self) -> bool:
+        return self.target.startswith(f"{_BUILT_IN_PACKAGE}feedrate:")
 
     @property
     def is_peer(self) -> bool:
@@ -92,16 +114,20 @@ def describe(target: str, data: Workload | None = None) -> Contender:
         install_hint=adapter.install_hint,
         environ={name: str(value) for name, value in adapter.environ.items()},
         decoder=adapter.decoder,
+        system_packages=tuple(adapter.system_packages),
         reads_remote=bool(adapter.reads_remote),
+        filters=bool(adapter.filters),
+        splits_ranks=bool(adapter.splits_ranks),
         code=sources[0],
         lineage=digest(sources),
         unsupported=adapter.unsupported(data) if data else None,
     )
 
 
-def gather(targets: Sequence[str], workload: Path, guard: Guard, log: Path) -> list[Contender]:
+def gather(targets: Sequence[str], plan: "Plan") -> list[Contender]:
     """A user's file is read in a child, since it may hang or crash. A repeated name is numbered."""
-    data = Workload.load(workload)
+    (log := plan.log("adapters")).write_bytes(b"")
+    data, workload, guard = plan.data, plan.workload_file, Guard(plan.options.timeout_seconds + 30)
     contenders, seen = [], Counter[str]()
     for target in targets:
         built_in = target.startswith(_BUILT_IN_PACKAGE)

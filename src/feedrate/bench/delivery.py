@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from feedrate.bench.workload import Workload
+from feedrate.errors import RunError
 from feedrate.records.bench import Fault
 
 _ROUNDING = 0.02  # Of the range from black to white.
@@ -16,6 +17,12 @@ class BadBatchError(Exception):
 
     def __init__(self, code: str, message: str) -> None:
         self.fault = Fault(code, message)
+
+    def faults(self, data: Workload) -> list[Fault]:
+        """Other ranks may be waiting for this one's next step, so there it has to end the job."""
+        if data.ranks > 1:
+            raise RunError(self.fault.message)
+        return [self.fault]
 
 
 def checked_epoch(

@@ -5,7 +5,9 @@ a fork of it, so it starts with fresh memory and may crash alone.
 """
 
 import contextlib
+import importlib
 import math
+import os
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -13,18 +15,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from feedrate.bench import transforms  # noqa: F401  # Imported once, before any clock starts.
+from torch.nn.parallel import DistributedDataParallel
+
+from feedrate.bench import marked, transforms  # noqa: F401  # Imported before any clock starts.
 from feedrate.bench.assignment import Assignment, Prepared
 from feedrate.bench.contenders import load_adapter
+from feedrate.bench.features import Probe
+from feedrate.bench.ranks.collective import all_agree
+from feedrate.bench.ranks.launch import joined, on_all_ranks
 from feedrate.bench.remote.visit import Visit
-from feedrate.bench.verify import verify_marked, verify_real
+from feedrate.bench.verify import grade_shuffle, verify_marked, verify_real
 from feedrate.bench.workload import Workload
 from feedrate.errors import RunError
 from feedrate.measure.loop import Span, Step, repeatable
+from feedrate.measure.machine import allowed_cpus
 from feedrate.measure.models import FasterRCNNStep, ResNet18Step
-from feedrate.measure.outcome import Guard
+from feedrate.measure.outcome import Guard, Outcome
 from feedrate.measure.steps import EmulatedStep
-from feedrate.records.bench import Conversion, Fault
+from feedrate.records.bench import Conversion, Fault, Features, Shuffle
 from feedrate.records.codec import from_data, from_json, to_json
 from feedrate.records.timing import Settings, Timing, Trial
 from feedrate.storage.cache import files_in, filling, is_complete
@@ -35,70 +43,138 @@ from feedrate.tuning.session import Session
 from feedrate.tuning.subject import Subject
 from feedrate.tuning.trials import Trials
 
+Report = Callable[[str], None]
+
 
 class Entrant:
     def __init__(self, assignment: Assignment, visit: Visit | None = None) -> None:
         self._assignment, self._visit = assignment, visit
         self._adapter = load_adapter(assignment.target)
-        self._data = self._load(assignment.workload, "real")
-        self._folder = Path(assignment.folder)
+        self._data = replace(self._load(assignment.workload, "real"), where=assignment.where)
+        self._marked = self._load(assignment.marked_workload, "marked")
+        self._marked = replace(self._marked, where=marked.WHERE if assignment.where else ())
+        self._folder, self._marked_folder = Path(assignment.folder), Path(assignment.marked_folder)
         patience = min(assignment.timeout_seconds / 4, 10 * assignment.run_seconds)
         self._run_span = Span(assignment.run_seconds, min_epochs=1, max_seconds=patience)
         self._trial_span = Span(0.4 * assignment.run_seconds, max_seconds=patience / 3)
 
-    def run(self, settings: Settings, epochs: int, *, whole: bool) -> Timing:
-        """With no `epochs` it goes by time. Unless they must be `whole`, slow ones are cut."""
-        subject, trials = self._subject(self._data), self._trials(self._data)
-        span = replace(self._run_span, queue=subject.queue(settings))
+    def import_library(self) -> None:
+        """Ranks do it for themselves, as a library may start threads that no fork would have."""
+        if not self._assignment.group:
+            self._import()
+
+    def run(
+        self, settings: Settings, epochs: int = 0, batches: int = 0, whole: bool = False
+    ) -> Timing:
+        """By time, or else by `epochs` or `batches`. Unless `whole`, a slow run is cut short."""
+        span = replace(self._run_span, queue=self._adapter.queue(self._data, settings))
         if epochs:
             span = replace(span, seconds=math.inf, max_epochs=epochs)
         if whole:
-            span = replace(span, max_seconds=math.inf, max_batches=10**9)
+            span = replace(
+                span, seconds=math.inf, max_seconds=math.inf, max_batches=batches or 10**9
+            )
+        if group := self._assignment.group:
+            span = replace(span, agree=all_agree)
+            timings = self._on_ranks(lambda own: self._trials(own(self._data)).time(settings, span))
+            return joined(timings, group.per_node)
+        subject, trials = self._subject(self._data), self._trials(self._data)
         if (visit := self._visit) is None:
             return trials.time(settings, span)
         counted = replace(subject, build=lambda each: visit.counted(partial(subject.build, each)))
         return visit.completed(replace(trials, subject=counted).time(settings, span))
 
-    def prepare(self, report: Callable[[str], None]) -> Prepared:
+    def prepare(self, report: Report, settings: Settings | None = None) -> Prepared:
+        """Given settings, it does not tune. Ranks are verified apart, since all nodes take part."""
         done = Prepared()
-        marked = self._load(self._assignment.marked_workload, "marked")
-        marked_folder = Path(self._assignment.marked_folder)
         try:
             report("converting")
-            done = replace(done, conversion=self._convert(marked, marked_folder))
-            report("tuning")
-            settings, trials = self._tune(lambda: report("tuning"))
-            done = replace(done, trials=trials)
+            done = replace(done, conversion=self._convert())
             if settings is None:
-                worst = min(trials, key=lambda trial: trial.status == "memory")
+                report("tuning")
+                settings, trials = self._tune(lambda: report("tuning"))
+                done = replace(
+                    done, trials=trials, space=tuple(points_of(self._adapter.space(self._data)))
+                )
+            if settings is None:
+                worst = min(done.trials, key=lambda trial: trial.status == "memory")
                 raise RunError(worst.reason)
             done = replace(done, settings=settings)
-            for check, data, folder in (
-                (verify_marked, marked, marked_folder),
-                (verify_real, self._data, self._folder),
-            ):
+            if self._assignment.group:
+                return done
+            report("verifying")
+            if self._assignment.sorted_by_class:
+                found = self._one_pass(
+                    "verifying", self._check(grade_shuffle, self._data, settings)
+                )
+                faults, shuffle = from_data(found, tuple[tuple[Fault, ...], Shuffle | None])
+                return replace(done, faults=faults, shuffle=shuffle)
+            for check, data in ((verify_marked, self._marked), (verify_real, self._data)):
                 report("verifying")
-                if faults := self._verify(check, data, folder, settings):
-                    return replace(done, faults=faults)
+                if found := self._one_pass("verifying", self._check(check, data, settings)):
+                    return replace(done, faults=from_data(found, tuple[Fault, ...]))
             return replace(done, batch_trials=self._sweep(settings, report))
         except RunError as error:
             return replace(done, reason=str(error))
 
+    def verify_ranks(self, settings: Settings) -> list[Fault]:
+        """Each check has ranks of its own, since some libraries allow a process one data set."""
+        for check, data in ((verify_marked, self._marked), (verify_real, self._data)):
+            job = partial(self._check_own, check, data, settings)
+            if faults := self._on_ranks(job, check.__name__)[0]:
+                return list(faults)
+        return []
+
+    def features(self, report: Report, settings: Settings) -> Features:
+        seconds = self._assignment.timeout_seconds
+        return Probe(
+            self._adapter, self._marked, settings, self._guarded, seconds, report
+        ).features()
+
+    def _import(self) -> None:
+        for module in self._adapter.modules:
+            importlib.import_module(module)
+
+    def _on_ranks(
+        self, job: Callable[[Callable[[Workload], Workload]], Any], name: str = ""
+    ) -> Any:
+        """The job is given a function that makes a workload its rank's own."""
+        group = self._assignment.group
+        assert group
+
+        def on_rank(rank: int) -> Any:
+            self._import()
+            all_agree(True)  # Their clocks start together.
+            return job(partial(replace, rank=rank, ranks=group.size))
+
+        return on_all_ranks(replace(group, name=group.name + name), on_rank, gpu=self._data.gpu)
+
+    def _check_own(
+        self,
+        check: Callable[[Iterable[Any], Workload], object],
+        data: Workload,
+        settings: Settings,
+        own: Callable[[Workload], Workload],
+    ) -> object:
+        return self._check(check, own(data), settings)()
+
     def _load(self, file: str, name: str) -> Workload:
-        data = Workload.load(file)
+        data, group = Workload.load(file), self._assignment.group
+        cpus = max(data.cpus // group.per_node, 1) if group else data.cpus
+        data = replace(data, batch_size=self._assignment.batch_size, cpus=cpus)
         return self._visit.workload(data, name) if self._visit else data
 
-    def _convert(self, marked: Workload, marked_folder: Path) -> Conversion | None:
-        # The marked set goes first, so that importing the library is not in the real set's time.
-        jobs = [(marked, marked_folder), (self._data, self._folder)]
-        while jobs and is_complete(jobs[-1][1]):
-            jobs.pop()
+    def _convert(self) -> Conversion | None:
+        # The marked set goes first, so that a library's first-time costs are not in the real one's.
+        jobs = [(self._marked, self._marked_folder), (self._data, self._folder)]
+        jobs = [(data, folder) for data, folder in jobs if not is_complete(folder)]
 
         def convert() -> None:
+            self._import()
             for data, folder in jobs:
                 started = time.perf_counter()
                 (folder / "data").mkdir()
-                self._adapter.convert(data, folder / "data")
+                self._adapter.convert(replace(data, where=()), folder / "data")
                 seconds = time.perf_counter() - started
                 size = sum(path.stat().st_size for path in files_in(folder / "data"))
                 (folder / "conversion.json").write_text(to_json(Conversion(seconds, size)))
@@ -112,6 +188,8 @@ class Entrant:
         return conversion if conversion.size_bytes else None
 
     def _tune(self, report: Callable[[], None]) -> tuple[Settings | None, tuple[Trial, ...]]:
+        if self._assignment.group and hasattr(os, "sched_setaffinity"):
+            os.sched_setaffinity(0, sorted(allowed_cpus())[: self._data.cpus])  # One rank's share.
         trials, span = self._trials(self._data), self._trial_span
         session = Session(trials, lambda _: span, on_trial=lambda *_: report())
         race = Race(points_of(self._adapter.space(self._data)))
@@ -122,18 +200,12 @@ class Entrant:
         run_race(session, race, give_up=always_hangs)
         return race.winner(), tuple(session.taken)
 
-    def _verify(
-        self,
-        check: Callable[[Iterable[Any], Workload], list[Fault]],
-        data: Workload,
-        folder: Path,
-        settings: Settings,
-    ) -> tuple[Fault, ...]:
-        def build() -> Iterable[Any]:
-            return self._adapter.build(data, folder / "data", **settings)
-
-        found = self._one_pass("verifying", lambda: check(repeatable(build), data))
-        return from_data(found, tuple[Fault, ...])
+    def _check(
+        self, check: Callable[[Iterable[Any], Workload], object], data: Workload, settings: Settings
+    ) -> Callable[[], object]:
+        folder = self._folder if data.catalog is self._data.catalog else self._marked_folder
+        build = partial(self._adapter.build, data, folder / "data", **settings)
+        return lambda: check(repeatable(build), data)
 
     def _sweep(self, settings: Settings, report: Callable[[str], None]) -> tuple[Trial, ...]:
         trials = []
@@ -146,15 +218,17 @@ class Entrant:
         return tuple(trials)
 
     def _one_pass(self, doing: str, job: Callable[[], object]) -> Any:
-        trials = replace(self._trials(self._data), guard=Guard(self._assignment.pass_seconds))
-        outcome = trials.guarded(job)
+        outcome = self._guarded(job, self._assignment.pass_seconds)
         if outcome.status != "ok":
             raise RunError(f"while {doing}: {outcome.reason}")
         return outcome.value
 
+    def _guarded(self, job: Callable[[], object], seconds: float) -> Outcome:
+        return replace(self._trials(self._data), guard=Guard(seconds)).guarded(job)
+
     def _trials(self, data: Workload) -> Trials:
         guard = Guard(self._assignment.timeout_seconds)
-        return Trials(self._subject(data), guard, self._make_step, gpu=data.gpu)
+        return Trials(self._subject(data), guard, partial(self._make_step, data), gpu=data.gpu)
 
     def _subject(self, data: Workload) -> Subject:
         adapter = self._adapter
@@ -170,11 +244,17 @@ class Entrant:
             count=lambda batch: len(batch[0] if isinstance(batch, tuple | list) else batch),
         )
 
-    def _make_step(self) -> Step | None:
-        consumer, data = self._assignment.consumer, self._data
+    def _make_step(self, data: Workload) -> Step | None:
+        consumer = self._assignment.consumer
         classes, device = len(data.catalog.classes), "cuda" if data.gpu else "cpu"
+        if consumer.model is None:
+            return EmulatedStep(consumer.step_seconds) if consumer.step_seconds else None
+        step: ResNet18Step | FasterRCNNStep
         if consumer.model == "resnet18":
-            return ResNet18Step(classes, device)
-        if consumer.model == "fasterrcnn":
-            return FasterRCNNStep(classes, data.recipe.size, device)
-        return EmulatedStep(consumer.step_seconds) if consumer.step_seconds else None
+            step = ResNet18Step(classes, device)
+        else:
+            step = FasterRCNNStep(classes, data.recipe.size, device)
+        if data.ranks > 1:
+            step.model = DistributedDataParallel(step.model)
+            all_agree(True)
+        return step

@@ -1,49 +1,82 @@
 """One contender as the benchmark sees it: from outside, with every failure turned into a result."""
 
+import contextlib
 import os
 import shutil
 import site
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from feedrate import __version__
-from feedrate.bench.assignment import Assignment, Consumer, Faraway, Prepared
+from feedrate.bench.assignment import Assignment, Consumer, Faraway, Group, Prepared
 from feedrate.bench.contenders import Contender
 from feedrate.bench.counts import count_faults
-from feedrate.bench.environments import Environment, child_command, offline_prefix
+from feedrate.bench.environments import INSTALL_SECONDS, Environment, child_command, offline_prefix
 from feedrate.bench.plan import Plan
+from feedrate.bench.workload import Workload
 from feedrate.errors import RunError
 from feedrate.measure import pagecache
-from feedrate.measure.outcome import Guard
+from feedrate.measure.outcome import Guard, Outcome
 from feedrate.measure.supervisor import Started, start_command
-from feedrate.records.bench import Fault, PageCache, Result, Run, Status
+from feedrate.records.bench import (
+    FILTERED,
+    WITH_RANKS,
+    Fault,
+    Features,
+    PageCache,
+    Result,
+    Run,
+    Scenario,
+    Status,
+)
 from feedrate.records.codec import from_data, to_data
-from feedrate.records.timing import Timing
+from feedrate.records.timing import Settings, Timing
 from feedrate.storage.cache import cache_folder, digest, files_in, is_complete
+
+Report = Callable[[str], None]
 
 _START_SECONDS = 30  # Allowed on top of a time limit, for importing torch.
 _QUIET = {"AWS_EC2_METADATA_DISABLED": "true", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
+@dataclass(frozen=True)
+class Job:
+    """A child that has been started."""
+
+    process: Started
+    call_others: Callable[[], None]
+    """Has the other nodes start theirs, if they take part."""
+
+    def finish(self, report: Report = lambda _: None) -> Outcome:
+        self.call_others()
+        return self.process.finish(report)
+
+
+@dataclass(frozen=True)
 class Entry:
-    def __init__(self, contender: Contender, plan: Plan, faraway: Faraway | None = None) -> None:
-        self.contender = contender
-        self._plan, self._faraway = plan, faraway
-        self._environment = Environment(contender.requires)
-        self._log = cache_folder("logs") / f"{_slug(contender.name)}.log"
+    """A contender in one scenario."""
+
+    contender: Contender
+    plan: Plan
+    scenario: Scenario = "local"
+    faraway: Faraway | None = None
+    consumer: Consumer | None = None
+    batch_size: int | None = None
+    """These two are the plan's by default."""
 
     @property
     def can_start(self) -> bool:
         return not (self.contender.broken or self.contender.unsupported) and (
-            self._plan.options.install or self._environment.python is not None
+            self.plan.options.install or self._environment.python is not None
         )
 
     @property
     def versions(self) -> dict[str, str]:
-        return self._environment.versions() if self._environment.python else {}
+        ours = {"feedrate": __version__} if self.contender.is_ours else {}
+        return ours | self._environment.versions() if self._environment.python else {}
 
     @property
     def folders(self) -> tuple[Path, Path]:
@@ -51,92 +84,148 @@ class Entry:
         assignment = self._assignment()
         return Path(assignment.folder), Path(assignment.marked_folder)
 
-    @property
-    def consumer(self) -> Consumer:
-        return self._plan.options.consumer
-
-    def varied(self, consumer: Consumer, faraway: Faraway | None) -> "Entry":
-        options = replace(self._plan.options, consumer=consumer)
-        return Entry(self.contender, replace(self._plan, options=options, batch_sizes=()), faraway)
-
     def can_resume(self, result: Result) -> bool:
         """Whether an earlier result still has its library and its converted data."""
         same = self.can_start and result.versions == self.versions
-        return same and is_complete(Path(self._assignment().folder))
+        return same and is_complete(self.folders[0])
 
-    def prepare(self, report: Callable[[str], None]) -> Result:
-        """Install, convert, tune and verify. A result that is "ok" has yet to be run."""
-        contender = self.contender
-        result = Result(contender.name, "ok", decoder=contender.decoder, code=contender.code)
+    def prepare(self, report: Report, settings: Settings | None = None) -> Result:
+        """Install, convert, tune unless there are settings, and verify. It has yet to be run."""
+        contender, data = self.contender, self._data
+        result = Result(contender.name, "ok", self.scenario, decoder=contender.decoder)
+        result = replace(result, ranks=data.ranks, where=tuple(data.where_labels))
+        if self.scenario == "local":
+            result = replace(result, code=contender.code, system_packages=contender.system_packages)
         if refusal := self._refusal(report):
             return replace(result, status=refusal[0], reason=refusal[1], remedy=refusal[2])
-        assignment = self._assignment()
-        try:
-            with self._start({"job": "prepare"}, assignment.pass_seconds) as started:
-                outcome = started.finish(report)
-        finally:
-            for folder in self.folders:
-                if not is_complete(folder):
-                    shutil.rmtree(folder, ignore_errors=True)
-        done = (
-            from_data(outcome.value, Prepared) if outcome.value else Prepared(reason=outcome.reason)
-        )
+        done = self._prepared(report, settings)
+        if self.scenario in WITH_RANKS and not done.reason:
+            report("verifying")
+            done = self._verified_on_ranks(done)
         result = replace(
             result,
             versions=self.versions,
+            installation=self._environment.installation(),
+            samples=len(data.kept()),
             conversion=done.conversion,
             settings=done.settings,
+            space=done.space,
             trials=done.trials,
             batch_trials=done.batch_trials,
+            shuffle=done.shuffle,
         )
         if done.faults:
             return _wrong(result, done.faults)
         return self._failed(result, done.reason) if done.reason else result
 
-    def start_run(
-        self, result: Result, *, whole_epochs: bool = False
-    ) -> AbstractContextManager[Started]:
-        """A fresh process, which imports what it needs and then waits for `run`."""
-        epochs, seconds = int(result.scenario == "cold"), self._plan.options.timeout_seconds
-        if whole_epochs:
-            epochs = self._plan.options.epochs
-            seconds = epochs * self._assignment().pass_seconds
-        request = {"job": "run", "settings": result.settings, "epochs": epochs}
-        return self._start(request | {"whole": whole_epochs}, seconds)
+    def features(self, report: Report, settings: Settings) -> Features:
+        seconds = 3 * self.plan.options.timeout_seconds
+        outcome = self._do("features", {"settings": settings}, seconds, report)
+        return from_data(outcome.value, Features) if outcome.value else Features(*["failed"] * 3)
 
-    def run(self, result: Result, started: Started) -> Result:
+    def start_run(
+        self, settings: Settings, *, epochs: int = 0, batches: int = 0
+    ) -> contextlib.AbstractContextManager[Job]:
+        """A fresh process, which imports what it needs and then waits for `run`.
+
+        It takes that many whole epochs or batches. By default, the scenario says for how long.
+        """
+        epochs = epochs or 2 * (self.scenario in FILTERED and not batches)
+        seconds = epochs * self._assignment().pass_seconds or self.plan.options.timeout_seconds
+        length = {"epochs": epochs or int(self.scenario == "cold"), "batches": batches}
+        arguments = {"settings": settings, **length, "whole": bool(epochs or batches)}
+        return self._start({"job": "run", "arguments": arguments}, seconds)
+
+    def run(self, result: Result, job: Job) -> Result:
         """The result with one more run."""
-        cold, data = result.scenario == "cold", self._plan.data
-        files = files_in(Path(self._assignment().folder, "data")) or list(
-            {Path(data.path(index)) for index in range(len(data))}
-        )
+        cold = self.scenario == "cold"
         try:
-            size = sum(path.stat().st_size for path in files)
-            (pagecache.evict if cold else pagecache.warm)(files)
+            size = self._set_page_cache()
         except OSError as error:
             return self._failed(result, f"cannot read {error.filename}: {error.strerror}")
-        outcome = started.finish()
+        outcome = job.finish()
         if (timing := outcome.timing()) is None:
             return self._failed(result, f"in run {len(result.runs) + 1}: {outcome.reason}")
-        state = _page_cache(timing, size, len(data), evicted=cold)
+        state = _page_cache(timing, size, len(self._data), evicted=cold)
+        if self.scenario in FILTERED and timing.epoch_ends:  # Much of a filter's cost is set-up.
+            speed = timing.epoch_samples[0] / (timing.setup_seconds + timing.epoch_seconds[0])
+            timing = replace(timing, samples_per_second=speed)
         result = replace(result, runs=(*result.runs, Run(timing, state)))
-        faults = count_faults(timing.epoch_samples, len(data))
+        faults = count_faults(timing.epoch_samples, self._data)
         return _wrong(result, tuple(faults)) if faults else result
 
-    def _refusal(self, report: Callable[[str], None]) -> tuple[Status, str, str] | None:
+    def follow(self, request: dict[str, Any], seconds: float, group: Group) -> str:
+        """Another node's part in a job of the leader's. It gives what went wrong, if anything."""
+        if request["job"] == "prepare":
+            refusal = self._refusal(lambda _: None)
+            return refusal[1] if refusal else self._prepared(lambda _: None, {}).reason
+        self._set_page_cache()
+        with self._start(request, seconds, group) as job:
+            return job.process.finish().reason
+
+    @cached_property
+    def _environment(self) -> Environment:
+        return Environment(self.contender.requires)
+
+    @property
+    def _log(self) -> Path:
+        return self.plan.log(_slug(self.contender.name))
+
+    @cached_property
+    def _data(self) -> Workload:
+        plan = self.plan
+        return replace(
+            plan.data,
+            batch_size=self.batch_size or plan.data.batch_size,
+            where=plan.where if self.scenario in FILTERED else (),
+            ranks=plan.ranks if self.scenario in WITH_RANKS else 1,
+        )
+
+    def _prepared(self, report: Report, settings: Settings | None) -> Prepared:
+        try:
+            outcome = self._do(
+                "prepare", {"settings": settings}, self._assignment().pass_seconds, report
+            )
+        finally:
+            for folder in self.folders:
+                if not is_complete(folder):
+                    shutil.rmtree(folder, ignore_errors=True)
+        return (
+            from_data(outcome.value, Prepared) if outcome.value else Prepared(reason=outcome.reason)
+        )
+
+    def _verified_on_ranks(self, done: Prepared) -> Prepared:
+        seconds = 2 * self._assignment().pass_seconds
+        if nodes := self.plan.nodes:
+            self._order({"job": "prepare"}, seconds, nodes.group())
+            if complaint := nodes.complaint(INSTALL_SECONDS + 2 * seconds):
+                return replace(done, reason=complaint)
+        outcome = self._do("verify", {"settings": done.settings}, seconds)
+        if outcome.status != "ok":
+            return replace(done, reason=f"while verifying: {outcome.reason}")
+        return replace(done, faults=from_data(outcome.value, tuple[Fault, ...]))
+
+    def _set_page_cache(self) -> int:
+        """Gives the size of the loader's files."""
+        paths = (Path(self._data.path(index)) for index in range(len(self._data)))
+        files = files_in(self.folders[0] / "data") or list(set(paths))
+        (pagecache.evict if self.scenario == "cold" else pagecache.warm)(files)
+        return sum(path.stat().st_size for path in files)
+
+    def _refusal(self, report: Report) -> tuple[Status, str, str] | None:
         contender = self.contender
         if contender.broken and contender.broken.startswith("ModuleNotFoundError"):
             remedy = "Import the library inside the adapter's methods, and list it in `requires`."
             return "unavailable", contender.broken, remedy
         if contender.broken:
             return "failed", f"while importing its file: {contender.broken}", "Mend the file."
-        if contender.unsupported:
-            return "unsupported", contender.unsupported, ""
-        if not self._faraway:
+        if reason := contender.unsupported or contender.lacks(self.scenario):
+            return "unsupported", reason, ""
+        if self.scenario == "local":
             self._log.write_bytes(b"")
         if self._environment.python:
             return None
-        if not self._plan.options.install:
+        if not self.plan.options.install:
             return "unavailable", "it is not installed", "Pass --install."
         report("installing")
         try:
@@ -152,43 +241,71 @@ class Entry:
     def _see_log(self) -> str:
         return f"Its output is in {self._log}"
 
-    def _assignment(self) -> Assignment:
-        plan, contender = self._plan, self.contender
+    def _assignment(self, group: Group | None = None) -> Assignment:
+        plan, contender, is_sorted = self.plan, self.contender, self.scenario == "shuffle"
         options, data = plan.options, plan.data
         how = (contender.lineage, contender.target.rpartition(":")[2], self.versions, __version__)
-        common = (how, data.recipe, data.task, data.cpus, data.batch_size)
+        common = (how, data.recipe, data.task, data.shard_count, data.batch_size)
         stem = cache_folder("converted") / _slug(contender.target.rpartition(":")[2])
         return Assignment(
             target=contender.target,
-            workload=str(plan.workload_file),
-            folder=f"{stem}-{digest(common, plan.facts.content)}",
+            workload=str(plan.sorted_file if is_sorted else plan.workload_file),
+            folder=f"{stem}-{digest(common, plan.facts.content, is_sorted)}",
             marked_workload=str(plan.marked_file),
             marked_folder=f"{stem}-{digest(common, 'marked')}",
-            consumer=options.consumer,
-            batch_sizes=plan.batch_sizes,
+            consumer=self.consumer or options.consumer,
+            batch_sizes=plan.batch_sizes if self.scenario == "local" else (),
             run_seconds=options.run_seconds,
             timeout_seconds=options.timeout_seconds,
             pass_seconds=options.timeout_seconds
             * max(1, len(data) / 2000, plan.facts.size_bytes / 5e8),
-            faraway=self._faraway,
+            batch_size=self._data.batch_size,
+            faraway=self.faraway,
+            where=self._data.where,
+            group=group,
+            sorted_by_class=is_sorted,
         )
 
-    def _start(self, request: dict[str, Any], seconds: float) -> AbstractContextManager[Started]:
+    def _do(
+        self, job: str, arguments: dict[str, Any], seconds: float, report: Report = lambda _: None
+    ) -> Outcome:
+        with self._start({"job": job, "arguments": arguments}, seconds) as started:
+            return started.finish(report)
+
+    @contextlib.contextmanager
+    def _start(
+        self, request: dict[str, Any], seconds: float, group: Group | None = None
+    ) -> Iterator[Job]:
+        group = group or (self.plan.group() if self.scenario in WITH_RANKS else None)
+        joint = group is not None and group.nodes > 1 and request["job"] != "prepare"
         command = child_command(self._environment.python or "")
         # torch would otherwise start a thread for each CPU of the host, whatever we are granted.
-        environ = {"OMP_NUM_THREADS": str(self._plan.data.cpus), **os.environ, **_QUIET}
-        bucket = self._plan.bucket if self._faraway else None
+        environ = {"OMP_NUM_THREADS": str(self.plan.data.cpus), **os.environ, **_QUIET}
+        bucket = self.plan.bucket if self.faraway else None
         environ |= bucket.environ() if bucket else {}
         if self.contender.is_peer:  # No network, and no files in the user's home.
-            command = command if bucket else [*offline_prefix(), *command]
+            command = command if bucket or joint else [*offline_prefix(), *command]
             environ |= {"PYTHONUSERBASE": site.getuserbase(), "HOME": str(cache_folder("home"))}
-        return start_command(
+        with start_command(
             command,
-            {**request, "assignment": to_data(self._assignment())},
+            {**request, "assignment": to_data(self._assignment(group))},
             Guard(seconds + _START_SECONDS),
             log=self._log,
             environ=environ | self.contender.environ,
-        )
+        ) as process:
+            yield Job(process, lambda: self._order(request, seconds, group) if joint else None)
+
+    def _order(self, request: dict[str, Any], seconds: float, group: Group | None) -> None:
+        plan = self.plan
+        assert plan.nodes
+        order: dict[str, object] = {
+            "machine": plan.machine,
+            "content": plan.facts.content,
+            "group": group,
+        }
+        order |= {"target": self.contender.target, "scenario": self.scenario}
+        order |= {"consumer": self._assignment().consumer, "batch_size": self.batch_size}
+        plan.nodes.order(to_data({**order, "request": request, "seconds": seconds}))
 
 
 def _slug(name: str) -> str:

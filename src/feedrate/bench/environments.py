@@ -10,9 +10,12 @@ import functools
 import os
 import shutil
 import site
+import socket
+import struct
 import subprocess
 import sys
 import sysconfig
+import time
 import venv
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,14 +25,16 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from feedrate.errors import RunError
+from feedrate.errors import InputError, RunError
 from feedrate.measure.machine import installed_versions
 from feedrate.measure.outcome import Guard
 from feedrate.measure.supervisor import run_command
-from feedrate.storage.cache import cache_folder, cache_root, digest, filling, is_complete
+from feedrate.records.bench import Installation
+from feedrate.records.codec import from_json, to_json
+from feedrate.storage.cache import cache_folder, cache_root, digest, files_in, filling, is_complete
 
 _SHARED = ("torch", "torchvision")
-_INSTALL_SECONDS = 1800
+INSTALL_SECONDS = 1800
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,13 @@ class Environment:
         found_anywhere = installed_versions(names) | shadowed
         return {name: found_anywhere[name] for name in names if name in found_anywhere}
 
+    def installation(self) -> Installation | None:
+        """None if the library was there already."""
+        with contextlib.suppress(OSError, InputError):
+            if self.requires:
+                return from_json((self.folder / "installation.json").read_bytes(), Installation)
+        return None
+
     def install(self, log: Path) -> None:
         cache_folder("environments")
         with filling(self.folder):
@@ -70,15 +82,21 @@ class Environment:
             pins = self.folder / "constraints.txt"
             pins.write_text("".join(f"{n}=={v}\n" for n, v in installed_versions(_SHARED).items()))
             pip = [self._own_python, "-m", "pip", "install", "--no-input", "-c", str(pins)]
+            started, before = time.monotonic(), self._size_bytes()
             outcome = run_command(
                 child_command(sys.executable),
                 {"job": "install", "command": [*pip, *self.requires]},
-                Guard(_INSTALL_SECONDS),
+                Guard(INSTALL_SECONDS),
                 log=log,
                 environ=os.environ,
             )
             if outcome.status != "ok" or outcome.value:
                 raise RunError(outcome.reason or _pip_complaint(log))
+            cost = Installation(time.monotonic() - started, self._size_bytes() - before)
+            (self.folder / "installation.json").write_text(to_json(cost), encoding="ascii")
+
+    def _size_bytes(self) -> int:
+        return sum(path.lstat().st_size for path in files_in(Path(self._path("purelib"))))
 
     @property
     def _own_python(self) -> str:
@@ -106,6 +124,18 @@ def offline_prefix() -> tuple[str, ...]:
             subprocess.run(["unshare", *flags, "true"], check=True, capture_output=True, timeout=10)
             return ("unshare", *flags)
     return ()
+
+
+def raise_loopback() -> None:
+    """Behind `offline_prefix`, even that is down at first."""
+    if sys.platform == "linux":
+        import fcntl
+
+        get_flags, set_flags, up, request = 0x8913, 0x8914, 1, struct.Struct("16sH22x")
+        with contextlib.suppress(OSError), socket.socket() as handle:
+            _, flags = request.unpack(fcntl.ioctl(handle, get_flags, request.pack(b"lo", 0)))
+            if not flags & up:
+                fcntl.ioctl(handle, set_flags, request.pack(b"lo", flags | up))
 
 
 def _base_folders() -> list[str]:

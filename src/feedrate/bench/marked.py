@@ -18,6 +18,8 @@ from feedrate.storage.local import LocalStorage
 
 COUNT = 499  # A prime, so that a dropped last batch shows at any batch size.
 CLASSES = 11
+WHERE = (0, 1, 3, 4, 7, 8, 9)
+"""The classes that a filter is verified with."""
 LEVELS = 20 + 9 * np.arange(24)
 RAMP = (16, 240)
 BOX = (0.3, 0.25, 0.55, 0.7)
@@ -25,7 +27,7 @@ BOX = (0.3, 0.25, 0.55, 0.7)
 
 
 def marked_twin(data: Workload) -> Workload:
-    """The same task, recipe and batch size as `data`, on marked images."""
+    """The recipe and batch size of `data`, on marked images, with boxes if it needs them."""
     side = {"none": data.recipe.size, "resize": 32}.get(data.recipe.crop, 128)
     folder = cache_folder("data") / f"marked-{side}"
     keys = [f"{sample:03}.jpg" for sample in range(COUNT)]
@@ -35,7 +37,8 @@ def marked_twin(data: Workload) -> Workload:
                 _draw(sample, side).save(folder / key, quality=98, subsampling=0)
     labels = label_of(np.arange(COUNT, dtype=np.int64))
     box = [share * side for share in BOX]
-    targets = Boxes.of([*box, label] for label in labels) if data.task == "detection" else labels
+    boxed = data.recipe.crop == "around-boxes"
+    targets = Boxes.of([*box, label] for label in labels) if boxed else labels
     classes = tuple(map(str, range(CLASSES)))
     return replace(
         data, catalog=Catalog(LocalStorage(str(folder)), Texts.of(keys), classes, targets)

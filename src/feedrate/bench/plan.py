@@ -1,22 +1,30 @@
 """What a benchmark was asked to do, and the workload that follows from it."""
 
+import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from feedrate.bench.assignment import Consumer
-from feedrate.bench.data import BATCHES_PER_CPU, open_source, select
+from feedrate.bench.assignment import Consumer, Group
+from feedrate.bench.data import BATCHES_PER_CPU, Source, open_source, select
+from feedrate.bench.generated import PAPER_SAMPLES
 from feedrate.bench.marked import marked_twin
+from feedrate.bench.ranks.nodes import Nodes
 from feedrate.bench.recipe import for_validation
 from feedrate.bench.remote.objects import UsersBucket
+from feedrate.bench.shuffling import sorted_twin
 from feedrate.bench.workload import Workload
+from feedrate.catalog.filtering import select as matching
 from feedrate.errors import InputError
 from feedrate.measure import pagecache
 from feedrate.measure.machine import describe_machine
-from feedrate.records.bench import WorkloadFacts
+from feedrate.records.bench import Scenario, WorkloadFacts
 from feedrate.records.machine import Machine
 from feedrate.records.notice import Notice
 from feedrate.records.timing import Link
 from feedrate.storage.cache import cache_folder
+from feedrate.units import format_count
+
+_PAPER_FILTERS = (("pizza", "couch", "cat"), ("dog", "truck"), ("0", "13"))
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,12 @@ class Options:
     bucket: str | None = None
     epochs: int = 2
     """Of a remote run."""
+    where: tuple[str, ...] = ()
+    """The labels to keep in the filtered scenario."""
+    ranks: int = 1
+    shuffle: bool = False
+    features: bool = False
+    paper: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,18 +67,55 @@ class Plan:
     facts: WorkloadFacts
     batch_sizes: tuple[int, ...]
     notices: tuple[Notice, ...]
-    workload_file: Path
-    marked_file: Path
+    folder: Path
+    """Where the workloads are saved."""
     bucket: UsersBucket | None = None
+    where: tuple[int, ...] = ()
+    nodes: Nodes | None = None
+
+    @property
+    def workload_file(self) -> Path:
+        return self.folder / "workload.npz"
+
+    @property
+    def marked_file(self) -> Path:
+        return self.folder / "marked.npz"
+
+    @property
+    def sorted_file(self) -> Path:
+        return self.folder / "sorted.npz"
+
+    @property
+    def ranks(self) -> int:
+        return self.group().size
+
+    @property
+    def scenarios(self) -> list[Scenario]:
+        """Those that take turns in a round."""
+        options, filtered, parallel = self.options, bool(self.where), self.ranks > 1
+        asked: dict[Scenario, bool] = {"local": True, "cold": options.cold, "filtered": filtered}
+        asked |= {"ranks": parallel, "filtered-ranks": filtered and parallel}
+        asked |= {"shuffle": options.shuffle}
+        return [scenario for scenario, is_asked in asked.items() if is_asked]
+
+    def group(self) -> Group:
+        return self.nodes.group() if self.nodes else Group(self.options.ranks)
+
+    def log(self, name: str) -> Path:
+        node = f"-node{self.nodes.node}" if self.nodes and self.nodes.node else ""
+        return cache_folder("logs") / f"{name}{node}.log"
 
 
-def make_plan(options: Options) -> Plan:
+def make_plan(options: Options, nodes: Nodes | None = None, leader: Machine | None = None) -> Plan:
+    """A node that follows plans for its `leader`, so that both have the same samples and shards."""
     if options.cold and not pagecache.CAN_EVICT:
         raise InputError("--cold needs posix_fadvise, which this system lacks.")
     bucket = UsersBucket(options.bucket) if options.bucket else None
     if bucket and not bucket.endpoint.startswith("http://") and options.links != (Link(),):
         raise InputError("--latency and --bandwidth need a plain http:// endpoint, or no --bucket.")
-    machine = describe_machine()
+    machine = leader or describe_machine()
+    if options.paper and options.samples is None:
+        options = replace(options, samples=math.inf if options.data else PAPER_SAMPLES)
     source = open_source(
         options.data,
         options.size,
@@ -73,6 +124,14 @@ def make_plan(options: Options) -> Plan:
         batch_size=options.batch_size,
     )
     detection = source.recipe.crop == "around-boxes"
+    if options.paper:
+        options = with_protocol(options, source, machine)
+    per_node = nodes.per_node if nodes else options.ranks
+    if 0 < len(machine.gpus) < per_node:
+        gpus = format_count(len(machine.gpus), "GPU")
+        raise InputError(f"{per_node} ranks need a GPU each, and this machine has {gpus}.")
+    if options.shuffle and (detection or len(source.catalog.classes) < 2):
+        raise InputError(f"--shuffle sorts samples by their class, which {source.name} lacks.")
     if options.validation:
         if detection:
             raise InputError("--validation is ImageNet's recipe, and cannot carry boxes along.")
@@ -84,7 +143,18 @@ def make_plan(options: Options) -> Plan:
     # A file that is read twice is warm the second time, so cold runs repeat nothing.
     chosen = select(source, options.samples, skip_bad=options.skip_bad, repeat=not options.cold)
     batch_size = source.batch_size
-    data = Workload(chosen.catalog, source.recipe, batch_size, machine.cpus, bool(machine.gpus))
+    count = nodes.count if nodes else 1
+    # Two shards for each CPU, and the same number for each rank.
+    shards = math.ceil(max(8, 2 * machine.cpus * count) / (per_node * count)) * per_node * count
+    gpu = bool(machine.gpus)
+    data = Workload(chosen.catalog, source.recipe, batch_size, machine.cpus, gpu, shards)
+    where = _classes(data, options.where)
+    if (kept := len(replace(data, where=where).kept())) < 2 * per_node * count * batch_size and (
+        per_node * count > 1
+    ):
+        raise InputError(
+            f"an epoch of {kept:,} samples is less than two batches for each rank. Raise --samples."
+        )
     facts = WorkloadFacts(
         name=source.name,
         task=data.task,
@@ -102,8 +172,37 @@ def make_plan(options: Options) -> Plan:
         message = "An epoch has few batches for each CPU, so starting and ending it weigh heavily."
         notices.append(Notice("short-epoch", message, "Use more samples, or smaller batches."))
 
-    files = cache_folder("bench") / "workload.npz", cache_folder("bench") / "marked.npz"
-    data.save(files[0])
-    marked_twin(data).save(files[1])
+    folder = cache_folder("bench") / f"node-{nodes.node if nodes else 0}"
+    folder.mkdir(exist_ok=True)
     sizes = source.batch_sizes if options.batch_sizes is None else options.batch_sizes
-    return Plan(options, machine, data, facts, sizes, tuple(notices), *files, bucket)
+    plan = Plan(options, machine, data, facts, sizes, tuple(notices), folder, bucket, where, nodes)
+    data.save(plan.workload_file)
+    marked_twin(data).save(plan.marked_file)
+    if options.shuffle:
+        sorted_twin(data).save(plan.sorted_file)
+    return plan
+
+
+def with_protocol(options: Options, source: Source, machine: Machine) -> Options:
+    """What the benchmark paper's protocol adds to the options that were given."""
+    classes = source.catalog.classes
+    if not classes:
+        raise InputError(f"--preset paper filters by label, and {source.name} has none.")
+    filters = [labels for labels in _PAPER_FILTERS if set(labels) <= set(classes)]
+    return replace(
+        options,
+        where=options.where or (filters[0] if filters else classes[:2]),
+        ranks=options.ranks if options.ranks > 1 or len(machine.gpus) == 1 else 2,
+        links=options.links or (Link(0.03),),
+        runs=options.runs or 3,
+        batch_sizes=(),
+    )
+
+
+def _classes(data: Workload, labels: tuple[str, ...]) -> tuple[int, ...]:
+    if not labels:
+        return ()
+    if not data.catalog.classes:
+        raise InputError("--where filters by label, and these samples have none.")
+    matching(data.catalog, {"label": labels})  # For its errors.
+    return tuple(sorted({data.catalog.classes.index(label) for label in labels}))

@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import combinations
+from typing import get_args
 
 from feedrate.measure.stats import SMALLEST_DIFFERENCE, differs, median_interval, speed_ratio
-from feedrate.records.bench import Result
+from feedrate.records.bench import Result, Scenario
 
 _WIDEST_TIE = 1.2
 _DECISIVE = 1.7  # Times the 95% margin. From five runs on, chance gives that once in a hundred.
@@ -17,7 +18,10 @@ def rank(results: Iterable[Result]) -> list[Result]:
     """The results in order, each with its median, its rank and the loaders that it ties with."""
     results = sorted(map(_summarised, results), key=lambda result: _STATUSES.index(result.status))
     ranked: list[Result] = []
-    contests = [("local", None), ("cold", None), *((e.scenario, e.link) for e in results)]
+    contests = [
+        *((each, None) for each in get_args(Scenario)),
+        *((e.scenario, e.link) for e in results),
+    ]
     for contest in dict.fromkeys(contests):
         timed = [e for e in results if (e.scenario, e.link) == contest and e.samples_per_second]
         timed.sort(key=lambda result: -(result.samples_per_second or 0))

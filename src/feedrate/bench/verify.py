@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from itertools import pairwise
 from typing import Any
 
@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from feedrate.bench import marked
-from feedrate.bench.counts import count_faults
+from feedrate.bench import marked, shuffling
+from feedrate.bench.counts import count_faults, slack
 from feedrate.bench.delivery import BadBatchError, checked_epoch
+from feedrate.bench.ranks.collective import from_all
 from feedrate.bench.workload import Workload
-from feedrate.records.bench import Fault
+from feedrate.records.bench import Fault, Shuffle
 
 _LEVEL_ERROR = 4  # Of 255. Lossy encoding moves a flat colour by less.
 _BOX_ERROR = 8
@@ -23,18 +24,21 @@ _BOX_ERROR = 8
 def verify_real(loader: Iterable[Any], data: Workload) -> list[Fault]:
     """One epoch of the real data: counts, labels, shape, type and range."""
     seen: Counter[object] = Counter()
+    steps = 0
     try:
         for _, targets in checked_epoch(loader, data):
             seen.update(_label(target) for target in targets)
+            steps += 1
     except BadBatchError as error:
-        return [error.fault]
-    if faults := count_faults([seen.total()], len(data)):
+        return error.faults(data)
+    seen = sum(from_all(seen), Counter[object]())
+    if faults := _step_faults(steps) or count_faults([seen.total()], data):
         return faults
-    targets = [data.target(index) for index in range(len(data))]
+    targets = [data.target(index) for index in data.kept()]
     wanted = Counter[object](
         t if isinstance(t, int) else tuple(int(row[4]) for row in t) for t in targets
     )
-    if wrong := (seen - wanted).total():
+    if (wrong := (seen - wanted).total()) > slack(data)[1]:
         return [Fault("labels", f"at least {wrong:,} labels are not those of the data set")]
     return []
 
@@ -42,9 +46,12 @@ def verify_real(loader: Iterable[Any], data: Workload) -> list[Fault]:
 def verify_marked(loader: Iterable[Any], data: Workload) -> list[Fault]:
     """Two epochs of marked images: each one's identity and label, the order, and augmentation."""
     try:
-        epochs = [_read_epoch(loader, data) for _ in range(2)]
+        own = [read_epoch(loader, data) for _ in range(2)]
     except BadBatchError as error:
-        return [error.fault]
+        return error.faults(data)
+    if faults := _step_faults(own[0].steps) or _step_faults(own[1].steps):
+        return faults
+    epochs = [_joined(from_all(epoch)) for epoch in own]
     if not all(len(epoch.ids) for epoch in epochs):
         return [Fault("missing", "an epoch has no samples")]
     # Ids mean nothing if the values are off, and order means nothing if ids repeat.
@@ -53,6 +60,19 @@ def verify_marked(loader: Iterable[Any], data: Workload) -> list[Fault]:
         or list({fault.code: fault for e in epochs for fault in _identity_faults(e, data)}.values())
         or [*_order_faults(*epochs), *_augmentation_faults(epochs[0], epochs[1], data)]
     )
+
+
+def grade_shuffle(loader: Iterable[Any], data: Workload) -> tuple[list[Fault], Shuffle | None]:
+    """Two epochs of a `sorted_twin`, whose labels say which sample each is."""
+    try:
+        epochs = [[np.array(t, np.int64) for _, t in checked_epoch(loader, data)] for _ in range(2)]
+    except BadBatchError as error:
+        return error.faults(data), None
+    if faults := count_faults([sum(map(len, epoch)) for epoch in epochs], data):
+        return faults, None
+    if any((np.sort(np.concatenate(epoch)) != np.arange(len(data))).any() for epoch in epochs):
+        return [Fault("duplicates", "some samples come twice an epoch, and others not")], None
+    return [], shuffling.score(epochs[0], epochs[1], shuffling.true_labels(data))
 
 
 @dataclass(frozen=True)
@@ -65,13 +85,14 @@ class _Epoch:
     """At the left edge and at the right edge."""
     cut_out: NDArray[np.bool_]
     targets: list[Any]
+    steps: int
 
     @property
     def flipped(self) -> NDArray[np.bool_]:
         return self.blue[:, 0] > self.blue[:, 1]
 
 
-def _read_epoch(loader: Iterable[Any], data: Workload) -> _Epoch:
+def read_epoch(loader: Iterable[Any], data: Workload) -> _Epoch:
     recipe = data.recipe
     mean, std = torch.tensor(recipe.mean)[:, None], torch.tensor(recipe.std)[:, None]
     # A cutout covers too few of these rows to move a median.
@@ -88,7 +109,21 @@ def _read_epoch(loader: Iterable[Any], data: Workload) -> _Epoch:
     line = torch.cat(lines).numpy()
     red, green = np.median(line[:, 0], 1), np.median(line[:, 1], 1)
     ids = marked.read_ids(red, green)
-    return _Epoch(ids, red, line[:, 2][:, [0, -1]], torch.cat(cut_out).numpy(), targets)
+    blue = line[:, 2][:, [0, -1]]
+    return _Epoch(ids, red, blue, torch.cat(cut_out).numpy(), targets, len(lines) - 1)
+
+
+def _joined(parts: list[_Epoch]) -> _Epoch:
+    arrays = (np.concatenate([getattr(p, each.name) for p in parts]) for each in fields(_Epoch)[:4])
+    ids, red, blue, cut_out = arrays
+    return _Epoch(ids, red, blue, cut_out, [t for p in parts for t in p.targets], parts[0].steps)
+
+
+def _step_faults(own: int) -> list[Fault]:
+    """A rank with a step more would wait in its all-reduce for ever."""
+    if len(set(steps := from_all(own))) == 1:
+        return []
+    return [Fault("uneven-ranks", f"ranks take from {min(steps)} to {max(steps)} steps an epoch")]
 
 
 def _value_faults(epoch: _Epoch, data: Workload) -> Iterator[Fault]:
@@ -109,12 +144,13 @@ def _widest_ramp(data: Workload) -> NDArray[np.float64]:
 
 def _identity_faults(epoch: _Epoch, data: Workload) -> Iterator[Fault]:
     times = np.bincount(epoch.ids, minlength=marked.COUNT)[: marked.COUNT]
-    if repeated := int((times > 1).sum()):
-        yield Fault(
-            "duplicates", f"{repeated} of {marked.COUNT} samples come more than once an epoch"
-        )
-    if missing := int((times == 0).sum()):
-        yield Fault("missing", f"{missing} of {marked.COUNT} samples do not come in an epoch")
+    kept, (fewer, more) = data.kept(), slack(data)
+    if (repeated := int((times > 1).sum())) > more:
+        yield Fault("duplicates", f"{repeated} of {len(kept)} samples come more than once an epoch")
+    if (missing := int((times[kept] == 0).sum())) > fewer:
+        yield Fault("missing", f"{missing} of {len(kept)} samples do not come in an epoch")
+    if unwanted := np.count_nonzero(np.delete(times, kept)):
+        yield Fault("filter", f"{unwanted} samples come that the filter leaves out")
     labels = marked.label_of(epoch.ids).tolist()
     wanted = [(label,) for label in labels] if data.task == "detection" else labels
     if wrong := sum(_label(t) != label for t, label in zip(epoch.targets, wanted, strict=True)):
@@ -133,10 +169,10 @@ def _boxes_astray(epoch: _Epoch, size: int) -> int:
 
 
 def _order_faults(first: _Epoch, second: _Epoch) -> Iterator[Fault]:
-    steps = Counter(np.diff(first.ids).tolist())
-    if max(steps.values()) > marked.COUNT / 2:
+    steps = Counter(np.diff(first.ids.argsort().argsort()).tolist())  # A filter leaves gaps.
+    if max(steps.values()) > len(first.ids) / 2:
         yield Fault("shuffle", "most samples come in their stored order")
-    elif len(set(pairwise(first.ids)) & set(pairwise(second.ids))) > marked.COUNT / 2:
+    elif len(set(pairwise(first.ids)) & set(pairwise(second.ids))) > len(first.ids) / 2:
         yield Fault("shuffle", "the second epoch repeats the order of the first")
 
 
@@ -145,10 +181,12 @@ def _augmentation_faults(first: _Epoch, second: _Epoch, data: Workload) -> Itera
         if np.abs(first.blue - _widest_ramp(data)).max() > _BOX_ERROR:
             yield Fault("augmentation", "the images are not their own centres, unflipped")
         return
-    # A fair coin strays this far from a half in 499 throws less than once in a billion times.
-    if abs((share := first.flipped.mean()) - 0.5) > 0.15:
+    both, *places = np.intersect1d(first.ids, second.ids, return_indices=True)
+    # A fair coin strays this far from a half less than once in a billion times.
+    stray = 3.3 / np.sqrt(max(len(both), 1))
+    if abs((share := first.flipped.mean()) - 0.5) > stray:
         yield Fault("augmentation", f"{share:.0%} of the images are flipped, not half")
-    elif (first.flipped[first.ids.argsort()] != second.flipped[second.ids.argsort()]).mean() < 0.35:
+    elif (first.flipped[places[0]] != second.flipped[places[1]]).mean() < 0.5 - stray:
         yield Fault("augmentation", "each image is flipped the same way in every epoch")
     widths = np.abs(first.blue[:, 1] - first.blue[:, 0]) / (marked.RAMP[1] - marked.RAMP[0])
     if data.recipe.crop in ("random-resized", "around-boxes") and widths.std() < 0.05:

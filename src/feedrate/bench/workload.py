@@ -2,6 +2,7 @@
 
 import io
 import json
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -11,7 +12,9 @@ import numpy as np
 from PIL import Image
 
 from feedrate.bench.recipe import Recipe
+from feedrate.bench.sampler import Sampler
 from feedrate.catalog.catalog import Boxes, Catalog, Texts
+from feedrate.catalog.filtering import select
 from feedrate.records.codec import from_data, to_data
 from feedrate.storage.local import LocalStorage
 from feedrate.storage.remote import RemoteStorage
@@ -42,7 +45,14 @@ class Workload:
     cpus: int
     gpu: bool = False
     """Whether batches go on to a GPU, so that a loader should pin them."""
+    shard_count: int = 8
     remote: Remote | None = None
+    where: tuple[int, ...] = ()
+    """The classes to keep. With none, all samples are kept."""
+    rank: int = 0
+    ranks: int = 1
+    seed: int = 0
+    """For the order. It is the same on all ranks."""
 
     def __len__(self) -> int:
         return len(self.catalog)
@@ -86,8 +96,35 @@ class Workload:
 
     def shards(self) -> list[range]:
         """The samples in equal parts, enough of them to keep every worker busy."""
-        count = min(len(self), max(8, 2 * self.cpus))
+        count = min(len(self), self.shard_count)
         return [range(len(self) * i // count, len(self) * (i + 1) // count) for i in range(count)]
+
+    def keeps(self, target: Target) -> bool:
+        """Whether a sample passes the filter. For detection, one of its boxes has to."""
+        if not self.where:
+            return True
+        if self.task == "classification":
+            return target in self.where
+        return any(int(row[4]) in self.where for row in np.reshape(target, (-1, 5)))
+
+    @property
+    def where_labels(self) -> list[str]:
+        return [self.catalog.classes[number] for number in self.where]
+
+    def kept(self) -> list[int]:
+        """The samples that pass the filter, for a library that is given indices."""
+        kept: list[int] = select(
+            self.catalog, {"label": self.where_labels} if self.where else None
+        ).tolist()
+        return kept
+
+    def sampler(self) -> Sampler:
+        """This rank's share of those, in a new order for each epoch."""
+        return Sampler(self.kept(), self.rank, self.ranks, self.seed)
+
+    def in_step(self, loader: Iterable[Any]) -> Iterable[Any]:
+        """For a stream of unknown length: all ranks end an epoch as soon as one of them does."""
+        return loader if self.ranks == 1 else _InStep(loader)
 
     def decode(self, file: bytes) -> Image.Image:
         image = Image.open(io.BytesIO(file))
@@ -119,7 +156,8 @@ class Workload:
             arrays |= {"boxes": targets.rows, "box_offsets": targets.offsets}
         else:
             arrays |= {"labels": targets}
-        np.savez(path, plain=json.dumps([*plain, self.batch_size, self.cpus, self.gpu]), **arrays)
+        plain += [self.batch_size, self.cpus, self.gpu, self.shard_count]
+        np.savez(path, plain=json.dumps(plain), **arrays)
 
     @classmethod
     def load(cls, path: str | Path) -> "Workload":
@@ -130,3 +168,17 @@ class Workload:
             targets = Boxes(saved["boxes"], saved["box_offsets"]) if boxed else saved["labels"]
         catalog = Catalog(LocalStorage(root), keys, tuple(classes), targets)
         return cls(catalog, from_data(recipe, Recipe), *rest)
+
+
+@dataclass(frozen=True)
+class _InStep:
+    loader: Iterable[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        from feedrate.bench.ranks.collective import all_agree
+
+        for batch in self.loader:
+            if not all_agree(True):
+                return
+            yield batch
+        all_agree(False)

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from feedrate import __version__
-from feedrate.cli import bench, cache, check, diagnose, doctor, pack, run, tune
+from feedrate.cli import bench, cache, check, compare, diagnose, doctor, pack, report, run, tune
 from feedrate.errors import InputError, RunError
 
 app = typer.Typer(
@@ -26,6 +26,8 @@ app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(diagnose.diagnose)
 app.command()(check.check)
 app.command()(pack.pack)
+app.command()(report.report)
+app.command()(compare.compare)
 app.add_typer(cache.app, name="cache")
 app.command()(doctor.doctor)
 

@@ -1,5 +1,6 @@
 """`feedrate bench`."""
 
+import csv
 import math
 import sys
 from typing import Annotated, Literal
@@ -7,7 +8,7 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from feedrate.cli.output import HtmlPath, JsonPath, check_writable, show
+from feedrate.cli.output import HtmlPath, JsonPath, check_writable, save, show
 from feedrate.errors import InputError
 from feedrate.records.timing import Link
 from feedrate.units import parse_bytes, parse_count, parse_counts, parse_seconds
@@ -71,6 +72,21 @@ def bench(
         str | None, Option(metavar="A,B|none", help="Others to chart. By default, the paper's.")
     ] = None,
     cold: Annotated[bool, Option("--cold", help="Also rank with an empty page cache.")] = False,
+    where: Annotated[
+        str | None, Option(metavar="label=A,B", help="Also rank when only these are loaded.")
+    ] = None,
+    ranks: Annotated[
+        int, Option(min=1, max=64, metavar="N", help="Also rank data-parallel, on N processes.")
+    ] = 1,
+    shuffle: Annotated[
+        bool, Option("--shuffle", help="Also grade each shuffle, on class-sorted data.")
+    ] = False,
+    features: Annotated[
+        bool, Option("--features", help="Also try boxes, resuming and a bad file on each loader.")
+    ] = False,
+    preset: Annotated[
+        Literal["paper"] | None, Option(help="Also run the benchmark paper's whole protocol.")
+    ] = None,
     remote: Annotated[bool, Option("--remote", help="Also time whole epochs from S3.")] = False,
     latency: Annotated[
         str | None, Option(metavar="A,B", help="Round trips for --remote. By default 30ms.")
@@ -129,28 +145,33 @@ def bench(
         else (),
         bucket=bucket,
         epochs=epochs,
+        where=_labels(where),
+        ranks=ranks,
+        shuffle=shuffle,
+        features=features,
+        paper=preset == "paper",
     )
     if options.run_seconds > options.timeout_seconds / 4:
         raise InputError("--run-time may be a quarter of --timeout at most. Raise --timeout too.")
 
-    def save(so_far: Benchmark) -> None:
+    def keep(so_far: Benchmark) -> None:
         if json and (so_far.complete or json.is_file() or not json.exists()):
             write_atomically(json, to_json(so_far))
 
     try:
         with Progress() as progress:
-            benchmark = run_benchmark(options, progress.update, save)
+            benchmark = run_benchmark(options, progress.update, keep)
     except KeyboardInterrupt:
         print("Interrupted. The same command goes on from here.", file=sys.stderr)
         raise typer.Exit(130) from None
+    if benchmark is None:
+        return
     show(show_benchmark(benchmark))
-    if html:
-        from feedrate.report.pages import benchmark_page
-
-        write_atomically(html, benchmark_page(benchmark))
+    save(benchmark, None, html)
     # A peer that nobody named, and that is merely not installed, is no failure.
     failures = {"wrong", "failed"} | ({"unavailable"} if loaders or install else set())
-    if not benchmark.recommended or any(each.status in failures for each in benchmark.results):
+    failed = any(each.status in failures for each in benchmark.results)
+    if failed or not benchmark.recommended or any(cell.reason for cell in benchmark.cells):
         raise typer.Exit(1)
 
 
@@ -162,6 +183,18 @@ def _links(latency: str | None, bandwidth: str | None, bucket: str | None) -> tu
     texts = [text.strip().removesuffix("/s") for text in (bandwidth or "none").split(",")]
     rates = [None if text == "none" else parse_bytes(text, "--bandwidth") for text in texts]
     return tuple(dict.fromkeys(Link(delay, rate) for rate in rates for delay in delays))
+
+
+def _labels(where: str | None) -> tuple[str, ...]:
+    """They are read as a row of CSV, so that a label with a comma in it can be quoted."""
+    if where is None:
+        return ()
+    field, _, values = where.partition("=")
+    row = next(csv.reader([values.replace("\n", " ")], skipinitialspace=True), [])
+    labels = tuple(filter(None, map(str.strip, row)))
+    if field.strip().lower() != "label" or not labels:
+        raise InputError(f"--where takes label=A,B, as other libraries store no more: {where!r}")
+    return labels
 
 
 def _samples(text: str | None) -> float | None:

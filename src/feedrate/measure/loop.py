@@ -43,6 +43,8 @@ class Span:
     max_epochs: float = math.inf
     max_batches: int = 100_000
     """Enough for any rate, and it bounds the size of a record."""
+    agree: Callable[[bool], bool] = bool
+    """Told after each later batch whether that is enough, it says whether to stop."""
 
 
 @dataclass
@@ -153,7 +155,7 @@ def _draw(
             if not log.counters:
                 log.counters.append(Counters.read())
                 enough_at, give_up_at = clock() + span.seconds, clock() + span.max_seconds
-            elif (
+            elif span.agree(
                 (now >= enough_at and len(arrivals) >= enough_batches and enough_epochs)
                 or (now >= give_up_at and len(arrivals) >= 3)
                 or len(arrivals) >= span.max_batches

@@ -61,6 +61,29 @@ def differs(ratio: Estimate) -> bool:
     return significant and max(ratio.value, 1 / ratio.value) >= 1 + SMALLEST_DIFFERENCE
 
 
+def welch(first: Sequence[float], second: Sequence[float]) -> float:
+    """The two-sided p-value for equal means, of unpaired series with at least two values each."""
+    parts = [statistics.variance(each) / len(each) for each in (first, second)]
+    gap = abs(statistics.fmean(first) - statistics.fmean(second))
+    if not sum(parts):
+        return float(not gap)
+    spread = parts[0] ** 2 / (len(first) - 1) + parts[1] ** 2 / (len(second) - 1)
+    degrees = sum(parts) ** 2 / spread
+    # With t = sqrt(degrees) * cot(angle), Student's density is a power of the angle's sine.
+    end = math.atan2(math.sqrt(degrees * sum(parts)), gap)
+    height = statistics.fmean(math.sin((i + 0.5) / 500 * end) ** (degrees - 1) for i in range(500))
+    scale = math.exp(math.lgamma((degrees + 1) / 2) - math.lgamma(degrees / 2)) / math.sqrt(math.pi)
+    return min(2 * scale * height * end, 1)
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Corrected so that a bound on each is one on the chance of any false finding among them."""
+    corrected, highest = list(p_values), 0.0
+    for place, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
+        corrected[index] = highest = min(max(highest, (len(p_values) - place) * p_values[index]), 1)
+    return corrected
+
+
 def _student(degrees: int) -> float:
     if degrees <= len(_T):
         return _T[degrees - 1]

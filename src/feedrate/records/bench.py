@@ -10,7 +10,9 @@ from feedrate.records.notice import Notice
 from feedrate.records.timing import Link, Settings, Timing, Trial
 
 Status = Literal["ok", "wrong", "failed", "unsupported", "unavailable"]
-Scenario = Literal["local", "cold", "remote"]
+Scenario = Literal["local", "cold", "filtered", "ranks", "filtered-ranks", "shuffle", "remote"]
+FILTERED: tuple[Scenario, ...] = ("filtered", "filtered-ranks")
+WITH_RANKS: tuple[Scenario, ...] = ("ranks", "filtered-ranks")
 PageCache = Literal["warm", "cold", "mixed", "unknown"]
 
 
@@ -44,6 +46,34 @@ class Fault:
 class Conversion:
     seconds: float
     size_bytes: int
+
+
+@dataclass(frozen=True)
+class Installation:
+    """What a library added to an environment that had feedrate and torch."""
+
+    seconds: float
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    """How well class-sorted samples were mixed. The first two are shares of a perfect shuffle's."""
+
+    gap_entropy: float
+    label_mixing: float
+    overlap: float
+    """The share of the pairs in a batch that meet in a batch of the next epoch too."""
+    perfect_overlap: float
+
+
+@dataclass(frozen=True)
+class Features:
+    """What a loader did when it was tried, in a few words each."""
+
+    boxes: str
+    resume: str
+    bad_file: str
 
 
 @dataclass(frozen=True)
@@ -86,10 +116,29 @@ class Result:
     consumer: str = ""
     local_runs: tuple[Run, ...] = ()
     """These three are for a remote result. Each of its runs has a twin from the disk."""
+    space: tuple[Settings, ...] = ()
+    """All settings that tuning could choose from."""
+    ranks: int = 1
+    where: tuple[str, ...] = ()
+    """The labels that a filter kept."""
+    samples: int | None = None
+    """In a whole epoch, over all ranks."""
+    shuffle: Shuffle | None = None
+    features: Features | None = None
+    installation: Installation | None = None
+    system_packages: tuple[str, ...] = ()
 
     @property
     def speeds(self) -> list[float]:
         return [run.timing.samples_per_second for run in self.runs]
+
+    @property
+    def conditions(self) -> str:
+        """The scenario, and all that tells it from the same one in another benchmark."""
+        ranks = f"{self.ranks} ranks" * (self.ranks > 1)
+        given = (ranks, ",".join(self.where), str(self.link or ""))
+        details = "; ".join(filter(None, given))
+        return f"{self.scenario} ({details})" if details else self.scenario
 
     def place(self, ranked: "list[Result]") -> str:
         """Its rank, with "=" before a shared one."""
@@ -98,6 +147,23 @@ class Result:
     def median(self, figure: Callable[[Timing], float | None]) -> float | None:
         values = [value for run in self.runs if (value := figure(run.timing)) is not None]
         return statistics.median(values) if values else None
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One run of the benchmark paper's protocol. One that failed has a reason, and no timing."""
+
+    loader: str
+    experiment: Literal["grid", "alone", "model"]
+    """Ten batches; or a whole epoch, without and with the model."""
+    scenario: Scenario
+    workers: int | None
+    """None for a loader that has no such setting."""
+    batch_size: int
+    repetition: int
+    consumer: str
+    timing: Timing | None = None
+    reason: str = ""
 
 
 @dataclass(frozen=True)
@@ -110,9 +176,20 @@ class Benchmark:
     notices: tuple[Notice, ...]
     started_at: str
     complete: bool
+    cells: tuple[Cell, ...] = ()
 
     def ranked(self, scenario: Scenario = "local") -> list[Result]:
         return [each for each in self.results if each.scenario == scenario and each.rank]
 
     def unranked(self) -> list[Result]:
         return [each for each in self.results if each.status != "ok"]
+
+    def result(self, loader: str, scenario: Scenario = "local") -> Result | None:
+        return next((r for r in self.results if (r.loader, r.scenario) == (loader, scenario)), None)
+
+
+@dataclass(frozen=True)
+class Collection:
+    """Benchmarks from several machines, or of several versions."""
+
+    benchmarks: tuple[Benchmark, ...]

@@ -84,6 +84,22 @@ def ranking(ranked: list[Result], colours: Colours) -> Figure:
 
 
 @_svg
+def mixing(ranked: list[Result], colours: Colours) -> Figure:
+    figure = Figure(figsize=(9, max(3.4, 0.22 * len(ranked))))
+    axes = figure.subplots()
+    for number, result in enumerate(ranked):
+        share = 100 * result.shuffle.label_mixing if result.shuffle else 0
+        marker = _MARKERS[number % len(_MARKERS)]
+        axes.plot(result.samples_per_second or 0, share, marker, color=colours[result.loader], ms=7)
+    axes.set(xlabel="samples a second", ylabel="label mixing, % of a perfect shuffle's")
+    axes.set(xlim=(0, None), ylim=(0, 105))
+    axes.xaxis.set_major_formatter(_RATE)
+    axes.grid()
+    figure.legend(axes.lines, [_name(r.loader) for r in ranked], loc="outside right upper")
+    return figure
+
+
+@_svg
 def scaling(ranked: list[Result], colours: Colours, batch_size: int) -> Figure:
     figure = Figure(figsize=(9, 3.4))
     by_workers, by_batch = figure.subplots(1, 2, sharey=True)

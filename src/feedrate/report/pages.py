@@ -5,7 +5,18 @@ from itertools import cycle
 import jinja2
 
 from feedrate.records.bench import Benchmark
-from feedrate.report import bench, charts, check, diagnosis, remote, tuning
+from feedrate.report import (
+    bench,
+    charts,
+    check,
+    collection,
+    comparison,
+    diagnosis,
+    features,
+    paper,
+    remote,
+    tuning,
+)
 from feedrate.report.machine import machine_sheet
 from feedrate.report.text import machine_line, printable
 from feedrate.report.views import view_of
@@ -19,7 +30,8 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.filters["text"] = lambda value: printable(str(value))
 _TEMPLATES.globals.update(bench=bench, charts=charts, check=check, diagnosis=diagnosis)
-_TEMPLATES.globals.update(remote=remote)
+_TEMPLATES.globals.update(collection=collection, comparison=comparison)
+_TEMPLATES.globals.update(features=features, paper=paper, remote=remote)
 _TEMPLATES.globals.update(tuning=tuning, machine_line=machine_line, machine_sheet=machine_sheet)
 
 
@@ -36,6 +48,8 @@ def benchmark_page(benchmark: Benchmark) -> str:
 
 
 def page(record: object) -> str:
+    if isinstance(record, Benchmark):
+        return benchmark_page(record)
     _, body, title = view_of(record)
     return _TEMPLATES.get_template("page.html").render(record=record, body=body, title=title)
 

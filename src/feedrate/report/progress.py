@@ -4,6 +4,7 @@ from rich.console import Console
 from rich.live import Live
 
 from feedrate.report.text import plain
+from feedrate.units import format_seconds
 
 
 class Progress:
@@ -31,7 +32,8 @@ class Progress:
         line = plain(what)
         if seconds_left:
             minutes, seconds = divmod(max(round(seconds_left), 1), 60)
-            line.append(f"  (about {minutes}:{seconds:02} left)", style="dim")
+            left = f"{minutes}:{seconds:02}" if minutes < 120 else format_seconds(seconds_left)
+            line.append(f"  (about {left} left)", style="dim")
         if self._console.is_interactive:
             self._live.update(line, refresh=True)
         elif what != self._last:

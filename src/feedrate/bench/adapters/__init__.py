@@ -16,4 +16,10 @@ BUILT_IN = {
     "dali": "dali:DALI",
     "turboloader": "turboloader:TurboLoader",
     "turboloader-raw": "turboloader:Raw",
+    "litdata": "litdata:LitData",
+    "mosaic": "mosaic:Mosaic",
+    "datasets": "datasets:Datasets",
+    "spdl": "spdl:SPDL",
+    "grain": "grain:Grain",
+    "ray": "ray:Ray",
 }

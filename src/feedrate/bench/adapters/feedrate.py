@@ -1,7 +1,8 @@
 """feedrate's ImageDataset under its DataLoader: on the files, on a pack, and on raw pixels."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -38,16 +39,30 @@ class AroundBoxes:
         }
 
 
+@dataclass
+class Epochs:
+    """A DistributedSampler has to be told each epoch, as in any training loop."""
+
+    loader: Any
+    numbers: Iterator[int] = field(default_factory=itertools.count)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.loader.set_epoch(next(self.numbers))
+        yield from self.loader
+
+
 class Feedrate(Adapter):
     name = "feedrate"
     decoder = "libjpeg-turbo"
-    reads_remote = True
+    modules = ("feedrate.datasets.images", "feedrate.loader.dataloader")
+    reads_remote = filters = splits_ranks = True
 
     def source(self, data: Workload, folder: Path) -> Any:
         """In a program of your own, the path or the URL of the data."""
         return data.remote_catalog() if data.remote else data.catalog
 
     def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+        from torch.utils.data import DistributedSampler
         from torchvision import transforms
 
         recipe, detection = data.recipe, data.task == "detection"
@@ -67,16 +82,20 @@ class Feedrate(Adapter):
             self.source(data, folder),
             transforms.Compose(steps),
             transforms=AroundBoxes(recipe.size) if detection else None,
+            where={"label": data.where_labels} if data.where else None,
         )
-        return feedrate.DataLoader(
+        split: Any = DistributedSampler(images, drop_last=True) if data.ranks > 1 else None
+        loader = feedrate.DataLoader(
             images,
             batch_size=data.batch_size,
-            shuffle=True,
+            shuffle=not split,
+            sampler=split,
             num_workers="auto",
             collate_fn=data.collate if detection else None,
             pin_memory=data.gpu,
             persistent_workers=True,
         )
+        return Epochs(loader) if split else loader
 
     def queue(self, data: Workload, settings: Settings) -> int:
         return 2 * data.cpus + 2

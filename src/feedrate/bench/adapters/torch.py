@@ -22,6 +22,7 @@ class Images:
 
 class Torch(Adapter):
     name = "torch"
+    filters = splits_ranks = True
 
     def space(self, data: Workload) -> Space:
         return self.dataloader_space(data)
@@ -33,7 +34,7 @@ class Torch(Adapter):
         return DataLoader(
             images,
             batch_size=data.batch_size,
-            shuffle=True,
+            sampler=data.sampler(),
             collate_fn=data.collate,
             pin_memory=data.gpu,
             persistent_workers=settings["num_workers"] > 0,

@@ -30,6 +30,7 @@ class Tensors:
 class TorchvisionDecoder(Adapter):
     name = "torch-tv"
     decoder = "torchvision"
+    filters = splits_ranks = True
 
     def space(self, data: Workload) -> Space:
         return self.dataloader_space(data)
@@ -41,7 +42,7 @@ class TorchvisionDecoder(Adapter):
         return DataLoader(
             tensors,
             batch_size=data.batch_size,
-            shuffle=True,
+            sampler=data.sampler(),
             collate_fn=data.collate,
             pin_memory=data.gpu,
             persistent_workers=settings["num_workers"] > 0,

@@ -22,14 +22,18 @@ def run_remote(
     plan: Plan,
     entries: Mapping[str, Entry],
     local: Sequence[Result],
+    earlier: Sequence[Result],
     runs: int,
     report: Callable[[str], None],
 ) -> Iterator[list[Result]]:
-    """The results so far, each time that they grow. `local` has the ranked loaders, best first."""
-    able = [each for each in local if entries[each.loader].contender.reads_remote]
-    reason = "it has no way of its own to read S3"
+    """The results so far, each time that they grow. `local` has the ranked loaders, best first.
+
+    It goes on from the `earlier` results of an interrupted benchmark.
+    """
+    lacking = {each.loader: entries[each.loader].contender.lacks("remote") for each in local}
+    able = [each for each in local if not lacking[each.loader]]
     unable = [
-        Result(e.loader, "unsupported", "remote", reason=reason) for e in local if e not in able
+        Result(name, "unsupported", "remote", reason=why) for name, why in lacking.items() if why
     ]
     yield unable
     if not able:
@@ -40,16 +44,20 @@ def run_remote(
         for name in (each.loader for each in able):
             report(f"{name}: {'uploading' if plan.bucket else 'listing its files'}")
             places[name] = stack.enter_context(_published(entries[name], plan, len(places)))
+            kept = {e.link: e for e in earlier if (e.loader, e.consumer) == (name, str(consumer))}
             results[name] = [
-                _prepare(entries[name], replace(places[name], link=link), consumer, report)
+                kept.get(link)
+                or _prepare(entries[name], replace(places[name], link=link), consumer, report)
                 for link in plan.options.links
             ]
             yield [*chain(*results.values()), *unable]
         for number in range(1, runs + 1):
             way = 1 if number % 2 else -1
             for each in able[::way]:
+                if all(len(result.runs) >= number for result in results[each.loader]):
+                    continue
                 report(f"{(name := each.loader)}: remote run {number} of {runs}")
-                here = entries[name].varied(consumer, None)
+                here = replace(entries[name], consumer=consumer)
                 results[name] = _round(here, each, places[name], results[name], way)
                 yield [*chain(*results.values()), *unable]
 
@@ -59,8 +67,9 @@ def _prepare(
 ) -> Result:
     """Tuned with no step, or every setting that keeps up would tie."""
     lead = f"{entry.contender.name}, {place.link}"
-    done = entry.varied(Consumer(), place).prepare(lambda stage: report(f"{lead}: {stage}"))
-    return replace(done, scenario="remote", link=place.link, consumer=str(consumer))
+    there = replace(entry, scenario="remote", faraway=place, consumer=Consumer())
+    done = there.prepare(lambda stage: report(f"{lead}: {stage}"))
+    return replace(done, link=place.link, consumer=str(consumer))
 
 
 def _round(
@@ -72,7 +81,7 @@ def _round(
 
     def run(result: Result) -> Result:
         faraway = replace(place, link=result.link) if result.link else None
-        there = entry.varied(entry.consumer, faraway)
+        there = replace(entry, faraway=faraway)
         return _run(there, result) if result.status == "ok" else result
 
     paired, *done = [run(each) for each in [replace(local, runs=()), *results][::way]][::way]
@@ -108,9 +117,9 @@ def _published(entry: Entry, plan: Plan, number: int) -> Iterator[Faraway]:
 
 def _run(entry: Entry, result: Result) -> Result:
     """The speed is that of the whole first epoch, with the wait for its first batch."""
-    with entry.start_run(result, whole_epochs=True) as started:
-        started.await_ready()
-        done = entry.run(result, started)
+    with entry.start_run(result.settings, epochs=entry.plan.options.epochs) as job:
+        job.process.await_ready()
+        done = entry.run(result, job)
     if done.status != "ok":
         return done
     *earlier, run = done.runs

@@ -8,8 +8,6 @@ import asyncio
 import contextlib
 import json
 import os
-import socket
-import struct
 import subprocess
 import sys
 import time
@@ -38,7 +36,6 @@ class OpenLink:
 @contextlib.contextmanager
 def open_link(link: Link, behind: Mapping[str, str] | str) -> Iterator[OpenLink]:
     """`behind` is each key's file, or the http:// endpoint of another server."""
-    _raise_loopback()
     command = [sys.executable, "-P", "-m", __name__]
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
@@ -56,18 +53,6 @@ def _ask(process: "subprocess.Popen[str]", question: object) -> Any:
     if not (answer := process.stdout.readline()):
         raise RunError("the emulated network has ended.")
     return json.loads(answer)
-
-
-def _raise_loopback() -> None:
-    """A peer runs in a network namespace of its own, where even that is down at first."""
-    if sys.platform == "linux":
-        import fcntl
-
-        get_flags, set_flags, up, request = 0x8913, 0x8914, 1, struct.Struct("16sH22x")
-        with contextlib.suppress(OSError), socket.socket() as handle:
-            _, flags = request.unpack(fcntl.ioctl(handle, get_flags, request.pack(b"lo", 0)))
-            if not flags & up:
-                fcntl.ioctl(handle, set_flags, request.pack(b"lo", flags | up))
 
 
 async def _serve() -> None:

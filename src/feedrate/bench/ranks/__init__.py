@@ -1,0 +1,1 @@
+"""Data-parallel runs: starting the ranks, what they say to each other, and other nodes."""

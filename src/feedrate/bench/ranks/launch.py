@@ -1,0 +1,100 @@
+"""Runs a job on each rank, through torchrun's own launcher, and joins the ranks' timings."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import cloudpickle
+import torch
+
+from feedrate.bench.assignment import Group
+from feedrate.bench.ranks.collective import dist, from_all
+from feedrate.errors import RunError, summarise
+from feedrate.measure.machine import allowed_cpus
+from feedrate.measure.processes import end_processes, family
+from feedrate.measure.supervisor import can_fork, stop_openmp_threads
+from feedrate.records.timing import Timing
+
+Value = TypeVar("Value")
+
+
+def on_all_ranks(group: Group, job: Callable[[int], Value], *, gpu: bool) -> list[Value]:
+    """What the job returned on each rank, of all nodes. It is told its rank."""
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+    on_loopback = group.endpoint.rpartition(":")[0] in ("127.0.0.1", "localhost")
+    if on_loopback and sys.platform != "win32":
+        for backend in ("GLOO", "NCCL"):
+            os.environ[f"{backend}_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    config = LaunchConfig(
+        min_nodes=group.nodes,
+        max_nodes=group.nodes,
+        nproc_per_node=group.per_node,
+        run_id=group.name,
+        rdzv_backend="c10d",
+        rdzv_endpoint=group.endpoint,
+        rdzv_configs={"is_host": group.nodes == 1},  # Or it is the store of the user's torchrun.
+        local_addr="127.0.0.1" if on_loopback else None,
+        max_restarts=0,
+        start_method="fork" if can_fork() else "spawn",  # A fork has imported torch already.
+    )
+    stop_openmp_threads()
+    try:
+        answers = elastic_launch(config, _rank)(cloudpickle.dumps(job), gpu)
+    except ChildFailedError as failed:
+        rank, failure = failed.get_first_failure()
+        cause = failure.message["message"] if isinstance(failure.message, dict) else failure.message
+        raise RunError(f"on rank {rank}: {cause.removeprefix('RunError: ')}") from None
+    values: list[Value] = next(iter(answers.values()))
+    return values
+
+
+def _rank(pickled: bytes, gpu: bool) -> list[Any]:
+    import multiprocessing
+    import random
+
+    import numpy as np
+
+    try:
+        if gpu:
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        multiprocessing.set_start_method(None, force=True)  # Workers start as in any script.
+        torch.set_num_threads(
+            max(torch.get_num_threads() // int(os.environ["LOCAL_WORLD_SIZE"]), 1)
+        )
+        for reseed in (random.seed, np.random.seed, torch.seed):  # Forks would all draw the same.
+            reseed()
+        dist.init_process_group("cpu:gloo,cuda:nccl" if gpu else "gloo")
+        values = from_all(cloudpickle.loads(pickled)(dist.get_rank()))
+    except Exception as error:
+        raise RunError(summarise(error)) from error
+    finally:
+        end_processes(family(os.getpid())[1:])  # Or it would wait for a loader's workers.
+    return values
+
+
+def joined(timings: Sequence[Timing], per_node: int) -> Timing:
+    """A step holds a batch of each rank, and has come when the last of them has."""
+    first, here = timings[0], timings[:per_node]
+    samples = sum(sum(each.batch_sizes) for each in timings)
+    own_load = (
+        sum(each.cpu_seconds for each in here[1:]) / first.total_seconds / len(allowed_cpus())
+    )
+    return replace(
+        first,
+        samples_per_second=sum(each.samples_per_second for each in timings),
+        setup_seconds=max(each.setup_seconds for each in timings),
+        first_batch_seconds=max(each.arrivals[0] for each in timings)
+        - max(each.setup_seconds for each in timings),
+        total_seconds=max(each.total_seconds for each in timings),
+        arrivals=tuple(map(max, zip(*(each.arrivals for each in timings), strict=True))),
+        batch_sizes=tuple(map(sum, zip(*(each.batch_sizes for each in timings), strict=True))),
+        cpu_seconds=sum(each.cpu_seconds for each in timings),
+        cpu_seconds_per_sample=sum(t.cpu_seconds_per_sample * sum(t.batch_sizes) for t in timings)
+        / samples,
+        other_load=max(first.other_load - own_load, 0),
+        peak_memory_bytes=sum(each.peak_memory_bytes for each in here),
+    )

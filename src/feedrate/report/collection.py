@@ -1,0 +1,69 @@
+"""Several benchmarks side by side: a table for each workload and scenario, a column for each."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from rich.console import Group, RenderableType
+
+from feedrate.records.bench import Benchmark, Collection, Result
+from feedrate.report.text import Sheet, machine_line, plain
+from feedrate.units import format_rate
+
+Numbered = dict[int, list[Result]]
+"""Each benchmark's results, by its number."""
+
+
+def show_collection(found: Collection) -> RenderableType:
+    parts: list[RenderableType] = [legend(found)]
+    for title, sheet in sections(found):
+        parts += ["", plain(title), sheet]
+    return Group(*parts)
+
+
+def legend(found: Collection) -> Sheet:
+    rows = [
+        [str(number), machine_line(each.machine), each.started_at[:10], _workload(each)]
+        for number, each in enumerate(found.benchmarks, 1)
+    ]
+    return Sheet(["", "machine", "date", "workload"], rows, left=(1, 2, 3))
+
+
+def sections(found: Collection) -> Iterator[tuple[str, Sheet]]:
+    groups: dict[tuple[str, str], Numbered] = defaultdict(lambda: defaultdict(list))
+    for number, benchmark in enumerate(found.benchmarks, 1):
+        work = benchmark.workload
+        title = f"{work.name} in batches of {work.batch_size} ({work.transform})"
+        title += f", feeding {work.consumer}"
+        for result in benchmark.results:
+            groups[title, result.conditions][number].append(result)
+    for (title, conditions), columns in groups.items():
+        if any(result.rank for results in columns.values() for result in results):
+            line = f"{title}; {conditions}. Samples/s, and the share of each column's fastest."
+            yield line, _sheet(columns)
+
+
+def _workload(benchmark: Benchmark) -> str:
+    work = benchmark.workload
+    return f"{work.name}, {work.samples:,} samples" + ", interrupted" * (not benchmark.complete)
+
+
+def _sheet(columns: Numbered) -> Sheet:
+    """Speeds from two machines say little about each other, so rows go by their best share."""
+    cells: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
+    best: dict[tuple[str, str], float] = defaultdict(float)
+    for number, results in columns.items():
+        fastest = max(result.samples_per_second or 0 for result in results)
+        for result in results:
+            row, speed = (result.loader, _version(result)), result.samples_per_second
+            share = speed / fastest if speed else 0
+            cells[row][number] = f"{format_rate(speed)} ({share:.0%})" if speed else result.status
+            best[row] = max(best[row], share)
+    rows = [
+        [*row, *(cells[row].get(number, "") for number in columns)]
+        for row in sorted(cells, key=lambda row: -best[row])
+    ]
+    return Sheet(["loader", "version", *map(str, columns)], rows, left=(0, 1))
+
+
+def _version(result: Result) -> str:
+    return " ".join(next(iter(result.versions.items()), ()))
