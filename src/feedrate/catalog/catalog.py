@@ -6,9 +6,9 @@ page by page, as their reference counts change.
 
 import errno
 import json
+from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,8 @@ from numpy.typing import NDArray
 from feedrate.storage.base import Storage
 
 Integers = NDArray[np.int64]
+
+_AT_ONCE = 65_536
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,8 +31,17 @@ class Texts:
 
     @classmethod
     def of(cls, texts: Iterable[str]) -> "Texts":
-        encoded = [text.encode("utf-8", "surrogatepass") for text in texts]
-        return cls(np.frombuffer(b"".join(encoded), np.uint8), offsets_of(map(len, encoded)))
+        data, offsets = bytearray(), array("q", [0])
+        for text in texts:
+            data += text.encode("utf-8", "surrogatepass")
+            offsets.append(len(data))
+        return cls(np.frombuffer(data, np.uint8), np.frombuffer(offsets, np.int64))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Texts"]) -> "Texts":
+        starts = offsets_of(len(part.data) for part in parts).tolist()
+        ends = [part.offsets[1:] + start for part, start in zip(parts, starts, strict=False)]
+        return cls(np.concatenate([part.data for part in parts]), np.concatenate([[0], *ends]))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -45,9 +56,8 @@ class Texts:
         return [str(data[start:end], "utf-8", "surrogatepass") for start, end in ends]
 
     def __iter__(self) -> Iterator[str]:
-        data = self.data.tobytes()
-        ends = pairwise(self.offsets.tolist())
-        return (data[start:end].decode("utf-8", "surrogatepass") for start, end in ends)
+        for start in range(0, len(self), _AT_ONCE):
+            yield from self.some(range(start, min(start + _AT_ONCE, len(self))))
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ import msgspec
 
 from feedrate.catalog.catalog import Boxes, Catalog, Column, Texts
 from feedrate.catalog.manifest import MissingFilesError
-from feedrate.catalog.paths import PathFinder
+from feedrate.catalog.paths import PathFinder, Spread
 from feedrate.errors import InputError
 from feedrate.storage.base import Storage
 from feedrate.units import format_count
@@ -106,7 +106,7 @@ def _find_images(storage: Storage, key: str, files: list[str]) -> list[str]:
         for inner in (split, f"images/{split}", "", "images", "data")
         for above in ("..", "")
     ]
-    finder = PathFinder(storage, files, bases)
+    finder = PathFinder(storage, Spread(files), files, bases)
     keys = [finder.find(file) for file in files]
     if missing := [file for file, found in zip(files, keys, strict=True) if found is None]:
         raise MissingFilesError(

@@ -1,7 +1,9 @@
 """Finds the header of a manifest, and which columns hold the path and the label."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import islice
 
 from feedrate.catalog.folders import is_image_name
 from feedrate.catalog.tables import Row
@@ -31,8 +33,8 @@ class Columns:
     header: list[str] | None
 
 
-def find_columns(rows: list[Row], name: str) -> Columns:
-    top = [cells for _, cells in rows[:_MAX_TITLE_ROWS]]
+def find_columns(rows: Iterable[Row], name: str) -> Columns:
+    top = [cells for _, cells in islice(rows, _MAX_TITLE_ROWS)]
     # The header is the nearest row above the samples that names a path column. A title is none,
     # and it is no sample either, even if it ends in the name of an image.
     headers = [i for i, row in enumerate(top) if _named(row, _PATH_NAMES) and not _is_sample(row)]

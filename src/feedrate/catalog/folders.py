@@ -1,7 +1,9 @@
 """Class folders, with or without `train/` and `val/` above them, and flat folders."""
 
+import heapq
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -64,31 +66,48 @@ def read_folder(storage: Storage, wanted: Wanted) -> Catalog:
             passed_over.append(f"{folder}/")
         return not litter
 
-    by_class: dict[str, list[str]] = {}
-    for key in storage.walk(split, enter):
-        if is_litter(key) or not (wanted.accepts(key) or _is_bare_image(storage, key, wanted)):
-            passed_over.append(key)
-        else:
-            name, nested, _ = key.removeprefix(split).lstrip("/").partition("/")
-            by_class.setdefault(name if nested else "", []).append(key)
+    def samples() -> Iterator[str]:
+        for key in storage.walk(split, enter):
+            if is_litter(key) or not (wanted.accepts(key) or _is_bare_image(storage, key, wanted)):
+                passed_over.append(key)
+            else:
+                yield key
+
+    by_class: dict[str, list[Texts]] = {}
+    for folder, keys in _by_folder(samples()):
+        name = folder.removeprefix(split).lstrip("/").partition("/")[0]
+        by_class.setdefault(name, []).append(keys)
     if not by_class:
         endings = f" They are recognised by these endings: {' '.join(wanted.suffixes)}"
         hint = endings if wanted.suffixes else ""
         raise NoSamplesError(f"there is no {wanted.noun} under {storage.locate(split)}.{hint}")
 
     loose = by_class.pop("", [])
-    if len(loose) > sum(map(len, by_class.values())):  # A flat folder, with a stray one inside.
+    nested = sum(len(keys) for group in by_class.values() for keys in group)
+    if sum(map(len, loose)) > nested:  # A flat folder, with a stray one inside.
         passed_over += [f"{PurePosixPath(split, name)}/" for name in by_class]
         groups, classes = [loose], []
     else:
-        passed_over += loose
+        passed_over += chain(*loose)
         classes = sorted(by_class)
         groups = [by_class[name] for name in classes]
     if passed_over:
         notes.append(f"Passed over {_listed(passed_over)}.")
-    keys = (key for group in groups for key in sorted(group, key=lambda k: k.rpartition("/")))
-    targets = np.repeat(np.arange(len(groups), dtype=np.int64), [len(group) for group in groups])
-    return Catalog(storage, Texts.of(keys), tuple(classes), targets, tuple(notes))
+    sizes = [sum(map(len, group)) for group in groups]
+    keys = Texts.joined([*chain(*groups)])
+    targets = np.repeat(np.arange(len(groups), dtype=np.int64), sizes)
+    return Catalog(storage, keys, tuple(classes), targets, tuple(notes))
+
+
+def _by_folder(keys: Iterable[str]) -> list[tuple[str, Texts]]:
+    """All in order. Keys go into arrays as they come: strings would take thrice the room."""
+    runs: dict[str, list[Texts]] = {}
+    for folder, run in groupby(keys, lambda key: key.rpartition("/")[0]):
+        runs.setdefault(folder, []).append(Texts.of(sorted(run)))
+    return [
+        (folder, Texts.of(heapq.merge(*parts)) if parts[1:] else parts[0])
+        for folder, parts in sorted(runs.items())
+    ]
 
 
 def _is_bare_image(storage: Storage, key: str, wanted: Wanted) -> bool:

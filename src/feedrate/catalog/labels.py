@@ -1,11 +1,10 @@
 """From the cells that people typed, to numbered classes and plain values."""
 
 import json
-import posixpath
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -48,7 +47,7 @@ def values_of(cells: set[str]) -> dict[str, object]:
     return {cell: cell or None for cell in cells}
 
 
-def number_labels(labels: Sequence[str], keys: Sequence[str]) -> Numbered:
+def number_labels(labels: Sequence[str], keys: Iterable[str]) -> Numbered:
     notes: tuple[str, ...] = ()
     if all(map(_NUMBER.fullmatch, distinct := set(labels))):  # A spreadsheet writes 3 as 3.0 too.
         names = {each: f"{Decimal(each.replace(',', '.')).normalize():f}" for each in distinct}
@@ -61,7 +60,7 @@ def number_labels(labels: Sequence[str], keys: Sequence[str]) -> Numbered:
 
 
 def _spellings(
-    labels: Sequence[str], keys: Sequence[str]
+    labels: Sequence[str], keys: Iterable[str]
 ) -> tuple[dict[str, str], tuple[str, ...]]:
     """`Cat` is `cat`, unless something says that it is not.
 
@@ -70,7 +69,7 @@ def _spellings(
     """
     folders: dict[str, set[str]] = {}
     for label, key in zip(labels, keys, strict=True):
-        folders.setdefault(label, set()).add(posixpath.dirname(key))
+        folders.setdefault(label, set()).add(key.rpartition("/")[0])
     names: dict[str, str] = {}
     usual: dict[str, str] = {}
     notes = []

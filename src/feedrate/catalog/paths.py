@@ -4,7 +4,7 @@ import os
 import posixpath
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from feedrate.storage.base import Storage
 
@@ -12,14 +12,33 @@ _ABSOLUTE = re.compile(r"/|[A-Za-z]:/|\w+://")
 _LOOKED_AT = 20  # Paths, to choose the folder that they start from.
 
 
+class Spread:
+    """A few paths from all over a list whose length is not known beforehand."""
+
+    def __init__(self, paths: Iterable[str] = ()) -> None:
+        self.paths: list[str] = []
+        self._seen, self._every = 0, 1
+        for path in paths:
+            self.add(path)
+
+    def add(self, path: str) -> None:
+        if not self._seen % self._every:
+            self.paths.append(path)
+            if len(self.paths) == 2 * _LOOKED_AT:
+                self.paths, self._every = self.paths[::2], 2 * self._every
+        self._seen += 1
+
+
 class PathFinder:
     """Paths may come from another system: with backslashes, another root or another letter case."""
 
-    def __init__(self, storage: Storage, paths: Sequence[str], bases: Sequence[str]) -> None:
+    def __init__(
+        self, storage: Storage, spread: Spread, paths: Iterable[str], bases: Sequence[str]
+    ) -> None:
         """`bases` are the folders that relative paths may start from, the likeliest first."""
         self._storage = storage
         self._listings: dict[str, dict[str, list[str]]] = {}
-        some = [_forward(path) for path in paths[:: max(1, len(paths) // _LOOKED_AT)]]
+        some = [_forward(path) for path in spread.paths]
         # An absolute path from another machine keeps only the part that lies in the data set.
         depth = max((path.count("/") for path in some if _ABSOLUTE.match(path)), default=0)
         choices = [(base, cut) for cut in range(min(depth, 64) + 1) for base in bases]

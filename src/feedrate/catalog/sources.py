@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 from feedrate.catalog import tars
 from feedrate.catalog.catalog import Catalog
@@ -107,13 +108,13 @@ def _read_folder_or_shards(storage: Storage, wanted: Wanted, read_tars: ReadTars
 
 def _read_listing(storage: Storage, key: str, text: str) -> Catalog:
     if _JSON.match(text) or key.lower().endswith((".json", ".jsonl", ".ndjson")):
-        values = list(json_values(text, key))
-        if len(values) == 1 and is_coco(values[0][1]):
-            return read_coco(storage, key, values[0][1])
-        rows = json_rows(values, key)
+        first = list(islice(json_values(text, key), 2))
+        if len(first) == 1 and is_coco(first[0][1]):
+            return read_coco(storage, key, first[0][1])
+        rows = json_rows(lambda: json_values(text, key) if first[1:] else first, key)
     else:
         rows = separated_rows(text, key)
-    if not rows:
+    if not any(rows()):
         raise InputError(f"{key} is empty.")
     return read_manifest(storage, key, rows)
 

@@ -62,7 +62,7 @@ def _catalog(storage: Storage, facts: _Facts, arrays: bundle.Arrays) -> Catalog:
 
     def texts(name: str) -> Texts:
         data, starts = array(name, np.uint8, (-1,)), offsets(name)
-        data.tobytes().decode("utf-8", "surrogatepass")
+        str(data.data, "utf-8", "surrogatepass")
         if (data[starts[starts < len(data)]] & 0xC0 == 0x80).any():  # Inside a character.
             raise ValueError(name)
         return Texts(data, starts)

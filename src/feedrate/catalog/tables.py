@@ -5,7 +5,8 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -14,42 +15,57 @@ from feedrate.errors import InputError
 
 Row = tuple[int, list[str]]
 """A line number, and the cells there."""
+Rows = Callable[[], Iterator[Row]]
+"""Reads the rows afresh at each call. Millions of them would take gigabytes as a list."""
 
 _SEPARATORS = ",\t;|"
 _LOOKED_AT = 200  # Rows, to choose a separator.
+_LINE_END = re.compile(r"\r\n?|\n")
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 
-def separated_rows(text: str, name: str) -> list[Row]:
+def separated_rows(text: str, name: str) -> Rows:
     """The rows that are not blank, with the spaces around each cell removed."""
     if stated := re.match(r'"?sep=(.)"?[ \t,;]*(?=[\r\n])', text, re.IGNORECASE):  # Excel's hint.
         text, separator = text[stated.end() :], stated[1]
     else:
         separator = max(_SEPARATORS, key=lambda candidate: _fit(text[:200_000], candidate))
-        if not _fit(text[:200_000], separator)[0] and (spaced := _spaced_rows(text)):
-            return spaced
-    reader = _reader(text, separator)
-    rows, line = [], 1
+        if not _fit(text[:200_000], separator)[0] and _is_spaced(text[:200_000]):
+            return partial(_spaced_rows, text)
+    return partial(_separated_rows, text, separator, name)
+
+
+def _separated_rows(text: str, separator: str, name: str) -> Iterator[Row]:
+    reader, line = _reader(text, separator), 1
     try:
         for cells in reader:
-            if any("\n" in cell and is_image_name(cell.strip()) for cell in cells) or (
-                reader.line_num > line and _has_open_quote(text, line, reader.line_num)
+            if "\n" in "".join(cells) and (
+                any("\n" in cell and is_image_name(cell.strip()) for cell in cells)
+                or (reader.line_num > line and _has_open_quote(text, line, reader.line_num))
             ):
                 raise InputError(f"{name}, line {line}: a quotation mark is never closed.")
             if any(cells := [cell.strip() for cell in cells]):
-                rows.append((line, cells))
+                yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{name}, line {line}: {error}. Is a quotation mark left open?") from None
-    return rows
+
+
+def _lines(text: str) -> Iterator[str]:
+    """A piece at a time, since a StringIO takes four bytes for a character."""
+    start = 0
+    while start < len(text):
+        end = found.end() if (found := _LINE_END.search(text, start + 2**20)) else len(text)
+        yield from io.StringIO(text[start:end], newline=None)
+        start = end
 
 
 def _reader(text: str, separator: str) -> Any:
-    return csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
+    return csv.reader(_lines(text), delimiter=separator, skipinitialspace=True)
 
 
 def _has_open_quote(text: str, first: int, last: int) -> bool:
-    lines = islice(io.StringIO(text, newline=None), first - 1, last)
+    lines = islice(_lines(text), first - 1, last)
     return sum(line.count('"') for line in lines) % 2 == 1
 
 
@@ -65,17 +81,17 @@ def _fit(text: str, separator: str) -> tuple[int, int, int]:
     return images, alike, width
 
 
-def _spaced_rows(text: str) -> list[Row]:
-    """Lines such as `cat/1.jpg 3`, as Caffe's and ImageNet's lists have them; or none."""
-    rows, images = [], 0
-    for number, line in enumerate(text.splitlines(), start=1):
-        words = line.split()
-        ends = [i for i, word in enumerate(words[:-1], start=1) if is_image_name(word)]
-        images += bool(ends)
-        if words:
-            cut = ends[0] if ends else 1
-            rows.append((number, [" ".join(words[:cut]), " ".join(words[cut:])]))
-    return rows if images > len(rows) / 2 else []
+def _is_spaced(text: str) -> bool:
+    """Whether most lines are like `cat/1.jpg 3`, as in Caffe's and ImageNet's lists."""
+    rows = [cells for _, cells in _spaced_rows(text)]
+    return sum(bool(label) and is_image_name(path) for path, label in rows) > len(rows) / 2
+
+
+def _spaced_rows(text: str) -> Iterator[Row]:
+    for number, line in enumerate(_lines(text), start=1):
+        if words := line.split():
+            cut = next((i for i, word in enumerate(words[:-1], start=1) if is_image_name(word)), 1)
+            yield number, [" ".join(words[:cut]), " ".join(words[cut:])]
 
 
 def json_values(text: str, name: str) -> Iterator[tuple[int, Any]]:
@@ -102,9 +118,20 @@ def _skip_blanks(text: str, position: int) -> int:
     return blanks.end() if blanks else position
 
 
-def json_rows(values: list[tuple[int, Any]], name: str) -> list[Row]:
+def json_rows(values: Callable[[], Iterable[tuple[int, Any]]], name: str) -> Rows:
     """A header, and a row for each object. The values are objects, or lists of objects."""
-    records: list[tuple[int, dict[str, Any]]] = []
+    header = list(dict.fromkeys(key for _, record in _records(values(), name) for key in record))
+
+    def rows() -> Iterator[Row]:
+        if header:
+            yield 0, header
+        for line, record in _records(values(), name):
+            yield line, [_cell(record.get(key)) for key in header]
+
+    return rows
+
+
+def _records(values: Iterable[tuple[int, Any]], name: str) -> Iterator[tuple[int, dict[str, Any]]]:
     for line, value in values:
         for record in value if isinstance(value, list) else [value]:
             if not isinstance(record, dict):
@@ -113,10 +140,7 @@ def json_rows(values: list[tuple[int, Any]], name: str) -> list[Row]:
                     f'"label": "cat"}}, not {json.dumps(record)[:40]}.'
                 )
             if record:
-                records.append((line, {key.strip().lower(): cell for key, cell in record.items()}))
-    header = list(dict.fromkeys(key for _, record in records for key in record))
-    rows = [(line, [_cell(record.get(key)) for key in header]) for line, record in records]
-    return [(0, header), *rows] if rows else []
+                yield line, {key.strip().lower(): cell for key, cell in record.items()}
 
 
 def _cell(value: Any) -> str:

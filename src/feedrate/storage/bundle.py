@@ -34,9 +34,12 @@ def to_bytes(facts: Mapping[str, Any], arrays: Arrays) -> bytes:
     }
     shapes = {name: (each.dtype.str, each.shape) for name, each in little.items()}
     header = json.dumps({"facts": facts, "arrays": shapes}).encode()
-    parts = [len(header).to_bytes(8, "little"), header, *(a.tobytes() for a in little.values())]
-    body = b"".join(part + bytes(-len(part) % 8) for part in parts)
-    return _START.pack(_MARK, FORMAT, xxhash.xxh3_64_intdigest(body)) + body
+    views = (each.reshape(-1).view(np.uint8).data for each in little.values())
+    parts: list[bytes | memoryview] = [len(header).to_bytes(8, "little"), header, *views]
+    body, checksum = [p for part in parts for p in (part, bytes(-len(part) % 8))], xxhash.xxh3_64()
+    for part in body:
+        checksum.update(part)
+    return b"".join([_START.pack(_MARK, FORMAT, checksum.intdigest()), *body])
 
 
 def from_bytes(file: bytes) -> tuple[dict[str, Any], Arrays]:
