@@ -57,7 +57,9 @@ class Transform:
         boxes = ((corners - start) * (self._recipe.size / (end - start))).reshape(-1, 4)
         if flip:
             boxes[:, [0, 2]] = self._recipe.size - boxes[:, [2, 0]]
-        return image, {"boxes": boxes, "labels": objects[:, 4].long()}
+        # A lone label would keep the stride of its row, which LitData cannot send.
+        labels = objects[:, 4].long(memory_format=torch.contiguous_format)
+        return image, {"boxes": boxes, "labels": labels}
 
 
 def collate(samples: list[tuple[torch.Tensor, Any]]) -> tuple[torch.Tensor, Any]:

@@ -24,11 +24,11 @@ def window_around_boxes(data: Workload, index: Any, far: Any) -> tuple[Any, Any]
 
     # Each image's hull, as pixels plus a share of its size. With no boxes it is the middle half.
     hulls = np.zeros((len(data), 2, 2, 2), np.float32)
-    for i, hull in enumerate(hulls):
+    for i in data.kept():
         if len(corners := np.reshape(data.target(i), (-1, 5))[:, :4].reshape(-1, 2)):
-            hull[0] = corners.min(0), corners.max(0)
+            hulls[i, 0] = corners.min(0), corners.max(0)
         else:
-            hull[1] = [[0.25], [0.75]]
+            hulls[i, 1] = [[0.25], [0.75]]
     own = types.Constant(hulls, device="cpu")[index[0]]
     inner = math.clamp(own[0] + own[1] * far, 0.0, far)
     near_share, far_share = (fn.random.uniform(range=(0, 1), shape=2) for _ in range(2))
@@ -61,19 +61,18 @@ def read_s3(url: str, **options: Any) -> tuple[Any, Any]:
     return file, fn.reductions.sum(digits * places, keep_dims=True)
 
 
-def graph(data: Workload, files: list[str], dont_use_mmap: bool) -> tuple[Any, ...]:
+def graph(data: Workload, reader: Any, order_seed: int, dont_use_mmap: bool) -> tuple[Any, ...]:
     """Images and their indices; and for detection, each one's window and flip."""
     from nvidia.dali import fn, types
 
     recipe, boxed = data.recipe, []
     mean, std = [255 * m for m in recipe.mean], [255 * s for s in recipe.std]
-    read = (
-        partial(read_s3, data.remote.url) if data.remote else partial(fn.readers.file, files=files)
-    )
-    file, index = read(
+    file, index = reader(
         dont_use_mmap=dont_use_mmap,
+        shard_id=data.rank,
+        num_shards=data.ranks,
         shuffle_after_epoch=True,
-        shuffle_after_epoch_seed=random.getrandbits(31),
+        shuffle_after_epoch_seed=order_seed,
         pad_last_batch=True,  # Or the last batch would take samples from the next epoch.
     )
     flip = fn.random.coin_flip() if recipe.flips else 0
@@ -102,36 +101,50 @@ def graph(data: Workload, files: list[str], dont_use_mmap: bool) -> tuple[Any, .
 class Epochs:
     """One pipeline for all epochs, so that it works ahead across their ends."""
 
-    def __init__(self, data: Workload, start: Callable[[], Any]) -> None:
-        self._data, self._start = data, start
-        self._between_epochs = start()
+    def __init__(self, data: Workload, define: Callable[..., Any], count: int) -> None:
+        self._data, self._define = data, define
+        self._share = -(-count // data.ranks)  # It pads each rank's shard to the longest.
         labelled = range(len(data) if data.task == "classification" else 0)
         self._labels = np.array([data.target(i) for i in labelled], np.int64)
+        self._start(data.seed)
+
+    def _start(self, order_seed: int, done: int = 0, checkpoint: bytes | None = None) -> None:
+        self._pipeline = self._define(order_seed=order_seed, checkpoint=checkpoint)
+        self._order_seed, self._done, self._in_epoch = order_seed, done, False
 
     def __iter__(self) -> Iterator[Any]:
         import torch
 
-        data = self._data
-        # A pipeline cannot be rewound, so after a break the next epoch gets a new one.
-        pipeline, self._between_epochs = self._between_epochs or self._start(), None
-        for left in range(len(data), 0, -data.batch_size):
+        if self._in_epoch:  # A pipeline cannot be rewound, so a break needs a new one.
+            self._start(random.Random(self._order_seed).getrandbits(31))
+        data, pipeline, self._in_epoch = self._data, self._pipeline, True
+        for left in range(self._share - self._done, 0, -data.batch_size):
             outputs = pipeline.run()
             images, indices, *boxed = (np.from_dlpack(out.as_tensor())[:left] for out in outputs)
             chosen = indices[:, 0].tolist()
+            self._done += len(chosen)
             if boxed:
                 samples = zip(chosen, *boxed, strict=True)
                 yield torch.from_numpy(images), [follow_window(data, *each) for each in samples]
             else:
                 yield torch.from_numpy(images), torch.from_numpy(self._labels[chosen])
-        self._between_epochs = pipeline
+        self._done, self._in_epoch = 0, False
+
+    def state_dict(self) -> dict[str, Any]:
+        checkpoint = self._pipeline.checkpoint()
+        return {"order_seed": self._order_seed, "done": self._done, "checkpoint": checkpoint}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._start(**state)
 
 
 class DALI(Adapter):
     name = "dali"
     requires = ("nvidia-dali-cuda130==2.4.0",)
+    modules = ("nvidia.dali",)
     install_hint = "DALI has wheels for Linux only. It needs no GPU and no driver."
     decoder = "libjpeg-turbo"
-    reads_remote = True
+    reads_remote = filters = splits_ranks = True
 
     def space(self, data: Workload) -> Space:
         return {
@@ -155,9 +168,18 @@ class DALI(Adapter):
                 data.decode(data.read(i)).save(folder / f"{i:09}", "BMP")
 
     def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+        from nvidia.dali import fn
         from nvidia.dali.pipeline import OperatorConcurrency, pipeline_def
 
-        files = sorted(map(str, folder.iterdir())) or [data.path(i) for i in range(len(data))]
+        kept, copies = data.kept(), sorted(map(str, folder.iterdir()))
+        if data.remote:
+            reader = partial(read_s3, data.remote.url)
+        else:
+            files = [copies[i] if copies else data.path(i) for i in kept]
+            reader = partial(fn.readers.file, files=files, labels=kept)
         settings["concurrency"] = OperatorConcurrency[settings["concurrency"]]
         define = pipeline_def(graph, batch_size=data.batch_size, device_id=None)
-        return Epochs(data, partial(define, data, files, **settings))
+        return Epochs(data, partial(define, data, reader, **settings), len(kept))
+
+    def build_resumable(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+        return self.build(data, folder, enable_checkpointing=True, **settings)

@@ -7,11 +7,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from feedrate.bench.adapter import Adapter, Space, Workload
+from feedrate.bench.sampler import Sampler
 
 
 def load_row(data: Workload, row: Any) -> Any:
     return data.transform(data.decode(row["image"]), json.loads(row["target"]))
+
+
+def labels_of(target: Any) -> Any:
+    return target if isinstance(target, int) else np.array([box[4] for box in target], np.int32)
+
+
+def condition(data: Workload) -> str:
+    if data.task == "detection":
+        return " OR ".join(f"CONTAINS(labels, {label})" for label in data.where)
+    return f"labels IN ({', '.join(map(str, data.where))})"
 
 
 def set_concurrency(threads: int, _worker: int = 0) -> None:
@@ -28,7 +41,7 @@ class Batches:
     dataset: Any
 
     def __len__(self) -> int:
-        return len(self.data)
+        return len(self.dataset)
 
     def __getitems__(self, indices: list[int]) -> list[Any]:
         asked = [self.dataset[column].get_async(indices) for column in ("image", "target")]
@@ -39,7 +52,8 @@ class Batches:
 class DeepLake(Adapter):
     name = "deeplake"
     requires = ("deeplake>=4.7,<5",)
-    reads_remote = True
+    modules = ("deeplake",)
+    reads_remote = filters = splits_ranks = True
 
     def space(self, data: Workload) -> Space:
         if not data.remote:
@@ -55,29 +69,34 @@ class DeepLake(Adapter):
         dataset = deeplake.create(str(folder / "lake"))
         dataset.add_column("image", deeplake.types.Bytes())
         dataset.add_column("target", deeplake.types.Text())
+        several = deeplake.types.Array("int32", 1)
+        dataset.add_column("labels", several if data.task == "detection" else "int32")  # To query.
         for start in range(0, len(data), 1000):
             rows = range(start, min(start + 1000, len(data)))
-            targets = [json.dumps(data.target(i)) for i in rows]
-            dataset.append({"image": [data.read(i) for i in rows], "target": targets})
+            images, targets = [data.read(i) for i in rows], [data.target(i) for i in rows]
+            texts, labels = list(map(json.dumps, targets)), list(map(labels_of, targets))
+            dataset.append({"image": images, "target": texts, "labels": labels})
         dataset.commit()
 
     def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
         import deeplake
         from torch.utils.data import DataLoader
 
-        rows: Any
         if data.remote:
             set_concurrency(threads := settings.pop("concurrency"))
             settings["worker_init_fn"] = partial(set_concurrency, threads)  # A fork resets it.
             creds = {"endpoint_url": data.remote.endpoint}  # It finds the rest in the environment.
-            rows = Batches(data, deeplake.open_read_only(f"{data.remote.url}/lake", creds=creds))
+            dataset = deeplake.open_read_only(f"{data.remote.url}/lake", creds=creds)
         else:
             dataset = deeplake.open_read_only(str(folder / "lake"))
-            rows = dataset.pytorch(transform=partial(load_row, data))
+        if data.where:
+            dataset = dataset.query(f"SELECT * WHERE {condition(data)}")
+        load = partial(load_row, data)
+        rows: Any = Batches(data, dataset) if data.remote else dataset.pytorch(transform=load)
         return DataLoader(
             rows,
             batch_size=data.batch_size,
-            shuffle=True,
+            sampler=Sampler(list(range(len(rows))), data.rank, data.ranks, data.seed),
             collate_fn=data.collate,
             pin_memory=data.gpu,
             persistent_workers=settings["num_workers"] > 0,

@@ -25,11 +25,14 @@ class Decoded:
 class FFCV(Adapter):
     name = "ffcv"
     requires = ("ffcv==1.0.2", "numba", "opencv-python-headless")
+    modules = ("ffcv", "ffcv.transforms", "ffcv.fields.decoders")
+    system_packages = ("g++", "pkg-config", "libopencv-dev", "libturbojpeg0-dev")
     install_hint = (
         "FFCV compiles against OpenCV and libjpeg-turbo. On Debian or Ubuntu: "
-        "apt install g++ pkg-config libopencv-dev libturbojpeg0-dev"
+        f"apt install {' '.join(system_packages)}"
     )
     decoder = "libjpeg-turbo"
+    filters = splits_ranks = True
     write_mode = "jpg"
 
     def unsupported(self, data: Workload) -> str | None:
@@ -85,6 +88,10 @@ class FFCV(Adapter):
             str(folder / "data.beton"),
             batch_size=data.batch_size,
             order=OrderOption.RANDOM,
+            # Its `filter` finds the same indices, but compiles and runs a second loader for them.
+            indices=np.array(data.kept(), np.uint64) if data.where else None,
+            distributed=data.ranks > 1,
+            seed=data.seed,
             os_cache=True,
             drop_last=False,
             pipelines={"image": image, "label": label},

@@ -20,9 +20,11 @@ def load_row(data: Workload, row: dict[str, Any]) -> Any:
 class Hub(Adapter):
     name = "hub"
     requires = ("hub==2.7.5", "numpy<2", "numcodecs<0.16")
+    modules = ("hub", "hub.core.query", "hub.integrations.pytorch.dataset")
     install_hint = "Hub needs NumPy 1, which has no wheels past Python 3.12."
     environ: ClassVar[Mapping[str, str]] = {"BUGGER_OFF": "true"}  # Its telemetry.
-    reads_remote = True
+    reads_remote = filters = True
+    splits_ranks = True  # `pytorch()` finds the process group, and gives each rank an equal part.
 
     def space(self, data: Workload) -> Space:
         # In each epoch every worker makes its S3 clients anew, so with more it starts too slowly.
@@ -55,6 +57,10 @@ class Hub(Adapter):
             dataset = hub.load(f"{data.remote.url}/hub", read_only=True, creds=creds)
         else:
             dataset = hub.load(str(folder / "hub"), read_only=True)
+        if data.where:
+            # In a query, an array equals a number if any of its items does.
+            labels = "target[:, 4]" if data.task == "detection" else "target"
+            dataset = dataset.filter(f"{labels} in {data.where}", progressbar=False)
         # With workers, the buffer holds transformed samples. Its size is in megabytes.
         buffer_bytes = data.shuffle_buffer * data.batch_bytes // data.batch_size
         loader: Iterable[Any] = dataset.pytorch(

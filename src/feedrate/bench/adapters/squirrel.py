@@ -14,6 +14,10 @@ def shuffled(keys: Iterable[str]) -> Iterator[str]:
     yield from random.sample(listed, len(listed))
 
 
+def is_kept(data: Workload, sample: dict[str, Any]) -> bool:
+    return data.keeps(sample["target"])
+
+
 def load_sample(data: Workload, sample: dict[str, Any]) -> Any:
     return data.transform(data.decode(sample["image"]), sample["target"])
 
@@ -21,7 +25,8 @@ def load_sample(data: Workload, sample: dict[str, Any]) -> Any:
 class Squirrel(Adapter):
     name = "squirrel"
     requires = ("squirrel-core>=0.20,<0.21", "s3fs>=2024")
-    reads_remote = True
+    modules = ("squirrel.driver", "squirrel.iterstream.torch_composables")
+    reads_remote = filters = splits_ranks = True
 
     def space(self, data: Workload) -> Space:
         if not data.remote:
@@ -41,12 +46,13 @@ class Squirrel(Adapter):
 
     def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
         from squirrel.driver import MessagepackDriver
-        from squirrel.iterstream.torch_composables import SplitByWorker, TorchIterable
+        from squirrel.iterstream.torch_composables import SplitByRank, SplitByWorker, TorchIterable
         from torch.utils.data import DataLoader
 
         driver = MessagepackDriver(str(folder / "shards"))
         # Split first: workers that each shuffled all the keys their own way would overlap.
-        keys = {"keys_iterable": sorted(driver.keys()), "key_hooks": [SplitByWorker, shuffled]}
+        hooks = [SplitByRank, SplitByWorker, shuffled]
+        keys = {"keys_iterable": sorted(driver.keys()), "key_hooks": hooks}
         if data.remote:
             # This driver is first used in the workers, as s3fs does not survive a fork.
             options = {"endpoint_url": data.remote.endpoint}
@@ -54,11 +60,13 @@ class Squirrel(Adapter):
             # The threads of `get_iter` would only make generators, and download nothing.
             shards = driver.get_iter(**keys, flatten=False, max_workers=0)
             ahead = settings.pop("prefetch_buffer")
-            stored = shards.async_map(list, ahead, ahead).flatten().shuffle(data.shuffle_buffer)
+            stored = shards.async_map(list, ahead, ahead).flatten()
         else:
-            stored = driver.get_iter(**keys, shuffle_item_buffer=data.shuffle_buffer, max_workers=0)
-        samples = stored.map(partial(load_sample, data))
-        return DataLoader(
+            stored = driver.get_iter(**keys, max_workers=0)
+        if data.where:
+            stored = stored.filter(partial(is_kept, data))
+        samples = stored.shuffle(data.shuffle_buffer).map(partial(load_sample, data))
+        loader = DataLoader(
             samples.compose(TorchIterable, enforce_worker_check=False),
             batch_size=data.batch_size,
             collate_fn=data.collate,
@@ -66,3 +74,4 @@ class Squirrel(Adapter):
             persistent_workers=settings["num_workers"] > 0,
             **settings,
         )
+        return data.in_step(loader)

@@ -1,25 +1,12 @@
 """Torchdata's nodes, which took the place of the DataPipes that the paper measured."""
 
 import multiprocessing
-import random
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from feedrate.bench.adapter import Adapter, Settings, Space, Workload
-
-
-@dataclass
-class Shuffled:
-    """Not torch's RandomSampler: a thread draws these while workers fork, and a worker that is
-    forked in the middle of a torch call can hang."""
-
-    count: int
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(random.sample(range(self.count), self.count))
 
 
 def load_batch(data: Workload, indices: list[int]) -> Any:
@@ -35,6 +22,8 @@ def load_batch(data: Workload, indices: list[int]) -> Any:
 class Torchdata(Adapter):
     name = "torchdata"
     requires = ("torchdata>=0.11,<0.12",)
+    modules = ("torchdata.nodes",)
+    filters = splits_ranks = True
 
     def space(self, data: Workload) -> Space:
         counts = self.worker_counts(data)
@@ -46,7 +35,9 @@ class Torchdata(Adapter):
     def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
         from torchdata import nodes
 
-        node = nodes.IterableWrapper(Shuffled(len(data)))
+        # Not a sampler of torch's: a thread draws these while workers fork, and a worker that is
+        # forked in the middle of a torch call can hang.
+        node = nodes.SamplerWrapper(data.sampler())
         # Batching the indices first sends each worker one message a batch, not one a sample.
         node = nodes.Batcher(node, data.batch_size, drop_last=False)
         node = nodes.ParallelMapper(node, partial(load_batch, data), **settings)

@@ -2,10 +2,11 @@
 
 import io
 import itertools
-import random
 import tarfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -30,31 +31,22 @@ def as_jpeg(data: Workload, file: bytes) -> bytes:
     return encoded.getvalue()
 
 
-@dataclass
-class Samples:
-    """For the other recipes: its threads and its decoder, with the shared transform."""
+def load_sample(data: Workload, index: int) -> Any:
+    """Where the native pass will not do: its decoder, with the shared transform."""
+    import torch
+    import turboloader
 
-    data: Workload
-
-    def __len__(self) -> int:
-        return len(self.data)
-
-    def __getitem__(self, index: int) -> Any:
-        import torch
-        import turboloader
-
-        data, side = self.data, self.data.recipe.shorter_side
-        file = data.read(index)
-        if torch.get_num_threads() > 1:  # Or each of its threads would start one for every CPU.
-            torch.set_num_threads(1)
-        try:
-            if data.recipe.crop == "centre":
-                pixels = turboloader.decode_jpeg_scaled(file, side, side)
-            else:
-                pixels = turboloader.decode_jpeg(file)
-        except RuntimeError:  # It reads only JPEGs, and none in CMYK.
-            return data.transform(data.decode(file), data.target(index))
-        return data.transform(torch.from_numpy(pixels).permute(2, 0, 1), data.target(index))
+    file, side = data.read(index), data.recipe.shorter_side
+    if torch.get_num_threads() > 1:  # Or each of its threads would start one for every CPU.
+        torch.set_num_threads(1)
+    try:
+        if data.recipe.crop == "centre":
+            pixels = turboloader.decode_jpeg_scaled(file, side, side)
+        else:
+            pixels = turboloader.decode_jpeg(file)
+    except RuntimeError:  # It reads only JPEGs, and none in CMYK.
+        return data.transform(data.decode(file), data.target(index))
+    return data.transform(torch.from_numpy(pixels).permute(2, 0, 1), data.target(index))
 
 
 def finish(data: Workload, batch: Any, about: dict[str, Any], flipped: bool) -> Any:
@@ -74,8 +66,24 @@ def finish(data: Workload, batch: Any, about: dict[str, Any], flipped: bool) -> 
     return torch.from_numpy(images), torch.tensor([data.target(i) for i in about["indices"]])
 
 
+def gather(data: Workload, pixels: Any, indices: list[int]) -> Any:
+    """A batch of chosen rows of the raw format, by the kernel that its own loader has."""
+    import turboloader
+
+    recipe, count = data.recipe, len(indices)
+    whole = np.tile(np.array([0, 0, recipe.size, recipe.size], np.float32), (count, 1))
+    flips = np.random.randint(2, size=count, dtype=np.uint8)
+    images = np.empty((count, 3, recipe.size, recipe.size), np.float32)
+    turboloader.crop_resize_normalize_u8_gather(
+        pixels, np.array(indices), whole, flips, images, recipe.mean, recipe.std
+    )
+    return finish(data, images, {"indices": indices}, flipped=True)
+
+
 @dataclass
-class Epochs:
+class Native:
+    """Its native loaders split an epoch between ranks and resume one, but take no indices."""
+
     data: Workload
     loader: Any
     flipped: bool
@@ -83,15 +91,49 @@ class Epochs:
 
     def __iter__(self) -> Iterator[Any]:
         self.loader.set_epoch(next(self.numbers))  # Or it would repeat its order and its crops.
-        fused = is_fused(self.data)
-        for batch in self.loader:
-            yield finish(self.data, batch[0], batch[1], self.flipped) if fused else batch
+        for images, about in self.loader:
+            yield finish(self.data, images, about, self.flipped)
+
+    def state_dict(self) -> Any:
+        return self.loader.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        self.loader.load_state_dict(state)
+        self.numbers = itertools.count(state["epoch"])
+
+
+@dataclass
+class Items:
+    load: Callable[[Any], Any]
+    keys: list[Any]
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, position: int) -> Any:
+        return self.load(self.keys[position])
+
+
+@dataclass
+class Mapped:
+    """Its loader for any data set takes no sampler, so each epoch is a data set, in order."""
+
+    load: Callable[[Any], Any]
+    sampler: Iterable[Any]
+    options: Settings
+
+    def __iter__(self) -> Iterator[Any]:
+        from turboloader import MapDataLoader
+
+        yield from MapDataLoader(Items(self.load, list(self.sampler)), **self.options)
 
 
 class TurboLoader(Adapter):
     name = "turboloader"
     requires = ("turboloader>=2.39,<3",)
+    modules = ("turboloader", "turboloader.tbl")
     decoder = "libjpeg-turbo"
+    filters = splits_ranks = True
 
     def space(self, data: Workload) -> Space:
         if not is_fused(data):
@@ -119,21 +161,31 @@ class TurboLoader(Adapter):
         import turboloader
 
         recipe = data.recipe
-        settings |= {"batch_size": data.batch_size, "shuffle": True, "seed": random.getrandbits(30)}
-        if is_fused(data):
-            loader = turboloader.DataLoader(
-                str(folder / "data.tar"),
-                output_format="pytorch",
-                image_size=recipe.size,
-                train_aug=recipe.crop == "random-resized",
-                antialias=True,
-                transform=turboloader.Normalize(recipe.mean, recipe.std),
-                **settings,
-            )
-        else:
+        if data.where or not is_fused(data):
             torch.get_num_threads()  # Fixes this thread's count, before the workers lower theirs.
-            loader = turboloader.MapDataLoader(Samples(data), collate_fn=data.collate, **settings)
-        return Epochs(data, loader, flipped=recipe.crop == "random-resized")
+            options = {
+                "batch_size": data.batch_size,
+                "collate_fn": data.collate,
+                "num_workers": settings.get("num_workers", data.cpus),
+                "prefetch_batches": settings["prefetch_batches"],
+            }
+            return Mapped(partial(load_sample, data), data.sampler(), options)
+        loader = turboloader.DataLoader(
+            str(folder / "data.tar"),
+            batch_size=data.batch_size,
+            shuffle=True,
+            seed=data.seed,
+            enable_distributed=data.ranks > 1,
+            world_rank=data.rank,
+            world_size=data.ranks,
+            output_format="pytorch",
+            image_size=recipe.size,
+            train_aug=recipe.crop == "random-resized",
+            antialias=True,
+            transform=turboloader.Normalize(recipe.mean, recipe.std),
+            **settings,
+        )
+        return Native(data, loader, flipped=recipe.crop == "random-resized")
 
 
 class Raw(TurboLoader):
@@ -145,6 +197,9 @@ class Raw(TurboLoader):
             return "its raw format stretches all images to one size, so crops would be other ones"
         return too_large_when_decoded(data)
 
+    def space(self, data: Workload) -> Space:
+        return {"prefetch_batches": [2, 4], "pin_memory": [data.gpu]}  # Here, pinning needs CUDA.
+
     def convert(self, data: Workload, folder: Path) -> None:
         from turboloader.tbl import preprocess_to_tbl
 
@@ -154,9 +209,21 @@ class Raw(TurboLoader):
         tar.unlink()
 
     def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
-        from turboloader.tbl import TblRawImageLoader
+        from torch.utils.data import BatchSampler
+        from turboloader.tbl import TblRawImageLoader, open_raw_view
 
-        recipe = data.recipe
-        settings |= {"mean": recipe.mean, "std": recipe.std, "seed": random.getrandbits(30)}
-        loader = TblRawImageLoader(folder / "data.tbl", data.batch_size, hflip_prob=0.5, **settings)
-        return Epochs(data, loader, flipped=True)
+        recipe, table = data.recipe, folder / "data.tbl"
+        if data.where:
+            # An item is a whole batch, and the kernel has threads of its own.
+            batches = BatchSampler(data.sampler(), data.batch_size, drop_last=False)
+            options = {
+                "batch_size": 1,
+                "collate_fn": itemgetter(0),
+                "num_workers": 1,
+                "prefetch_batches": settings["prefetch_batches"],
+            }
+            return Mapped(partial(gather, data, open_raw_view(table)[0]), batches, options)
+        settings |= {"mean": recipe.mean, "std": recipe.std, "seed": data.seed}
+        settings |= {"world_rank": data.rank, "world_size": data.ranks}
+        loader = TblRawImageLoader(table, data.batch_size, hflip_prob=0.5, **settings)
+        return Native(data, loader, flipped=True)

@@ -13,6 +13,10 @@ def load_sample(data: Workload, sample: dict[str, bytes]) -> Any:
     return data.transform(data.decode(sample["image"]), json.loads(sample["json"]))
 
 
+def is_kept(data: Workload, sample: dict[str, bytes]) -> bool:
+    return data.keeps(json.loads(sample["json"]))
+
+
 def signed(data: Workload, names: list[str]) -> list[str]:
     """It streams any URL with curl. `pipe:aws s3 cp`, its other way, starts Python for a shard."""
     from botocore.config import Config
@@ -29,7 +33,9 @@ def signed(data: Workload, names: list[str]) -> list[str]:
 class WebDataset(Adapter):
     name = "webdataset"
     requires = ("webdataset>=1.0.2,<2",)
-    reads_remote = True
+    modules = ("webdataset",)
+    system_packages = ("curl",)  # Only for S3.
+    reads_remote = filters = splits_ranks = True
 
     def space(self, data: Workload) -> Space:
         if not data.remote:
@@ -55,17 +61,25 @@ class WebDataset(Adapter):
             shards = signed(data, [path.name for path in paths])
         else:
             shards = [f"file:{path.as_posix()}" for path in paths]
+        stored = webdataset.WebDataset(
+            shards,
+            shardshuffle=len(shards),
+            detshuffle=True,  # Or the shards come in the same order in every epoch.
+            nodesplitter=webdataset.split_by_node if data.ranks > 1 else None,
+            empty_check=False,
+        )
+        if data.where:
+            stored = stored.select(partial(is_kept, data))
         batches = (
-            webdataset.WebDataset(shards, shardshuffle=len(shards), empty_check=False)
-            .shuffle(data.shuffle_buffer, initial=data.shuffle_buffer)  # Small, before decoding.
+            stored.shuffle(data.shuffle_buffer, initial=data.shuffle_buffer)  # Before decoding.
             .map(partial(load_sample, data))
             .batched(data.batch_size, collation_fn=data.collate)
         )
-        loader: Iterable[Any] = webdataset.WebLoader(
+        loader = webdataset.WebLoader(
             batches,
             batch_size=None,
             pin_memory=data.gpu,
             persistent_workers=settings["num_workers"] > 0,
             **settings,
         )
-        return loader
+        return data.in_step(loader)

@@ -1,0 +1,125 @@
+"""Grain: a lazy chain of operations over the files as they are, in ArrayRecord shards."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from feedrate.bench.adapter import Adapter, Settings, Space, Workload
+
+_BUFFER = 2  # Batches, for each thread or process.
+
+
+def load_record(data: Workload, record: bytes) -> Any:
+    target, _, file = record.partition(b"\n")
+    return data.transform(data.decode(file), json.loads(target))
+
+
+def use_one_thread(*_: int) -> None:
+    """Or each of Grain's threads and processes would start one for every CPU."""
+    import torch
+
+    torch.set_num_threads(1)
+
+
+@dataclass
+class Epochs:
+    """Cuts one endless iterator into epochs, since each new iterator spawns its workers anew."""
+
+    batches: Any
+    """One epoch, as a MapDataset. Each repeat of it has another order."""
+    method: str
+    workers: int
+    pin: bool
+    first: int = 0
+    """The batch that the iterator began at, counted through all epochs."""
+    position: int = 0
+    iterator: Any = None
+    restored: bool = False
+
+    def __iter__(self) -> Iterator[Any]:
+        steps = len(self.batches)
+        abandoned = self.position % steps and not self.restored
+        if abandoned or self.iterator is None:
+            self._start(self.position + -self.position % steps)
+        self.restored = False
+        for _ in range(steps - self.position % steps):
+            images, targets = next(self.iterator)
+            self.position += 1
+            yield images.pin_memory() if self.pin else images, targets
+
+    def state_dict(self) -> dict[str, Any]:
+        if self.iterator is None:
+            self._start(0)
+        return {"first": self.first, "position": self.position, "grain": self.iterator.get_state()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._start(state["first"])
+        self.iterator.set_state(state["grain"])
+        self.position, self.restored = state["position"], True
+
+    def _start(self, first: int) -> None:
+        import grain
+
+        if self.iterator is not None:
+            self.iterator.close()
+        threads = self.workers if self.method == "thread" else 0
+        reading = grain.ReadOptions(threads, prefetch_buffer_size=_BUFFER * threads)
+        stream = self.batches.repeat()[first:].to_iter_dataset(reading)
+        if self.method == "process":
+            processes = grain.MultiprocessingOptions(self.workers, per_worker_buffer_size=_BUFFER)
+            stream = stream.mp_prefetch(processes, worker_init_fn=use_one_thread)
+        elif threads:
+            use_one_thread()
+        self.iterator, self.first, self.position = iter(stream), first, first
+
+
+class Grain(Adapter):
+    name = "grain"
+    requires = ("grain>=0.2,<0.3",)
+    modules = ("grain", "array_record.python.array_record_module")
+    filters = splits_ranks = True
+
+    def space(self, data: Workload) -> Space:
+        counts = self.worker_counts(data)
+        return [{"num_workers": [0]}, {"method": ["thread", "process"], "num_workers": counts}]
+
+    def uses_processes(self, settings: Settings) -> bool:
+        return settings.get("method") == "process"
+
+    def queue(self, data: Workload, settings: Settings) -> int:
+        # A process has a buffer at each end of its pipe, and a batch in hand.
+        each = 2 * _BUFFER + 1 if self.uses_processes(settings) else _BUFFER
+        return each * int(settings["num_workers"])
+
+    def convert(self, data: Workload, folder: Path) -> None:
+        from array_record.python.array_record_module import ArrayRecordWriter
+
+        for number, shard in enumerate(data.shards()):
+            # Random access needs a group for each record, and the images are compressed already.
+            path = folder / f"{number:05}.array_record"
+            writer = ArrayRecordWriter(str(path), "group_size:1,uncompressed")
+            for i in shard:
+                writer.write(json.dumps(data.target(i)).encode() + b"\n" + data.read(i))
+            writer.close()
+
+    def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+        import grain
+        from absl import flags
+
+        flags.FLAGS.mark_as_parsed()  # It expects to run under absl's `app.run`.
+        records = grain.sources.ArrayRecordDataSource(sorted(folder.glob("*.array_record")))
+        # Its own `filter` would read every record, and leave the ranks with unequal shares.
+        kept = data.kept()
+        share = slice(data.rank, len(kept) - len(kept) % data.ranks, data.ranks)
+        batches = (
+            grain.MapDataset.source(kept)
+            .shuffle(data.seed)
+            .slice(share)
+            .map(records.__getitem__)
+            .map(partial(load_record, data))
+            .batch(data.batch_size, batch_fn=data.collate)
+        )
+        return Epochs(batches, settings.get("method", "thread"), settings["num_workers"], data.gpu)

@@ -1,0 +1,78 @@
+"""Mosaic Streaming: the files as they are, in MDS shards that it reads in a shuffled order."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+from feedrate.bench.adapter import Adapter, Space, Workload
+
+_SHARD_BYTES = 1 << 26  # Its default.
+
+
+def load_batch(data: Workload, samples: list[dict[str, Any]]) -> Any:
+    return data.collate([data.transform(data.decode(s["image"]), s["target"]) for s in samples])
+
+
+@dataclass
+class Kept:
+    """It has no filter and takes no indices, so every sample is read."""
+
+    data: Workload
+    dataset: Any
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (sample for sample in self.dataset if self.data.keeps(sample["target"]))
+
+
+class Mosaic(Adapter):
+    name = "mosaic"
+    requires = ("mosaicml-streaming>=0.13,<0.14",)
+    modules = ("streaming", "boto3")
+    environ: ClassVar[Mapping[str, str]] = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    reads_remote = filters = splits_ranks = True
+
+    def space(self, data: Workload) -> Space:
+        if not data.remote:
+            return self.dataloader_space(data)
+        # A worker downloads one shard at a time.
+        counts = {min(count, len(data.shards())) for count in self.worker_counts(data)}
+        return [{"num_workers": [0]}, {"num_workers": sorted(counts), "prefetch_factor": [2]}]
+
+    def convert(self, data: Workload, folder: Path) -> None:
+        import streaming
+
+        size = sum(os.path.getsize(data.path(i)) for i in range(len(data)))
+        limit = min(size // len(data.shards()), _SHARD_BYTES)
+        columns = {"image": "bytes", "target": "json"}
+        with streaming.MDSWriter(out=str(folder), columns=columns, size_limit=limit) as writer:
+            for i in range(len(data)):
+                writer.write({"image": data.read(i), "target": data.target(i)})
+
+    def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+        import streaming
+        from torch.utils.data import IterableDataset
+
+        dataset = streaming.StreamingDataset(
+            remote=data.remote.url if data.remote else None,
+            local=tempfile.mkdtemp() if data.remote else str(folder),
+            batch_size=data.batch_size,
+            shuffle=True,
+            shuffle_seed=data.seed,
+        )
+        if data.remote:
+            # Forked workers would all talk over the one connection that fetched the index.
+            dataset.streams[0]._downloader.clean_up()
+        IterableDataset.register(Kept)  # A base class would need torch when this file is read.
+        loader: Iterable[Any] = streaming.StreamingDataLoader(
+            Kept(data, dataset) if data.where else dataset,
+            batch_size=data.batch_size,
+            collate_fn=partial(load_batch, data),
+            pin_memory=data.gpu,
+            persistent_workers=settings["num_workers"] > 0,
+            **settings,
+        )
+        return data.in_step(loader) if data.where else loader

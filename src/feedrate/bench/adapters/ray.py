@@ -1,0 +1,139 @@
+"""Ray Data: the files as they are, in Parquet shards that the tasks of a local cluster decode."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+import cloudpickle
+import numpy as np
+
+from feedrate.bench.adapter import Adapter, Settings, Space, Workload
+
+_PREFETCH = 2  # Batches.
+
+
+def load_window(data: Workload, rows: Any) -> Iterator[dict[str, Any]]:
+    """Shuffled here, where a sample is still a small file, and not in the iterator's buffer."""
+    order = np.random.permutation(len(rows))
+    for start in range(0, len(order), data.batch_size):
+        chosen = rows.take(order[start : start + data.batch_size]).to_pylist()
+        images, targets = data.collate(
+            [data.transform(data.decode(row["image"]), json.loads(row["target"])) for row in chosen]
+        )
+        if data.task == "detection":
+            texts = [json.dumps([t["boxes"].tolist(), t["labels"].tolist()]) for t in targets]
+            yield {"image": images.numpy(), "target": np.array(texts)}
+        else:
+            yield {"image": images.numpy(), "target": targets.numpy()}
+
+
+def as_tensors(data: Workload, batch: dict[str, Any]) -> Any:
+    import torch
+
+    if data.task == "classification":
+        return torch.from_numpy(batch["image"]), torch.tensor(batch["target"])
+    targets = [
+        {"boxes": torch.tensor(boxes).reshape(-1, 4), "labels": torch.tensor(labels).long()}
+        for boxes, labels in map(json.loads, batch["target"])
+    ]
+    return torch.from_numpy(batch["image"]), targets
+
+
+def start_cluster(cpus: int) -> str:
+    import ray
+
+    # Without this file, it asks three clouds' metadata services where it runs, whatever is off.
+    home = os.environ["HOME"] = tempfile.mkdtemp()
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    started = ray.init("local", num_cpus=cpus, num_gpus=0, include_dashboard=False, _temp_dir=home)
+    return str(started.address_info["gcs_address"])
+
+
+def read(data: Workload, folder: Path, node: int, nodes: int) -> Any:
+    import ray.data
+    from pyarrow.fs import S3FileSystem
+    from ray.data.expressions import col
+
+    names = sorted(path.name for path in folder.glob("*.parquet"))[node::nodes]
+    rows = ray.data.read_parquet(
+        [f"{data.remote.url if data.remote else folder}/{name}" for name in names],
+        filesystem=data.remote and S3FileSystem(endpoint_override=data.remote.endpoint or None),
+        shuffle="files",
+        override_num_blocks=len(names),
+    )
+    if data.where and data.task == "detection":
+        rows = rows.filter(lambda row: data.keeps(json.loads(row["target"])))
+    elif data.where:
+        rows = rows.filter(expr=col("target").is_in(list(map(str, data.where))))
+    load = partial(load_window, data)
+    return rows.map_batches(load, batch_size=data.shuffle_buffer, batch_format="pyarrow")
+
+
+def rank_share(data: Workload, folder: Path) -> Any:
+    """The first rank of each node starts a cluster, and hands the others their iterators."""
+    import ray
+
+    from feedrate.bench.ranks.collective import from_all
+
+    here, place = int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["LOCAL_RANK"])
+    if place == 0:
+        address = start_cluster(here * data.cpus)
+        rows = read(data, folder, data.rank // here, data.ranks // here)
+        shares = rows.streaming_split(here, equal=True)
+        from_all((address, cloudpickle.dumps(shares)))
+        return shares[0]
+    address, pickled = from_all(("", b""))[data.rank - place]
+    ray.init(address)
+    return cloudpickle.loads(pickled)[place]
+
+
+@dataclass
+class Epochs:
+    data: Workload
+    rows: Any
+
+    def __iter__(self) -> Iterator[Any]:
+        size = self.data.batch_size
+        for batch in self.rows.iter_batches(batch_size=size, prefetch_batches=_PREFETCH):
+            images, targets = as_tensors(self.data, batch)
+            yield images.pin_memory() if self.data.gpu else images, targets
+
+
+class Ray(Adapter):
+    name = "ray"
+    requires = ("ray[data]>=2.61,<3", "pydantic", "aiohttp")  # It imports two that it does not list.
+    modules = ("ray.data",)
+    environ: ClassVar[Mapping[str, str]] = {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # It then listens on loopback, on Linux too.
+        "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
+        "OMP_NUM_THREADS": "1",  # As it sets for its tasks, unless they inherit a value.
+    }
+    reads_remote = filters = splits_ranks = True
+
+    def space(self, data: Workload) -> Space:
+        return {}  # It runs a task for each CPU.
+
+    def queue(self, data: Workload, settings: Settings) -> int:
+        return _PREFETCH + data.cpus * -(-len(data.shards()[0]) // data.batch_size)
+
+    def convert(self, data: Workload, folder: Path) -> None:
+        import pyarrow
+        from pyarrow import parquet
+
+        for number, shard in enumerate(data.shards()):
+            targets = [json.dumps(data.target(i)) for i in shard]
+            table = pyarrow.table({"image": [data.read(i) for i in shard], "target": targets})
+            path = folder / f"{number:05}.parquet"
+            parquet.write_table(table, path, compression="none", use_dictionary=False)
+
+    def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+        if data.ranks > 1:
+            return data.in_step(Epochs(data, rank_share(data, folder)))
+        start_cluster(data.cpus)
+        return Epochs(data, read(data, folder, 0, 1))
