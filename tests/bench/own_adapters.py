@@ -59,3 +59,100 @@ class NeedsPackage(Plain):
         import tiny_peer
 
         return tiny_peer.shuffled(count)
+
+
+def batches_of(data, order):
+    for start in range(0, len(order), data.batch_size):
+        yield data.collate([sample_of(data, i) for i in order[start : start + data.batch_size]])
+
+
+def sample_of(data, index):
+    return data.transform(data.decode(data.read(index)), data.target(index))
+
+
+class Resuming:
+    def __init__(self, data):
+        self.data, self.sampler, self.epoch, self.given = data, data.sampler(), 0, 0
+
+    def __iter__(self):
+        self.sampler.set_epoch(self.epoch)
+        for batch in batches_of(self.data, list(self.sampler)[self.given :]):
+            self.given += len(batch[0])
+            yield batch
+        self.epoch, self.given = self.epoch + 1, 0
+
+    def state_dict(self):
+        return self.epoch, self.given
+
+    def load_state_dict(self, state):
+        self.epoch, self.given = state
+
+
+class Sharing(feedrate.Adapter):
+    filters = splits_ranks = True
+
+    def build(self, data, folder):
+        time.sleep(0.2 * bool(data.where))
+        return Resuming(data)
+
+
+class Boasting(Plain):
+    filters = splits_ranks = True
+
+
+class Uneven(Plain):
+    """The first rank has a batch more."""
+
+    splits_ranks = True
+
+    def build(self, data, folder):
+        if data.ranks == 1:
+            return super().build(data, folder)
+        cut = len(data) // 2 + data.batch_size // 2
+        own = range(cut, len(data)) if data.rank else range(cut)
+        return batches_of(data, random.sample(own, len(own)))
+
+
+class Evened(Uneven):
+    def build(self, data, folder):
+        return iter(data.in_step(super().build(data, folder)))
+
+
+class DyingRank(Sharing):
+    def build(self, data, folder):
+        if data.rank:
+            raise ValueError("no data here")
+        return super().build(data, folder)
+
+
+class StuckRank(Sharing):
+    def build(self, data, folder):
+        if data.rank:
+            Path(os.environ["STUCK"]).touch()
+            time.sleep(600)
+        return super().build(data, folder)
+
+
+class Careless:
+    """It shuffles only near neighbours, passes over bad files, and forgets its place."""
+
+    def __init__(self, data):
+        self.data = data
+
+    def __iter__(self):
+        order = sorted(range(len(self.data)), key=lambda i: i + 40 * random.random())
+        return batches_of(self.data, [i for i in order if len(self.data.read(i)) > 100])
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+class Buffered(feedrate.Adapter):
+    def unsupported(self, data):
+        return "it has no boxes" if data.task == "detection" else None
+
+    def build(self, data, folder):
+        return Careless(data)

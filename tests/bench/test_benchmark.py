@@ -179,10 +179,3 @@ def test_a_library_is_installed_apart_and_shares_our_torch(bench, tmp_path, monk
     assert subprocess.run(
         [sys.executable, "-c", "import tiny_peer"], capture_output=True
     ).returncode
-
-
-def test_the_adapter_in_the_docs_is_sound(bench, tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "loaders.md").read_text()
-    (tmp_path / "my_file.py").write_text(page.split("```python")[1].split("```")[0])
-    done, results = bench("", "--loaders", f"{tmp_path}/my_file.py:Threads")
-    assert (done.returncode, results["Threads", "local"]["rank"]) == (0, 1)

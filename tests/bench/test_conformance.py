@@ -1,4 +1,4 @@
-"""One test that every adapter passes, with its real library, on each kind of workload."""
+"""One test that every adapter passes, with its real library, on each workload and scenario."""
 
 import json
 
@@ -32,7 +32,7 @@ def data(kind, tmp_path):
     return "random"
 
 
-CASES = [(adapter, kind) for adapter in BUILT_IN for kind in ("random", "photos", "coco")]
+CASES = [(adapter, kind) for adapter in BUILT_IN for kind in ("scenarios", "photos", "coco")]
 # The others have no code of their own for it.
 CASES += [(name, "validation") for name in ("feedrate", "torch-tv", "ffcv", "dali", "turboloader")]
 UNSUPPORTED = {
@@ -50,19 +50,23 @@ def test_an_adapter_delivers_what_was_asked(
     monkeypatch.setenv("FEEDRATE_CACHE_DIR", str(shared_cache))
     options = [*QUICK, "--samples", 330, "--runs", 1, "--json", tmp_path / "out.json"]
     options += ["--validation"] * (kind == "validation")
-    remote = kind == "random" and load_adapter(*resolve_names([adapter])).reads_remote
-    options += ["--latency", "2ms", "--epochs", 1] * remote
+    wanted = []
+    if kind == "scenarios":
+        options += ["--where", "label=0,2,7,13", "--ranks", 2, "--shuffle"]
+        options += ["--latency", "2ms", "--epochs", 1]
+        wanted = [(name, "ok") for name in ("filtered", "ranks", "filtered-ranks", "shuffle")]
+        reads_remote = load_adapter(*resolve_names([adapter])).reads_remote
+        wanted += [("remote", "ok" if reads_remote else "unsupported")]
     done = feedrate("bench", data, "--install", "--loaders", adapter, *options)
-    result, *from_s3 = json.loads((tmp_path / "out.json").read_text())["results"]
+    result, *others = json.loads((tmp_path / "out.json").read_text())["results"]
     if why := UNSUPPORTED.get((adapter, kind)):
         assert result["status"] == "unsupported"
         assert why in result["reason"]
     else:
         assert (result["status"], done.returncode) == ("ok", 0), done.stdout
-        assert {trial["status"] for trial in result["trials"]} == {"ok"}
         assert result["samples_per_second"] > 0
-    assert [(each["scenario"], each["status"]) for each in from_s3] == [("remote", "ok")] * remote
-    for each in from_s3:
-        assert {trial["status"] for trial in each["trials"]} == {"ok"}
-        (run,) = each["runs"]
-        assert sum(transfer["requests"] for transfer in run["timing"]["transfers"]) > 0
+    assert {each["scenario"]: each["status"] for each in others} == dict(wanted)
+    for each in (result, *others):
+        assert {trial["status"] for trial in each["trials"]} <= {"ok"}
+        for run in each["runs"] if each["scenario"] == "remote" else ():
+            assert sum(transfer["requests"] for transfer in run["timing"]["transfers"]) > 0

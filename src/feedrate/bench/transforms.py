@@ -58,7 +58,7 @@ class Transform:
         if flip:
             boxes[:, [0, 2]] = self._recipe.size - boxes[:, [2, 0]]
         # A lone label would keep the stride of its row, which LitData cannot send.
-        labels = objects[:, 4].long(memory_format=torch.contiguous_format)
+        labels = objects[:, 4].long().clone(memory_format=torch.contiguous_format)
         return image, {"boxes": boxes, "labels": labels}
 
 

@@ -1,4 +1,4 @@
-"""Hugging Face Datasets: Arrow files, mapped into memory or streamed from S3, under a DataLoader."""
+"""Hugging Face Datasets: Arrow files, mapped into memory or streamed from S3."""
 
 import itertools
 import tempfile

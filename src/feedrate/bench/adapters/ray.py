@@ -1,5 +1,6 @@
 """Ray Data: the files as they are, in Parquet shards that the tasks of a local cluster decode."""
 
+import importlib
 import json
 import os
 import tempfile
@@ -44,14 +45,24 @@ def as_tensors(data: Workload, batch: dict[str, Any]) -> Any:
     return torch.from_numpy(batch["image"]), targets
 
 
-def start_cluster(cpus: int) -> str:
-    import ray
+def warm_up(rows: Any) -> Any:
+    importlib.import_module("feedrate.bench.transforms")
+    return rows
+
+
+def start_cluster(cpus: int) -> tuple[str, str]:
+    """Its address, and the home folder that has its token."""
+    import ray.data
 
     # Without this file, it asks three clouds' metadata services where it runs, whatever is off.
     home = os.environ["HOME"] = tempfile.mkdtemp()
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
     started = ray.init("local", num_cpus=cpus, num_gpus=0, include_dashboard=False, _temp_dir=home)
-    return str(started.address_info["gcs_address"])
+    # The newer reader is not fused with the map, and takes three times as long.
+    ray.data.DataContext.get_current().use_datasource_v2 = False
+    # The workers import torch as part of the set-up, and not in the middle of the first epoch.
+    ray.data.range(cpus, override_num_blocks=cpus).map_batches(warm_up).materialize()
+    return started.address_info["gcs_address"], home
 
 
 def read(data: Workload, folder: Path, node: int, nodes: int) -> Any:
@@ -82,12 +93,12 @@ def rank_share(data: Workload, folder: Path) -> Any:
 
     here, place = int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["LOCAL_RANK"])
     if place == 0:
-        address = start_cluster(here * data.cpus)
+        address, home = start_cluster(here * data.cpus)
         rows = read(data, folder, data.rank // here, data.ranks // here)
         shares = rows.streaming_split(here, equal=True)
-        from_all((address, cloudpickle.dumps(shares)))
+        from_all((address, home, cloudpickle.dumps(shares)))
         return shares[0]
-    address, pickled = from_all(("", b""))[data.rank - place]
+    address, os.environ["HOME"], pickled = from_all(("", "", b""))[data.rank - place]
     ray.init(address)
     return cloudpickle.loads(pickled)[place]
 
@@ -106,12 +117,17 @@ class Epochs:
 
 class Ray(Adapter):
     name = "ray"
-    requires = ("ray[data]>=2.61,<3", "pydantic", "aiohttp")  # It imports two that it does not list.
+    requires = (
+        "ray[data]>=2.61,<3",
+        "pydantic",
+        "aiohttp",
+    )  # It imports two that it does not list.
     modules = ("ray.data",)
     environ: ClassVar[Mapping[str, str]] = {
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # It then listens on loopback, on Linux too.
         "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
+        "RAY_kill_idle_workers_interval_ms": "0",  # A new worker would import torch again.
         "OMP_NUM_THREADS": "1",  # As it sets for its tasks, unless they inherit a value.
     }
     reads_remote = filters = splits_ranks = True

@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from feedrate.bench.sampler import Sampler
+from feedrate.bench.shuffling import score
+
+COUNT = 4000
+LABELS = np.arange(COUNT) // 400
+
+
+def epoch(seed, reach=np.inf):
+    """Each sample moves by up to `reach` places."""
+    moves = np.random.default_rng(seed).random(COUNT) * min(reach, 1e9)
+    return np.split((np.arange(COUNT) + moves).argsort(), COUNT // 50)
+
+
+def test_a_full_shuffle_scores_as_a_perfect_one():
+    found = score(epoch(1), epoch(2), LABELS)
+    assert (found.gap_entropy, found.label_mixing) == pytest.approx((1, 1), abs=0.01)
+    assert found.overlap == pytest.approx(found.perfect_overlap, rel=0.1)
+    assert found.perfect_overlap == pytest.approx(49 / 3999)
+
+
+def test_the_stored_order_scores_nothing():
+    found = score(epoch(1, 0), epoch(2, 0), LABELS)
+    assert (found.gap_entropy, found.label_mixing, found.overlap) == (0, 0, 1)
+
+
+def test_one_order_for_all_epochs_shows_only_in_the_overlap():
+    found = score(epoch(1), epoch(1), LABELS)
+    assert (found.label_mixing, found.overlap) == pytest.approx((1, 1), abs=0.02)
+
+
+def test_scores_rise_with_the_reach_of_a_shuffle():
+    found = [score(epoch(1, reach), epoch(2, reach), LABELS) for reach in (20, 200, 2000, 20_000)]
+    for figures in zip(*((f.gap_entropy, f.label_mixing, -f.overlap) for f in found), strict=True):
+        assert list(figures) == sorted(set(figures))
+
+
+@given(st.sets(st.integers(0, 999), min_size=1, max_size=200), st.integers(1, 9), st.integers(0, 5))
+def test_the_samplers_of_all_ranks_share_an_epoch_evenly(indices, ranks, number):
+    shares = [list(Sampler(sorted(indices), rank, ranks, 0, number)) for rank in range(ranks)]
+    together = [index for share in shares for index in share]
+    assert {len(share) for share in shares} == {len(indices) // ranks}
+    assert len(set(together)) == len(together)
+    assert set(together) <= indices
