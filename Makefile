@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS ?= test_conformance
 
-.PHONY: bench test test-slow test-minio test-peers lint
+.PHONY: bench test test-slow test-thorough test-minio test-peers lint
 
 bench: .venv/.installed
 	$(BIN)/feedrate bench --install --loaders feedrate,feedrate-packed,torch,torch-tv,webdataset --runs 3 \
@@ -14,9 +14,11 @@ test: .venv/.developing
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 # Training under DDP, Lightning, Accelerate and the Trainer, a short soak, and the longest others.
-test-slow: .venv/.developing
-	$(BIN)/python -m pip install --quiet --editable ".[frameworks]"
-	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
+test-slow: .venv/.frameworks
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "slow and not thorough"
+
+test-thorough: .venv/.frameworks
+	$(BIN)/pytest -q -n 2 --dist worksteal -m thorough
 
 # The tests of object stores again, with the `minio` on PATH in place of moto.
 test-minio: .venv/.developing
@@ -42,3 +44,7 @@ $(BIN)/python:
 .venv/.developing: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@ .venv/.installed
+
+.venv/.frameworks: .venv/.developing
+	$(BIN)/python -m pip install --quiet --editable ".[frameworks]"
+	touch $@

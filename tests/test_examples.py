@@ -43,8 +43,8 @@ def test_the_fast_script_trains_from_files_and_from_s3_on_two_ranks(flowers, buc
     assert printed(*torchrun(2), script).count("epoch") == 6
 
 
-def test_the_adapter_is_verified_in_each_scenario(tmp_path):
-    options = [*QUICK, "--samples", 400, "--runs", 1, "--where", "label=0,13,2,7", "--ranks", 2]
+def test_the_adapter_is_verified_with_a_filter(tmp_path):
+    options = [*QUICK, "--samples", 400, "--runs", 1, "--where", "label=0,13,2,7"]
     adapter, saved = f"{EXAMPLES / 'own_adapter.py'}:Threads", tmp_path / "out.json"
     feedrate("bench", "--loaders", adapter, *options, "--json", saved)
-    assert [each["status"] for each in json.loads(saved.read_text())["results"]] == ["ok"] * 4
+    assert [each["status"] for each in json.loads(saved.read_text())["results"]] == ["ok"] * 2

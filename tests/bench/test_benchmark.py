@@ -73,6 +73,7 @@ def test_loaders_are_tuned_verified_and_ranked_in_turns(bench, tmp_path):
     assert "<svg" in (tmp_path / "out.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_loader_entered_twice_is_prepared_once_and_run_twice(bench):
     done, results = bench("Tunable Tunable")
     first, second = results["Tunable", "local"], results["Tunable #2", "local"]
@@ -81,6 +82,7 @@ def test_a_loader_entered_twice_is_prepared_once_and_run_twice(bench):
     assert first["runs"] != second["runs"]
 
 
+@pytest.mark.slow
 def test_whatever_goes_wrong_is_a_row_and_the_rest_go_on(bench, tmp_path):
     (tmp_path / "eager.py").write_text("import a_library_that_is_absent\n")
     loaders = "Crashing Hanging Unshuffled NoPhotos NeedsPackage Plain"
@@ -103,7 +105,7 @@ def test_whatever_goes_wrong_is_a_row_and_the_rest_go_on(bench, tmp_path):
 
 
 @linux_only
-@pytest.mark.parametrize("how", ["SIGINT", "SIGKILL"])
+@pytest.mark.parametrize("how", ["SIGINT", pytest.param("SIGKILL", marks=pytest.mark.slow)])
 def test_an_interrupted_benchmark_leaves_nothing_running_and_resumes(bench, tmp_path, how):
     def default_interrupt():
         signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from feedrate.bench.contenders import describe
 from feedrate.measure.processes import family
 from support import COMMAND, QUICK, alive, feedrate, linux_only, wait_for, write_classes, write_coco
 
@@ -33,11 +34,10 @@ def epoch_size(result):
 @pytest.mark.slow
 def test_a_filter_and_ranks_are_verified_alone_and_together(tmp_path):
     options = ["--where", "label=0, 13,7,2", "--ranks", 2, "--html", tmp_path / "out.html"]
-    done = feedrate(*arguments(tmp_path, "Sharing Plain Boasting", *options))
+    done = feedrate(*arguments(tmp_path, "Sharing Boasting", *options))
     _, results = saved(tmp_path)
     scenarios = ("filtered", "ranks", "filtered-ranks")
     assert [epoch_size(results["Sharing", each]) for each in scenarios] == [80, 400, 80]
-    assert {results["Plain", each]["status"] for each in scenarios} == {"unsupported"}
     codes = [{f["code"] for f in results["Boasting", each]["faults"]} for each in scenarios]
     assert codes == [{"filter"}, {"duplicates"}, {"duplicates", "filter"}]
     assert done.returncode == 1
@@ -53,6 +53,7 @@ def test_a_filter_and_ranks_are_verified_alone_and_together(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_uneven_or_dying_ranks_are_rows_and_a_model_trains_on_the_rest(tmp_path):
     options = ["--ranks", 2, "--model", "resnet18", "--samples", 96]
     feedrate(*arguments(tmp_path, "Uneven Evened DyingRank", *options))
@@ -64,7 +65,7 @@ def test_uneven_or_dying_ranks_are_rows_and_a_model_trains_on_the_rest(tmp_path)
 
 @linux_only
 @pytest.mark.slow
-@pytest.mark.parametrize("disks", ["shared", "apart"])
+@pytest.mark.parametrize("disks", [pytest.param("shared", marks=pytest.mark.thorough), "apart"])
 def test_two_nodes_under_the_users_torchrun(tmp_path, monkeypatch, cache, disks):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -96,6 +97,16 @@ def test_no_rank_outlives_a_killed_benchmark(tmp_path, monkeypatch):
         bench.kill()
     assert len(started) >= 4
     wait_for(lambda: not alive(started), 10)
+
+
+def test_a_scenario_is_unsupported_unless_the_adapter_claims_it():
+    plain = describe(f"{OWN}:Plain")
+    assert [bool(plain.lacks(name)) for name in ("local", "filtered", "ranks", "remote")] == [
+        False,
+        True,
+        True,
+        True,
+    ]
 
 
 @pytest.mark.slow

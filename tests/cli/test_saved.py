@@ -105,7 +105,9 @@ def test_report_merges_machines_and_versions(tmp_path):
     assert feedrate("report", "both", "here", cwd=tmp_path).stdout == done.stdout
 
 
-@pytest.mark.parametrize("name", ["bench", "tuning", "diagnosis", "run", "check"])
+@pytest.mark.parametrize(
+    "name", ["bench", "tuning", "diagnosis", "run", "check", "collection", "changes"]
+)
 def test_every_commands_file_opens_as_its_own_kind(name):
     path = FORMATS / f"{name}-1.json"
     assert json.loads(to_json(open_saved(path))).keys() >= json.loads(path.read_text()).keys()

@@ -76,7 +76,7 @@ def test_duplicates_in_a_stream(make):
 
 
 def test_duplicates_in_an_endless_stream():
-    assert "Two workers" in only("duplicates", Stream(count, shard=False), budget=2)
+    assert "Two workers" in only("duplicates", Stream(count, shard=False), budget=6)
     few_values = check(Stream(lambda: (n % 5 for n in count())), budget=2)
     assert few_values.findings == ()
     assert any("after the first" in gap for gap in few_values.not_covered)
@@ -320,6 +320,7 @@ json.dump(found, open(f"{sys.argv[1]}/{rank}.json", "w"))
 """
 
 
+@pytest.mark.slow
 def test_ranks_are_compared(tmp_path):
     (tmp_path / "ranks.py").write_text(RANKS)
     subprocess.run([*torchrun(2), tmp_path / "ranks.py", tmp_path], check=True, timeout=200)

@@ -18,7 +18,7 @@ def column(batches, name):
     return [value for batch in batches for value in batch[name]]
 
 
-@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("count", [pytest.param(1, marks=pytest.mark.thorough), 2])
 @pytest.mark.parametrize("framework", ["ddp", "lightning", "accelerate", "trainer"])
 def test_our_engine_trains_and_resumes_exactly(framework, count, tmp_path):
     done = subprocess.run(

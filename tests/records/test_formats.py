@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 from feedrate.errors import InputError
-from feedrate.records.bench import Benchmark
+from feedrate.records.bench import Benchmark, Collection
 from feedrate.records.check import Checked
 from feedrate.records.codec import from_json, to_json
+from feedrate.records.comparison import Changes
 from feedrate.records.diagnosis import Diagnosis, Watched
 from feedrate.records.machine import Checkup
 from feedrate.records.tuning import Tuning
@@ -17,6 +18,7 @@ from feedrate.tuning.memory import Remembered
 FORMATS = Path(__file__).with_name("formats")
 KINDS = {"bench": Benchmark, "tuning": Tuning, "remembered": Remembered, "doctor": Checkup}
 KINDS |= {"auto-tuning": Tuning, "diagnosis": Diagnosis, "run": Watched, "check": Checked}
+KINDS |= {"collection": Collection, "changes": Changes}
 
 
 def holds(new, old):

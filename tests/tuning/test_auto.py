@@ -76,6 +76,7 @@ def test_a_waiting_data_set_is_profiled_tuned_shown_and_remembered():
 
 
 @pytest.mark.parametrize("step", [0.1, lambda _: time.sleep(0.1)], ids=["emulated", "callable"])
+@pytest.mark.slow
 def test_a_step_takes_the_fewest_workers_that_keep_up(step):
     best = tune(DataLoader(Waiting(0.035), batch_size=4, num_workers=8), step=step)
     assert best.settings["num_workers"] in (2, 3, 4)
@@ -118,6 +119,7 @@ def slow_start(_):
     time.sleep(0.4)
 
 
+@pytest.mark.slow
 def test_persistence_is_offered_and_chosen_only_when_allowed():
     loader = DataLoader(Waiting(0.03, length=32), batch_size=2, worker_init_fn=slow_start)
     space = {"num_workers": [4]}
@@ -154,6 +156,7 @@ class Stream(IterableDataset):
             yield index
 
 
+@pytest.mark.slow
 def test_an_iterables_worker_count_is_offered_and_chosen_only_when_allowed():
     loader = DataLoader(Stream(), batch_size=2)
     best = tune(loader)
@@ -245,6 +248,7 @@ def note_init(_):
     get_worker_info().dataset.width = 99
 
 
+@pytest.mark.slow
 def test_threads_in_a_worker_can_be_tuned_and_keep_the_users_init_function():
     loader = DataLoader(Threaded(), num_workers=1, worker_init_fn=note_init, timeout=60)
     best = tune(loader, space={"worker_threads": [1, 2]})

@@ -190,6 +190,7 @@ def test_any_loader_can_be_tuned_through_a_factory():
     assert next(best.loader()).shape == (8, 2)
 
 
+@pytest.mark.slow
 def test_a_result_is_reused_until_the_kind_of_data_changes():
     def remembered(dataset=None, batch_size=2, sampler=None, pause=0, **options):
         def collate(samples):
