@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS ?= test_conformance
 
-.PHONY: bench test test-slow test-thorough test-minio test-peers lint
+.PHONY: bench test test-slow test-thorough test-minio test-peers test-oldest lint
 
 bench: .venv/.installed
 	$(BIN)/feedrate bench --install --loaders feedrate,feedrate-packed,torch,torch-tv,webdataset --runs 3 \
@@ -27,6 +27,12 @@ test-minio: .venv/.developing
 # Every peer, or those in PEERS="hub or squirrel". FFCV needs system packages: see docs/loaders.md.
 test-peers: .venv/.developing
 	$(BIN)/pytest -q -n 2 --dist worksteal -m peers -k "$(PEERS)"
+
+# The tests on the oldest torch that feedrate allows, in an environment of their own.
+test-oldest:
+	$(PYTHON) -m venv .venv/oldest
+	.venv/oldest/bin/python -m pip install --quiet --editable ".[dev]" "torch==2.6.*" "torchvision==0.21.*"
+	.venv/oldest/bin/pytest -q -n 2 --dist worksteal
 
 lint: .venv/.developing
 	$(BIN)/ruff check

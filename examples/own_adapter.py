@@ -1,6 +1,6 @@
 """A pool of threads as a contender, in every scenario on a disk.
 
-feedrate bench --loaders torch,examples/own_adapter.py:Threads --where label=0,13 --ranks 2
+feedrate bench --loaders torch,examples/own_adapter.py:Threads --where label=0,2,7 --ranks 2
 """
 
 from concurrent.futures import ThreadPoolExecutor

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from feedrate.bench.contenders import describe
+from feedrate.bench.plan import Options, make_plan
+from feedrate.cli.where import conditions
 from feedrate.measure.processes import family
 from support import COMMAND, QUICK, alive, feedrate, linux_only, wait_for, write_classes, write_coco
 
@@ -54,13 +56,12 @@ def test_a_filter_and_ranks_are_verified_alone_and_together(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.thorough
-def test_uneven_or_dying_ranks_are_rows_and_a_model_trains_on_the_rest(tmp_path):
+def test_uneven_ranks_are_wrong_and_a_model_trains_on_the_rest(tmp_path):
     options = ["--ranks", 2, "--model", "resnet18", "--samples", 96]
-    feedrate(*arguments(tmp_path, "Uneven Evened DyingRank", *options))
+    feedrate(*arguments(tmp_path, "Uneven Evened", *options))
     _, results = saved(tmp_path)
     assert [fault["code"] for fault in results["Uneven", "ranks"]["faults"]] == ["uneven-ranks"]
     assert results["Evened", "ranks"]["runs"][0]["timing"]["utilisation"] > 0.5
-    assert "on rank 1: ValueError: no data here" in results["DyingRank", "ranks"]["reason"]
 
 
 @linux_only
@@ -97,6 +98,31 @@ def test_no_rank_outlives_a_killed_benchmark(tmp_path, monkeypatch):
         bench.kill()
     assert len(started) >= 4
     wait_for(lambda: not alive(started), 10)
+
+
+def test_a_filter_that_keeps_too_little_is_not_split_between_ranks():
+    plan = make_plan(Options(samples=200, size=32, batch_size=16, where=("0", "13"), ranks=2))
+    assert plan.scenarios == ["local", "filtered", "ranks"]
+    assert "keeps 20 samples" in plan.notices[-1].message
+
+
+def test_where_is_read_alike_in_every_command():
+    found = conditions(['label="tench, Tinca tinca", cat', " label = dog,", "split=val"])
+    assert found == {"label": ["tench, Tinca tinca", "cat", "dog"], "split": ["val"]}
+
+
+@pytest.mark.slow
+def test_a_resumed_benchmark_retries_only_the_scenario_that_failed(tmp_path):
+    command = arguments(tmp_path, "DyingRank", "--ranks", 2, "--runs", 3)
+    with subprocess.Popen([*COMMAND, *command], stderr=subprocess.PIPE, text=True) as first:
+        assert any("run 3 of 3" in line for line in first.stderr)
+        first.kill()
+    before = saved(tmp_path)[1]["DyingRank", "local"]["runs"]
+    done = feedrate(*command)
+    _, results = saved(tmp_path)
+    assert ("ranks: verifying" in done.stderr, "run 1 of" in done.stderr) == (True, False)
+    assert results["DyingRank", "local"]["runs"][:2] == before[:2]
+    assert "on rank 1: ValueError: no data here" in results["DyingRank", "ranks"]["reason"]
 
 
 def test_a_scenario_is_unsupported_unless_the_adapter_claims_it():
@@ -157,6 +183,7 @@ def test_the_papers_protocol_runs_whole_and_resumes(tmp_path):
         (["pets", "--where", "label=cow"], "there is no label 'cow'"),
         (["pets", "--where", "split=train"], "--where takes label=A,B"),
         (["pets/cat", "--where", "label=cat"], "these samples have none"),
+        (["pets", "--where", "label"], "--where must be like"),
         (["pets", "--ranks", "4", "--samples", "100"], "less than two batches for each rank"),
         (["coco", "--shuffle"], "sorts samples by their class"),
     ],

@@ -144,3 +144,10 @@ def test_whatever_a_csv_writer_saves_comes_back(read, labels, separator, quoting
 def test_any_text_is_read_or_refused_but_never_crashes(read, pieces):
     with contextlib.suppress(InputError):
         assert {key for key, _ in read("".join(pieces))} == {"pics/a.jpg"}
+
+
+def test_captions_may_span_lines_and_an_open_one_is_still_found(read):
+    rows = "path,label,caption\n" + 'pics/a.jpg,cat,"two\nlines"\npics/c.jpg,dog,one\n' * 3
+    assert read(rows) == [("pics/a.jpg", "cat"), ("pics/c.jpg", "dog")] * 3
+    with pytest.raises(InputError, match="line 11: a quotation mark is never closed"):
+        read(rows + 'pics/a.jpg,cat,"open\npics/c.jpg,dog,one\n')

@@ -15,6 +15,7 @@ from feedrate.measure.stats import holm, welch
 from feedrate.records.bench import Result
 from feedrate.records.codec import to_json
 from feedrate.records.saved import open_saved
+from feedrate.report.pages import page
 from support import feedrate, result
 
 FORMATS = Path(__file__).parents[1] / "records" / "formats"
@@ -54,6 +55,28 @@ def test_a_baseline_takes_the_machine_out():
     assert verdicts(old, new, "torch") == {"a": "same", "b": "slower"}
     with pytest.raises(InputError, match="not ranked in both"):
         verdicts(old, new, "ffcv")
+
+
+def test_a_baseline_that_broke_in_one_scenario_misleads_no_other_row():
+    def filtered(name, speeds):
+        return replace(result(name, map(float, speeds)), scenario="filtered")
+
+    same = {"torch": STEADY, "a": STEADY[::-1]}
+    old = benchmark(filtered("torch", STEADY / 9), filtered("a", STEADY[::-1] / 9), **same)
+    new = benchmark(Result("torch", "failed", "filtered"), filtered("a", STEADY[::-1] / 9), **same)
+    assert [c.loader for c in compare(old, new, 0.1, "torch").regressions] == ["torch"]
+
+
+def test_runs_from_s3_count_over_their_twins_from_the_disk():
+    def far(name, speed, from_disk):
+        twins = result(name, map(float, STEADY[::-1] * from_disk)).runs
+        return replace(
+            result(name, map(float, STEADY * speed)), scenario="remote", local_runs=twins
+        )
+
+    old = benchmark(far("longer step", 1, 1), far("worse", 1, 1))
+    new = benchmark(far("longer step", 0.5, 0.5), far("worse", 0.5, 1))
+    assert verdicts(old, new) == {"longer step": "same", "worse": "slower"}
 
 
 def test_noise_alone_seldom_raises_an_alarm_among_many_results():
@@ -106,11 +129,13 @@ def test_report_merges_machines_and_versions(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["bench", "tuning", "diagnosis", "run", "check", "collection", "changes"]
+    "name", ["bench", "tuning", "diagnosis", "run", "check", "collection", "changes", "doctor"]
 )
 def test_every_commands_file_opens_as_its_own_kind(name):
     path = FORMATS / f"{name}-1.json"
-    assert json.loads(to_json(open_saved(path))).keys() >= json.loads(path.read_text()).keys()
+    record = open_saved(path)
+    assert json.loads(to_json(record)).keys() >= json.loads(path.read_text()).keys()
+    assert "<h1>" in page(record)
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from feedrate.bench.workload import Workload
 from feedrate.records.bench import Conversion, Fault, Shuffle
 from feedrate.records.timing import Link, Settings, Trial
 from feedrate.units import format_seconds
 
 Model = Literal["resnet18", "fasterrcnn"]
+_CPU_SECONDS = {"resnet18": 0.15, "fasterrcnn": 10.0}  # To train on a sample of 224 pixels.
+_CPUS_A_GPU = 100
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,13 @@ class Consumer:
         if self.model:
             return {"resnet18": "ResNet-18", "fasterrcnn": "Faster R-CNN"}[self.model]
         return f"a step of {format_seconds(self.step_seconds)}" if self.step_seconds else "nothing"
+
+    def rough_seconds(self, data: Workload) -> float:
+        """What it may take for an epoch. It is for estimates and time limits, and no result."""
+        if not self.model:
+            return (self.step_seconds or 0) * len(data) / data.batch_size
+        on_a_cpu = len(data) * _CPU_SECONDS[self.model] * max((data.recipe.size / 224) ** 2, 0.1)
+        return on_a_cpu / (_CPUS_A_GPU if data.gpu else data.cpus)
 
 
 @dataclass(frozen=True)

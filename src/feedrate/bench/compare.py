@@ -18,6 +18,12 @@ _SAME_WORK = ("content", "transform", "batch_size", "consumer")
 
 def compare(old: Benchmark, new: Benchmark, threshold: float, baseline: str | None) -> Changes:
     """With a `baseline`, each run counts as a multiple of that loader's in the same round."""
+    if (counts := (old.workload.samples, new.workload.samples))[0] != counts[1]:
+        raise InputError(
+            "the benchmarks have {:,} and {:,} samples. Give both the same --samples.".format(
+                *counts
+            )
+        )
     for name in _SAME_WORK:
         if (before := getattr(old.workload, name)) != (after := getattr(new.workload, name)):
             what = (
@@ -32,7 +38,12 @@ def compare(old: Benchmark, new: Benchmark, threshold: float, baseline: str | No
     changes = []
     for key in olds | news:
         pair = olds.get(key), news.get(key)
-        logs = _logs(pair[0], olds, baseline), _logs(pair[1], news, baseline)
+        twins: list[Result | None] = [None, None]
+        if baseline:
+            twins = [each.get((baseline, key[1])) for each in (olds, news)]
+            if not all(twin and twin.rank for twin in twins):
+                twins = [old.result(baseline), new.result(baseline)]
+        logs = list(map(_logs, pair, twins))
         if key[0] != baseline or not all(logs):
             changes += _change(key, *pair, *logs)
     if not any(each.verdict not in ("new", "gone") for each in changes):
@@ -43,15 +54,14 @@ def compare(old: Benchmark, new: Benchmark, threshold: float, baseline: str | No
     return Changes(judged, threshold, baseline, tuple(_notices(old, new, baseline, judged)))
 
 
-def _logs(
-    result: Result | None, others: dict[tuple[str, str], Result], baseline: str | None
-) -> list[float]:
+def _logs(result: Result | None, twin: Result | None) -> list[float]:
+    """Each benchmark finds a step of its own for S3, so those runs count over the disk's."""
     if result is None or result.status != "ok":
         return []
-    if baseline is None:
+    if result.scenario == "remote":
+        twin = replace(result, runs=result.local_runs)
+    if twin is None:
         return [math.log(speed) for speed in result.speeds]
-    twin = others.get((baseline, result.conditions))
-    twin = twin if twin and twin.rank else others[baseline, "local"]
     return [math.log(a / b) for a, b in zip(result.speeds, twin.speeds, strict=False)]
 
 

@@ -15,7 +15,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from feedrate.bench.adapter import Adapter
 from feedrate.bench.adapters import BUILT_IN
 from feedrate.bench.environments import child_command
-from feedrate.bench.workload import Workload
+from feedrate.bench.workload import Remote, Workload
 from feedrate.errors import InputError
 from feedrate.measure.outcome import Guard
 from feedrate.measure.supervisor import run_command
@@ -46,6 +46,7 @@ class Contender:
     lineage: str = ""
     """A digest of the files of the adapter's class and of its bases."""
     unsupported: str | None = None
+    unsupported_remote: str | None = None
     broken: str | None = None
     """Why the adapter's file could not be read."""
 
@@ -57,7 +58,7 @@ class Contender:
             return "it has no way of its own to split an epoch between ranks"
         if scenario == "remote" and not self.reads_remote:
             return "it has no way of its own to read S3"
-        return None
+        return self.unsupported_remote if scenario == "remote" else None
 
     @property
     def is_ours(self) -> bool:
@@ -121,6 +122,9 @@ def describe(target: str, data: Workload | None = None) -> Contender:
         code=sources[0],
         lineage=digest(sources),
         unsupported=adapter.unsupported(data) if data else None,
+        unsupported_remote=adapter.unsupported(replace(data, remote=Remote("", "")))
+        if data
+        else None,
     )
 
 

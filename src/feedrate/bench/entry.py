@@ -6,7 +6,7 @@ import shutil
 import site
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -47,12 +47,20 @@ class Job:
     """A child that has been started."""
 
     process: Started
-    call_others: Callable[[], None]
-    """Has the other nodes start theirs, if they take part."""
+    call_others: Callable[[], None] = lambda: None
+    hear_others: Callable[[], str] = lambda: ""
+    """Other nodes that take part are told to start theirs, and say what went wrong there."""
 
     def finish(self, report: Report = lambda _: None) -> Outcome:
         self.call_others()
-        return self.process.finish(report)
+        outcome = self.process.finish(report)
+        # Also after a failure here, so that no node is still in this job when the next begins.
+        if (complaint := self.hear_others()) and outcome.status in ("ok", "timeout"):
+            return replace(outcome, status="failed", value=None, reason=complaint)
+        return outcome
+
+
+Starting = contextlib.AbstractContextManager[Job]
 
 
 @dataclass(frozen=True)
@@ -123,15 +131,15 @@ class Entry:
         outcome = self._do("features", {"settings": settings}, seconds, report)
         return from_data(outcome.value, Features) if outcome.value else Features(*["failed"] * 3)
 
-    def start_run(
-        self, settings: Settings, *, epochs: int = 0, batches: int = 0
-    ) -> contextlib.AbstractContextManager[Job]:
+    def start_run(self, settings: Settings, *, epochs: int = 0, batches: int = 0) -> Starting:
         """A fresh process, which imports what it needs and then waits for `run`.
 
         It takes that many whole epochs or batches. By default, the scenario says for how long.
         """
         epochs = epochs or 2 * (self.scenario in FILTERED and not batches)
-        seconds = epochs * self._assignment().pass_seconds or self.plan.options.timeout_seconds
+        assignment = self._assignment()
+        each = assignment.pass_seconds + 10 * assignment.consumer.rough_seconds(self._data)
+        seconds = epochs * each or self.plan.options.timeout_seconds
         length = {"epochs": epochs or int(self.scenario == "cold"), "batches": batches}
         arguments = {"settings": settings, **length, "whole": bool(epochs or batches)}
         return self._start({"job": "run", "arguments": arguments}, seconds)
@@ -293,7 +301,11 @@ class Entry:
             log=self._log,
             environ=environ | self.contender.environ,
         ) as process:
-            yield Job(process, lambda: self._order(request, seconds, group) if joint else None)
+            if joint and (nodes := self.plan.nodes):
+                hear = partial(nodes.complaint, 2 * (seconds + _START_SECONDS))
+                yield Job(process, partial(self._order, request, seconds, group), hear)
+            else:
+                yield Job(process)
 
     def _order(self, request: dict[str, Any], seconds: float, group: Group | None) -> None:
         plan = self.plan

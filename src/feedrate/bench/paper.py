@@ -6,7 +6,7 @@ from itertools import product
 from typing import Literal
 
 from feedrate.bench.assignment import Consumer
-from feedrate.bench.entry import Entry
+from feedrate.bench.entry import Entry, Job, Starting
 from feedrate.bench.plan import Plan
 from feedrate.records.bench import Cell, Result, Scenario
 from feedrate.records.timing import Settings
@@ -23,14 +23,18 @@ def batch_sizes(plan: Plan) -> tuple[int, ...]:
 
 
 def most_cells(plan: Plan) -> int:
-    """For one loader."""
+    """Of the grid and of loading alone, for one loader."""
     modes = len(set(MODES) & set(plan.scenarios))
-    return (plan.options.runs or 1) * (modes * len(WORKERS) * len(batch_sizes(plan)) + 2)
+    return (plan.options.runs or 1) * (modes * len(WORKERS) * len(batch_sizes(plan)) + 1)
 
 
-def cells_of(plan: Plan, results: Sequence[Result]) -> list[Cell]:
+def model_seconds(plan: Plan) -> float:
+    return _consumer(plan, "model").rough_seconds(plan.data)
+
+
+def cells_of(plan: Plan, entries: Mapping[str, Entry], results: Sequence[Result]) -> list[Cell]:
     """All that are to be run, in an order in which loaders take turns."""
-    local = {each.loader: _by_workers(each) for each in results if each.scenario == "local"}
+    local = {r.loader: _by_workers(entries[r.loader], r) for r in results if r.scenario == "local"}
     able = {(each.loader, each.scenario) for each in results if each.status == "ok"}
     loaders = [name for name in local if (name, "local") in able]
     cells = []
@@ -48,16 +52,20 @@ def cells_of(plan: Plan, results: Sequence[Result]) -> list[Cell]:
     return cells
 
 
-def run_cell(cell: Cell, entry: Entry, local: Result) -> Cell:
-    consumer, settings = _consumer(entry.plan, cell.experiment), _by_workers(local)[cell.workers]
-    entry = replace(entry, scenario=cell.scenario, consumer=consumer, batch_size=cell.batch_size)
+def start_cell(cell: Cell, entry: Entry, local: Result) -> Starting:
     length = {"batches": BATCHES} if cell.experiment == "grid" else {"epochs": 1}
-    with entry.start_run(settings, **length) as job:
-        job.process.await_ready()
-        done = entry.run(Result(cell.loader, "ok"), job)
-    return replace(
-        cell, timing=done.runs[0].timing if done.status == "ok" else None, reason=done.reason
-    )
+    return _entry(cell, entry).start_run(_by_workers(entry, local)[cell.workers], **length)
+
+
+def run_cell(cell: Cell, entry: Entry, job: Job) -> Cell:
+    done = _entry(cell, entry).run(Result(cell.loader, "ok"), job)
+    timing = done.runs[0].timing if done.status == "ok" else None
+    return replace(cell, timing=timing, reason=done.reason)
+
+
+def _entry(cell: Cell, entry: Entry) -> Entry:
+    consumer = _consumer(entry.plan, cell.experiment)
+    return replace(entry, scenario=cell.scenario, consumer=consumer, batch_size=cell.batch_size)
 
 
 def _consumer(plan: Plan, experiment: str) -> Consumer:
@@ -68,8 +76,10 @@ def _consumer(plan: Plan, experiment: str) -> Consumer:
     return model if plan.data.gpu and plan.options.consumer == Consumer() else plan.options.consumer
 
 
-def _by_workers(local: Result) -> Mapping[int | None, Settings]:
+def _by_workers(entry: Entry, local: Result) -> Mapping[int | None, Settings]:
     """The tuned settings at each of the paper's worker counts that the library allows."""
+    if entry.contender.is_ours:  # Its "auto" has nothing to tune, but would be alone in that.
+        return {None: {}, **{count: {"num_workers": count} for count in WORKERS}}
     return dict(_with_workers(local)) or {None: local.settings}
 
 

@@ -1,7 +1,9 @@
 """What a benchmark was asked to do, and the workload that follows from it."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from feedrate.bench.assignment import Consumer, Group
@@ -90,11 +92,22 @@ class Plan:
         return self.group().size
 
     @property
+    def fewest_for_ranks(self) -> int:
+        return 2 * self.ranks * self.data.batch_size
+
+    @cached_property
+    def kept(self) -> int:
+        return len(replace(self.data, where=self.where).kept())
+
+    @property
     def scenarios(self) -> list[Scenario]:
         """Those that take turns in a round."""
         options, filtered, parallel = self.options, bool(self.where), self.ranks > 1
         asked: dict[Scenario, bool] = {"local": True, "cold": options.cold, "filtered": filtered}
-        asked |= {"ranks": parallel, "filtered-ranks": filtered and parallel}
+        asked |= {
+            "ranks": parallel,
+            "filtered-ranks": filtered and parallel and self.kept >= self.fewest_for_ranks,
+        }
         asked |= {"shuffle": options.shuffle}
         return [scenario for scenario, is_asked in asked.items() if is_asked]
 
@@ -149,12 +162,6 @@ def make_plan(options: Options, nodes: Nodes | None = None, leader: Machine | No
     gpu = bool(machine.gpus)
     data = Workload(chosen.catalog, source.recipe, batch_size, machine.cpus, gpu, shards)
     where = _classes(data, options.where)
-    if (kept := len(replace(data, where=where).kept())) < 2 * per_node * count * batch_size and (
-        per_node * count > 1
-    ):
-        raise InputError(
-            f"an epoch of {kept:,} samples is less than two batches for each rank. Raise --samples."
-        )
     facts = WorkloadFacts(
         name=source.name,
         task=data.task,
@@ -167,20 +174,33 @@ def make_plan(options: Options, nodes: Nodes | None = None, leader: Machine | No
         batch_size=batch_size,
         consumer=str(options.consumer),
     )
-    notices = list(chosen.notices)
-    if len(data) < BATCHES_PER_CPU / 2 * machine.cpus * batch_size:
-        message = "An epoch has few batches for each CPU, so starting and ending it weigh heavily."
-        notices.append(Notice("short-epoch", message, "Use more samples, or smaller batches."))
-
     folder = cache_folder("bench") / f"node-{nodes.node if nodes else 0}"
     folder.mkdir(exist_ok=True)
     sizes = source.batch_sizes if options.batch_sizes is None else options.batch_sizes
-    plan = Plan(options, machine, data, facts, sizes, tuple(notices), folder, bucket, where, nodes)
+    plan = Plan(options, machine, data, facts, sizes, (), folder, bucket, where, nodes)
+    if plan.ranks > 1 and len(data) < plan.fewest_for_ranks:
+        raise InputError(
+            f"an epoch of {len(data):,} samples is less than two batches for each rank. "
+            f"Raise --samples to {plan.fewest_for_ranks:,}."
+        )
+    plan = replace(plan, notices=(*chosen.notices, *_too_few(plan)))
     data.save(plan.workload_file)
     marked_twin(data).save(plan.marked_file)
     if options.shuffle:
         sorted_twin(data).save(plan.sorted_file)
     return plan
+
+
+def _too_few(plan: Plan) -> Iterator[Notice]:
+    data, remedy = plan.data, "Use more samples, or smaller batches."
+    if len(data) < BATCHES_PER_CPU / 2 * data.cpus * data.batch_size:
+        message = "An epoch has few batches for each CPU, so starting and ending it weigh heavily."
+        yield Notice("short-epoch", message, remedy)
+    kept = f"The filter keeps {format_count(plan.kept, 'sample')}"
+    if plan.where and plan.ranks > 1 and "filtered-ranks" not in plan.scenarios:
+        yield Notice("short-filter", f"{kept}, too few to split between the ranks.", remedy)
+    elif plan.where and plan.kept < 2 * data.cpus * data.batch_size:
+        yield Notice("short-filter", f"{kept}, so its table mostly ranks starting up.", remedy)
 
 
 def with_protocol(options: Options, source: Source, machine: Machine) -> Options:
@@ -195,7 +215,7 @@ def with_protocol(options: Options, source: Source, machine: Machine) -> Options
         ranks=options.ranks if options.ranks > 1 or len(machine.gpus) == 1 else 2,
         links=options.links or (Link(0.03),),
         runs=options.runs or 3,
-        batch_sizes=(),
+        batch_sizes=options.batch_sizes or (),
     )
 
 

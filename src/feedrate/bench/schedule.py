@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime
+from typing import TypeVar
 
 from feedrate.bench import paper
 from feedrate.bench.advice import cautions, recommend
-from feedrate.bench.entry import Entry, Job
+from feedrate.bench.entry import Entry, Job, Starting
 from feedrate.bench.plan import Plan
 from feedrate.bench.ranking import in_doubt, rank
 from feedrate.bench.remote.experiment import run_remote
@@ -24,10 +25,13 @@ from feedrate.units import format_count, format_seconds
 OnProgress = Callable[[str, float | None], None]
 """Told what is happening, and the seconds that are probably left."""
 Key = tuple[str, Scenario]
+Item = TypeVar("Item")
 
 RUNS, MOST_RUNS = 5, 15
 _MEMORY_A_START = 2 * 10**9  # A waiting process holds a fifth of this, and the rest is for the run.
-_FIRST_GUESS = {"prepare": 30.0, "run": 7.0, "cell": 7.0}  # Seconds, until one has been timed.
+_MOST_STARTS = 24
+# Seconds, until one has been timed.
+_FIRST_GUESS = {"prepare": 30.0, "run": 7.0, "cell": 7.0, "model": 7.0}
 _TUNED_AS: dict[Scenario, Scenario] = {
     "filtered": "local",
     "shuffle": "local",
@@ -74,8 +78,7 @@ class Schedule:
                 f"the paper's protocol will take roughly {format_seconds(self._seconds_left())}"
             )
         for name in self._entries:
-            if (name, "local") not in self._results:
-                self._prepare(name)
+            self._prepare(name)
         for number in range(1, (options.runs or MOST_RUNS) + 1):
             # One that sat a round out stays out, so that runs are paired with their own round.
             due = [key for key in self._live() if len(self._results[key].runs) == number - 1]
@@ -115,23 +118,24 @@ class Schedule:
         except (OSError, InputError):
             return
         # What failed or was missing gets another chance.
-        broken = [each for each in earlier.results if each.status in ("failed", "unavailable")]
-        retry = {each.loader for each in broken if each.scenario != "remote"}
-        local = [each for each in earlier.results if each.scenario == "local"]
-        kept = {r.loader for r in local if self._entries[r.loader].can_resume(r)} - retry
-        for result in (each for each in earlier.results if each.loader in kept):
+        sound = [each for each in earlier.results if each.status not in ("failed", "unavailable")]
+        local = [each for each in sound if each.scenario == "local"]
+        kept = {each.loader for each in local if self._entries[each.loader].can_resume(each)}
+        for result in (each for each in sound if each.loader in kept):
             if result.scenario != "remote":
                 self._results[result.loader, result.scenario] = result
             elif result.status == "ok" and result.link in self._plan.options.links:
                 self._remote.append(result)
-        self._cells = [cell for cell in earlier.cells if cell.loader in kept]
+        self._cells = [cell for cell in earlier.cells if cell.loader in kept and cell.timing]
         if self._results:
             self._started_at = earlier.started_at
             message = f"Resumed the benchmark that began at {earlier.started_at}."
             self._notices.append(Notice("resumed", message, "--fresh starts again."))
 
     def _prepare(self, name: str) -> None:
-        started, done = time.monotonic(), dict[Scenario, Result]()
+        started = time.monotonic()
+        earlier = {key[1]: result for key, result in self._results.items() if key[0] == name}
+        done = dict(earlier)
 
         def report(stage: str) -> None:
             spent = min(time.monotonic() - started, 0.9 * self._expected("prepare", name))
@@ -139,10 +143,14 @@ class Schedule:
 
         for scenario in self._plan.scenarios:
             entry = self._entry((name, scenario))
-            if twin := self._prepared_twin((name, scenario)):
+            if scenario in earlier:
+                pass
+            elif twin := self._prepared_twin((name, scenario)):
                 done[scenario] = replace(twin, loader=name)
             elif scenario == "cold":
-                done[scenario] = replace(done["local"], scenario="cold", trials=(), batch_trials=())
+                done[scenario] = replace(
+                    done["local"], scenario="cold", trials=(), batch_trials=(), features=None
+                )
             else:
                 tuned = done.get(_TUNED_AS.get(scenario, scenario))
                 settings = tuned.settings if tuned and tuned.status == "ok" else None
@@ -152,10 +160,12 @@ class Schedule:
             if self._plan.options.features and local.features is None:
                 done["local"] = replace(local, features=entry.features(report, local.settings))
         self._results |= {(name, scenario): result for scenario, result in done.items()}
-        if done["local"].status == "ok":
+        joined = {key for key, result in done.items() if result.status == "ok"} - earlier.keys()
+        if "local" in joined:
             self._took["prepare"][name] = time.monotonic() - started
-            # If it joins a resumed benchmark, the others run again so that all take turns.
-            self._results |= {key: replace(self._results[key], runs=()) for key in self._live()}
+        # Where it joins a resumed benchmark, the others run again so that all take turns.
+        again = [key for key in self._live() if key[1] in joined]
+        self._results |= {key: replace(self._results[key], runs=()) for key in again}
         self._save()
 
     def _prepared_twin(self, key: Key) -> Result | None:
@@ -165,22 +175,10 @@ class Schedule:
         return next(filter(None, (self._results.get((other, key[1])) for other in same)), None)
 
     def _round(self, keys: list[Key]) -> None:
-        """The processes start together and are timed back to back, once all of them are idle.
+        def start(key: Key) -> Starting:
+            return self._entry(key).start_run(self._results[key].settings)
 
-        A shared machine's speed wanders within seconds. Runs that are close in time share its mood.
-        """
-        at_once = max(free_memory_bytes() // _MEMORY_A_START, 1)
-        for first in range(0, len(keys), at_once):
-            with contextlib.ExitStack() as stack:
-                began, jobs = time.monotonic(), {}
-                for key in keys[first : first + at_once]:
-                    start = self._entry(key).start_run(self._results[key].settings)
-                    jobs[key] = stack.enter_context(start)
-                for job in jobs.values():
-                    job.process.await_ready()
-                starting = (time.monotonic() - began) / len(jobs)
-                for key, job in jobs.items():
-                    self._run(key, job, starting)
+        _back_to_back(keys, start, self._run)
 
     def _run(self, key: Key, job: Job, starting: float) -> None:
         result, started = self._results[key], time.monotonic() - starting
@@ -192,20 +190,28 @@ class Schedule:
         self._save()
 
     def _run_cells(self) -> None:
-        cells = paper.cells_of(self._plan, list(self._results.values()))
+        cells = paper.cells_of(self._plan, self._entries, list(self._results.values()))
         done = {replace(cell, timing=None, reason="") for cell in self._cells}
         due = [cell for cell in cells if cell not in done]
-        for number, cell in enumerate(due):
+
+        def start(cell: Cell) -> Starting:
+            local = self._results[cell.loader, "local"]
+            return paper.start_cell(cell, self._entries[cell.loader], local)
+
+        def run(cell: Cell, job: Job, starting: float) -> None:
             workers = "" if cell.workers is None else f"{format_count(cell.workers, 'worker')}, "
             what = f"{cell.experiment}, {workers}batches of {cell.batch_size}"
-            left = sum(self._expected("cell", (c.loader, c.experiment)) for c in due[number:])
+            rest = due[due.index(cell) :]
+            left = sum(self._expected(_stage(each), each.loader) for each in rest)
             self._on_progress(
                 f"{_title((cell.loader, cell.scenario))}: {what}", left + self._remote_seconds()
             )
-            started, local = time.monotonic(), self._results[cell.loader, "local"]
-            self._cells.append(paper.run_cell(cell, self._entries[cell.loader], local))
-            self._took["cell"][cell.loader, cell.experiment] = time.monotonic() - started
+            started = time.monotonic() - starting
+            self._cells.append(paper.run_cell(cell, self._entries[cell.loader], job))
+            self._took[_stage(cell)][cell.loader] = time.monotonic() - started
             self._save()
+
+        _back_to_back(due, start, run)
 
     def _live(self) -> list[Key]:
         return [key for key, result in self._results.items() if result.status == "ok"]
@@ -223,8 +229,10 @@ class Schedule:
             * self._expected("run", key)
             for key in self._live()
         )
-        cells = paper.most_cells(plan) * len(names) - len(self._cells) if plan.options.paper else 0
-        return unprepared + runs + cells * self._expected("cell") + self._remote_seconds()
+        each = paper.most_cells(plan) * self._expected("cell")
+        each += self._runs * self._expected("model")
+        cells = len(names) * each - sum(self._expected(_stage(cell)) for cell in self._cells)
+        return unprepared + runs + max(cells, 0) * plan.options.paper + self._remote_seconds()
 
     def _remote_seconds(self) -> float:
         """A remote run feeds a step, and so takes about three times as long as a local one."""
@@ -237,7 +245,9 @@ class Schedule:
         took, guess = self._took[stage], _FIRST_GUESS[stage]
         if stage == "prepare":
             guess *= (1 + len(self._plan.scenarios)) / 2
-        if stage != "cell":  # These go through whole epochs.
+        if stage == "model":
+            guess += paper.model_seconds(self._plan)
+        elif stage != "cell":  # These go through whole epochs.
             guess *= max(1, self._plan.facts.size_bytes / 5e8)
         return took.get(key) or statistics.median(took.values() or [guess])
 
@@ -260,6 +270,30 @@ class Schedule:
             complete=complete,
             cells=tuple(self._cells),
         )
+
+
+def _back_to_back(
+    items: list[Item], start: Callable[[Item], Starting], run: Callable[[Item, Job, float], None]
+) -> None:
+    """The processes start together and are timed back to back, once all of them are idle.
+
+    A shared machine's speed wanders within seconds. Runs that are close in time share its mood.
+    `run` is also told the seconds that starting took, for each.
+    """
+    at_once = max(min(free_memory_bytes() // _MEMORY_A_START, _MOST_STARTS), 1)
+    for first in range(0, len(items), at_once):
+        with contextlib.ExitStack() as stack:
+            began, some = time.monotonic(), items[first : first + at_once]
+            jobs = [stack.enter_context(start(item)) for item in some]
+            for job in jobs:
+                job.process.await_ready()
+            starting = (time.monotonic() - began) / len(jobs)
+            for item, job in zip(some, jobs, strict=True):
+                run(item, job, starting)
+
+
+def _stage(cell: Cell) -> str:
+    return "model" if cell.experiment == "model" else "cell"
 
 
 def _title(key: Key) -> str:

@@ -4,7 +4,7 @@ import io
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -35,6 +35,17 @@ class Remote:
     url: str
     """The s3:// folder with what `convert` wrote. If that is nothing, it has the samples."""
     endpoint: str
+
+    def signed(self, names: Iterable[str]) -> list[str]:
+        """Presigned URLs of objects in that folder, for a library that speaks only HTTP."""
+        from botocore.config import Config
+        from botocore.session import Session
+
+        bucket, _, prefix = self.url.removeprefix("s3://").partition("/")
+        config = Config(signature_version="s3v4")
+        client = Session().create_client("s3", endpoint_url=self.endpoint, config=config)
+        sign = partial(client.generate_presigned_url, "get_object", ExpiresIn=24 * 3600)
+        return [sign({"Bucket": bucket, "Key": f"{prefix}/{name}"}) for name in names]
 
 
 @dataclass(frozen=True, eq=False)

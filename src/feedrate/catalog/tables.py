@@ -37,13 +37,16 @@ def separated_rows(text: str, name: str) -> Rows:
 
 def _separated_rows(text: str, separator: str, name: str) -> Iterator[Row]:
     reader, line = _reader(text, separator), 1
+    again, passed = _lines(text), 0  # Follows behind, to count the quotes of rows that span lines.
     try:
         for cells in reader:
-            if "\n" in "".join(cells) and (
-                any("\n" in cell and is_image_name(cell.strip()) for cell in cells)
-                or (reader.line_num > line and _has_open_quote(text, line, reader.line_num))
-            ):
-                raise InputError(f"{name}, line {line}: a quotation mark is never closed.")
+            if "\n" in "".join(cells):
+                own = islice(again, line - 1 - passed, reader.line_num - passed)
+                is_odd, passed = sum(each.count('"') for each in own) % 2, reader.line_num
+                if (is_odd and reader.line_num > line) or any(
+                    "\n" in cell and is_image_name(cell.strip()) for cell in cells
+                ):
+                    raise InputError(f"{name}, line {line}: a quotation mark is never closed.")
             if any(cells := [cell.strip() for cell in cells]):
                 yield line, cells
             line = reader.line_num + 1
@@ -62,11 +65,6 @@ def _lines(text: str) -> Iterator[str]:
 
 def _reader(text: str, separator: str) -> Any:
     return csv.reader(_lines(text), delimiter=separator, skipinitialspace=True)
-
-
-def _has_open_quote(text: str, first: int, last: int) -> bool:
-    lines = islice(_lines(text), first - 1, last)
-    return sum(line.count('"') for line in lines) % 2 == 1
 
 
 def _fit(text: str, separator: str) -> tuple[int, int, int]:

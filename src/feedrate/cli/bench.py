@@ -1,6 +1,5 @@
 """`feedrate bench`."""
 
-import csv
 import math
 import sys
 from typing import Annotated, Literal
@@ -9,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 from feedrate.cli.output import HtmlPath, JsonPath, check_writable, save, show
+from feedrate.cli.where import conditions
 from feedrate.errors import InputError
 from feedrate.records.timing import Link
 from feedrate.units import parse_bytes, parse_count, parse_counts, parse_seconds
@@ -73,7 +73,7 @@ def bench(
     ] = None,
     cold: Annotated[bool, Option("--cold", help="Also rank with an empty page cache.")] = False,
     where: Annotated[
-        str | None, Option(metavar="label=A,B", help="Also rank when only these are loaded.")
+        list[str] | None, Option(metavar="label=A,B", help="Also rank when only these are loaded.")
     ] = None,
     ranks: Annotated[
         int, Option(min=1, max=64, metavar="N", help="Also rank data-parallel, on N processes.")
@@ -185,16 +185,11 @@ def _links(latency: str | None, bandwidth: str | None, bucket: str | None) -> tu
     return tuple(dict.fromkeys(Link(delay, rate) for rate in rates for delay in delays))
 
 
-def _labels(where: str | None) -> tuple[str, ...]:
-    """They are read as a row of CSV, so that a label with a comma in it can be quoted."""
-    if where is None:
-        return ()
-    field, _, values = where.partition("=")
-    row = next(csv.reader([values.replace("\n", " ")], skipinitialspace=True), [])
-    labels = tuple(filter(None, map(str.strip, row)))
-    if field.strip().lower() != "label" or not labels:
-        raise InputError(f"--where takes label=A,B, as other libraries store no more: {where!r}")
-    return labels
+def _labels(where: list[str] | None) -> tuple[str, ...]:
+    wanted = conditions(where)
+    if other := [name for name in wanted if name.lower() != "label"]:
+        raise InputError(f"--where takes label=A,B, as other libraries store no {other[0]!r}.")
+    return tuple(label for labels in wanted.values() for label in labels)
 
 
 def _samples(text: str | None) -> float | None:

@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from feedrate.cli.output import show
-from feedrate.cli.pack import Conditions, conditions
+from feedrate.cli.where import Conditions, conditions
 from feedrate.errors import InputError
 from feedrate.units import format_bytes, format_count, parse_bytes
 

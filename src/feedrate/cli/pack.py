@@ -7,13 +7,8 @@ import typer
 from typer import Argument, Option
 
 from feedrate.cli.output import show
-from feedrate.errors import InputError
+from feedrate.cli.where import Conditions, conditions
 from feedrate.units import parse_bytes
-
-Conditions = Annotated[
-    list[str] | None,
-    Option(metavar="FIELD=A,B", help="Only the samples that match, as in label=dog,truck."),
-]
 
 
 def pack(
@@ -60,13 +55,3 @@ def pack(
         print("Interrupted. The same command goes on from here.", file=sys.stderr)
         raise typer.Exit(130) from None
     show(*map(plain, str(done).splitlines()))
-
-
-def conditions(texts: list[str] | None) -> dict[str, list[str]]:
-    found: dict[str, list[str]] = {}
-    for text in texts or ():
-        name, equals, values = text.partition("=")
-        if not (equals and name.strip() and values.strip()):
-            raise InputError(f"--where must be like label=dog,truck: {text!r}")
-        found.setdefault(name.strip(), []).extend(each.strip() for each in values.split(","))
-    return found

@@ -12,6 +12,7 @@ from feedrate.records.check import Checked
 from feedrate.records.codec import from_json
 from feedrate.records.comparison import Changes
 from feedrate.records.diagnosis import Diagnosis, Watched
+from feedrate.records.machine import Checkup
 from feedrate.records.tuning import Tuning
 from feedrate.units import format_bytes
 
@@ -24,6 +25,7 @@ _TOLD_BY: dict[str, type] = {
     "diagnoses": Watched,
     "bottleneck": Diagnosis,
     "findings": Checked,
+    "loaders": Checkup,
 }
 
 

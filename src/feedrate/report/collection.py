@@ -33,9 +33,9 @@ def sections(found: Collection) -> Iterator[tuple[str, Sheet]]:
     for number, benchmark in enumerate(found.benchmarks, 1):
         work = benchmark.workload
         title = f"{work.name} in batches of {work.batch_size} ({work.transform})"
-        title += f", feeding {work.consumer}"
         for result in benchmark.results:
-            groups[title, result.conditions][number].append(result)
+            fed = f"{title}, feeding {result.consumer or work.consumer}"
+            groups[fed, result.conditions][number].append(result)
     for (title, conditions), columns in groups.items():
         if any(result.rank for results in columns.values() for result in results):
             line = f"{title}; {conditions}. Samples/s, and the share of each column's fastest."

@@ -9,15 +9,19 @@ from feedrate.report.text import Sheet, notice_lines, plain
 from feedrate.units import format_bytes, format_count
 
 
-def show_checkup(checkup: Checkup) -> RenderableType:
+def loaders_sheet(checkup: Checkup) -> Sheet:
     rows = [
         [each.loader, "ready" if each.installed else "not installed", each.detail]
         for each in checkup.loaders
     ]
+    return Sheet(["loader", "", ""], rows, left=(0, 1, 2))
+
+
+def show_checkup(checkup: Checkup) -> RenderableType:
     return Group(
         machine_sheet(checkup.machine),
         "",
-        Sheet(["loader", "", ""], rows, left=(0, 1, 2)),
+        loaders_sheet(checkup),
         "",
         plain(f"feedrate keeps its files in {checkup.cache}"),
         *notice_lines(checkup.notices),

@@ -17,7 +17,7 @@ from feedrate.report import (
     remote,
     tuning,
 )
-from feedrate.report.machine import machine_sheet
+from feedrate.report.machine import loaders_sheet, machine_sheet
 from feedrate.report.text import machine_line, printable
 from feedrate.report.views import view_of
 
@@ -31,7 +31,9 @@ _TEMPLATES = jinja2.Environment(
 _TEMPLATES.filters["text"] = lambda value: printable(str(value))
 _TEMPLATES.globals.update(bench=bench, charts=charts, check=check, diagnosis=diagnosis)
 _TEMPLATES.globals.update(collection=collection, comparison=comparison)
-_TEMPLATES.globals.update(features=features, paper=paper, remote=remote)
+_TEMPLATES.globals.update(
+    features=features, paper=paper, remote=remote, loaders_sheet=loaders_sheet
+)
 _TEMPLATES.globals.update(tuning=tuning, machine_line=machine_line, machine_sheet=machine_sheet)
 
 

@@ -10,7 +10,7 @@ from feedrate.records.timing import Timing
 from feedrate.report.text import Sheet
 from feedrate.units import format_rate, format_seconds
 
-_MODES = {"local": "one rank", "ranks": "several ranks", "filtered": "filtered"}
+_MODES = {"local": "one rank", "ranks": "several ranks", "filtered": "filtered with its set-up"}
 
 
 def mean_of_rates(timing: Timing) -> float:
@@ -23,6 +23,10 @@ def mean_of_rates(timing: Timing) -> float:
 def true_speed(timing: Timing) -> float:
     """The same batches over the wall time from the built loader on."""
     return sum(timing.batch_sizes) / max(timing.arrivals[-1] - timing.setup_seconds, 1e-7)
+
+
+def _with_setup(timing: Timing) -> float:
+    return sum(timing.batch_sizes) / timing.arrivals[-1]
 
 
 def sections(benchmark: Benchmark) -> list[tuple[str, Sheet]]:
@@ -105,7 +109,8 @@ def _grid(grid: list[Cell]) -> Sheet:
 
 
 def _speeds(cells: list[Cell]) -> str:
-    true, papers = _median(cells, true_speed), _median(cells, mean_of_rates)
+    speed = _with_setup if cells and cells[0].scenario == "filtered" else true_speed
+    true, papers = _median(cells, speed), _median(cells, mean_of_rates)
     return f"{format_rate(true)} ({format_rate(papers)})" if true and papers else "-"
 
 

@@ -1,5 +1,6 @@
 """NVIDIA DALI on the CPU: a graph of native operators, whose decoder reads only what is cropped."""
 
+import contextlib
 import random
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -14,8 +15,9 @@ from feedrate.bench.adapter import Adapter, Settings, Space, Workload
 
 def is_readable(path: str) -> bool:
     """It has no decoder for GIF, and fails on some kinds of BMP and TIFF."""
-    with Image.open(path) as image:
+    with contextlib.suppress(OSError), Image.open(path) as image:
         return image.format in ("JPEG", "MPO", "PNG", "WEBP")
+    return True  # What to do with a broken file is for DALI to say.
 
 
 def window_around_boxes(data: Workload, index: Any, far: Any) -> tuple[Any, Any]:

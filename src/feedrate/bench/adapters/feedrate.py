@@ -90,10 +90,10 @@ class Feedrate(Adapter):
             batch_size=data.batch_size,
             shuffle=not split,
             sampler=split,
-            num_workers="auto",
+            num_workers=(workers := settings.get("num_workers", "auto")),
             collate_fn=data.collate if detection else None,
             pin_memory=data.gpu,
-            persistent_workers=True,
+            persistent_workers=workers != 0,
         )
         return Epochs(loader) if split else loader
 

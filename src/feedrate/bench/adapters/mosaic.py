@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,14 +18,13 @@ def load_batch(data: Workload, samples: list[dict[str, Any]]) -> Any:
 
 
 @dataclass
-class Kept:
-    """It has no filter and takes no indices, so every sample is read."""
+class Indexed:
+    """It has no filter, but any sample can be asked for. This hides that it is also a stream."""
 
-    data: Workload
     dataset: Any
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        return (sample for sample in self.dataset if self.data.keeps(sample["target"]))
+    def __getitem__(self, index: int) -> Any:
+        return self.dataset[index]
 
 
 class Mosaic(Adapter):
@@ -54,7 +53,7 @@ class Mosaic(Adapter):
 
     def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
         import streaming
-        from torch.utils.data import IterableDataset
+        from torch.utils.data import DataLoader
 
         dataset = streaming.StreamingDataset(
             remote=data.remote.url if data.remote else None,
@@ -66,13 +65,10 @@ class Mosaic(Adapter):
         if data.remote:
             # Forked workers would all talk over the one connection that fetched the index.
             dataset.streams[0]._downloader.clean_up()
-        IterableDataset.register(Kept)  # A base class would need torch when this file is read.
-        loader: Iterable[Any] = streaming.StreamingDataLoader(
-            Kept(data, dataset) if data.where else dataset,
-            batch_size=data.batch_size,
-            collate_fn=partial(load_batch, data),
-            pin_memory=data.gpu,
-            persistent_workers=settings["num_workers"] > 0,
-            **settings,
-        )
-        return data.in_step(loader) if data.where else loader
+        settings |= {"batch_size": data.batch_size, "collate_fn": partial(load_batch, data)}
+        settings |= {"pin_memory": data.gpu, "persistent_workers": settings["num_workers"] > 0}
+        if data.where:
+            indexed: Any = Indexed(dataset)
+            return DataLoader(indexed, sampler=data.sampler(), **settings)
+        loader: Iterable[Any] = streaming.StreamingDataLoader(dataset, **settings)
+        return loader

@@ -18,19 +18,14 @@ from feedrate.bench.adapter import Adapter, Settings, Space, Workload
 _PREFETCH = 2  # Batches.
 
 
-def load_window(data: Workload, rows: Any) -> Iterator[dict[str, Any]]:
-    """Shuffled here, where a sample is still a small file, and not in the iterator's buffer."""
-    order = np.random.permutation(len(rows))
-    for start in range(0, len(order), data.batch_size):
-        chosen = rows.take(order[start : start + data.batch_size]).to_pylist()
-        images, targets = data.collate(
-            [data.transform(data.decode(row["image"]), json.loads(row["target"])) for row in chosen]
-        )
-        if data.task == "detection":
-            texts = [json.dumps([t["boxes"].tolist(), t["labels"].tolist()]) for t in targets]
-            yield {"image": images.numpy(), "target": np.array(texts)}
-        else:
-            yield {"image": images.numpy(), "target": targets.numpy()}
+def load_batch(data: Workload, rows: Any) -> dict[str, Any]:
+    images, targets = data.collate(
+        [data.transform(data.decode(r["image"]), json.loads(r["target"])) for r in rows.to_pylist()]
+    )
+    if data.task == "classification":
+        return {"image": images.numpy(), "target": targets.numpy()}
+    texts = [json.dumps([each["boxes"].tolist(), each["labels"].tolist()]) for each in targets]
+    return {"image": images.numpy(), "target": np.array(texts)}
 
 
 def as_tensors(data: Workload, batch: dict[str, Any]) -> Any:
@@ -81,8 +76,10 @@ def read(data: Workload, folder: Path, node: int, nodes: int) -> Any:
         rows = rows.filter(lambda row: data.keeps(json.loads(row["target"])))
     elif data.where:
         rows = rows.filter(expr=col("target").is_in(list(map(str, data.where))))
-    load = partial(load_window, data)
-    return rows.map_batches(load, batch_size=data.shuffle_buffer, batch_format="pyarrow")
+    # Not in the iterator's buffer, where a sample is no longer a small file.
+    rows = rows.shuffle_batches(data.shuffle_buffer)
+    load = partial(load_batch, data)
+    return rows.map_batches(load, batch_size=data.batch_size, batch_format="pyarrow")
 
 
 def rank_share(data: Workload, folder: Path) -> Any:

@@ -79,5 +79,4 @@ class SPDL(Adapter):
         )
         if data.gpu:
             stages = stages.pipe(lambda batch: (batch[0].pin_memory(), batch[1]))
-        # By default it only logs an error, and goes on without the batch.
-        return Epochs(partial(stages.add_sink(_SINK).build, num_threads=workers, max_failures=0))
+        return Epochs(partial(stages.add_sink(_SINK).build, num_threads=workers))

@@ -1,5 +1,6 @@
 """TurboLoader: a tar of JPEGs, which C++ threads decode, crop and normalise into the batch."""
 
+import contextlib
 import io
 import itertools
 import tarfile
@@ -24,11 +25,11 @@ def is_fused(data: Workload) -> bool:
 
 def as_jpeg(data: Workload, file: bytes) -> bytes:
     """It would deliver any other file as zeros."""
-    with Image.open(io.BytesIO(file)) as image:
-        if image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L"):
-            return file
-    data.decode(file).save(encoded := io.BytesIO(), "JPEG", quality=90)
-    return encoded.getvalue()
+    with contextlib.suppress(OSError), Image.open(io.BytesIO(file)) as image:
+        if image.format not in ("JPEG", "MPO") or image.mode not in ("RGB", "L"):
+            data.decode(file).save(encoded := io.BytesIO(), "JPEG", quality=90)
+            return encoded.getvalue()
+    return file
 
 
 def load_sample(data: Workload, index: int) -> Any:
@@ -103,6 +104,25 @@ class Native:
 
 
 @dataclass
+class Decoded:
+    """Its random crop needs a local tar. From a URL it only decodes, and the caller transforms."""
+
+    data: Workload
+    loader: Any
+    numbers: Iterator[int] = field(default_factory=itertools.count)
+
+    def __iter__(self) -> Iterator[Any]:
+        import torch
+
+        data = self.data
+        self.loader.set_epoch(next(self.numbers))
+        for samples in self.loader:
+            images = [torch.from_numpy(each["image"]).permute(2, 0, 1) for each in samples]
+            targets = [data.target(each["index"]) for each in samples]
+            yield data.collate(list(map(data.transform, images, targets)))
+
+
+@dataclass
 class Items:
     load: Callable[[Any], Any]
     keys: list[Any]
@@ -133,9 +153,16 @@ class TurboLoader(Adapter):
     requires = ("turboloader>=2.39,<3",)
     modules = ("turboloader", "turboloader.tbl")
     decoder = "libjpeg-turbo"
-    filters = splits_ranks = True
+    reads_remote = filters = splits_ranks = True
+
+    def unsupported(self, data: Workload) -> str | None:
+        if data.remote and not is_fused(data):
+            return "from a URL it reads only a tar, and this recipe uses the files in place"
+        return None
 
     def space(self, data: Workload) -> Space:
+        if data.remote:
+            return {"num_workers": [data.cpus, 2 * data.cpus], "prefetch_batches": [4]}
         if not is_fused(data):
             return {"num_workers": self.worker_counts(data), "prefetch_batches": [2, 4]}
         # The native pass has a thread for each CPU. `pin_memory` also makes it reuse its buffers.
@@ -170,8 +197,13 @@ class TurboLoader(Adapter):
                 "prefetch_batches": settings["prefetch_batches"],
             }
             return Mapped(partial(load_sample, data), data.sampler(), options)
+        # Its wheel cannot sign a request to S3.
+        (tar,) = data.remote.signed(["data.tar"]) if data.remote else [str(folder / "data.tar")]
+        if data.remote and recipe.crop == "random-resized":
+            settings |= {"batch_size": data.batch_size, "shuffle": True}
+            return Decoded(data, turboloader.DataLoader(tar, **settings))
         loader = turboloader.DataLoader(
-            str(folder / "data.tar"),
+            tar,
             batch_size=data.batch_size,
             shuffle=True,
             seed=data.seed,
@@ -191,6 +223,7 @@ class TurboLoader(Adapter):
 class Raw(TurboLoader):
     name = "turboloader-raw"
     decoder = "none: raw pixels"
+    reads_remote = False
 
     def unsupported(self, data: Workload) -> str | None:
         if data.recipe.crop not in ("none", "resize"):

@@ -17,19 +17,6 @@ def is_kept(data: Workload, sample: dict[str, bytes]) -> bool:
     return data.keeps(json.loads(sample["json"]))
 
 
-def signed(data: Workload, names: list[str]) -> list[str]:
-    """It streams any URL with curl. `pipe:aws s3 cp`, its other way, starts Python for a shard."""
-    from botocore.config import Config
-    from botocore.session import Session
-
-    assert data.remote
-    bucket, _, prefix = data.remote.url.removeprefix("s3://").partition("/")
-    config = Config(signature_version="s3v4")
-    client = Session().create_client("s3", endpoint_url=data.remote.endpoint, config=config)
-    sign = partial(client.generate_presigned_url, "get_object", ExpiresIn=24 * 3600)
-    return [sign({"Bucket": bucket, "Key": f"{prefix}/{name}"}) for name in names]
-
-
 class WebDataset(Adapter):
     name = "webdataset"
     requires = ("webdataset>=1.0.2,<2",)
@@ -58,7 +45,8 @@ class WebDataset(Adapter):
 
         paths = sorted(folder.glob("*.tar"))
         if data.remote:
-            shards = signed(data, [path.name for path in paths])
+            # It streams any URL with curl. `pipe:aws s3 cp` would start Python for each shard.
+            shards = data.remote.signed(path.name for path in paths)
         else:
             shards = [f"file:{path.as_posix()}" for path in paths]
         stored = webdataset.WebDataset(
