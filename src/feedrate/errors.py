@@ -5,6 +5,8 @@ import re
 import traceback
 from itertools import dropwhile
 
+_SIGNED_QUERY = re.compile(r"\?(?=\S*Signature=)\S+")
+
 
 class InputError(ValueError):
     """A mistake in the call or in the input. Commands exit with status 2."""
@@ -35,6 +37,7 @@ def summarise(error: BaseException) -> str:
     own = [
         f" ({os.path.basename(file)}, line {line})" for file, line in places if not is_library(file)
     ]
+    cause = _SIGNED_QUERY.sub("?…", cause)  # Results are passed around.
     return cause[:500] + (own[-1] if own else "")
 
 

@@ -141,7 +141,8 @@ class Straggling(Waiting):
 
 
 @pytest.mark.slow
-def test_unordered_delivery_is_offered_and_chosen_only_when_allowed():
+def test_unordered_delivery_is_offered_and_chosen_only_when_allowed(monkeypatch):
+    monkeypatch.setattr(auto, "_TRIAL_SECONDS", (0.8, 0.8))  # Several stragglers in each.
     loader, space = DataLoader(Straggling()), {"num_workers": [8], "prefetch_factor": [1]}
     best = tune(loader, space=space)
     assert best.loader().in_order

@@ -17,6 +17,8 @@ from PIL import Image
 from feedrate.bench.adapter import Adapter, Settings, Space, Workload
 from feedrate.bench.raw import too_large_when_decoded
 
+_TAR = "data.tar"
+
 
 def is_fused(data: Workload) -> bool:
     """Its native pass stretches the whole image, or takes a random crop that it does not report."""
@@ -123,6 +125,18 @@ class Decoded:
 
 
 @dataclass
+class Late:
+    """Making its loader downloads the whole tar, and that belongs to the first epoch."""
+
+    make: Callable[[], Iterable[Any]]
+    loader: Iterable[Any] | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        self.loader = self.loader or self.make()
+        return iter(self.loader)
+
+
+@dataclass
 class Items:
     load: Callable[[Any], Any]
     keys: list[Any]
@@ -146,6 +160,31 @@ class Mapped:
         from turboloader import MapDataLoader
 
         yield from MapDataLoader(Items(self.load, list(self.sampler)), **self.options)
+
+
+def read_tar(data: Workload, tar: str, settings: Settings) -> Iterable[Any]:
+    import turboloader
+
+    recipe = data.recipe
+    if data.remote and recipe.crop == "random-resized":
+        settings |= {"batch_size": data.batch_size, "shuffle": True}
+        return Decoded(data, turboloader.DataLoader(tar, **settings))
+    loader = turboloader.DataLoader(
+        tar,
+        batch_size=data.batch_size,
+        shuffle=True,
+        seed=data.seed,
+        enable_distributed=data.ranks > 1,
+        world_rank=data.rank,
+        world_size=data.ranks,
+        output_format="pytorch",
+        image_size=recipe.size,
+        train_aug=recipe.crop == "random-resized",
+        antialias=True,
+        transform=turboloader.Normalize(recipe.mean, recipe.std),
+        **settings,
+    )
+    return Native(data, loader, flipped=recipe.crop == "random-resized")
 
 
 class TurboLoader(Adapter):
@@ -177,7 +216,7 @@ class TurboLoader(Adapter):
     def convert(self, data: Workload, folder: Path) -> None:
         if not is_fused(data):
             return
-        with tarfile.open(folder / "data.tar", "w") as tar:
+        with tarfile.open(folder / _TAR, "w") as tar:
             for i in range(len(data)):
                 file, member = as_jpeg(data, data.read(i)), tarfile.TarInfo(f"{i:09}.jpg")
                 member.size = len(file)
@@ -185,9 +224,7 @@ class TurboLoader(Adapter):
 
     def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
         import torch
-        import turboloader
 
-        recipe = data.recipe
         if data.where or not is_fused(data):
             torch.get_num_threads()  # Fixes this thread's count, before the workers lower theirs.
             options = {
@@ -197,27 +234,10 @@ class TurboLoader(Adapter):
                 "prefetch_batches": settings["prefetch_batches"],
             }
             return Mapped(partial(load_sample, data), data.sampler(), options)
-        # Its wheel cannot sign a request to S3.
-        (tar,) = data.remote.signed(["data.tar"]) if data.remote else [str(folder / "data.tar")]
-        if data.remote and recipe.crop == "random-resized":
-            settings |= {"batch_size": data.batch_size, "shuffle": True}
-            return Decoded(data, turboloader.DataLoader(tar, **settings))
-        loader = turboloader.DataLoader(
-            tar,
-            batch_size=data.batch_size,
-            shuffle=True,
-            seed=data.seed,
-            enable_distributed=data.ranks > 1,
-            world_rank=data.rank,
-            world_size=data.ranks,
-            output_format="pytorch",
-            image_size=recipe.size,
-            train_aug=recipe.crop == "random-resized",
-            antialias=True,
-            transform=turboloader.Normalize(recipe.mean, recipe.std),
-            **settings,
-        )
-        return Native(data, loader, flipped=recipe.crop == "random-resized")
+        if data.remote:
+            # Its wheel cannot sign a request to S3, and it tells a format by the end of the URL.
+            return Late(partial(read_tar, data, f"{data.remote.signed([_TAR])[0]}#.tar", settings))
+        return read_tar(data, str(folder / _TAR), settings)
 
 
 class Raw(TurboLoader):
@@ -237,7 +257,7 @@ class Raw(TurboLoader):
         from turboloader.tbl import preprocess_to_tbl
 
         super().convert(data, folder)
-        tar, table = folder / "data.tar", folder / "data.tbl"
+        tar, table = folder / _TAR, folder / "data.tbl"
         preprocess_to_tbl(str(tar), str(table), data.recipe.size, num_workers=data.cpus)
         tar.unlink()
 
