@@ -1,5 +1,7 @@
+import multiprocessing
 import os
 import signal
+import sys
 
 import pytest
 from hypothesis import settings
@@ -12,6 +14,9 @@ settings.load_profile("quick")
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", no_proxy="127.0.0.1")
 # A shell's `&` has it ignored, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if sys.platform == "linux" and sys.version_info >= (3, 14):
+    # Many tests give torch's own loader a lambda. The commands that they run keep the default.
+    multiprocessing.set_start_method("fork")
 
 
 @pytest.fixture(autouse=True)
