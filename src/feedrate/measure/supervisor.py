@@ -11,16 +11,15 @@ import subprocess
 import sys
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import psutil
-from threadpoolctl import ThreadpoolController
 
 from feedrate.measure import child
+from feedrate.measure.forking import fork
 from feedrate.measure.outcome import Guard, Outcome
 from feedrate.measure.processes import end_processes, family, is_forkserver
 from feedrate.measure.scratch import scratch_folder
@@ -41,20 +40,19 @@ def can_fork() -> bool:
 
 def run_forked(job: Callable[[], object], guard: Guard) -> Outcome:
     """Run a job in a copy of this process. Its memory is counted together with ours."""
-    stop_openmp_threads()
     child.flush_output()
     tree = _Tree(guard, with_us=True)
     with scratch_folder() as scratch, contextlib.ExitStack() as pipe:
         lifeline, held = os.pipe()
         pipe.callback(os.close, held)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # A DataLoader forks just the same.
-            pid = os.fork()
-        if pid == 0:
+
+        def in_child() -> None:
             os.close(held)
             os.setsid()
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             child.serve(job, scratch, lifeline)
+
+        pid = fork(in_child)
         os.close(lifeline)
         return _supervise(_Fork(pid), tree, scratch, guard)
 
@@ -210,13 +208,3 @@ def _describe_exit(status: int) -> str:
     if status >= 0:
         return f"the process ended with exit status {status}"
     return f"the process was killed by signal {-status} ({signal.strsignal(-status)})"
-
-
-def stop_openmp_threads() -> None:
-    """After a fork, GNU OpenMP waits for ever on threads that did not come along.
-
-    They start again by themselves when they are next needed, here and in the child.
-    """
-    for library in ThreadpoolController().select(prefix="libgomp").lib_controllers:
-        if pause := getattr(library.dynlib, "omp_pause_resource_all", None):
-            pause(1)

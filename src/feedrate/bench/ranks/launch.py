@@ -12,9 +12,10 @@ import torch
 from feedrate.bench.assignment import Group
 from feedrate.bench.ranks.collective import dist, from_all
 from feedrate.errors import RunError, summarise
+from feedrate.measure.forking import stop_openmp_threads
 from feedrate.measure.machine import allowed_cpus
 from feedrate.measure.processes import end_processes, family
-from feedrate.measure.supervisor import can_fork, stop_openmp_threads
+from feedrate.measure.supervisor import can_fork
 from feedrate.records.timing import Timing
 
 Value = TypeVar("Value")

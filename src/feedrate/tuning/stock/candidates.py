@@ -10,6 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from feedrate.errors import InputError
+from feedrate.measure.forking import can_stop_openmp_threads
 from feedrate.records.machine import Machine
 from feedrate.records.notice import Notice
 from feedrate.records.timing import Settings
@@ -161,7 +162,8 @@ class Candidates:
             return
         if profile.helper_share > 0.2:  # Every worker has a pool as large as the machine.
             yield 1, None
-        if 0 < widest <= cpus / 2:  # More workers are ruled out, and cores are left.
+        # More workers are ruled out, and cores are left.
+        if 0 < widest <= cpus / 2 and can_stop_openmp_threads():
             yield from ((threads, widest) for threads in {2, cpus // widest})
 
     def _variants(self, points: Sequence[Settings]) -> list[Settings]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from threadpoolctl import threadpool_limits
 
-from feedrate.measure.supervisor import stop_openmp_threads
+from feedrate.measure.forking import stop_openmp_threads
 
 
 @dataclass(frozen=True)
