@@ -199,7 +199,7 @@ def test_workers_end_with_a_caller_that_is_killed():
         "    def __getitem__(self, index):\n"
         "        print(flush=True)\n"
         "        re.match('(a*)*b', 'a' * 99)  # Holds the GIL for good.\n"
-        "list(feedrate.DataLoader(Stuck(), num_workers=2))"
+        "list(feedrate.DataLoader(Stuck(), num_workers=2, multiprocessing_context='fork'))"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as caller:
         caller.stdout.readline(), caller.stdout.readline()

@@ -199,7 +199,8 @@ def test_batches_larger_than_dev_shm_arrive():
     script = (
         "import torch, feedrate\n"
         "rows = [torch.full((3, 224, 224), float(n)) for n in range(4)] * 16\n"
-        "print([b.sum(0)[0, 0, 0].item() for b in feedrate.DataLoader(rows, 32, num_workers=2)])"
+        "loader = feedrate.DataLoader(rows, 32, num_workers=2, multiprocessing_context='fork')\n"
+        "print([batch.sum(0)[0, 0, 0].item() for batch in loader])"
     )
     shrink = [
         "unshare",
