@@ -345,7 +345,7 @@ def test_the_commands_status_serves_ci(tmp_path):
         "from torch.utils.data import *\n"
         "class All(IterableDataset):\n"
         "    def __iter__(self): return iter(range(10))\n"
-        "bad = DataLoader(All(), num_workers=2)\n"
+        "bad = DataLoader(All(), num_workers=2, multiprocessing_context='fork')\n"
     )
     done = command("check", f"{tmp_path}/a.py:bad", "--json", tmp_path / "out.json")
     assert (done.returncode, done.stdout.split(":")[0]) == (1, "duplicates")

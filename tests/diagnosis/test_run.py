@@ -43,6 +43,7 @@ def test_a_script_trains_to_the_same_weights(framework, ranks, tmp_path):
 AUTO = """
 import time, torch, traceback
 from torch.utils.data import *
+torch.multiprocessing.set_start_method("fork")
 class Where(Dataset):
     def __len__(self): return 12
     def __getitem__(self, i):

@@ -191,7 +191,8 @@ def test_skipping_keeps_ranks_in_step(options):
 
 
 @linux_only
-def test_workers_end_with_a_caller_that_is_killed():
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_workers_end_with_a_caller_that_is_killed(method):
     script = (
         "import re, feedrate\n"
         "class Stuck:\n"
@@ -199,13 +200,13 @@ def test_workers_end_with_a_caller_that_is_killed():
         "    def __getitem__(self, index):\n"
         "        print(flush=True)\n"
         "        re.match('(a*)*b', 'a' * 99)  # Holds the GIL for good.\n"
-        "list(feedrate.DataLoader(Stuck(), num_workers=2, multiprocessing_context='fork'))"
+        f"list(feedrate.DataLoader(Stuck(), num_workers=2, multiprocessing_context={method!r}))"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as caller:
         caller.stdout.readline(), caller.stdout.readline()
-        workers = workers_of(psutil.Process(caller.pid))
+        workers = psutil.Process(caller.pid).children(recursive=True)
         caller.send_signal(signal.SIGKILL)
-    assert len(workers) == 2
+    assert len(workers) >= 2
     wait_for(lambda: not alive(workers), seconds=20)
 
 

@@ -8,9 +8,11 @@ closed once it is mapped: nothing can be left behind, and a kept batch holds no 
 
 import bisect
 import contextlib
+import ctypes
 import itertools
 import math
 import os
+import sys
 import tempfile
 import time
 import weakref
@@ -26,6 +28,8 @@ Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
 # A free block is given up when it has been of no use for this many batches and seconds.
 _IDLE_BATCHES, _IDLE_SECONDS = 32, 5.0
+_LIBC: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
+_CLOSE_ON_EXEC = 1
 
 
 class Lease:
@@ -151,10 +155,17 @@ def _address(block: Block) -> int:
     return block.address
 
 
+def _memory_file() -> int:
+    """Through libc, since conda's Python is built without `os.memfd_create`."""
+    if sys.platform != "linux" or (made := _LIBC.memfd_create(b"feedrate", _CLOSE_ON_EXEC)) < 0:
+        raise OSError("no memfd_create")
+    return int(made)
+
+
 @contextlib.contextmanager
 def nameless_file(size: int) -> Iterator[int]:
     try:
-        descriptor = os.memfd_create("feedrate")
+        descriptor = _memory_file()
     except (AttributeError, OSError):  # Not Linux, or a sandbox that forbids it.
         with tempfile.TemporaryFile() as file:
             descriptor = os.dup(file.fileno())

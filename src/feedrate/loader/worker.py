@@ -16,6 +16,7 @@ waits for a batch, and the worker ends as soon as the loader's process has.
 import contextlib
 import ctypes
 import gc
+import multiprocessing
 import os
 import platform
 import queue
@@ -40,6 +41,7 @@ from feedrate.loader.jobs import NO_SAMPLE, Result
 from feedrate.loader.plan import Source
 from feedrate.loader.stacking import Stacker
 from feedrate.loader.stopwatch import Stopwatch
+from feedrate.measure.processes import kill_when_closed
 from feedrate.measure.stacks import frame_of
 from feedrate.torch_internals import COLLATE_TABLE, become_worker, collate_tensors
 
@@ -184,3 +186,5 @@ def _settle_signals(role: Role) -> None:
     if sys.platform == "linux" and role.dies_with_thread:
         # PR_SET_PDEATHSIG, for a worker stuck in code that never lets the second thread run.
         ctypes.CDLL(None).prctl(1, signal.SIGKILL)
+    if (caller := multiprocessing.parent_process()) and caller.pid != os.getppid():
+        kill_when_closed(caller.sentinel, os.getpid())  # Our parent is a forkserver, which stays.

@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from feedrate.errors import summarise
+from feedrate.measure.processes import kill_when_closed
 from feedrate.records.codec import to_data
 
 MESSAGES, READY, GO = "messages", "ready", "go"
@@ -78,13 +79,7 @@ def flush_output() -> None:
 
 def _die_with_supervisor(lifeline: int) -> None:
     if sys.platform == "linux":
-        import fcntl
-
-        # The kernel itself signals the group when the pipe closes, so this holds even if the
-        # interpreter is stuck.
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+        kill_when_closed(lifeline, -os.getpgrp())
         with contextlib.suppress(BlockingIOError):
             os.read(lifeline, 1)
             os._exit(1)  # It had closed already.

@@ -56,6 +56,16 @@ def end_processes(processes: Iterable[psutil.Process], group: int | None = None)
             segment.unlink(missing_ok=True)
 
 
+def kill_when_closed(pipe: int, victim: int) -> None:
+    """Linux itself signals the process, or the group if it is negative, however stuck it is."""
+    if sys.platform == "linux":
+        import fcntl
+
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, victim)
+        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+
+
 def _await_end(processes: list[psutil.Process], seconds: float) -> None:
     # psutil's own wait would reap a child, and take its exit status from its owner.
     deadline = time.monotonic() + seconds
