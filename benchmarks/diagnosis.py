@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 import feedrate
 from feedrate.diagnosis.remedies import Remedy
 from feedrate.measure.steps import EmulatedStep
-from planted import Made, make_files, pipelines
+from planted import Made, Planted, make_files, pipelines
 
 
 def train(loader: Any, step_seconds: float, seconds: float) -> tuple[float, float]:
@@ -60,6 +60,16 @@ def pasted(loader: DataLoader[Any], advice: Any) -> Any:
     return Remedy(advice, settings, ours, images).apply(loader)
 
 
+def true_gain(planted: Planted, advice: Any) -> float:
+    """The median of three pairs, taken in turns."""
+
+    def rate(loader: Any) -> float:
+        return train(loader, planted.step, 1.5)[1]
+
+    build = planted.build
+    return statistics.median(rate(pasted(build(), advice)) / rate(build()) for _ in range(3))
+
+
 def accuracy(folder: Path, only: str) -> bool:
     print("| pipeline | planted | named | waiting | true | advice | gain | true | s |")
     print("| --- | --- | --- | ---: | ---: | --- | ---: | ---: | ---: |")
@@ -68,12 +78,12 @@ def accuracy(folder: Path, only: str) -> bool:
         began = time.perf_counter()
         found = feedrate.diagnose(each.build(), step=each.step, progress=False)
         took = time.perf_counter() - began
-        share, rate = train(each.build(), each.step, 2)
+        share = train(each.build(), each.step, 2)[0]
         right.append(found.bottleneck == each.bottleneck)
         shares.append(abs(found.wait_share - share))
         cells = []
         for advice in (advice for advice in found.advice if advice.basis != "bound"):
-            gain = train(pasted(each.build(), advice), each.step, 2)[1] / rate
+            gain = true_gain(each, advice)
             gains.append(abs(advice.gain / gain - 1))
             cells.append((f"`{advice.change}`", f"{advice.gain:.2f}x", f"{gain:.2f}x"))
         advised = " | ".join(
@@ -94,12 +104,16 @@ def predictions(folder: Path, only: str) -> bool:
     """The gains that `watch` and `run` work out without trying them."""
     errors = []
     for each in (each for each in pipelines(folder) if only in each.name):
-        rate = train(watched := feedrate.watch(each.build()), each.step, 2)[1]
+        train(watched := feedrate.watch(each.build()), each.step, 3)
         for advice in (each for each in watched.diagnosis().advice if each.basis == "predicted"):
-            gain = train(pasted(each.build(), advice), each.step, 2)[1] / rate
+            gain = true_gain(each, advice)
             errors.append(abs(advice.gain / gain - 1))
-            print(f"{each.name}: {advice.change}: {advice.gain:.2f}x, and truly {gain:.2f}x")
+            print(
+                f"{each.name}: {advice.change}: {advice.gain:.2f}x, and truly {gain:.2f}x",
+                flush=True,
+            )
     print(f"Predictions within 20%: {sum(e <= 0.2 for e in errors)} of {len(errors)}.")
+    print(f"The worst is off by {max(errors, default=0):.0%}.")
     return max(errors, default=0) <= 0.2
 
 

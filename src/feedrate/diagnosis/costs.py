@@ -1,15 +1,20 @@
 """Turns an observation into what a batch costs, and a model of how fast training could go."""
 
+import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, cycle, islice
 
 from feedrate.diagnosis.observation import Observation
 from feedrate.diagnosis.stages import Site
 from feedrate.records.diagnosis import Cost, Stage
 
-# What workers cost at the least, for a loader that has none yet.
-_RECEIVE_SECONDS, _START_SECONDS = 0.0004, 0.04
+# For a loader that has no workers yet: what a small batch's handover costs at each end.
+_SEND_SECONDS, _RECEIVE_SECONDS = 0.001, 0.0015
+_WORKER_SECONDS = 0.04  # To fork a process of torch's size, and to end it. They go one by one.
+_PREFETCH, _REPLAYED = 2, 1000
 
 
 @dataclass(frozen=True)
@@ -65,12 +70,17 @@ class Costs:
         """The time from one step to the next that other settings would give."""
         if not workers:
             return step + self.cpu + self.wait + self.sampler
-        had_workers, loading = self.seen.setup.workers > 0, self.cpu + self.send + self.wait
-        own = (self.receive if had_workers else _RECEIVE_SECONDS) + self.sampler
-        computing = (self.cpu + self.send + own + self.step_cpu) / cpus
-        start = 0 if persistent else self.startup if had_workers else _START_SECONDS
+        had = self.seen.setup.workers
+        send, receive = (self.send, self.receive) if had else (_SEND_SECONDS, _RECEIVE_SECONDS)
+        loading, own = self.cpu + send + self.wait, receive + self.sampler
+        computing = (self.cpu + send + own + self.step_cpu) / cpus
+        start = self.startup * bool(had) + _WORKER_SECONDS * max(workers - had, 0)
+        start *= not persistent
         first = max(loading, self.cpu * workers / cpus)
-        steady = max(step + own, loading / workers, computing)
+        # A handover is a dialogue, so the consumer waits for the worker as long again.
+        taking = step + own + receive
+        replayed = in_turns([loading * each for each in self._lengths], workers, taking)
+        steady = max(taking, loading / workers, computing, replayed)
         return steady + (start + max(first - steady, 0)) / self.epoch_batches
 
     @property
@@ -79,6 +89,17 @@ class Costs:
         if totals.epochs > 1:
             return max(totals.batches / totals.epochs, self.seen.setup.epoch_batches or 1)
         return self.seen.setup.epoch_batches or max(totals.batches, 1000)
+
+    @cached_property
+    def _lengths(self) -> list[float]:
+        """The latest batches' times over their mean. Our own loader works around the slow ones."""
+        loads = ([s for s in spans if s[0] == "load"] for spans in self.seen.work.tracks.values())
+        later = sorted(chain(*(spans[1:] for spans in loads)), key=lambda span: span[1])
+        seconds = [length for _, _, length in later]
+        if self.seen.setup.is_ours or not any(seconds):
+            return [1]
+        mean = statistics.fmean(seconds)
+        return [each / mean for each in seconds]
 
     def _shares(self) -> Iterator[tuple[Site, bool, float]]:
         ticks = self.seen.work.usual.ticks
@@ -89,3 +110,16 @@ class Costs:
         yield Site("transfer", "sending", ""), False, self.send
         yield Site("transfer", "receiving", ""), False, self.receive
         yield Site("other", "the sampler", ""), False, self.sampler
+
+
+def in_turns(loads: Sequence[float], workers: int, step: float) -> float:
+    """The mean time between steps when batches are dealt to workers in turn and taken in order.
+
+    One slow batch holds up all behind it, and the other workers then idle on their full queues.
+    """
+    ahead = _PREFETCH * workers
+    made, taken = [0.0] * workers, [0.0] * ahead
+    for load in islice(cycle(loads), ahead + _REPLAYED):
+        made.append(max(made[-workers], taken[-ahead]) + load)
+        taken.append(max(made[-1], taken[-1] + step))
+    return (taken[-1] - taken[-1 - _REPLAYED]) / _REPLAYED
