@@ -87,13 +87,14 @@ class Adapter:
         return bool(settings.get("num_workers"))
 
     @staticmethod
-    def worker_counts(data: Workload) -> list[int]:
+    def worker_counts(data: Workload, most: int | None = None) -> list[int]:
         """1, 2, 4 and so on, up to all of the CPUs. Where workers wait for S3, to 16 times that."""
-        most = min(16 * data.cpus, max(data.cpus, 64)) if data.remote else data.cpus
-        return sorted({2**power for power in range(most.bit_length())} | {data.cpus})
+        top = min(16 * data.cpus, max(data.cpus, 64)) if data.remote else data.cpus
+        counts = {2**power for power in range(top.bit_length())} | {data.cpus}
+        return sorted({min(count, most or count) for count in counts})
 
     @classmethod
-    def dataloader_space(cls, data: Workload) -> Space:
-        """The usual space for a library that runs under torch's DataLoader."""
-        with_workers = {"num_workers": cls.worker_counts(data), "prefetch_factor": [2, 4]}
+    def dataloader_space(cls, data: Workload, most: int | None = None) -> Space:
+        """The usual space under torch's DataLoader, with `most` workers at most."""
+        with_workers = {"num_workers": cls.worker_counts(data, most), "prefetch_factor": [2, 4]}
         return [{"num_workers": [0]}, with_workers]

@@ -18,19 +18,13 @@ _SAME_WORK = ("content", "transform", "batch_size", "consumer")
 
 def compare(old: Benchmark, new: Benchmark, threshold: float, baseline: str | None) -> Changes:
     """With a `baseline`, each run counts as a multiple of that loader's in the same round."""
-    if (counts := (old.workload.samples, new.workload.samples))[0] != counts[1]:
-        raise InputError(
-            "the benchmarks have {:,} and {:,} samples. Give both the same --samples.".format(
-                *counts
-            )
-        )
+    if old.workload.samples != new.workload.samples:
+        counts = f"{old.workload.samples:,} and {new.workload.samples:,}"
+        raise InputError(f"the benchmarks have {counts} samples. Give both the same --samples.")
     for name in _SAME_WORK:
         if (before := getattr(old.workload, name)) != (after := getattr(new.workload, name)):
-            what = (
-                "samples"
-                if name == "content"
-                else f"{name.replace('_', ' ')}: {before}, then {after}"
-            )
+            values = f"{name.replace('_', ' ')}: {before}, then {after}"
+            what = "samples" if name == "content" else values
             raise InputError(f"the benchmarks differ in their {what}. Run both the same way.")
     if baseline and not all((r := each.result(baseline)) and r.rank for each in (old, new)):
         raise InputError(f"--baseline {baseline} is not ranked in both benchmarks.")

@@ -108,6 +108,7 @@ def describe(target: str, data: Workload | None = None) -> Contender:
             ) from None
     bases = [base for base in kind.__mro__ if issubclass(base, Adapter)]
     sources = [inspect.getsource(sys.modules[base.__module__]) for base in bases]
+    faraway = replace(data, remote=Remote("", "")) if data else None
     return Contender(
         name=str(vars(kind).get("name") or kind.__name__),
         target=target,
@@ -122,9 +123,7 @@ def describe(target: str, data: Workload | None = None) -> Contender:
         code=sources[0],
         lineage=digest(sources),
         unsupported=adapter.unsupported(data) if data else None,
-        unsupported_remote=adapter.unsupported(replace(data, remote=Remote("", "")))
-        if data
-        else None,
+        unsupported_remote=adapter.unsupported(faraway) if faraway else None,
     )
 
 

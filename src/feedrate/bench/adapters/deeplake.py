@@ -59,7 +59,7 @@ class DeepLake(Adapter):
         if not data.remote:
             return self.dataloader_space(data)
         threads = {"concurrency": [16, 64]}  # Requests at once, in each process.
-        counts = [count for count in self.worker_counts(data) if count <= 4 * data.cpus]
+        counts = self.worker_counts(data, 4 * data.cpus)
         with_workers = {"num_workers": counts, "prefetch_factor": [2]}
         return [{"num_workers": [0]} | threads, with_workers | threads]
 

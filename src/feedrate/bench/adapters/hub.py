@@ -28,7 +28,7 @@ class Hub(Adapter):
 
     def space(self, data: Workload) -> Space:
         # In each epoch every worker makes its S3 clients anew, so with more it starts too slowly.
-        counts = [count for count in self.worker_counts(data) if count <= 4 * data.cpus]
+        counts = self.worker_counts(data, 4 * data.cpus)
         return {"num_workers": [0, *counts]}
 
     def queue(self, data: Workload, settings: Settings) -> int:

@@ -69,11 +69,8 @@ class LitData(Adapter):
     reads_remote = filters = splits_ranks = True
 
     def space(self, data: Workload) -> Space:
-        if not data.remote:
-            return self.dataloader_space(data)
         # Each worker downloads several chunks at once.
-        counts = [count for count in self.worker_counts(data) if count <= 4 * data.cpus]
-        return [{"num_workers": [0]}, {"num_workers": counts, "prefetch_factor": [2]}]
+        return self.dataloader_space(data, 4 * data.cpus)
 
     def convert(self, data: Workload, folder: Path) -> None:
         import litdata

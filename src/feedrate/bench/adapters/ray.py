@@ -114,11 +114,7 @@ class Epochs:
 
 class Ray(Adapter):
     name = "ray"
-    requires = (
-        "ray[data]>=2.61,<3",
-        "pydantic",
-        "aiohttp",
-    )  # It imports two that it does not list.
+    requires = ("ray[data]>=2.61,<3", "pydantic", "aiohttp")  # It imports these two, unlisted.
     modules = ("ray.data",)
     environ: ClassVar[Mapping[str, str]] = {
         "RAY_USAGE_STATS_ENABLED": "0",

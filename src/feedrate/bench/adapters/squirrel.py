@@ -31,9 +31,9 @@ class Squirrel(Adapter):
     def space(self, data: Workload) -> Space:
         if not data.remote:
             return self.dataloader_space(data)
-        counts = {min(count, len(data.shards())) for count in self.worker_counts(data)}
+        counts = self.worker_counts(data, len(data.shards()))
         ahead = {"prefetch_buffer": [2, 8]}  # Shards that a worker downloads at once.
-        with_workers = {"num_workers": sorted(counts), "prefetch_factor": [4]}
+        with_workers = {"num_workers": counts, "prefetch_factor": [4]}
         return [{"num_workers": [0]} | ahead, with_workers | ahead]
 
     def convert(self, data: Workload, folder: Path) -> None:

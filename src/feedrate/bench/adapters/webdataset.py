@@ -25,11 +25,8 @@ class WebDataset(Adapter):
     reads_remote = filters = splits_ranks = True
 
     def space(self, data: Workload) -> Space:
-        if not data.remote:
-            return self.dataloader_space(data)
         # A worker reads one shard at a time, and one with no shard does nothing.
-        counts = {min(count, len(data.shards())) for count in self.worker_counts(data)}
-        return [{"num_workers": [0]}, {"num_workers": sorted(counts), "prefetch_factor": [2, 4]}]
+        return self.dataloader_space(data, len(data.shards()))
 
     def convert(self, data: Workload, folder: Path) -> None:
         import webdataset
