@@ -1,10 +1,8 @@
 """One contender as the benchmark sees it: from outside, with every failure turned into a result."""
 
 import contextlib
-import os
 import shutil
-import site
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,53 +12,29 @@ from feedrate import __version__
 from feedrate.bench.assignment import Assignment, Consumer, Faraway, Group, Prepared
 from feedrate.bench.contenders import Contender
 from feedrate.bench.counts import count_faults
-from feedrate.bench.environments import INSTALL_SECONDS, Environment, child_command, offline_prefix
+from feedrate.bench.environments import INSTALL_SECONDS, Environment
+from feedrate.bench.job import Job, Report, Starting, invocation
 from feedrate.bench.plan import Plan
+from feedrate.bench.warmth import page_cache_in, set_page_cache
 from feedrate.bench.workload import Workload
 from feedrate.errors import RunError
-from feedrate.measure import pagecache
 from feedrate.measure.outcome import Guard, Outcome
-from feedrate.measure.supervisor import Started, start_command
+from feedrate.measure.supervisor import start_command
 from feedrate.records.bench import (
     FILTERED,
     WITH_RANKS,
     Fault,
     Features,
-    PageCache,
     Result,
     Run,
     Scenario,
     Status,
 )
 from feedrate.records.codec import from_data, to_data
-from feedrate.records.timing import Settings, Timing
-from feedrate.storage.cache import cache_folder, digest, files_in, is_complete
-
-Report = Callable[[str], None]
+from feedrate.records.timing import Settings
+from feedrate.storage.cache import cache_folder, digest, is_complete
 
 _START_SECONDS = 30  # Allowed on top of a time limit, for importing torch.
-_QUIET = {"AWS_EC2_METADATA_DISABLED": "true", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-
-
-@dataclass(frozen=True)
-class Job:
-    """A child that has been started."""
-
-    process: Started
-    call_others: Callable[[], None] = lambda: None
-    hear_others: Callable[[], str] = lambda: ""
-    """Other nodes that take part are told to start theirs, and say what went wrong there."""
-
-    def finish(self, report: Report = lambda _: None) -> Outcome:
-        self.call_others()
-        outcome = self.process.finish(report)
-        # Also after a failure here, so that no node is still in this job when the next begins.
-        if (complaint := self.hear_others()) and outcome.status in ("ok", "timeout"):
-            return replace(outcome, status="failed", value=None, reason=complaint)
-        return outcome
-
-
-Starting = contextlib.AbstractContextManager[Job]
 
 
 @dataclass(frozen=True)
@@ -154,7 +128,7 @@ class Entry:
         outcome = job.finish()
         if (timing := outcome.timing()) is None:
             return self._failed(result, f"in run {len(result.runs) + 1}: {outcome.reason}")
-        state = _page_cache(timing, size, len(self._data), evicted=cold)
+        state = page_cache_in(timing, size, len(self._data), evicted=cold)
         if self.scenario in FILTERED and timing.epoch_ends:  # Much of a filter's cost is set-up.
             speed = timing.epoch_samples[0] / (timing.setup_seconds + timing.epoch_seconds[0])
             timing = replace(timing, samples_per_second=speed)
@@ -214,11 +188,7 @@ class Entry:
         return replace(done, faults=from_data(outcome.value, tuple[Fault, ...]))
 
     def _set_page_cache(self) -> int:
-        """Gives the size of the loader's files."""
-        paths = (Path(self._data.path(index)) for index in range(len(self._data)))
-        files = files_in(self.folders[0] / "data") or list(set(paths))
-        (pagecache.evict if self.scenario == "cold" else pagecache.warm)(files)
-        return sum(path.stat().st_size for path in files)
+        return set_page_cache(self._data, self.folders[0] / "data", cold=self.scenario == "cold")
 
     def _refusal(self, report: Report) -> tuple[Status, str, str] | None:
         contender = self.contender
@@ -286,20 +256,14 @@ class Entry:
     ) -> Iterator[Job]:
         group = group or (self.plan.group() if self.scenario in WITH_RANKS else None)
         joint = group is not None and group.nodes > 1 and request["job"] != "prepare"
-        command = child_command(self._environment.python or "")
-        # torch would otherwise start a thread for each CPU of the host, whatever we are granted.
-        environ = {"OMP_NUM_THREADS": str(self.plan.data.cpus), **os.environ, **_QUIET}
-        bucket = self.plan.bucket if self.faraway else None
-        environ |= bucket.environ() if bucket else {}
-        if self.contender.is_peer:  # No network, and no files in the user's home.
-            command = command if bucket or joint else [*offline_prefix(), *command]
-            environ |= {"PYTHONUSERBASE": site.getuserbase(), "HOME": str(cache_folder("home"))}
+        bucket, python = self.plan.bucket if self.faraway else None, self._environment.python or ""
+        command, environ = invocation(self.contender, python, self._data.cpus, bucket, joint=joint)
         with start_command(
             command,
             {**request, "assignment": to_data(self._assignment(group))},
             Guard(seconds + _START_SECONDS),
             log=self._log,
-            environ=environ | self.contender.environ,
+            environ=environ,
         ) as process:
             if joint and (nodes := self.plan.nodes):
                 hear = partial(nodes.complaint, 2 * (seconds + _START_SECONDS))
@@ -328,14 +292,3 @@ def _wrong(result: Result, faults: tuple[Fault, ...]) -> Result:
     reason = "; ".join(fault.message for fault in faults)
     remedy = "Mend the adapter. A loader that does other work is not ranked."
     return replace(result, status="wrong", faults=faults, reason=reason, remedy=remedy)
-
-
-def _page_cache(timing: Timing, size_bytes: int, samples: int, *, evicted: bool) -> PageCache:
-    if timing.disk_read_bytes is None or timing.later_disk_read_bytes is None:
-        return "unknown"
-    touched = max(size_bytes * min(1, sum(timing.batch_sizes) / samples), 1)
-    total, timed = timing.disk_read_bytes / touched, timing.later_disk_read_bytes / touched
-    # What was read before the first batch is not in the speed, so it does not make a run cold.
-    if total > 0.5 and timed > 0.25:
-        return "cold"
-    return "warm" if (total if evicted else timed) < 0.1 else "mixed"

@@ -6,7 +6,8 @@ from itertools import product
 from typing import Literal
 
 from feedrate.bench.assignment import Consumer
-from feedrate.bench.entry import Entry, Job, Starting
+from feedrate.bench.entry import Entry
+from feedrate.bench.job import Job, Starting
 from feedrate.bench.plan import Plan
 from feedrate.records.bench import Cell, Result, Scenario
 from feedrate.records.timing import Settings

@@ -1,7 +1,6 @@
 """The order of a benchmark: prepare each contender, run them in turns, and save as results come."""
 
 import contextlib
-import statistics
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,7 +9,9 @@ from typing import TypeVar
 
 from feedrate.bench import paper
 from feedrate.bench.advice import cautions, recommend
-from feedrate.bench.entry import Entry, Job, Starting
+from feedrate.bench.entry import Entry
+from feedrate.bench.forecast import Forecast, Key, stage_of
+from feedrate.bench.job import Job, Starting
 from feedrate.bench.plan import Plan
 from feedrate.bench.ranking import in_doubt, rank
 from feedrate.bench.remote.experiment import run_remote
@@ -24,14 +25,11 @@ from feedrate.units import format_count, format_seconds
 
 OnProgress = Callable[[str, float | None], None]
 """Told what is happening, and the seconds that are probably left."""
-Key = tuple[str, Scenario]
 Item = TypeVar("Item")
 
 RUNS, MOST_RUNS = 5, 15
 _MEMORY_A_START = 2 * 10**9  # A waiting process holds a fifth of this, and the rest is for the run.
 _MOST_STARTS = 24
-# Seconds, until one has been timed.
-_FIRST_GUESS = {"prepare": 30.0, "run": 7.0, "cell": 7.0, "model": 7.0}
 _TUNED_AS: dict[Scenario, Scenario] = {
     "filtered": "local",
     "shuffle": "local",
@@ -55,7 +53,7 @@ class Schedule:
         self._cells: list[Cell] = []
         self._notices = list(plan.notices)
         self._started_at = datetime.now(UTC).isoformat(timespec="seconds")
-        self._took: dict[str, dict[object, float]] = {stage: {} for stage in _FIRST_GUESS}
+        self._forecast = Forecast(plan, entries, self._runs)
         # Whatever would change a figure is in the journal's name, so nothing else is resumed.
         who = [(each.contender.name, each.contender.lineage) for each in entries.values()]
         how = (
@@ -138,7 +136,7 @@ class Schedule:
         done = dict(earlier)
 
         def report(stage: str) -> None:
-            spent = min(time.monotonic() - started, 0.9 * self._expected("prepare", name))
+            spent = min(time.monotonic() - started, 0.9 * self._forecast.expected("prepare", name))
             self._on_progress(f"{_title((name, scenario))}: {stage}", self._seconds_left() - spent)
 
         for scenario in self._plan.scenarios:
@@ -159,10 +157,12 @@ class Schedule:
                 break
             if self._plan.options.features and local.features is None:
                 done["local"] = replace(local, features=entry.features(report, local.settings))
+        if done == earlier:
+            return
         self._results |= {(name, scenario): result for scenario, result in done.items()}
         joined = {key for key, result in done.items() if result.status == "ok"} - earlier.keys()
         if "local" in joined:
-            self._took["prepare"][name] = time.monotonic() - started
+            self._forecast.note("prepare", name, time.monotonic() - started)
         # Where it joins a resumed benchmark, the others run again so that all take turns.
         again = [key for key in self._live() if key[1] in joined]
         self._results |= {key: replace(self._results[key], runs=()) for key in again}
@@ -186,7 +186,7 @@ class Schedule:
         why = f" of {self._runs}" if number <= self._runs else ", to settle a close call"
         self._on_progress(f"{_title(key)}: run {number}{why}", self._seconds_left(key))
         self._results[key] = self._entry(key).run(result, job)
-        self._took["run"][key] = time.monotonic() - started
+        self._forecast.note("run", key, time.monotonic() - started)
         self._save()
 
     def _run_cells(self) -> None:
@@ -201,14 +201,11 @@ class Schedule:
         def run(cell: Cell, job: Job, starting: float) -> None:
             workers = "" if cell.workers is None else f"{format_count(cell.workers, 'worker')}, "
             what = f"{cell.experiment}, {workers}batches of {cell.batch_size}"
-            rest = due[due.index(cell) :]
-            left = sum(self._expected(_stage(each), each.loader) for each in rest)
-            self._on_progress(
-                f"{_title((cell.loader, cell.scenario))}: {what}", left + self._remote_seconds()
-            )
+            left = self._forecast.from_cells(due[due.index(cell) :])
+            self._on_progress(f"{_title((cell.loader, cell.scenario))}: {what}", left)
             started = time.monotonic() - starting
             self._cells.append(paper.run_cell(cell, self._entries[cell.loader], job))
-            self._took[_stage(cell)][cell.loader] = time.monotonic() - started
+            self._forecast.note(stage_of(cell), cell.loader, time.monotonic() - started)
             self._save()
 
         _back_to_back(due, start, run)
@@ -217,39 +214,7 @@ class Schedule:
         return [key for key, result in self._results.items() if result.status == "ok"]
 
     def _seconds_left(self, current: Key | None = None) -> float:
-        plan, names = self._plan, [name for name, each in self._entries.items() if each.can_start]
-        unprepared = sum(
-            self._expected("prepare", name)
-            + self._runs * len(plan.scenarios) * self._expected("run")
-            for name in names
-            if (name, "local") not in self._results
-        )
-        runs = sum(
-            max(self._runs - len(self._results[key].runs), key == current)
-            * self._expected("run", key)
-            for key in self._live()
-        )
-        each = paper.most_cells(plan) * self._expected("cell")
-        each += self._runs * self._expected("model")
-        cells = len(names) * each - sum(self._expected(_stage(cell)) for cell in self._cells)
-        return unprepared + runs + max(cells, 0) * plan.options.paper + self._remote_seconds()
-
-    def _remote_seconds(self) -> float:
-        """A remote run feeds a step, and so takes about three times as long as a local one."""
-        able = sum(e.can_start and e.contender.reads_remote for e in self._entries.values())
-        links = len(self._plan.options.links)
-        runs = 3 * self._expected("run") * self._runs * (links + bool(links))
-        return able * (2 * links * _FIRST_GUESS["prepare"] + runs)
-
-    def _expected(self, stage: str, key: object = None) -> float:
-        took, guess = self._took[stage], _FIRST_GUESS[stage]
-        if stage == "prepare":
-            guess *= (1 + len(self._plan.scenarios)) / 2
-        if stage == "model":
-            guess += paper.model_seconds(self._plan)
-        elif stage != "cell":  # These go through whole epochs.
-            guess *= max(1, self._plan.facts.size_bytes / 5e8)
-        return took.get(key) or statistics.median(took.values() or [guess])
+        return self._forecast.left(self._results, self._cells, current)
 
     def _save(self) -> None:
         benchmark = self._so_far(complete=False)
@@ -290,10 +255,6 @@ def _back_to_back(
             starting = (time.monotonic() - began) / len(jobs)
             for item, job in zip(some, jobs, strict=True):
                 run(item, job, starting)
-
-
-def _stage(cell: Cell) -> str:
-    return "model" if cell.experiment == "model" else "cell"
 
 
 def _title(key: Key) -> str:

@@ -1,0 +1,53 @@
+"""A child process that does one job for a contender, in that contender's environment."""
+
+import contextlib
+import os
+import site
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from feedrate.bench.contenders import Contender
+from feedrate.bench.environments import child_command, offline_prefix
+from feedrate.bench.remote.objects import UsersBucket
+from feedrate.measure.outcome import Outcome
+from feedrate.measure.supervisor import Started
+from feedrate.storage.cache import cache_folder
+
+Report = Callable[[str], None]
+
+_QUIET = {"AWS_EC2_METADATA_DISABLED": "true", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+@dataclass(frozen=True)
+class Job:
+    """A child that has been started."""
+
+    process: Started
+    call_others: Callable[[], None] = lambda: None
+    hear_others: Callable[[], str] = lambda: ""
+    """Other nodes that take part are told to start theirs, and say what went wrong there."""
+
+    def finish(self, report: Report = lambda _: None) -> Outcome:
+        self.call_others()
+        outcome = self.process.finish(report)
+        # Also after a failure here, so that no node is still in this job when the next begins.
+        if (complaint := self.hear_others()) and outcome.status in ("ok", "timeout"):
+            return replace(outcome, status="failed", value=None, reason=complaint)
+        return outcome
+
+
+Starting = contextlib.AbstractContextManager[Job]
+
+
+def invocation(
+    contender: Contender, python: str, cpus: int, bucket: UsersBucket | None, *, joint: bool
+) -> tuple[list[str], dict[str, str]]:
+    """The command and its environment. A `joint` job has to reach other nodes."""
+    command = child_command(python)
+    # torch would otherwise start a thread for each CPU of the host, whatever we are granted.
+    environ = {"OMP_NUM_THREADS": str(cpus), **os.environ, **_QUIET}
+    environ |= bucket.environ() if bucket else {}
+    if contender.is_peer:  # No network, and no files in the user's home.
+        command = command if bucket or joint else [*offline_prefix(), *command]
+        environ |= {"PYTHONUSERBASE": site.getuserbase(), "HOME": str(cache_folder("home"))}
+    return command, environ | contender.environ
