@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Ranks the paper's libraries on four data sets, and saves the results that docs/results.md shows.
+# Ranks the paper's libraries on three data sets, and saves the results that docs/results.md shows.
 #
-#     benchmarks/rankings.sh PHOTOS CIFAR10 COCO
+#     benchmarks/rankings.sh CIFAR10 COCO
 set -euo pipefail
 results=$(dirname "$0")/../docs/results
 mkdir -p "$results"
@@ -14,6 +14,5 @@ rank() {
 
 rank random random
 short=(--run-time 1s --batch-sizes none)
-rank photos "$1" "${short[@]}" --samples 1536
-rank cifar10 "$2" "${short[@]}" --samples 5120
-rank coco "$3" "${short[@]}" --samples 512
+rank cifar10 "$1" "${short[@]}" --samples 5120
+rank coco "$2" "${short[@]}" --samples 512

@@ -13,8 +13,8 @@ for name in ${@:-pack files peers}; do
     pack) options="--loaders feedrate-packed --samples 26000 --latency 30ms,100ms --epochs 1" ;;
     files) options="--loaders feedrate --samples 19500 --latency 30ms,100ms --epochs 1" ;;
     peers)
-        options="--loaders feedrate,feedrate-packed,dali,webdataset,deeplake,hub,squirrel"
-        options+=" --samples 2048 --runs 3 --run-time 1s --remote --epochs 1 --install"
+        options="--loaders feedrate,feedrate-packed,dali,turboloader,datasets"
+        options+=" --samples 28000 --run-time 1s --runs 5 --remote --epochs 1 --install"
         ;;
     esac
     feedrate bench "$photos" $options --batch-sizes none --json "$results/remote-$name.json"
