@@ -53,7 +53,7 @@ def start_cluster(cpus: int) -> tuple[str, str]:
     home = os.environ["HOME"] = tempfile.mkdtemp()
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
     started = ray.init("local", num_cpus=cpus, num_gpus=0, include_dashboard=False, _temp_dir=home)
-    # The newer reader is not fused with the map, and takes three times as long.
+    # With its newer reader, Ray 2.61 had two thirds of the speed on 2 CPUs.
     ray.data.DataContext.get_current().use_datasource_v2 = False
     # The workers import torch as part of the set-up, and not in the middle of the first epoch.
     ray.data.range(cpus, override_num_blocks=cpus).map_batches(warm_up).materialize()
