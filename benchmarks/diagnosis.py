@@ -27,6 +27,7 @@ def train(loader: Any, step_seconds: float, seconds: float) -> tuple[float, floa
     step, epochs = EmulatedStep(step_seconds), list[list[float]]()
     if getattr(loader, "persistent_workers", False):
         next(iter(loader))
+        time.sleep(0.5)  # A real epoch leaves no batches in the making for the next to wait on.
     began = time.perf_counter()
     while time.perf_counter() - began < seconds:
         epochs.append(marks := [time.perf_counter()])
