@@ -1,5 +1,7 @@
 """Runs a job on each rank, through torchrun's own launcher, and joins the ranks' timings."""
 
+import contextlib
+import multiprocessing
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -7,6 +9,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import cloudpickle
+import psutil
 import torch
 
 from feedrate.bench.assignment import Group
@@ -14,7 +17,7 @@ from feedrate.bench.ranks.collective import dist, from_all
 from feedrate.errors import RunError, summarise
 from feedrate.measure.forking import stop_openmp_threads
 from feedrate.measure.machine import allowed_cpus
-from feedrate.measure.processes import end_processes, family
+from feedrate.measure.processes import GONE, end_processes, family
 from feedrate.measure.supervisor import can_fork
 from feedrate.records.timing import Timing
 
@@ -49,12 +52,14 @@ def on_all_ranks(group: Group, job: Callable[[int], Value], *, gpu: bool) -> lis
         rank, failure = failed.get_first_failure()
         cause = failure.message["message"] if isinstance(failure.message, dict) else failure.message
         raise RunError(f"on rank {rank}: {cause.removeprefix('RunError: ')}") from None
-    values: list[Value] = next(iter(answers.values()))
+    left = (pid for _, programs in answers.values() for pid in programs)
+    end_processes(process for pid in left for process in family(pid))
+    values: list[Value] = next(iter(answers.values()))[0]
     return values
 
 
-def _rank(pickled: bytes, gpu: bool) -> list[Any]:
-    import multiprocessing
+def _rank(pickled: bytes, gpu: bool) -> tuple[list[Any], list[int]]:
+    """All ranks' values, and the processes that this one leaves for the launcher to end."""
     import random
 
     import numpy as np
@@ -71,10 +76,23 @@ def _rank(pickled: bytes, gpu: bool) -> list[Any]:
         dist.init_process_group("cpu:gloo,cuda:nccl" if gpu else "gloo")
         values = from_all(cloudpickle.loads(pickled)(dist.get_rank()))
     except Exception as error:
+        end_processes(family(os.getpid())[1:])
         raise RunError(summarise(error)) from error
-    finally:
-        end_processes(family(os.getpid())[1:])  # Or it would wait for a loader's workers.
-    return values
+    _end_workers()
+    return values, [process.pid for process in family(os.getpid())[1:]]
+
+
+def _end_workers() -> None:
+    """A rank would wait for these at its exit. Other programs have to outlive the ranks.
+
+    Ray ends a rank that has lost its cluster, and torch's launcher then waits for it for ever.
+    """
+    own = psutil.Process()
+    workers = {child.pid for child in multiprocessing.active_children()}
+    for child in own.children():
+        with contextlib.suppress(*GONE):
+            workers |= {child.pid} if child.cmdline() == own.cmdline() else set()
+    end_processes(process for pid in workers if pid for process in family(pid))
 
 
 def joined(timings: Sequence[Timing], per_node: int) -> Timing:
