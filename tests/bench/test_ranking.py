@@ -32,6 +32,13 @@ def test_a_chain_of_ties_is_parted_at_its_widest_gap_and_the_rest_is_said():
     assert next(cautions(ranked)).message.endswith("a with x.")
 
 
+def test_a_long_chain_of_ties_gets_a_short_note():
+    ranked = rank([result(f"n{number}", [1000 * 0.97**number] * 3) for number in range(30)])
+    note = next(cautions(ranked)).message
+    assert note.count(" with ") == 5
+    assert note.endswith('"ties_with" in the JSON.')
+
+
 def test_medians_that_are_close_tie_whatever_the_pairs_say():
     a, b = result("a", [90, 100, 103, 125, 130]), result("b", [82, 92, 100, 112, 118])
     assert differs(speed_ratio(a.speeds, b.speeds))

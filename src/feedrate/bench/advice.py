@@ -13,6 +13,7 @@ from feedrate.units import format_bytes, format_rate, format_seconds
 _FED = 0.9  # MLPerf Storage's bar for an accelerator's utilisation.
 _BUSY_MACHINE = 0.1
 _WIDE_SPREAD = 0.1
+_MOST_NAMED = 5
 
 
 def recommend(ranked: list[Result]) -> tuple[str | None, str]:
@@ -62,7 +63,9 @@ def cautions(ranked: list[Result]) -> Iterator[Notice]:
         )
     ]
     if across:
-        yield Notice("near-tie", f"These also tie, though their ranks differ: {'; '.join(across)}.")
+        named = "; ".join(across[:_MOST_NAMED])
+        more = ' There are more, under "ties_with" in the JSON.' * (len(across) > _MOST_NAMED)
+        yield Notice("near-tie", f"These also tie, though their ranks differ: {named}.{more}")
     quieter = "Stop other work, or raise --runs."
     if busy := [run for run in runs if run.timing.other_load > _BUSY_MACHINE]:
         most = max(run.timing.other_load for run in busy)
