@@ -61,6 +61,23 @@ def panels(benchmark: Benchmark, titles: dict[Scenario, str], columns: int) -> F
     return figure
 
 
+def shuffles(benchmark: Benchmark) -> Figure:
+    graded = [(each, each.shuffle) for each in decoding(benchmark, "shuffle") if each.shuffle]
+    figure = Figure(figsize=(9.5, 0.8 + 0.2 * len(graded)))
+    speed, mixing, gaps = figure.subplots(1, 3, sharey=True, width_ratios=[3, 2, 2])
+    bars(speed, [result for result, _ in graded], "Class-sorted samples", len(graded))
+    for axes, title, shares in (
+        (mixing, "Label mixing", [grade.label_mixing for _, grade in graded]),
+        (gaps, "Gap entropy", [grade.gap_entropy for _, grade in graded]),
+    ):
+        colours = [colour(result) for result, _ in graded]
+        drawn = axes.barh(range(len(graded)), shares, 0.72, color=colours)
+        axes.bar_label(drawn, fmt="{:.0%}", padding=3)
+        axes.set(title=title, xlabel="share of a perfect shuffle's", xlim=(0, 1.2), xticks=[])
+        axes.tick_params(axis="y", length=0)
+    return figure
+
+
 def main() -> None:
     matplotlib.rcParams.update(STYLE)
     near_and_far: dict[Scenario, str] = {
@@ -68,6 +85,15 @@ def main() -> None:
         "remote": "A cold epoch from S3, 30 ms away, feeding a step",
     }
     panels(load("photos"), near_and_far, 2).savefig(RESULTS / "landscape.png")
+    split: dict[Scenario, str] = {
+        "local": "All samples, on one rank",
+        "ranks": "All samples, on two ranks",
+        "filtered": "A tenth of them, with set-up, on one rank",
+        "filtered-ranks": "A tenth of them, with set-up, on two ranks",
+    }
+    scenarios = load("scenarios")
+    panels(scenarios, split, 2).savefig(RESULTS / "landscape-scenarios.png")
+    shuffles(scenarios).savefig(RESULTS / "landscape-shuffle.png")
 
 
 if __name__ == "__main__":
