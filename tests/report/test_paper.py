@@ -24,6 +24,7 @@ def test_early_speed_is_taken_at_the_settings_of_the_whole_epoch():
         cells += [
             Cell(loader, "grid", "local", 0, size, 1, "nothing", timing(speed)),
             Cell(loader, "grid", "local", 2, size, 1, "nothing", timing(1e4 / speed)),
+            Cell(loader, "grid", "local", None, size, 1, "nothing", timing(1e4 / speed)),
             Cell(
                 loader, "alone", "local", 0, size, 1, "nothing", timing(total_seconds=400 - speed)
             ),

@@ -60,8 +60,9 @@ def early_runs(benchmark: Benchmark) -> dict[str, list[Cell]]:
         c for c in benchmark.cells if (c.experiment, c.scenario) == ("grid", "local") and c.timing
     ]
 
-    def distance(cell: Cell) -> tuple[int, int]:
-        return cell.workers or 0, abs(cell.batch_size - benchmark.workload.batch_size)
+    def distance(cell: Cell) -> tuple[bool, int, int]:
+        size = abs(cell.batch_size - benchmark.workload.batch_size)
+        return cell.workers is None, cell.workers or 0, size
 
     return {
         loader: [cell for cell in cells if distance(cell) == min(map(distance, cells))]
