@@ -110,20 +110,22 @@ def observed(cpus, workers, cpu=0.0, wait=0.0, step=0.01, **setup):
 
 
 @pytest.mark.parametrize(
-    ("run", "change", "gain"),
+    ("run", "gains"),
     [
-        ({"cpus": 16, "workers": 2, "cpu": 0.06}, "num_workers=6", 3),
-        ({"cpus": 4, "workers": 2, "cpu": 0.2}, "num_workers=4", 2),
-        ({"cpus": 2, "workers": 2, "wait": 0.2}, "num_workers=20", 10),
-        ({"cpus": 16, "workers": 0, "wait": 0.2, "is_stream": True}, None, None),
-        ({"cpus": 2, "workers": 2, "cpu": 0.2}, None, None),
+        ({"cpus": 16, "workers": 2, "cpu": 0.06}, {"num_workers=6": 3}),
+        ({"cpus": 4, "workers": 2, "cpu": 0.2}, {"num_workers=4": 2}),
+        (  # Starting that many takes 7% of an epoch.
+            {"cpus": 2, "workers": 2, "wait": 0.2},
+            {"num_workers=20": 9.3, "num_workers=20, persistent_workers=True": 10},
+        ),
+        ({"cpus": 16, "workers": 0, "wait": 0.2, "is_stream": True}, {}),
+        ({"cpus": 2, "workers": 2, "cpu": 0.2}, {}),
     ],
 )
-def test_the_model_advises_the_workers_that_would_help(run, change, gain):
+def test_the_model_advises_the_workers_that_would_help(run, gains):
     seen, found = observed(**run)
     changes = [each.advice() for each in advice.changes(Costs.of(seen), found)]
-    assert [each.change for each in changes] == [change] * bool(change)
-    assert [each.gain for each in changes] == pytest.approx([gain] * bool(change), rel=0.05)
+    assert {each.change: each.gain for each in changes} == pytest.approx(gains, rel=0.05)
     assert found.cores_needed == (pytest.approx(run["cpu"] / 0.01) if "cpu" in run else None)
     assert found.advice[0].gain == pytest.approx(found.ceiling)
 
