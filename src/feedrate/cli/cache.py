@@ -46,7 +46,7 @@ def list_(folder: Folder = None) -> None:
 
 @app.command()
 def warm(
-    source: Annotated[str, Argument(help="The path or URL of a data set.")],
+    source: Annotated[str, Argument(metavar="SOURCE", help="The path or URL of a data set.")],
     folder: Folder = None,
     size: Annotated[
         str | None, Option("--size", metavar="SIZE", help="The cache_size, such as 50GB.")

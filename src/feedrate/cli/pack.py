@@ -13,9 +13,14 @@ from feedrate.units import parse_bytes
 
 def pack(
     source: Annotated[
-        str, Argument(help="A path or URL: folders, a manifest, a COCO file or tar shards.")
+        str,
+        Argument(
+            metavar="SOURCE", help="A path or URL: folders, a manifest, a COCO file or tar shards."
+        ),
     ],
-    destination: Annotated[str, Argument(help="A folder that is new or empty.")],
+    destination: Annotated[
+        str, Argument(metavar="DESTINATION", help="A folder that is new or empty.")
+    ],
     where: Conditions = None,
     max_side: Annotated[
         int | None, Option(min=1, max=65_500, metavar="PIXELS", help="Shrink larger images.")
