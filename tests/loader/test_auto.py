@@ -3,6 +3,8 @@
 import functools
 import os
 import random
+import subprocess
+import sys
 import threading
 import time
 from itertools import islice
@@ -208,6 +210,20 @@ def test_what_cannot_be_sent_is_named_and_auto_goes_on_without_workers():
         iter(feedrate.DataLoader(dataset, num_workers=1, multiprocessing_context="spawn"))
     with pytest.warns(RuntimeWarning, match=r"0 workers: `dataset\.inner\.lock`"):
         assert indices(auto(dataset, multiprocessing_context="spawn")) == [0, 1, 2, 3]
+
+
+def test_auto_does_not_run_an_unguarded_script_again(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(
+        "import feedrate\n"
+        "print('started')\n"
+        "options = dict(num_workers='auto', multiprocessing_context='spawn')\n"
+        "print(list(feedrate.DataLoader(range(3), None, **options)))\n"
+    )
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)
+    assert done.stdout == "started\n[0, 1, 2]\n"
+    assert "would run train.py again" in done.stderr
+    assert "Traceback" not in done.stderr
 
 
 @pytest.mark.parametrize("workers", [3, "auto"])

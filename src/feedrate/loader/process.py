@@ -22,7 +22,13 @@ from feedrate.loader.worker import PLACE_BLOCK, Role, serve
 from feedrate.measure.processes import GONE
 from feedrate.measure.usage import own_bytes
 from feedrate.tuning.search.tally import Cost
-from feedrate.tuning.stock.spawning import SendingCode, start_method, unimportable, unpicklable
+from feedrate.tuning.stock.spawning import (
+    SendingCode,
+    start_method,
+    unguarded_script,
+    unimportable,
+    unpicklable,
+)
 
 _MOST_MAPPINGS = 20_000  # Linux allows a process 65,530. Past this many, batches are copied out.
 _MAPPINGS: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
@@ -156,7 +162,12 @@ class ProcessWorker:
 
 
 def _start(context: BaseContext | None, arguments: tuple[Any, Role, Source]) -> Any:
-    method, source = start_method(context), arguments[2]
+    method, (_, role, source) = start_method(context), arguments
+    if method != "fork" and role.auto and (script := unguarded_script()):
+        raise CannotSend(
+            f"a worker that starts by {method} would run {script} again. Put its training under "
+            "`if __name__ == '__main__'`."
+        )
     maker: Any = context or multiprocessing.get_context(method)
     if method != "fork" and unimportable(source):
         maker = SendingCode(method)

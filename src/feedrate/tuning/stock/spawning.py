@@ -14,6 +14,7 @@ from collections import ChainMap
 from collections.abc import Callable
 from multiprocessing.context import BaseContext
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 from typing import Any, ClassVar
 
 import cloudpickle
@@ -26,6 +27,15 @@ def start_method(context: BaseContext | None) -> str:
         return str(context.get_start_method())
     chosen = multiprocessing.get_start_method(allow_none=True)  # Without fixing the default.
     return chosen or multiprocessing.get_all_start_methods()[0]
+
+
+def unguarded_script() -> str | None:
+    """The name of the running script, if a worker that is not forked would run all of it again."""
+    script = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
+    with contextlib.suppress(OSError):
+        if script.suffix == ".py" and script.stem != "__main__":
+            return None if b"__main__" in script.read_bytes() else script.name
+    return None
 
 
 def unimportable(thing: object) -> list[str]:
