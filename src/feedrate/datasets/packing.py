@@ -65,7 +65,10 @@ def pack(
     if on_error not in ("raise", "skip"):
         raise InputError(f'on_error must be "raise" or "skip": {on_error!r}')
     if "://" in os.fspath(destination) or not os.fspath(destination):
-        raise InputError(f"the destination must be a folder on this machine: {destination!r}")
+        raise InputError(
+            f"the destination must be a folder on this machine: {destination!r}. Pack there, and "
+            "upload the folder with a tool such as `aws s3 sync`."
+        )
     shard_bytes, final = parse_bytes(shard_size, "shard_size"), Path(destination).expanduser()
     final, catalog = final.resolve(), catalog_of(source, IMAGES, storage_options=storage_options)
     rows = select(catalog, where)
