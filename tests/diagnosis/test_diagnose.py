@@ -4,6 +4,7 @@ import json
 import subprocess
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -128,6 +129,26 @@ def test_the_model_advises_the_workers_that_would_help(run, gains):
     assert {each.change: each.gain for each in changes} == pytest.approx(gains, rel=0.05)
     assert found.cores_needed == (pytest.approx(run["cpu"] / 0.01) if "cpu" in run else None)
     assert found.advice[0].gain == pytest.approx(found.ceiling)
+
+
+@pytest.mark.parametrize(("startup", "advised"), [(20, [{"persistent_workers": True}]), (0.1, [])])
+def test_auto_is_advised_persistence_alone_and_only_if_workers_start_slowly(startup, advised):
+    seen, found = observed(cpus=16, workers=2, cpu=0.06, is_auto=True)
+    found = replace(found, batches_per_second=1 / (0.03 + startup / 1000))
+    changes = advice.changes(replace(Costs.of(seen), startup=startup), found)
+    assert [each.settings for each in changes] == advised
+
+
+def test_compiling_the_kernels_leaves_the_budget_to_the_remedies(monkeypatch):
+    late_by = [0]
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + late_by[0])
+    monkeypatch.setattr("feedrate.tuning.request.time", clock)
+    monkeypatch.setattr(
+        "feedrate.diagnosis.api.prepare", lambda _: late_by.insert(0, 600) or late_by[0]
+    )
+    found = feedrate.diagnose(data.DataLoader(Made(late), 4), step="2ms", budget=10, progress=False)
+    assert late_by[0]
+    assert any(each.basis == "measured" for each in found.advice)
 
 
 @linux_only

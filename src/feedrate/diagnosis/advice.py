@@ -25,12 +25,12 @@ class Change:
 def changes(costs: Costs, found: Diagnosis) -> list[Change]:
     """The best settings, and the best without persistence if they need that."""
     setup, step, cpus = costs.seen.setup, found.step_seconds or 0, found.machine.cpus
-    if setup.is_auto or not setup.is_dataloader:
+    if not setup.is_dataloader or (setup.is_auto and not setup.workers):
         return []
     most = min(max(32, 2 * cpus), math.ceil(costs.epoch_batches))
     # A stream that does not shard itself would be read once by each worker.
     counts = [0, 1] if setup.is_stream else list(range(most + 1))
-    counts = [setup.workers] if setup.is_stream and setup.workers > 1 else counts
+    counts = [setup.workers] if setup.is_auto or (setup.is_stream and setup.workers > 1) else counts
     proposed: list[Change] = []
     for persistent in dict.fromkeys([setup.persistent, True]):
         periods = {n: costs.period(step, cpus, n, persistent=persistent) for n in counts}

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from feedrate.diagnosis import advice, verdict
 from feedrate.diagnosis.costs import Costs
 from feedrate.diagnosis.experiments import Experiments, Pace, TimedStep
-from feedrate.diagnosis.remedies import Remedy, remedies
+from feedrate.diagnosis.remedies import Remedy, prepare, remedies
 from feedrate.diagnosis.subjects import plain_loader, session
 from feedrate.diagnosis.watcher import counters_of, name_of
 from feedrate.errors import InputError, RunError
@@ -37,7 +37,7 @@ def diagnose(
         loader: A DataLoader, which is left as it is.
         step: What consumes each batch: nothing, an emulated step of so many seconds, or a callable.
             A callable really runs, in this process. One with an optimiser in it trains the model.
-        budget: The longest that it may take.
+        budget: The longest that it may take, apart from loading the image kernels.
         progress: Whether to say on standard error what is being measured.
     """
     loader, consumer = plain_loader(loader, "diagnose"), _consumer(step)
@@ -80,6 +80,7 @@ def _diagnose(loader: DataLoader[Any], request: Request) -> Diagnosis:
     loads = request.ranks.gather((request.ranks.rank, costs.cpu + costs.wait))
     found = _explained(found, costs, paces[0])
     caching = None if costs.seen.setup.is_stream else lab.caching(loader, seconds)
+    lab = Experiments(replace(request, budget=request.budget + prepare(loader)))
     # The slowest rank proposes, so that all try the same.
     slowest = max(loads, key=lambda pair: pair[1])[0]
     tried = request.ranks.gather(list(remedies(loader, costs, found)))[slowest]

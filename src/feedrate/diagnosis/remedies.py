@@ -1,5 +1,7 @@
 """The changes that `diagnose` tries out, each as a loader and as text to paste."""
 
+import importlib
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -29,6 +31,14 @@ class Remedy(NamedTuple):
         if self.images:
             vars(changed)["dataset"] = _image_dataset(loader.dataset)
         return changed
+
+
+def prepare(loader: DataLoader[Any]) -> float:
+    """Load the kernels that a remedy needs, and return the seconds. The first time compiles."""
+    started = time.monotonic()
+    if can_adopt(loader) and _is_image_folder(loader.dataset):
+        importlib.import_module("feedrate.datasets.images")
+    return time.monotonic() - started
 
 
 def remedies(loader: DataLoader[Any], costs: Costs, found: Diagnosis) -> Iterator[Remedy]:
