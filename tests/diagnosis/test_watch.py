@@ -3,12 +3,15 @@ import json
 import pickle
 import sys
 import time
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils import data
 
 import feedrate
+from feedrate.diagnosis import sampling
 from feedrate.errors import InputError
 
 
@@ -48,6 +51,26 @@ def test_watching_changes_nothing(kind, options):
     assert watched.worker_init_fn is options.get("worker_init_fn")
     assert (len(watched), watched.figures()["batches"]) == (8, 16)
     assert sys.getswitchinterval() == pytest.approx(interval, rel=0.01)
+
+
+def test_a_sample_is_not_charged_for_the_slower_looks_after_its_batch(tmp_path, monkeypatch):
+    class Looked:
+        def __getitem__(self, index):
+            for _ in range(2):
+                sampler._time_sample([sys._getframe()], tick=0.002)
+
+    sampler = sampling._Sampler(sampling.Probe(tmp_path, 0))
+    sampler._work.batches = 1
+    monkeypatch.setattr(sampling, "time", SimpleNamespace(perf_counter=count(step=0.002).__next__))
+    Looked()[7]
+    sampler._time_sample([], tick=0.05)
+    assert list(sampler._work.slowest.values()) == [pytest.approx(0.004)]
+
+
+def test_loading_without_workers_does_not_count_as_receiving():
+    watched = feedrate.watch(feedrate.DataLoader(Noisy(), 8))
+    assert len(list(watched)) == 8
+    assert watched._watcher.seen.totals.receive_seconds == 0
 
 
 @pytest.mark.parametrize("kind", [data.DataLoader, feedrate.DataLoader])

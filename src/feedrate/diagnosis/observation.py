@@ -84,7 +84,7 @@ class Totals:
     """The part of the waiting that was for first batches, and for the ends of epochs."""
     first_turn_seconds: float = 0
     receive_seconds: float = 0
-    """The consumer's CPU time in getting the other batches."""
+    """The consumer's CPU time in getting the other batches from workers."""
     sampler_seconds: float = 0
 
     @property

@@ -57,6 +57,11 @@ class Probe:
             sampler = self._samplers[key] = _Sampler(self)
         return sampler.around(load, keys)
 
+    def batches_made_here(self) -> int:
+        """By the calling thread."""
+        sampler = self._samplers.get((os.getpid(), threading.get_ident()))
+        return sampler._work.batches if sampler else 0
+
     def save(self) -> None:
         for (pid, _), sampler in list(self._samplers.items()):
             if pid == os.getpid():
@@ -172,16 +177,16 @@ class _Sampler:
         key = frame and frame.f_locals.get("index", first_argument(frame, 1))
         now = time.perf_counter()
         if self._sample:
-            seen, dataset, seen_key, began, until = self._sample
+            seen, dataset, seen_key, began, seconds = self._sample
             if seen is frame and (seen_key is key or frame.f_code.co_name != "_load"):
-                self._sample = seen, dataset, seen_key, began, now
+                self._sample = seen, dataset, seen_key, began, now - began + tick
                 return
             self._sample, slowest = None, self._work.slowest
             least = min(slowest.values()) if len(slowest) == SLOWEST else 0
-            if until > began and until - began + tick > least and self._work.batches:
-                self._work.note_sample(name_sample(dataset, seen_key), until - began + tick)
+            if seconds > least and self._work.batches:
+                self._work.note_sample(name_sample(dataset, seen_key), seconds)
         if frame:
-            self._sample = frame, first_argument(frame), key, now, now
+            self._sample = frame, first_argument(frame), key, now, 0
 
 
 def _loads_a_sample(frame: FrameType) -> bool:

@@ -135,7 +135,7 @@ class Timed(LoaderIterator):
 
     def __next__(self) -> Any:
         watcher, start, cpu = self._watcher, time.perf_counter(), time.thread_time()
-        totals = watcher.seen.totals
+        totals, made = watcher.seen.totals, watcher.probe.batches_made_here()
         if self._left_at is not None:
             watcher.peeks.clear()
             self._end_step(start)
@@ -151,7 +151,8 @@ class Timed(LoaderIterator):
         end = time.perf_counter()
         totals.batches += 1
         self._wait(start, end, "start" if self._is_first else "wait")
-        if not self._is_first:
+        # "auto" may make some batches in workers and others here.
+        if not self._is_first and watcher.probe.batches_made_here() == made:
             totals.receive_seconds += time.thread_time() - cpu
         overlapped = self._overlap.receive(end - start)
         totals.waited_seconds -= overlapped
