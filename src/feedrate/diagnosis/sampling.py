@@ -24,7 +24,7 @@ from feedrate.diagnosis.observation import SLOWEST, Tally, Work, save
 from feedrate.diagnosis.stages import first_argument, site_of
 from feedrate.loader.failures import name_sample
 from feedrate.loader.stopwatch import Stopwatch
-from feedrate.measure.stacks import frame_of
+from feedrate.measure.stacks import frames_of, locals_of, release_locals
 
 Batch = TypeVar("Batch")
 
@@ -157,12 +157,8 @@ class _Sampler:
 
     def _look(self) -> None:
         root, tally, cpu = self._root, self._tally, time.thread_time()
-        frames: list[FrameType] = []
-        frame = frame_of(self._ident) if root else None
-        while frame and frame is not root:
-            frames.append(frame)
-            frame = frame.f_back
-        frames = frames[::-1] if frame else []
+        release_locals()
+        frames = frames_of(self._ident, inside=root) if root else []
         self._time_sample(frames, _TICK_SECONDS if tally else _GLANCE_SECONDS)
         if tally and frames:
             # Both are worked out first, since asking for the state lets the thread move on.
@@ -174,7 +170,7 @@ class _Sampler:
     def _time_sample(self, frames: list[FrameType], tick: float) -> None:
         """A sample lasts for as long as the same call is seen with the same key."""
         frame = next(filter(_loads_a_sample, frames), None)
-        key = frame and frame.f_locals.get("index", first_argument(frame, 1))
+        key = frame and locals_of(frame).get("index", first_argument(frame, 1))
         now = time.perf_counter()
         if self._sample:
             seen, dataset, seen_key, began, seconds = self._sample
@@ -192,7 +188,7 @@ class _Sampler:
 def _loads_a_sample(frame: FrameType) -> bool:
     name = frame.f_code.co_name
     ours = name == "_load" and frame.f_globals.get("__name__") == "feedrate.datasets.images"
-    return ours or name == "__getitem__"
+    return (ours or name == "__getitem__") and bool(locals_of(frame))
 
 
 def _is_waiting(thread: int, frame: FrameType) -> bool:

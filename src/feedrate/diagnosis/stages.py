@@ -13,6 +13,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from feedrate.errors import is_library
+from feedrate.measure.stacks import locals_of
 from feedrate.records.diagnosis import Stage
 
 _ROLES = {
@@ -89,7 +90,7 @@ def site_of(frames: Sequence[FrameType], *, waiting: bool, in_worker: bool) -> S
 
 def first_argument(frame: FrameType, place: int = 0) -> Any:
     names = frame.f_code.co_varnames[: frame.f_code.co_argcount]
-    return frame.f_locals.get(names[place]) if place < len(names) else None
+    return locals_of(frame).get(names[place]) if place < len(names) else None
 
 
 @functools.lru_cache(4096)
@@ -121,7 +122,8 @@ def _step_name(frame: FrameType, module: str) -> str:
     """Nothing for what only passes an image on to the real step."""
     name = frame.f_code.co_name
     if name in ("__call__", "forward", "_call_impl", "_wrapped_call_impl"):
-        name = type(first_argument(frame)).__name__
+        step, defined_in = first_argument(frame), frame.f_code.co_qualname.removesuffix(f".{name}")
+        name = defined_in if step is None else type(step).__name__
     elif name.startswith(("__", "<")) and name != "<lambda>":
         return ""
     return "" if _WRAPPERS.fullmatch(name) or module.startswith("feedrate.") else name.strip("<>")
@@ -129,7 +131,7 @@ def _step_name(frame: FrameType, module: str) -> str:
 
 def _computes(frame: FrameType) -> bool:
     """Whether its line calls a numerical library, or works on an array."""
-    text, local = _text(frame.f_code.co_filename, frame.f_lineno), frame.f_locals
+    text, local = _text(frame.f_code.co_filename, frame.f_lineno), locals_of(frame)
     kinds = (type(local.get(name)) for name in re.findall(r"\w+", text))
     return bool(_NUMERIC_CALL.search(text)) or any(hasattr(kind, "__array__") for kind in kinds)
 

@@ -42,7 +42,7 @@ from feedrate.loader.plan import Source
 from feedrate.loader.stacking import Stacker
 from feedrate.loader.stopwatch import Stopwatch
 from feedrate.measure.processes import kill_when_closed
-from feedrate.measure.stacks import frame_of
+from feedrate.measure.stacks import frames_of
 from feedrate.torch_internals import COLLATE_TABLE, become_worker, collate_tensors
 
 PLACE_BLOCK = -1
@@ -162,8 +162,8 @@ class _Server:
 
 def stack_of(thread: threading.Thread) -> str:
     """From our last frame on. A forked worker's stack begins with all of its parent's."""
-    frame = frame_of(thread.ident or 0)
-    frames = traceback.extract_stack(frame) if frame else traceback.StackSummary()
+    inside_out = frames_of(thread.ident or 0)[::-1]
+    frames = traceback.StackSummary.extract((each, each.f_lineno) for each in inside_out)[::-1]
     ours = [
         at for at, each in enumerate(frames) if each.filename.startswith(os.path.dirname(__file__))
     ]

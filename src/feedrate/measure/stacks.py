@@ -1,16 +1,61 @@
-"""Looks at another thread's stack."""
+"""Looks at the stack of another thread, which goes on running.
+
+A frame's attributes are safe to read only if nothing releases the GIL in the middle of the read:
+the thread would leave the frame, and Python would go on to read freed memory. A finalizer may
+release it, so the reads here let none run.
+"""
 
 import gc
+import operator
 import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import chain, compress
 from types import FrameType
+from typing import Any
+
+_USES_ITS_LOCALS = frozenset({"locals", "vars", "eval", "exec"})
+_last_locals: dict[FrameType, dict[str, Any]] = {}
 
 
-def frame_of(thread: int) -> FrameType | None:
-    """Python 3.11 may collect garbage while it holds its list of threads, and then deadlock."""
-    if sys.version_info >= (3, 12) or not gc.isenabled():
-        return sys._current_frames().get(thread)
-    gc.disable()
+def frames_of(thread: int, inside: FrameType | None = None) -> list[FrameType]:
+    """From the outside in. Empty if the thread has left `inside`, or if there is no GIL."""
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        return []
+    frames = []
+    frame = _without_collecting(sys._current_frames).get(thread)
+    while frame and frame is not inside:
+        frames.append(frame)
+        frame = _without_collecting(partial(getattr, frame, "f_back"))
+    return frames[::-1] if frame is inside else []
+
+
+def locals_of(frame: FrameType) -> Mapping[str, Any]:
+    """Empty if they cannot be read safely. The values may be kept until `release_locals`."""
+    if sys.version_info >= (3, 13):
+        return frame.f_locals
+    # A read overwrites the frame's earlier snapshot, which must not be a value's last owner.
+    if not _USES_ITS_LOCALS.isdisjoint(frame.f_code.co_names):
+        return {}
+    values = _last_locals[frame] = dict(_without_collecting(partial(getattr, frame, "f_locals")))
+    return values
+
+
+def release_locals() -> None:
+    """Of the frames that have returned, which is when the collector starts to track them."""
+    for frame in filter(gc.is_tracked, _last_locals.copy()):
+        _last_locals.pop(frame, None)
+
+
+def _without_collecting(read: Callable[[], Any]) -> Any:
+    """Python 3.11 may collect garbage at any allocation. `read` must be written in C."""
+    if sys.version_info >= (3, 12):
+        return read()
+    # The steps run in one call into C, so no other thread, and no fork, finds the collector off.
+    results: list[Any] = []
+    restore = map(operator.call, compress([gc.enable], results))  # If the first result is true.
     try:
-        return sys._current_frames().get(thread)
+        results.extend(chain(map(operator.call, (gc.isenabled, gc.disable, read)), restore))
     finally:
-        gc.enable()
+        next(restore, None)  # Still to do if `read` raised.
+    return results[2]
