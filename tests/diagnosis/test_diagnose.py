@@ -56,7 +56,8 @@ def late(index):
 )
 def test_a_planted_bottleneck_is_named(planted, name, part, line):
     watched = feedrate.watch(planted[name].build())
-    for _, _ in zip(range(20 if "epochs" in name else 12), watched, strict=False):
+    batches = {"slow workers, short epochs": 20, "many small tensors": 40}.get(name, 12)
+    for _, _ in zip(range(batches), watched, strict=False):
         pass
     found = watched.diagnosis()
     assert found.bottleneck == planted[name].bottleneck
