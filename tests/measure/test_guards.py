@@ -1,5 +1,6 @@
 """The two ways to guard a job keep one contract."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -14,7 +15,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from feedrate.measure import scratch
+from feedrate.measure import forking, scratch
 from feedrate.measure.inline import run_inline
 from feedrate.measure.outcome import Guard
 from feedrate.measure.processes import family
@@ -61,7 +62,18 @@ def hoard():
 
 def test_a_value_comes_back(run):
     outcome = run(in_workers(lambda: None), Guard(60))
-    assert (outcome.status, outcome.value) == ("ok", 4)
+    assert (outcome.status, outcome.value) == ("ok", 4), outcome.reason
+
+
+def test_with_an_old_openmp_the_workers_of_a_fork_exit_cleanly(monkeypatch):
+    def job():
+        worker = multiprocessing.get_context("fork").Process(target=int)
+        worker.start()
+        worker.join()
+        return worker.exitcode
+
+    monkeypatch.setattr(forking, "can_stop_openmp_threads", lambda: False)
+    assert run_forked(job, Guard(60)).value == 0
 
 
 def test_an_exception_in_a_worker_gives_its_cause(run):

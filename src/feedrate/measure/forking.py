@@ -4,9 +4,10 @@ After a fork, GNU OpenMP waits for ever on the threads that did not come along.
 """
 
 import os
+import threading
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
@@ -26,18 +27,26 @@ def stop_openmp_threads() -> None:
 def fork(in_child: Callable[[], None]) -> int:
     """Gives the child's id. `in_child` must not return."""
 
-    def start() -> int:
-        if (pid := os.fork()) == 0:
-            in_child()
-        return pid
+    child: Future[int] = Future()
+
+    def start() -> None:
+        try:
+            if (pid := os.fork()) == 0:
+                in_child()
+            child.set_result(pid)
+        except Exception as error:
+            child.set_exception(error)
 
     stop_openmp_threads()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # A DataLoader forks just the same.
         if can_stop_openmp_threads():
-            return start()
-        with ThreadPoolExecutor(1) as fresh:  # OpenMP's threads belong to the one that used them.
-            return fresh.submit(start).result()
+            start()
+        else:
+            # OpenMP's threads belong to the one that used them. An executor's thread would not do:
+            # the child's own children would try to join it as they exit, and fail.
+            threading.Thread(target=start).start()
+        return child.result()
 
 
 def _pauses() -> list[Any]:
