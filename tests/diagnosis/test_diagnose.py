@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 import time
 from dataclasses import replace
 from types import SimpleNamespace
@@ -63,6 +64,15 @@ def test_a_planted_bottleneck_is_named(planted, name, part, line):
     assert found.bottleneck == planted[name].bottleneck
     assert part is None or found.parts[0].name == part
     assert line is None or line in found.lines[0].name
+
+
+def test_without_a_gil_loading_counts_in_full_but_has_no_stage(monkeypatch):
+    monkeypatch.setattr(sys, "_is_gil_enabled", lambda: False, raising=False)
+    watched = feedrate.watch(data.DataLoader(Made(late, 24), 4))
+    list(watched)
+    found = watched.diagnosis()
+    assert found.bottleneck == "other"
+    assert found.stages[0].seconds > 0.002
 
 
 def test_advice_is_measured_and_the_caller_is_left_alone():

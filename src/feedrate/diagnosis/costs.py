@@ -15,6 +15,7 @@ from feedrate.records.diagnosis import Cost, Stage
 _SEND_SECONDS, _RECEIVE_SECONDS = 0.001, 0.0015
 _WORKER_SECONDS = 0.04  # To fork a process of torch's size, and to end it. They go one by one.
 _PREFETCH, _REPLAYED = 2, 1000
+_UNSEEN = {(Site("other", "", ""), waiting): 1 for waiting in (False, True)}
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Costs:
     def of(cls, seen: Observation) -> "Costs":
         totals, work, setup = seen.totals, seen.work, seen.setup
         tally, count = work.usual, max(work.usual.batches, 1)
-        waits = any(waiting for _, waiting in tally.ticks)
+        waits = not tally.ticks or any(waiting for _, waiting in tally.ticks)
         others, loading = max(totals.batches - totals.epochs, 1), tally.seconds / count
         sampler = totals.sampler_seconds / max(totals.batches, 1)
         later = (totals.turn_seconds - totals.first_turn_seconds) / max(totals.epochs - 1, 1)
@@ -102,7 +103,7 @@ class Costs:
         return [each / mean for each in seconds]
 
     def _shares(self) -> Iterator[tuple[Site, bool, float]]:
-        ticks = self.seen.work.usual.ticks
+        ticks = self.seen.work.usual.ticks or _UNSEEN
         for waiting, whole in ((False, self.cpu), (True, self.wait)):
             counts = {site: count for (site, state), count in ticks.items() if state == waiting}
             total = sum(counts.values())
