@@ -123,6 +123,15 @@ class CatalogDataset(Dataset[Any]):
         with contextlib.suppress(IndexError, TypeError):  # A subclass may have keys of its own.
             self._reader.expect(self._rows_of(keys), now=now)
 
+    def _mutable_state(self) -> dict[str, Any]:
+        """The attributes that a sample depends on and a user can change, such as the transforms.
+
+        The rest never changes after opening and has no side effects, so the loader need not
+        inspect it.
+        """
+        fixed = ("_catalog", "_rows", "_reader", "classes", "class_to_idx", "targets")
+        return {name: value for name, value in vars(self).items() if name not in fixed}
+
     def _path_of(self, index: int) -> str:
         """The loader names a sample with this."""
         return self._catalog.locate(self._row(index))
