@@ -1,8 +1,37 @@
-from feedrate.errors import summarise
+import pickle
+
+import pytest
+
+from feedrate.errors import InputError, RunError, redact, summarise
 
 
-def test_a_summary_has_no_signature_of_a_url():
-    url = "http://127.0.0.1/b/data.tar?X-Amz-Credential=KEY&X-Amz-Signature=abc"
-    assert summarise(OSError(f"why? {url} failed")) == (
-        "OSError: why? http://127.0.0.1/b/data.tar?… failed"
-    )
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("https://h/a.jpg?X-Amz-Credential=K&X-Amz-Signature=abc", "https://h/a.jpg?…"),
+        ("see 'https://h/a?X-Goog-Signature=abc', then", "see 'https://h/a?…', then"),
+        ("no az://c/a.tar?sv=2024&sig=a%2Bb%3D.", "no az://c/a.tar?…."),
+        ("(HTTP://h/a?anything)", "(HTTP://h/a?…)"),
+        ("/data/https:/h/a.jpg?t=abc: gone", "/data/https:/h/a.jpg?…: gone"),
+        ("with url: /b/k?X-Amz-Security-Token=abc (Caused", "with url: /b/k?… (Caused"),
+        ("s3://key:secret@bucket/a", "s3://…@bucket/a"),
+        ("https://me:p@ss@h:8/a@b and https://token@h", "https://…@h:8/a@b and https://…@h"),
+    ],
+)
+def test_a_url_loses_its_secrets(text, shown):
+    assert redact(text) == redact(shown) == shown
+    assert summarise(OSError(text)) == f"OSError: {shown}"
+    for kind in (InputError, RunError):
+        assert pickle.loads(pickle.dumps(kind(text))).args == (shown,)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Did you mean https://h/a? Or\n  not?",
+        "s3://bucket/what?.jpg and cat.jpg?width=3",
+        "abfss://container@account.dfs.core.windows.net/a",
+    ],
+)
+def test_text_without_a_secret_stays(text):
+    assert redact(text) == text

@@ -5,14 +5,43 @@ import re
 import traceback
 from itertools import dropwhile
 
-_SIGNED_QUERY = re.compile(r"\?(?=\S*Signature=)\S+")
+_LOGIN = re.compile(r"(://|\bhttps?:/)[^/\s:@]*:[^/\s]*@|(\bhttps?://?)[^/\s]+@", re.IGNORECASE)
+_QUERY = re.compile(r"""\?[^\s"<>]*[^\s"'<>.,:;)\]}]""")  # The sentence keeps its punctuation.
+_WEB_URL = re.compile(r"\bhttps?:/", re.IGNORECASE)  # A Path drops the second slash.
+_SECRET_FIELD = re.compile(r"(sig|signature|token|key|credential|secret|password)=", re.IGNORECASE)
 
 
-class InputError(ValueError):
+def redact(text: str) -> str:
+    """Remove the logins and the queries of the URLs in `text`.
+
+    A web URL loses its whole query, since a token may go by any name. Elsewhere a question mark
+    may belong to a file's name, so what follows it goes only if it names a secret.
+
+    >>> redact("cannot read https://me:pw@host/a.jpg?X-Amz-Signature=abc.")
+    'cannot read https://…@host/a.jpg?….'
+    """
+
+    def redact_word(found: re.Match[str]) -> str:
+        word = _LOGIN.sub(r"\1\2…@", found[0])
+        return (
+            _QUERY.sub("?…", word) if _WEB_URL.search(word) or _SECRET_FIELD.search(word) else word
+        )
+
+    return re.sub(r"\S+", redact_word, text)
+
+
+class _RedactedError(Exception):
+    """Messages end up in logs and in results, so none keeps the secret of a URL that it quotes."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redact(each) if isinstance(each, str) else each for each in args))
+
+
+class InputError(_RedactedError, ValueError):
     """A mistake in the call or in the input. Commands exit with status 2."""
 
 
-class RunError(RuntimeError):
+class RunError(_RedactedError, RuntimeError):
     """Something that was asked for correctly could not be done. Commands exit with status 1."""
 
 
@@ -37,8 +66,7 @@ def summarise(error: BaseException) -> str:
     own = [
         f" ({os.path.basename(file)}, line {line})" for file, line in places if not is_library(file)
     ]
-    cause = _SIGNED_QUERY.sub("?…", cause)  # Results are passed around.
-    return cause[:500] + (own[-1] if own else "")
+    return redact(cause)[:500] + (own[-1] if own else "")
 
 
 def is_library(file: str) -> bool:

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 import feedrate
 from feedrate.errors import InputError
 from feedrate.storage import samples
+from feedrate.storage.cache_directory import CacheDirectory
 from feedrate.storage.samples import Contents, SampleCache
-from feedrate.storage.shelf import Shelf
 from support import feedrate as command
 from support import linux_only
 
@@ -139,7 +139,7 @@ def test_a_lower_limit_trims_and_an_unused_source_makes_way(source, tmp_path, ca
     other = shutil.copytree(source, tmp_path / "other")
     files = cached(other, 205_000)
     assert epoch(files) == epoch(files) == 1
-    for each in Shelf.at(None).held():
+    for each in CacheDirectory.at(None).sources():
         os.utime(each.path, (0, 0))
     files = cached(other, 205_000)
     assert (epoch(files), epoch(files)) == (1, 0.8)
@@ -189,8 +189,8 @@ def test_mistakes_are_named(source):
 def test_a_cache_of_the_first_format_still_serves(tmp_path):
     stored = Path(__file__).parents[1] / "records/formats/samples-1"
     contents = Contents(np.array([7, 8, 9], np.uint64), np.array([3, 3, 5]))
-    shelf = Shelf(shutil.copytree(stored, tmp_path / "shelf"))
-    assert SampleCache(shelf, "0" * 16, "", contents, 1000).get(range(3)) == [
+    directory = CacheDirectory(shutil.copytree(stored, tmp_path / "directory"))
+    assert SampleCache(directory, "0" * 16, "", contents, 1000).get(range(3)) == [
         b"one",
         None,
         b"three",

@@ -33,7 +33,7 @@ from torch.utils import data
 import feedrate
 from feedrate.errors import InputError
 from feedrate.storage.stores import az, open_store
-from feedrate.storage.stores.base import Passing
+from feedrate.storage.stores.base import TransientError
 from stores import Proxy, free_port
 from support import write_classes
 
@@ -245,7 +245,7 @@ def test_a_failure_is_left_to_us_to_repeat(fault, cloud):
     if fault != "cut":  # Azurite's listing comes in chunks, and would lose only their ending.
         calls += [lambda: store.page("", None, deep=False), lambda: store.head("x")]
     for call in calls:
-        with pytest.raises(Passing) as caught:
+        with pytest.raises(TransientError) as caught:
             call()
         assert caught.value.throttled == (fault == "503")
     assert len(cloud.proxy.requests) == len(calls)
@@ -300,14 +300,14 @@ def test_the_endpoint_follows_from_the_address(url, start, monkeypatch):
     """With a transport that sends nothing."""
 
     def send(_, request, **__):
-        raise Passing(request.url)
+        raise TransientError(request.url)
 
     monkeypatch.setattr("requests.adapters.HTTPAdapter.send", send)
     monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_NAME", "mine")
     store, path = open_store(url, {"anon": True}, 5)
     assert store.url(path) == url
     for call in (lambda: store.get(path, None), lambda: store.page("", None, deep=True)):
-        with pytest.raises(Passing, match=f"^{start}"):
+        with pytest.raises(TransientError, match=f"^{start}"):
             call()
 
 
@@ -426,7 +426,7 @@ def test_azure_tokens_are_shared_and_renewed(monkeypatch):
 
     def send(_, request, **__):
         sent.append(request.headers["Authorization"])
-        raise Passing("not sent")
+        raise TransientError("not sent")
 
     monkeypatch.setattr(az.RequestsTransport, "send", send)
     monkeypatch.setattr(az, "DefaultAzureCredential", lambda: SimpleNamespace(get_token=get_token))
@@ -435,7 +435,7 @@ def test_azure_tokens_are_shared_and_renewed(monkeypatch):
     store, _ = open_store("az://c", options, 5)
     for now in (0, 1, 100, 200):
         clock.monotonic = lambda now=now: now
-        with pytest.raises(Passing) as caught:
+        with pytest.raises(TransientError) as caught:
             store.head("x")
         reasons.append(str(caught.value))
     assert sent == ["Bearer token0", "Bearer token0", "Bearer token1"]

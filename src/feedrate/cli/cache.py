@@ -29,15 +29,15 @@ def _default(context: typer.Context) -> None:
 def list_(folder: Folder = None) -> None:
     """Show what is stored, and its size."""
     from feedrate.report.text import Sheet, plain
-    from feedrate.storage import tidying
-    from feedrate.storage.shelf import Shelf
+    from feedrate.storage import cache
+    from feedrate.storage.cache_directory import CacheDirectory
 
-    shelf = Shelf.at(folder)
-    rows = [["samples", format_bytes(each.size_bytes), each.source] for each in shelf.held()]
-    for kind, (what, _) in () if folder else tidying.KINDS.items():
-        if paths := tidying.stored(kind):
-            rows.append([kind, format_bytes(sum(map(tidying.size_of, paths))), what])
-    where = shelf.folder.parent
+    directory = CacheDirectory.at(folder)
+    rows = [["samples", format_bytes(each.size_bytes), each.source] for each in directory.sources()]
+    for kind, about in () if folder else cache.KINDS.items():
+        if paths := cache.stored(kind):
+            rows.append([kind, format_bytes(sum(map(cache.size_of, paths))), about.description])
+    where = directory.folder.parent
     if rows:
         show(plain(f"In {where}:"), Sheet(["kind", "size", ""], rows, left=(0, 2)))
     else:
@@ -87,11 +87,11 @@ def clear(
 ) -> None:
     """Remove what feedrate wrote, and nothing else. Running jobs read on without it."""
     from feedrate.report.text import plain
-    from feedrate.storage import tidying
-    from feedrate.storage.shelf import Shelf
+    from feedrate.storage import cache
+    from feedrate.storage.cache_directory import CacheDirectory
 
-    shelf, kinds = Shelf.at(folder), [] if folder else list(tidying.KINDS)
-    held, names, freed = shelf.held(), {name.rstrip("/") for name in what}, 0
+    directory, kinds = CacheDirectory.at(folder), [] if folder else list(cache.KINDS)
+    held, names, freed = directory.sources(), {name.rstrip("/") for name in what}, 0
     if unknown := names - {"all", "samples", *kinds, *(each.source.rstrip("/") for each in held)}:
         raise InputError(
             f"nothing is stored as {min(unknown)!r}. Give a source that `feedrate cache list` "
@@ -99,10 +99,10 @@ def clear(
         )
     for each in held:
         if names & {"all", "samples", each.source.rstrip("/")}:
-            with shelf.lock():
-                shelf.remove(each.path)
+            with directory.lock():
+                directory.remove(each.path)
             freed += each.size_bytes
-    for path in (p for kind in kinds if names & {"all", kind} for p in tidying.stored(kind)):
-        freed += tidying.size_of(path)
-        tidying.remove(path)
+    for path in (p for kind in kinds if names & {"all", kind} for p in cache.stored(kind)):
+        freed += cache.size_of(path)
+        cache.remove(path)
     show(plain(f"Freed {format_bytes(freed)}."))

@@ -10,14 +10,13 @@ import numpy as np
 from feedrate.catalog.catalog import Catalog
 from feedrate.errors import InputError
 from feedrate.storage.cache import digest
-from feedrate.storage.inventory import number_of
+from feedrate.storage.cache_directory import CacheDirectory
+from feedrate.storage.inventory import NO_VERSION, number_of
 from feedrate.storage.location import is_url
 from feedrate.storage.samples import Contents, SampleCache
-from feedrate.storage.shelf import Shelf
 from feedrate.units import format_bytes, parse_bytes
 
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)  # Odd, so different offsets stay different.
-_NO_VERSION = number_of("")
 
 
 def open_cache(
@@ -29,20 +28,22 @@ def open_cache(
     if cache_dir is not None and not _is_folder_name(cache_dir):
         raise InputError(f"cache_dir must be a folder on this machine: {cache_dir!r}")
     limit = math.inf if cache_size is None else parse_bytes(cache_size, "cache_size")
-    shelf, source = Shelf.at(cache_dir), catalog.source or catalog.storage.locate("")
+    directory, source = CacheDirectory.at(cache_dir), catalog.source or catalog.storage.locate("")
     try:
-        cache = SampleCache(shelf, digest(source, catalog.kind), source, _contents(catalog), limit)
+        cache = SampleCache(
+            directory, digest(source, catalog.kind), source, _contents(catalog), limit
+        )
         if cache.is_usable:
             return cache
         why = f"its limit of {format_bytes(limit)} leaves no room. See `feedrate cache`"
     except (NotADirectoryError, FileExistsError, PermissionError) as error:
         raise InputError(
-            f"cannot keep a cache in {shelf.folder.parent}: {error.strerror}. "
+            f"cannot keep a cache in {directory.folder.parent}: {error.strerror}. "
             "Give another cache_dir."
         ) from None
     except OSError as error:
         why = str(error.strerror)
-    logging.getLogger("feedrate").warning("Not using the cache in %s: %s.", shelf.folder, why)
+    logging.getLogger("feedrate").warning("Not using the cache in %s: %s.", directory.folder, why)
     return None
 
 
@@ -57,7 +58,7 @@ def _contents(catalog: Catalog) -> Contents:
     opening = uuid.uuid4()  # What has no version cannot be trusted by a later job.
     for place, key in enumerate(keys):
         stamp = catalog.storage.stamp(key)
-        version = opening if stamp.version == _NO_VERSION else tuple(stamp)
+        version = opening if stamp.version == NO_VERSION else tuple(stamp)
         identities[place], sizes[place] = number_of(f"{key}{version}"), stamp.size
     if not spans:
         return Contents(identities, sizes)

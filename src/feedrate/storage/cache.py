@@ -1,16 +1,24 @@
-"""feedrate's own folder, and ways to write there that leave nothing half done."""
+"""feedrate's own folder: writing there without leaving anything half done, and keeping it small.
+
+Only what feedrate wrote is ever counted or removed.
+"""
 
 import contextlib
 import hashlib
+import math
 import os
+import re
 import shutil
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import platformdirs
 
 from feedrate.errors import InputError
+from feedrate.units import parse_bytes
 
 _COMPLETE = ".feedrate-complete"
 
@@ -75,3 +83,83 @@ def filling(folder: Path) -> Iterator[None]:
 
 def files_in(folder: Path) -> list[Path]:
     return [path for path in folder.rglob("*") if path.is_file()]
+
+
+class Kind(NamedTuple):
+    """One of the folders that `feedrate cache` lists."""
+
+    description: str
+    is_ours: Callable[[Path], bool]
+    default_limit: str | None = None
+
+
+def _is_digest(path: Path) -> bool:
+    return bool(re.fullmatch(r"[0-9a-f]{16}", path.name))
+
+
+def _is_conversion(path: Path) -> bool:
+    """One that `kill -9` interrupted has no marker, and is known by its name."""
+    name = r"\.?[A-Za-z0-9-]+-[0-9a-f]{16}(\.removing)?"
+    return is_complete(path) or (path.is_dir() and bool(re.fullmatch(name, path.name)))
+
+
+KINDS = {
+    "environments": Kind("peers that bench installed", is_complete),
+    "converted": Kind("samples in each library's format", _is_conversion, "50GB"),
+    "data": Kind("generated and unpacked images, CIFAR-10", is_complete),
+    "catalogs": Kind("lists of samples", _is_digest, "2GB"),
+    "tunings": Kind("remembered tunings", _is_digest),
+}
+
+
+def stored(kind: str) -> list[Path]:
+    folder = cache_root() / kind
+    found = sorted(folder.iterdir()) if folder.is_dir() else []
+    return [path for path in found if not path.is_symlink() and KINDS[kind].is_ours(path)]
+
+
+def size_of(path: Path) -> int:
+    total = 0
+    for file in files_in(path) if path.is_dir() else [path]:
+        with contextlib.suppress(OSError):
+            total += file.lstat().st_size
+    return total
+
+
+def remove(path: Path) -> None:
+    """A folder first loses its name, so that an interruption leaves none that looks whole."""
+    if path.is_dir():
+        name = path.name.removeprefix(".").removesuffix(".removing")
+        shutil.rmtree(path.rename(path.with_name(f".{name}.removing")))
+    else:
+        path.unlink(missing_ok=True)
+
+
+def mark_used(path: Path) -> None:
+    """Make a file or folder the last that `trim` would remove. It need not exist."""
+    with contextlib.suppress(OSError):
+        os.utime(path, ns=(time.time_ns(),) * 2)
+
+
+def size_limit(kind: str) -> float:
+    variable = f"FEEDRATE_{kind.upper()}_SIZE"
+    limit = os.environ.get(variable) or KINDS[kind].default_limit
+    return parse_bytes(limit, variable) if limit else math.inf
+
+
+def trim(kind: str, *, keep_since: float = math.inf) -> None:
+    """Remove the least recently used entries of a folder until it is within its limit.
+
+    The latest entry always stays, and so do all that were used at or after the time `keep_since`.
+    """
+    limit, entries = size_limit(kind), []
+    for path in stored(kind):
+        with contextlib.suppress(OSError):  # Another job may be trimming too.
+            entries.append((path.stat().st_mtime, size_of(path), path))
+    total = sum(size for _, size, _ in entries)
+    for used_at, size, path in sorted(entries)[:-1]:
+        if total <= limit or used_at >= keep_since:
+            break
+        with contextlib.suppress(OSError):
+            remove(path)
+        total -= size

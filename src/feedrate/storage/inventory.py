@@ -20,6 +20,10 @@ def number_of(text: str) -> int:
     return xxhash.xxh3_64_intdigest(text.encode("utf-8", "surrogatepass"))
 
 
+NO_VERSION = number_of("")
+"""The `Stamp.version` of an object whose server gives neither an ETag nor a date."""
+
+
 class Inventory:
     """Paths are the store's own. A folder's ends with a slash, except for the top one."""
 

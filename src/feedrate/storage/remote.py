@@ -17,7 +17,7 @@ from feedrate.storage.inventory import Inventory, number_of
 from feedrate.storage.joining import GAP_BYTES, Joined, Range, join
 from feedrate.storage.requests import Requests, settle
 from feedrate.storage.stores import open_store
-from feedrate.storage.stores.base import Passing
+from feedrate.storage.stores.base import TransientError
 from feedrate.units import parse_count, parse_seconds
 
 _CHANGED = "it has changed since the data set was opened. Open the data set again"
@@ -122,7 +122,7 @@ class RemoteStorage:
             if number_of(version) != stamp.version or len(data) > size:
                 raise OSError(errno.ESTALE, _CHANGED)
             if len(data) < size:
-                raise Passing("the reply was cut short")
+                raise TransientError("the reply was cut short")
             return data
 
         return self.requests.make(request)

@@ -13,7 +13,7 @@ from typing import TypeVar
 from feedrate.errors import Outage
 from feedrate.storage.counters import Counters
 from feedrate.storage.process import own
-from feedrate.storage.stores.base import Passing
+from feedrate.storage.stores.base import TransientError
 from feedrate.storage.window import Window
 from feedrate.units import format_count, format_seconds
 
@@ -41,7 +41,7 @@ class Requests:
             self._counters.add(requests=1, retries=tries > 1)
             try:
                 value = request()
-            except Passing as failure:
+            except TransientError as failure:
                 since = crew.failed(began, failure.throttled, self._timeout + 2 * _LONGEST_PAUSE)
                 waited, patience = time.monotonic() - min(started, since), self._patience
                 if waited >= (

@@ -19,8 +19,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from feedrate.storage.cache_directory import FORMAT, HEADER, MARK, CacheDirectory, Header
 from feedrate.storage.process import own
-from feedrate.storage.shelf import FORMAT, HEADER, MARK, Header, Shelf
 
 _ENTRY = struct.Struct("<QQ")  # The identity, and the checksum.
 _OFFSET_BITS = 48  # Of a slot, which holds an offset plus one. The lap is above them.
@@ -40,16 +40,16 @@ class Contents(NamedTuple):
 
 class SampleCache:
     def __init__(
-        self, shelf: Shelf, name: str, source: str, contents: Contents, limit: float
+        self, directory: CacheDirectory, name: str, source: str, contents: Contents, limit: float
     ) -> None:
-        """`limit` is for the whole shelf. Raises OSError if that cannot be written."""
+        """`limit` is for the whole directory. Raises OSError if that cannot be written."""
         self.turns_over = False
         """Whether a new sample takes the place of the oldest, once there is no room."""
-        self.limit, self._shelf, self._contents = limit, shelf, contents
-        self._index, self._data = shelf.files_of(name)
+        self.limit, self._directory, self._contents = limit, directory, contents
+        self._index, self._data = directory.files_of(name)
         self._fingerprint = xxhash.xxh3_64_intdigest(contents.identities.tobytes())
-        shelf.folder.mkdir(parents=True, exist_ok=True)
-        with shelf.lock().acquire(timeout=_OPENING_SECONDS):
+        directory.folder.mkdir(parents=True, exist_ok=True)
+        with directory.lock().acquire(timeout=_OPENING_SECONDS):
             self.is_usable = self._open(source.encode("utf-8", "backslashreplace"))
 
     def get(self, rows: Sequence[int]) -> list[bytes | None]:
@@ -100,7 +100,7 @@ class SampleCache:
         return np.empty(0, np.int64)
 
     def _state(self) -> "_State":
-        return own(self, "state", lambda: _State(self._shelf.lock()))
+        return own(self, "state", lambda: _State(self._directory.lock()))
 
     def _entry(self, index: BinaryIO, data: BinaryIO, row: int) -> bytes | None:
         index.seek(HEADER.size + 8 * row)
@@ -147,10 +147,10 @@ class SampleCache:
     def _has_room(self, more: int) -> bool:
         if more <= 0:
             return True
-        disk = shutil.disk_usage(self._shelf.folder)
+        disk = shutil.disk_usage(self._directory.folder)
         if disk.free - more < min(_SPARE_BYTES, disk.total / 20):
             return False
-        return self._shelf.make_room(self.limit - more, keep=self._index)
+        return self._directory.make_room(self.limit - more, keep=self._index)
 
     def _open(self, source: bytes) -> bool:
         """Keep those entries of an earlier job that are still right, as far as the limit allows."""
@@ -160,12 +160,12 @@ class SampleCache:
         with self._files() as (index, data):
             header = Header.read(index)
             same = header is not None and header.fingerprint == self._fingerprint
-            if same and self._shelf.make_room(self.limit, keep=self._index):
+            if same and self._directory.make_room(self.limit, keep=self._index):
                 return True
             index_bytes = HEADER.size + 8 * count + len(source)
-            self._shelf.make_room(self.limit - index_bytes, keep=self._index)
+            self._directory.make_room(self.limit - index_bytes, keep=self._index)
             ours = sum(file.seek(0, os.SEEK_END) for file in (index, data))
-            if (room := self.limit - index_bytes - (self._shelf.used_bytes() - ours)) > 0:
+            if (room := self.limit - index_bytes - (self._directory.used_bytes() - ours)) > 0:
                 starts = _residents(index, header)[1] if header else np.empty(0, np.int64)
                 index.truncate(0)  # So that a crash from here on leaves an empty cache.
                 slots, end = self._carry_over(data, np.sort(starts), room)
@@ -176,7 +176,7 @@ class SampleCache:
                 index.write(Header(MARK, FORMAT, self._fingerprint, count, end, 0).pack())
                 return True
         if not same:
-            self._shelf.remove(self._index)
+            self._directory.remove(self._index)
         return same  # Others fill the limit by themselves, so trimming this one would not help.
 
     def _carry_over(

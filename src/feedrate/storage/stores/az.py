@@ -25,7 +25,14 @@ from azure.storage.blob import BlobPrefix, BlobServiceClient, ContainerClient
 
 from feedrate.errors import InputError
 from feedrate.storage.process import own
-from feedrate.storage.stores.base import Entry, Page, Passing, failure, known_options, version_of
+from feedrate.storage.stores.base import (
+    Entry,
+    Page,
+    TransientError,
+    failure,
+    known_options,
+    version_of,
+)
 
 _OPTIONS = {
     "account_name": ("account", "azure_storage_account_name"),
@@ -141,7 +148,7 @@ class _Tokens:
                     code = re.search(r"AADSTS\d+", str(error))
                     named = f" ({code[0]})" if code else ""
                     if self._latest:
-                        raise Passing(f"cannot renew the credentials{named}") from None
+                        raise TransientError(f"cannot renew the credentials{named}") from None
                     raise OSError(errno.EACCES, self._problem + named) from None
             return self._latest[1]
 
@@ -208,7 +215,7 @@ class Azure:
                 raise OSError(errno.EIO, "the store's certificate fails") from None
             unknown = "Failed to resolve" in str(error)
             hint = " (no such host: is the account's name right?)" * unknown
-            raise Passing(f"no whole reply from {self._endpoint}{hint}") from None
+            raise TransientError(f"no whole reply from {self._endpoint}{hint}") from None
 
     def _client(self) -> Any:
         def make() -> ContainerClient:

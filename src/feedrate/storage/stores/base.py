@@ -1,8 +1,8 @@
 """What an object store must offer.
 
 A store is pickled for spawned workers and inherited by forked ones, so it keeps its connections in
-`feedrate.storage.process.own`. Many threads call it at once. It raises `Passing` for a failure that
-may pass, and otherwise an `OSError` whose `strerror` is fit to show, with no secret in it.
+`feedrate.storage.process.own`. Many threads call it at once. It raises `TransientError` for a
+failure that may pass, and otherwise an `OSError` whose `strerror` is fit to show.
 """
 
 import difflib
@@ -28,7 +28,7 @@ class Page(NamedTuple):
     """For the next page, if there is one."""
 
 
-class Passing(Exception):
+class TransientError(Exception):
     def __init__(self, reason: str, *, throttled: bool = False) -> None:
         super().__init__(reason)
         self.throttled = throttled
@@ -49,7 +49,7 @@ class Store(Protocol):
 def failure(status: int, reason: str) -> Exception:
     """For an HTTP status."""
     if status in (408, 429) or (status >= 500 and status != 501):
-        return Passing(reason, throttled=status in (429, 503))
+        return TransientError(reason, throttled=status in (429, 503))
     codes = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 410: errno.ENOENT}
     return OSError(codes.get(status, errno.EIO), reason)
 

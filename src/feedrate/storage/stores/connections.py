@@ -18,7 +18,7 @@ from urllib.parse import unquote, urlsplit
 import certifi
 
 from feedrate.storage.process import own
-from feedrate.storage.stores.base import Passing
+from feedrate.storage.stores.base import TransientError
 
 _MOST_ERROR_BYTES = 65_536
 
@@ -47,12 +47,12 @@ class Connections:
         except ssl.SSLCertVerificationError as error:
             raise OSError(errno.EIO, f"its certificate fails: {error.verify_message}") from None
         except http.client.IncompleteRead:
-            raise Passing("the reply was cut short") from None
+            raise TransientError("the reply was cut short") from None
         except TimeoutError:
-            raise Passing(f"{origin} was silent for {self._timeout:g} s") from None
+            raise TransientError(f"{origin} was silent for {self._timeout:g} s") from None
         except (OSError, http.client.HTTPException) as error:
             why = getattr(error, "strerror", None) or type(error).__name__
-            raise Passing(f"no reply from {origin} ({why})") from None
+            raise TransientError(f"no reply from {origin} ({why})") from None
         if span and span[0] and reply.status == 200:
             raise OSError(errno.EIO, "the server does not serve ranges, which shards need")
         return reply

@@ -23,7 +23,7 @@ from google.oauth2.credentials import Credentials as AccessToken
 
 from feedrate.errors import InputError
 from feedrate.storage.process import disown, own
-from feedrate.storage.stores.base import Entry, Page, Passing, failure, known_options
+from feedrate.storage.stores.base import Entry, Page, TransientError, failure, known_options
 
 _OPTIONS = {
     "endpoint_url": ("endpoint", "api_endpoint"),
@@ -97,7 +97,7 @@ class Google:
         self._found_none = False
         try:
             self._link()
-        except Passing as error:
+        except TransientError as error:
             if "token" in options or os.environ.get(_KEY_FILE):
                 raise InputError(f"cannot set up access to {self.url('')}: {error}.") from None
             self._token, self._found_none = "anon", True
@@ -149,18 +149,20 @@ class Google:
             status = int(error.code or 500)
             if status == 401 and signer.accepted:  # Revoked early. A new token may do.
                 disown(self, "link")
-                raise Passing("the credentials have expired (401)") from None
+                raise TransientError("the credentials have expired (401)") from None
             raise self._failure(status, str(error.message).lower(), listing) from None
         except GoogleAuthError as error:
             if isinstance(error, TransportError) or error.retryable:
-                raise Passing("cannot renew the credentials: no token was given") from None
+                raise TransientError("cannot renew the credentials: no token was given") from None
             code = re.search(r"\b(invalid|unauthorized|access)_[a-z]+\b", str(error))
             reason = f"the credentials are refused or have expired ({code[0] if code else 401})"
-            raise (Passing(reason) if signer.accepted else OSError(errno.EACCES, reason)) from None
+            raise (
+                TransientError(reason) if signer.accepted else OSError(errno.EACCES, reason)
+            ) from None
         except _NETWORK as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 raise OSError(errno.EIO, "the store's certificate fails") from None
-            raise Passing(f"no whole reply from {self._options['endpoint_url']}") from None
+            raise TransientError(f"no whole reply from {self._options['endpoint_url']}") from None
         signer.accepted = True
 
     def _failure(self, status: int, message: str, listing: bool) -> Exception:
@@ -202,8 +204,8 @@ class Google:
                 return google.auth.default(_SCOPES)[0]
             except (DefaultCredentialsError, OSError):
                 if os.environ.get(_KEY_FILE):
-                    raise Passing(f"{_KEY_FILE} names no valid key file") from None
-                raise Passing("no credentials were found") from None
+                    raise TransientError(f"{_KEY_FILE} names no valid key file") from None
+                raise TransientError("no credentials were found") from None
         if isinstance(token, str) and token.startswith("ya29."):
             return AccessToken(token.strip())
         try:
@@ -214,5 +216,5 @@ class Google:
             if not isinstance(token, Credentials):
                 token = google.auth.load_credentials_from_dict(dict(token))[0]
         except (GoogleAuthError, OSError, TypeError, ValueError):
-            raise Passing("token is neither a valid key nor a file that holds one") from None
+            raise TransientError("token is neither a valid key nor a file that holds one") from None
         return with_scopes_if_required(token, _SCOPES)

@@ -21,7 +21,14 @@ from botocore.config import Config
 
 from feedrate.errors import InputError
 from feedrate.storage.process import disown, own
-from feedrate.storage.stores.base import Entry, Page, Passing, failure, known_options, version_of
+from feedrate.storage.stores.base import (
+    Entry,
+    Page,
+    TransientError,
+    failure,
+    known_options,
+    version_of,
+)
 from feedrate.storage.stores.connections import Connections
 
 _OPTIONS = {
@@ -121,9 +128,9 @@ class S3:
         except exceptions.SSLError as error:
             kind = OSError if "CERTIFICATE_VERIFY_FAILED" in str(error) else None
             why = f"no secure connection: {error.kwargs['error']}"
-            raise kind(errno.EIO, why) if kind else Passing(why) from None
+            raise kind(errno.EIO, why) if kind else TransientError(why) from None
         except _NETWORK:
-            raise Passing(f"no reply from {self.client().meta.endpoint_url}") from None
+            raise TransientError(f"no reply from {self.client().meta.endpoint_url}") from None
         except exceptions.BotoCoreError as error:
             raise OSError(errno.EACCES, str(error).rstrip(".")) from None
         self._route = self._route or self._route_taken(arguments.get("Key"))
@@ -142,7 +149,7 @@ class S3:
             found = None if self._anonymous else self._session().get_credentials()
             return found and found.get_frozen_credentials()
         except (exceptions.BotoCoreError, exceptions.ClientError, RuntimeError) as error:
-            raise Passing(f"cannot renew the credentials: {error}") from None
+            raise TransientError(f"cannot renew the credentials: {error}") from None
 
     def _session(self) -> Any:
         def make() -> Any:
@@ -212,7 +219,7 @@ class S3:
         if code in ("ExpiredToken", "TokenRefreshRequired"):  # A file may hold newer ones by now.
             for name in ("session", "client"):
                 disown(self, name)
-            return Passing(reason)
+            return TransientError(reason)
         if status == 403 and self._anonymous and not self._options.get("anon"):
             reason += ", and no AWS credentials were found"
-        return Passing(reason) if code == "RequestTimeout" else failure(status, reason)
+        return TransientError(reason) if code == "RequestTimeout" else failure(status, reason)

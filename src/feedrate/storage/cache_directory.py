@@ -50,7 +50,7 @@ class Header(NamedTuple):
         return np.frombuffer(content, "<u8", len(content) // 8)
 
 
-class Held(NamedTuple):
+class CachedSource(NamedTuple):
     path: Path
     """Of its index."""
     source: str
@@ -59,11 +59,11 @@ class Held(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Shelf:
+class CacheDirectory:
     folder: Path
 
     @classmethod
-    def at(cls, cache_dir: str | os.PathLike[str] | None) -> "Shelf":
+    def at(cls, cache_dir: str | os.PathLike[str] | None) -> "CacheDirectory":
         """Hidden, so that it is no class of a data set in the same folder."""
         above = cache_root() if cache_dir is None else Path(cache_dir).expanduser().absolute()
         return cls(above / ".feedrate-cache")
@@ -78,7 +78,7 @@ class Shelf:
         with os.scandir(self.folder) as found:
             return sum(each.stat().st_size for each in found if _OURS.fullmatch(each.name))
 
-    def held(self) -> list[Held]:
+    def sources(self) -> list[CachedSource]:
         """The least recently used first."""
         found = []
         for path in self.folder.glob("*.index"):
@@ -88,14 +88,14 @@ class Shelf:
                     index.seek(HEADER.size + 8 * header.samples if header else status.st_size)
                     source = index.read(4096).decode("utf-8", "replace") or "(unfinished)"
                     size = status.st_size + path.with_suffix(".data").stat().st_size
-                    found.append(Held(path, source, size, status.st_mtime))
+                    found.append(CachedSource(path, source, size, status.st_mtime))
         return sorted(found, key=lambda each: each.used_at)
 
     def make_room(self, most_bytes: float, *, keep: Path) -> bool:
         """Under the lock. Only a source that no job has used for a day makes way."""
         if self.used_bytes() <= most_bytes:
             return True
-        for each in self.held():
+        for each in self.sources():
             if each.path != keep and each.used_at < time.time() - _UNUSED_SECONDS:
                 self.remove(each.path)
                 if self.used_bytes() <= most_bytes:
