@@ -60,7 +60,7 @@ class Echoing(Sampler):
     Its first use fetches it. The others wait until it is sure to have arrived.
     """
 
-    _is_tame = True
+    _avoids_global_rng = True
 
     def __init__(self, count, seed):
         self.count, self.seed = count, seed

@@ -25,7 +25,7 @@ from feedrate.tuning.search.model import Model
 from feedrate.tuning.session import Session
 from feedrate.tuning.stock.candidates import Candidates, Wishes, most_workers
 from feedrate.tuning.stock.dataloader import workers
-from feedrate.tuning.stock.room import Bounds, Room
+from feedrate.tuning.stock.resources import Bounds, FreeResources
 
 CORES, NOISE, TRIALS, BATCH = (8, 16, 32, 64, 128), 0.1, 12, 64
 
@@ -139,7 +139,7 @@ def tune(
     machine = replace(describe_machine(), cpus=simulated.cores, gpus=())
     loader = DataLoader(range(simulated.batches * BATCH), BATCH, num_workers=own_workers)
     model = Model(simulated.profile(rng), {}, simulated.cores, simulated.batches)
-    bounds = Bounds(Room(10**12, math.inf, math.inf), model)
+    bounds = Bounds(FreeResources(10**12, math.inf, math.inf), model)
     field, _ = Candidates(loader, Wishes(), machine, own_step=True).field(bounds)
     with (
         mock.patch("time.monotonic", side_effect=lambda: now),

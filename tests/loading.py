@@ -103,14 +103,16 @@ def where(index):
 
 def steer_at_random(monkeypatch, seed):
     """In place of the controller: any number of workers and any depth, anew at every batch."""
-    from feedrate.loader import governor
-    from feedrate.tuning.search.controller import Controller
+    from feedrate.loader import autoscaler
+    from feedrate.loader.controller import Controller
 
     choices = random.Random(seed)
 
-    def decide(self, room):
-        self.workers = max(room.fewest, choices.choice([0, 0, 0, self.workers, self.workers, 1, 3]))
+    def decide(self, budget):
+        self.workers = max(
+            budget.fewest, choices.choice([0, 0, 0, self.workers, self.workers, 1, 3])
+        )
         self.depth = self.workers and self.workers + choices.randrange(4)
 
     monkeypatch.setattr(Controller, "decide", decide)
-    monkeypatch.setattr(governor, "_TICK_SECONDS", 0)
+    monkeypatch.setattr(autoscaler, "_TICK_SECONDS", 0)

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from feedrate.diagnosis.api import diagnose
     from feedrate.diagnosis.checks.api import check
     from feedrate.diagnosis.watching import watch
-    from feedrate.loader.accelerate import prepare
     from feedrate.loader.dataloader import DataLoader
+    from feedrate.loader.integrations.accelerate import prepare
     from feedrate.tuning.api import tune
 
 __version__ = "0.1.0"
@@ -44,7 +44,7 @@ _MODULES = {
     "check": "feedrate.diagnosis.checks.api",
     "diagnose": "feedrate.diagnosis.api",
     "pack": "feedrate.datasets.packing",
-    "prepare": "feedrate.loader.accelerate",
+    "prepare": "feedrate.loader.integrations.accelerate",
     "tune": "feedrate.tuning.api",
     "watch": "feedrate.diagnosis.watching",
 }

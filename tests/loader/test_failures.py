@@ -13,7 +13,7 @@ from torch.utils import data
 
 import feedrate
 import soak
-from feedrate.loader import supply
+from feedrate.loader import scheduler
 from loading import Noisy, Of, Stream, plain, seed_all, workers_of
 from support import alive, linux_only, wait_for
 
@@ -118,13 +118,13 @@ def dawdle(index):
 
 @pytest.mark.parametrize("workers", [2, "auto"])
 def test_a_timeout_shows_the_sample_and_the_stack(workers, monkeypatch):
-    monkeypatch.setattr("feedrate.loader.pool._GRACE_SECONDS", 0.3)
+    monkeypatch.setattr("feedrate.loader.workers.dispatcher._GRACE_SECONDS", 0.3)
     with pytest.raises(RuntimeError, match=r"(?s)timed out after 1 seconds.*sample 7:.*in dawdle"):
         list(feedrate.DataLoader(Of(12, dawdle), 3, num_workers=workers, timeout=1))
 
 
 def test_a_stall_with_no_timeout_is_a_warning(monkeypatch):
-    monkeypatch.setattr(supply, "STALL_SECONDS", 0.4)
+    monkeypatch.setattr(scheduler, "STALL_SECONDS", 0.4)
     loader = feedrate.DataLoader(Of(2, lambda index: time.sleep(index) or index), num_workers=1)
     with pytest.warns(RuntimeWarning, match="stuck at sample 1"):
         assert len(list(loader)) == 2

@@ -17,10 +17,11 @@ from torch.utils import data
 from torchvision import tv_tensors
 
 import feedrate
-from feedrate.loader import buffers, process, wire, worker
-from feedrate.loader.buffers import Arena
-from feedrate.loader.stacking import Stacker
-from feedrate.loader.streaming import stream_into
+from feedrate.loader.transport import buffers, serialization
+from feedrate.loader.transport.buffers import Arena
+from feedrate.loader.transport.collate import BufferCollator
+from feedrate.loader.transport.nontemporal_copy import copy_nontemporal
+from feedrate.loader.workers import process, server
 from loading import Of, plain
 from support import linux_only
 
@@ -74,14 +75,14 @@ def make(plan):
 @given(nests(leaves))
 def test_any_nest_survives_the_wire(plan):
     value, arena = make(plan), small_arena()
-    payload, places = wire.encode(value, arena)
+    payload, places = serialization.encode(value, arena)
     blocks = [arena._blocks[number].memory[at : at + size] for number, at, size in places]
-    assert plain(wire.decode(payload, blocks)) == plain(value)
+    assert plain(serialization.decode(payload, blocks)) == plain(value)
 
 
 @given(nests(leaves), st.integers(1, 3))
 def test_samples_written_one_by_one_collate_as_by_torch(plan, size):
-    samples, stacker = [make(plan) for _ in range(size)], Stacker(small_arena())
+    samples, stacker = [make(plan) for _ in range(size)], BufferCollator(small_arena())
     stacker.begin(3)
     ours = stacker.collate([stacker.place(sample) for sample in samples])
     assert plain(ours) == plain(data.default_collate(samples))
@@ -131,7 +132,7 @@ def test_a_free_block_is_given_up_after_both_batches_and_seconds(monkeypatch):
 def test_a_streamed_copy_is_exact_at_any_alignment(before, offset, size, view):
     source = view(torch.randint(1, 256, (offset + size,), dtype=torch.uint8)[offset:])
     whole = torch.zeros(before + source.numel() + 70, dtype=torch.uint8)
-    target = stream_into(whole[before:-70].view(source.shape), source)
+    target = copy_nontemporal(whole[before:-70].view(source.shape), source)
     assert torch.equal(target, source)
     assert whole.count_nonzero() == source.numel()
 
@@ -223,7 +224,7 @@ def test_the_fallbacks_give_the_same_batches(system, monkeypatch):
     elif system == "too many mappings":
         monkeypatch.setattr(process, "_MOST_MAPPINGS", 2)
     else:
-        monkeypatch.setattr(worker, "PASSES_FILES", False)
+        monkeypatch.setattr(server, "PASSES_FILES", False)
     kept = list(feedrate.DataLoader(Of(12, filled), 2, num_workers=2))
     assert torch.equal(torch.cat(kept), torch.stack([filled(index) for index in range(12)]))
 

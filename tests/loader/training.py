@@ -31,7 +31,7 @@ class Samples(torch.utils.data.Dataset):
         return {
             "index": index,
             "x": torch.rand(2),
-            "ours": "feedrate.loader.fetch" in frames,
+            "ours": "feedrate.loader.workers.fetch" in frames,
             # With a number of workers, there would be as many as the frameworks see: two.
             "auto": worker is None or worker.num_workers > 2,
         }

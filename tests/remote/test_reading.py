@@ -14,11 +14,11 @@ from torch.utils import data
 import feedrate
 from feedrate.datasets import reading
 from feedrate.errors import InputError
-from feedrate.loader import governor
+from feedrate.loader import autoscaler
+from feedrate.loader.controller import Controller
 from feedrate.storage.joining import join
 from feedrate.storage.process import own
 from feedrate.storage.window import Window
-from feedrate.tuning.search.controller import Controller
 from stores import needs_minio
 from support import wait_for, write_classes
 
@@ -137,12 +137,12 @@ def test_an_outage_skips_nothing_and_leaves_no_trace(files, bucket):
 def test_a_worker_that_was_leaving_stands_in_for_one_that_dies(files, bucket, monkeypatch):
     count = 2
     monkeypatch.setattr(Controller, "decide", lambda it, _: vars(it).update(workers=count, depth=2))
-    monkeypatch.setattr(governor, "_TICK_SECONDS", 0)
+    monkeypatch.setattr(autoscaler, "_TICK_SECONDS", 0)
     batches = iter(feedrate.DataLoader(files(), 2, num_workers="auto", timeout=30))
     early = list(islice(batches, 15))
     count = 1
     early.append(next(batches))
-    (staying,) = [seat for seat in batches._crew.pool.seats() if not seat.leaving]
+    (staying,) = [slot for slot in batches._crew.pool.slots() if not slot.retiring]
     staying.worker.kill()
     with pytest.warns(RuntimeWarning, match="is replaced"):
         assert each_once([*early, *batches])

@@ -16,8 +16,8 @@ import feedrate
 from feedrate.errors import InputError, RunError
 from feedrate.measure.usage import memory_bytes
 from feedrate.tuning import dpt, trials
-from feedrate.tuning.memory import Kind
-from feedrate.tuning.stock.kind import describe_source
+from feedrate.tuning.memory import DatasetSignature
+from feedrate.tuning.stock.signature import describe_source
 from feedrate.tuning.stock.subject import as_subject
 from support import linux_only, new_children
 
@@ -230,8 +230,8 @@ def test_the_source_names_hosts_and_disks_but_no_secret(tmp_path):
 
 
 def test_a_kind_allows_for_noise():
-    assert Kind(1000, 0.004).resembles(Kind(1100, 0.005))
-    assert not Kind(1000, 0.004).resembles(Kind(1000, 0.008))
+    assert DatasetSignature(1000, 0.004).resembles(DatasetSignature(1100, 0.005))
+    assert not DatasetSignature(1000, 0.004).resembles(DatasetSignature(1000, 0.008))
 
 
 def test_samples_are_counted_whatever_the_collate_function_makes():

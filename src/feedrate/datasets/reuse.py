@@ -65,7 +65,7 @@ class ReuseSampler(RankSampler):
             message = 'reuse="auto" reuses nothing unless the loader is feedrate.DataLoader.'
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
-    def _hear_of_batch(self, seconds: float, waited: float) -> None:
+    def _record_batch(self, seconds: float, waited: float) -> None:
         """The loader tells how long a batch and its step took, and how much of it was waiting."""
         if self._pace and (factor := self._pace.hear(seconds, waited, self.reuse)):
             self.reuse = min(max(factor, 1.0), self._most)

@@ -14,7 +14,7 @@ from feedrate.measure.ranks import rank, ranks
 class RankSampler(Sampler[int]):
     """It gives this rank's share, in another order in each epoch, and uses no global generator."""
 
-    _is_tame = True
+    _avoids_global_rng = True
 
     def __init__(self, count: int, seed: int) -> None:
         self._count, self.seed = count, whole_number(seed, "seed", 0)

@@ -12,8 +12,8 @@ from torch.utils import data
 from feedrate.diagnosis import AUTO
 from feedrate.diagnosis.watcher import Watcher, name_of
 from feedrate.errors import is_library
-from feedrate.loader.adopting import adopt, can_adopt
 from feedrate.loader.dataloader import DataLoader
+from feedrate.loader.integrations.stock import adopt, can_adopt
 
 _MOST_WATCHERS = 32
 

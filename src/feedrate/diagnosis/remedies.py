@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from feedrate.diagnosis import advice
 from feedrate.diagnosis.costs import Costs
 from feedrate.errors import InputError
-from feedrate.loader.adopting import adopt, can_adopt
+from feedrate.loader.integrations.stock import adopt, can_adopt
 from feedrate.records.diagnosis import Advice, Diagnosis
 from feedrate.records.timing import Settings
 from feedrate.tuning.stock.dataloader import rebuild

@@ -22,8 +22,8 @@ from torch.utils.data import get_worker_info
 
 from feedrate.diagnosis.observation import SLOWEST, Tally, Work, save
 from feedrate.diagnosis.stages import first_argument, site_of
-from feedrate.loader.failures import name_sample
-from feedrate.loader.stopwatch import Stopwatch
+from feedrate.loader.workers.failures import name_sample
+from feedrate.loader.workers.stopwatch import Stopwatch
 from feedrate.measure.stacks import frames_of, locals_of, release_locals
 
 Batch = TypeVar("Batch")

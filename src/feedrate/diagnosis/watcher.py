@@ -19,8 +19,9 @@ from feedrate.diagnosis import FOLDER, observation
 from feedrate.diagnosis.gpu import Overlap
 from feedrate.diagnosis.observation import Observation, Setup, Totals
 from feedrate.diagnosis.sampling import Probe
-from feedrate.loader import dataloader, samplers
-from feedrate.loader.gather import unwrap
+from feedrate.loader import dataloader
+from feedrate.loader.order import samplers
+from feedrate.loader.workers.gather import unwrap
 from feedrate.measure.machine import local_ranks
 from feedrate.measure.ranks import rank
 from feedrate.measure.scratch import scratch_folder
@@ -235,7 +236,7 @@ def describe(loader: Any, name: str) -> Setup:
     batching = loader.batch_sampler
     with contextlib.suppress(Exception):
         # Another sampler may draw random numbers to tell its length.
-        batches = len(loader) if not is_stream and samplers.is_tame(batching) else None
+        batches = len(loader) if not is_stream and samplers.avoids_global_rng(batching) else None
     return Setup(
         name,
         workers=int(loader.num_workers),

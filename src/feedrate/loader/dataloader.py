@@ -9,13 +9,14 @@ import torch
 from torch.utils import data
 
 from feedrate.errors import InputError
-from feedrate.loader import lightning, samplers
+from feedrate.loader.config import FetchSpec, LoaderConfig
 from feedrate.loader.device import can_pin
-from feedrate.loader.gather import unwrap
-from feedrate.loader.generators import kept, restore
-from feedrate.loader.iterator import Batches, History
-from feedrate.loader.plan import Plan, Source
-from feedrate.loader.progress import Progress
+from feedrate.loader.integrations import lightning
+from feedrate.loader.iterator import DataLoaderIterator, History
+from feedrate.loader.order import samplers
+from feedrate.loader.order.checkpoint import Progress
+from feedrate.loader.order.rng import preserved, restore
+from feedrate.loader.workers.gather import unwrap
 from feedrate.records.loader import LoaderStats
 from feedrate.torch_internals import LoaderIterator, reported_length
 from feedrate.units import parse_bytes
@@ -115,12 +116,16 @@ class DataLoader(data.DataLoader[Sample]):
         self._check_options()
         if self._has_datapipe:
             return super().__iter__()
-        plan, progress = self._plan(), self._history.progress
-        if plan.auto and not (progress.epoch or progress.resuming):
+        config, progress = self._config(), self._history.progress
+        if config.auto and not (progress.epoch or progress.resuming):
             progress.epoch = lightning.first_epoch()
-        batches = self._iterator if isinstance(self._iterator, Batches) else Batches()
-        batches.restart(plan, self._history)
-        if plan.persistent:
+        batches = (
+            self._iterator
+            if isinstance(self._iterator, DataLoaderIterator)
+            else DataLoaderIterator()
+        )
+        batches.restart(config, self._history)
+        if config.persistent:
             vars(self)["_iterator"] = batches  # Lightning would replay an assignment on its copy.
         return batches
 
@@ -142,7 +147,7 @@ class DataLoader(data.DataLoader[Sample]):
     def state_dict(self) -> dict[str, Any]:
         """Where the loader stands, after the last batch that it delivered, as plain values."""
         return self._history.progress.save(
-            samplers.own_cells(self._key_sampler, self.generator),
+            samplers.state_refs(self._key_sampler, self.generator),
             self._batches(),
             auto=isinstance(self.num_workers, Auto),
             # Lightning counts batches, and never asks for one past the last.
@@ -151,7 +156,7 @@ class DataLoader(data.DataLoader[Sample]):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next iterator go on from there, without loading the batches before."""
-        own = samplers.own_cells(self._key_sampler, self.generator)
+        own = samplers.state_refs(self._key_sampler, self.generator)
         self._history.progress = progress = Progress.load(state_dict, own, self._batches_in)
         if progress.announced_epoch is not None:
             self._announce(progress.announced_epoch)
@@ -187,7 +192,7 @@ class DataLoader(data.DataLoader[Sample]):
 
     def _batches_in(self, epoch: int | None) -> int | None:
         """A sampler that batches by length may have another count in each epoch."""
-        with kept(samplers.own_cells(self._key_sampler, self.generator)):
+        with preserved(samplers.state_refs(self._key_sampler, self.generator)):
             if epoch is not None:
                 _tell(samplers.layers(self._key_sampler), epoch)
             return self._batches()
@@ -216,7 +221,7 @@ class DataLoader(data.DataLoader[Sample]):
         if self._has_datapipe and (threads or self.device is not None or self.on_error == "skip"):
             raise InputError("DataPipes run on torch's own engine, which has only torch's options.")
 
-    def _plan(self) -> Plan:
+    def _config(self) -> LoaderConfig:
         auto, device = isinstance(self.num_workers, Auto), _device(self.device)
         if self.timeout and not self.num_workers:
             raise AssertionError("a timeout needs workers: with num_workers=0, timeout must be 0.")
@@ -224,7 +229,7 @@ class DataLoader(data.DataLoader[Sample]):
             raise AssertionError("prefetch_factor must be greater than 0.")
         if not auto:
             self.check_worker_number_rationality()
-        source = Source(
+        spec = FetchSpec(
             self.dataset,
             self.collate_fn,
             self.worker_init_fn,
@@ -234,8 +239,8 @@ class DataLoader(data.DataLoader[Sample]):
             skip_errors=self.on_error == "skip",
             probe=getattr(self, "_probe", None),
         )
-        return Plan(
-            source,
+        return LoaderConfig(
+            spec,
             self._key_sampler,
             self.generator,
             is_stream=self._is_stream,

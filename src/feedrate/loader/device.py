@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from feedrate.loader import threadlimits
-from feedrate.loader.jobs import Nothing, Result
+from feedrate.loader.workers import threadlimits
+from feedrate.loader.workers.protocol import NoBatch, Result
 from feedrate.torch_internals import pin_batch
 
 
@@ -29,50 +29,50 @@ def can_pin(asked: bool, device: torch.device | None) -> bool:
 
 
 def pin(result: Result) -> None:
-    if result.error is None and type(result.batch) is not Nothing:
+    if result.error is None and type(result.batch) is not NoBatch:
         try:
             result.batch = pin_batch(result.batch)
         except Exception as error:
             result.batch, result.error = None, error
 
 
-def attendant(pins: bool, device: torch.device | None) -> Callable[[], Callable[[Result], None]]:
+def make_pin_fn(pins: bool, device: torch.device | None) -> Callable[[], Callable[[Result], None]]:
     """What a pool's threads do with results. A new thread would otherwise pin for GPU 0."""
     libraries = threadlimits.libraries()
     index = device.index if device is not None else None
     if pins and index is None:
         index = torch.accelerator.current_device_index()
 
-    def attend() -> Callable[[Result], None]:
+    def make_pin_fn() -> Callable[[Result], None]:
         threadlimits.limit_thread(libraries)
         if not pins:
             return lambda _: None
         torch.accelerator.set_device_index(index)
         return pin
 
-    return attend
+    return make_pin_fn
 
 
-class Moving(NamedTuple):
+class PendingCopy(NamedTuple):
     batch: Any
     copied: torch.cuda.Event | None
 
 
-class Mover:
+class DeviceCopier:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def start(self, batch: Any) -> Moving:
+    def start(self, batch: Any) -> PendingCopy:
         if self._stream is None:
-            return Moving(_moved(batch, self._device, non_blocking=False), None)
+            return PendingCopy(_moved(batch, self._device, non_blocking=False), None)
         # The copy may get the memory of an earlier batch, which queued steps could still read.
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._stream):
             batch = _moved(batch, self._device, non_blocking=True)
-        return Moving(batch, self._stream.record_event())
+        return PendingCopy(batch, self._stream.record_event())
 
-    def finish(self, moving: Moving) -> Any:
+    def finish(self, moving: PendingCopy) -> Any:
         if moving.copied is not None:
             torch.cuda.current_stream(self._device).wait_event(moving.copied)
         return moving.batch

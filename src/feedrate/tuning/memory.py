@@ -17,13 +17,13 @@ from feedrate.storage.cache import cache_folder, cache_root, write_atomically
 
 
 @dataclass(frozen=True)
-class Kind:
+class DatasetSignature:
     sample_bytes: float = 0
     sample_seconds: float = 0
     collate_seconds: float = 0
     step_seconds: float = 0
 
-    def resembles(self, other: "Kind") -> bool:
+    def resembles(self, other: "DatasetSignature") -> bool:
         return (
             _close(self.sample_bytes, other.sample_bytes, ratio=1.3, slack=64)
             and _close(self.sample_seconds, other.sample_seconds, ratio=1.6, slack=50e-6)
@@ -34,16 +34,16 @@ class Kind:
 
 @dataclass(frozen=True)
 class Remembered:
-    kind: Kind
+    kind: DatasetSignature
     tuning: Tuning
 
 
-def recall(key: str, kind: Kind) -> Tuning | None:
+def recall(key: str, kind: DatasetSignature) -> Tuning | None:
     found = [entry.tuning for _, entry in _entries(key, kind)]
     return max(found, key=lambda tuning: tuning.measured_at, default=None)
 
 
-def remember(key: str, kind: Kind, tuning: Tuning) -> None:
+def remember(key: str, kind: DatasetSignature, tuning: Tuning) -> None:
     """Raises `OSError` or `InputError` if the cache cannot be written."""
     outdated = [path for path, _ in _entries(key, kind)]
     path = cache_folder("tunings", key) / f"{uuid.uuid4().hex}.json"
@@ -52,7 +52,7 @@ def remember(key: str, kind: Kind, tuning: Tuning) -> None:
         path.unlink(missing_ok=True)
 
 
-def _entries(key: str, kind: Kind) -> Iterator[tuple[Path, Remembered]]:
+def _entries(key: str, kind: DatasetSignature) -> Iterator[tuple[Path, Remembered]]:
     for path in (cache_root() / "tunings" / key).glob("*.json"):
         # A damaged file, or one from a later release, is left alone and measured again.
         with contextlib.suppress(OSError, InputError):

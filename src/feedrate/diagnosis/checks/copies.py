@@ -7,8 +7,8 @@ from typing import Any
 from torch.utils import data
 
 from feedrate.loader.dataloader import Auto, DataLoader
-from feedrate.loader.samplers import layers
-from feedrate.tuning.stock.spawning import start_method
+from feedrate.loader.order.samplers import layers
+from feedrate.measure.spawning import start_method
 
 
 def is_stream(loader: data.DataLoader[Any]) -> bool:

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from feedrate.errors import is_library
-from feedrate.loader.generators import cell_of
+from feedrate.loader.order.rng import state_ref
 
 _MOST_OBJECTS, _MOST_DEPTH, _MOST_ITEMS = 5000, 8, 50
 _SAMPLED = 200
@@ -39,7 +39,7 @@ def walk(dataset: Any) -> Iterator[tuple[str, Any]]:
 
 
 def generator_states(dataset: Any) -> dict[str, str]:
-    return {name: repr(cell.get()) for name, each in walk(dataset) if (cell := cell_of(each))}
+    return {name: repr(cell.get()) for name, each in walk(dataset) if (cell := state_ref(each))}
 
 
 def plain_values(dataset: Any) -> dict[str, Any]:
@@ -116,7 +116,7 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
             for key, each in vars(kind).items():
                 if isinstance(each, types.FunctionType) and key != "__init__":
                     yield from _named_by(each)
-                elif cell_of(each):
+                elif state_ref(each):
                     yield f"{kind.__name__}.{key}", each
 
 

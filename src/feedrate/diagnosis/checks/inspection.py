@@ -12,7 +12,7 @@ from feedrate.diagnosis.checks import copies, passes, samples, workers
 from feedrate.diagnosis.checks.passes import Pass
 from feedrate.diagnosis.checks.samples import Share
 from feedrate.errors import summarise
-from feedrate.loader.samplers import layers
+from feedrate.loader.order.samplers import layers
 from feedrate.records.check import Finding
 
 _COMPARED = 100_000

@@ -17,10 +17,10 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from feedrate.diagnosis.checks import copies
 from feedrate.errors import summarise
-from feedrate.loader.crew import WorkerDied
-from feedrate.loader.supply import TimedOut
+from feedrate.loader.scheduler import TimedOut
+from feedrate.loader.workers.pool import WorkerDied
+from feedrate.measure.spawning import start_method
 from feedrate.measure.usage import own_bytes
-from feedrate.tuning.stock.spawning import start_method
 
 MOST_SAMPLES = 2_000_000
 MOST_ERRORS = 100

@@ -14,9 +14,9 @@ from torch.utils.data import DataLoader, get_worker_info
 from feedrate.diagnosis.checks import copies, graph
 from feedrate.diagnosis.checks.passes import Pass
 from feedrate.loader import dataloader
-from feedrate.loader.generators import GLOBALS, capture
+from feedrate.loader.order.rng import GLOBALS, capture
+from feedrate.measure.spawning import start_method, unimportable, unpicklable
 from feedrate.records.check import Finding
-from feedrate.tuning.stock.spawning import start_method, unimportable, unpicklable
 from feedrate.units import format_bytes
 
 _MUCH_BYTES = 50_000_000

@@ -13,8 +13,8 @@ from numbers import Real
 import numpy as np
 
 from feedrate.records.timing import Settings, Trial
-from feedrate.tuning.search.belief import Belief
 from feedrate.tuning.search.model import Array, Model
+from feedrate.tuning.search.posterior import Posterior
 from feedrate.tuning.search.space import distinct, key_of
 
 MOST_TRIALS = 12
@@ -59,7 +59,9 @@ class Race:
             predicted = np.zeros(shape)
             knobs = len({name for point in entrants for name in point})
             self._most = min(max(MOST_TRIALS, 6 * knobs), 3 * len(entrants) - 2)
-        self._belief = Belief(self._points, predicted, _MODEL_ERROR if model else _BLIND_ERROR, rng)
+        self._posterior = Posterior(
+            self._points, predicted, _MODEL_ERROR if model else _BLIND_ERROR, rng
+        )
         self._unit = 1.0 if model else 0.0  # Without a model, the first trial sets the scale.
 
     @property
@@ -71,7 +73,7 @@ class Race:
         running = np.flatnonzero(self._entered & ~self._out)
         if not len(running) or not self.remaining or len(self._told) >= 2 * self._most:
             return None
-        worth, weights = self._worth(), self._belief.weights
+        worth, weights = self._worth(), self._posterior.weights
         leader = running[np.argmax(weights @ worth[:, running])]
         untimed = running[~self._timed[running]]
         if not self._model and len(untimed) and (len(running) <= _FEW or not self._unit):
@@ -100,7 +102,7 @@ class Race:
             if self._model.emulated_step:  # A sleep is not disturbed by other programs.
                 exposure = min(max(5 * (1 - (trial.timing.steady_utilisation or 0)), 0.15), 1)
         speed = trial.samples_per_second / self._unit
-        self._belief.observe(number, speed, exposure=exposure, chance=chance)
+        self._posterior.observe(number, speed, exposure=exposure, chance=chance)
 
     def winner(self) -> Settings | None:
         """The best entrant that has been timed. Before any trial, the model's favourite."""
@@ -114,15 +116,15 @@ class Race:
         numbers = [number for number in self._find(points) if not self._out[number]]
         if not numbers:
             return None
-        return self._points[numbers[np.argmax(self._belief.weights @ self._worth()[:, numbers])]]
+        return self._points[numbers[np.argmax(self._posterior.weights @ self._worth()[:, numbers])]]
 
     def advantages(self, points: Sequence[Settings], over: Settings) -> list[float]:
         """How much more each point is expected to be worth, as a log ratio."""
-        theirs, *ours = self._belief.weights @ self._worth()[:, self._find([over, *points])]
+        theirs, *ours = self._posterior.weights @ self._worth()[:, self._find([over, *points])]
         return [float(each - theirs) for each in ours]
 
     def speed(self, settings: Settings) -> float:
-        (log_speed,) = self._belief.weights @ self._log_speeds()[:, self._find([settings])]
+        (log_speed,) = self._posterior.weights @ self._log_speeds()[:, self._find([settings])]
         return math.exp(log_speed) * self._unit
 
     def _worth(self) -> Array:
@@ -130,7 +132,7 @@ class Race:
 
     def _log_speeds(self) -> Array:
         top = self._model.top_speed if self._model else math.inf
-        return np.asarray(np.minimum(self._belief.log_speeds, math.log(top)))
+        return np.asarray(np.minimum(self._posterior.log_speeds, math.log(top)))
 
     def _find(self, points: Iterable[Settings]) -> list[int]:
         return [self._numbers[key_of(point)] for point in points]

@@ -22,7 +22,7 @@ from feedrate.tuning.search.model import Model
 from feedrate.tuning.search.space import Space, checked_space, distinct, points_of
 from feedrate.tuning.stock import dataloader
 from feedrate.tuning.stock.dataloader import workers
-from feedrate.tuning.stock.room import Bounds
+from feedrate.tuning.stock.resources import Bounds
 
 IN_SPACE = ("num_workers", "prefetch_factor", "pin_memory", "worker_threads")
 ALLOWABLE = ("persistent_workers", "in_order", "num_workers")

@@ -7,9 +7,9 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from feedrate.errors import InputError
+from feedrate.measure.spawning import SendingCode, start_method, unimportable
 from feedrate.records.timing import Settings
 from feedrate.torch_internals import LoaderIterator
-from feedrate.tuning.stock.spawning import SendingCode, start_method, unimportable
 from feedrate.tuning.stock.threads import WorkerThreads
 
 

@@ -13,10 +13,10 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 from feedrate.measure.batches import arrays_in, count_samples
 from feedrate.measure.processes import end_processes, family
 from feedrate.measure.rate import whole_epoch_rate
+from feedrate.measure.spawning import start_method
 from feedrate.records.timing import Settings, Timing
 from feedrate.tuning.state import private_copy, reopen_files
 from feedrate.tuning.stock.dataloader import batch_size_of, epoch_batches, own_settings, rebuild
-from feedrate.tuning.stock.spawning import start_method
 from feedrate.tuning.subject import Subject, queued_batches
 
 

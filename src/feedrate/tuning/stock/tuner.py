@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from feedrate.errors import InputError, RunError
 from feedrate.measure.outcome import Outcome
+from feedrate.measure.spawning import start_method
 from feedrate.measure.steps import EmulatedStep
 from feedrate.records.codec import from_data
 from feedrate.records.notice import Notice
@@ -16,15 +17,14 @@ from feedrate.records.timing import Settings
 from feedrate.records.tuning import OWN_SETTINGS, Tuning
 from feedrate.report.text import join_names
 from feedrate.storage.cache import digest
-from feedrate.tuning.memory import Kind, recall, remember
+from feedrate.tuning.memory import DatasetSignature, recall, remember
 from feedrate.tuning.request import Request
 from feedrate.tuning.search.model import Model
 from feedrate.tuning.stock import dataloader
 from feedrate.tuning.stock.candidates import Candidates, Wishes, baselines_of, grids_of
-from feedrate.tuning.stock.kind import describe_source, probe_kind
 from feedrate.tuning.stock.profiling import profile_loader
-from feedrate.tuning.stock.room import Bounds, Room
-from feedrate.tuning.stock.spawning import start_method
+from feedrate.tuning.stock.resources import Bounds, FreeResources
+from feedrate.tuning.stock.signature import describe_source, probe_signature
 from feedrate.tuning.stock.subject import as_subject, for_trial
 
 _KIND_SECONDS = 10
@@ -42,15 +42,17 @@ def tune_dataloader(
         )
     grids = grids_of(loader, wishes.space, request.machine)
     request.progress.update("probing the data set")
-    kind = _find_kind(loader, request)
+    signature = _find_signature(loader, request)
     key = _key(loader, replace(wishes, space=wishes.space and grids), request)
     # What a budget cut short is the answer for that budget alone.
     keys = (key, digest(key, request.budget))
-    found = [] if fresh or isinstance(kind, str) else [recall(each, kind) for each in keys]
+    found = (
+        [] if fresh or isinstance(signature, str) else [recall(each, signature) for each in keys]
+    )
     if earlier := request.ranks.gather(next(filter(None, found), None))[0]:
         return _reused(earlier, loader)
 
-    known = kind if isinstance(kind, Kind) else Kind()
+    known = signature if isinstance(signature, DatasetSignature) else DatasetSignature()
     if request.strategy == "grid":
         subject = as_subject(loader, known.sample_bytes)
         tuning = request.grid(subject, grids, baselines_of(loader, request.machine))
@@ -59,15 +61,17 @@ def tune_dataloader(
     notices = (*tuning.notices, *_cautions(loader, wishes, tuning.settings))
     kwargs = dataloader.as_kwargs(loader, tuning.settings)
     tuning = replace(tuning, kwargs=kwargs, notices=notices)
-    unkept = request.ranks.gather(_keep(keys, kind, tuning) if request.ranks.rank == 0 else [])[0]
+    unkept = request.ranks.gather(
+        _keep(keys, signature, tuning) if request.ranks.rank == 0 else []
+    )[0]
     return replace(tuning, notices=(*notices, *unkept))
 
 
 def _tune_automatically(
-    loader: DataLoader[Any], wishes: Wishes, kind: Kind, request: Request
+    loader: DataLoader[Any], wishes: Wishes, signature: DatasetSignature, request: Request
 ) -> Tuning:
-    machine, room = request.machine, Room.of(request)
-    profile = profile_loader(loader, kind, request, room)
+    machine, resources = request.machine, FreeResources.of(request)
+    profile = profile_loader(loader, signature, request, resources)
     candidates = Candidates(loader, wishes, machine, request.own_step)
     if isinstance(profile, Outcome):
         field = candidates.unprobed(with_workers=profile.status != "memory")
@@ -82,30 +86,30 @@ def _tune_automatically(
             emulated_step=isinstance(request.step, EmulatedStep),
             gpu=bool(machine.gpus),
         )
-        field, notices = candidates.field(Bounds(room, model))
+        field, notices = candidates.field(Bounds(resources, model))
     if not field.entrants:
         raise RunError(
             f"none of the settings that may be chosen fit. {notices[0] if notices else ''}"
         )
-    tuning = request.race(as_subject(loader, kind.sample_bytes), field)
+    tuning = request.race(as_subject(loader, signature.sample_bytes), field)
     if tuning.settings["num_workers"] > max(machine.cpus, loader.num_workers):
         message = "torch will warn that there are more workers than CPUs. Here they pay."
         notices.append(Notice("many-workers", message))
     return replace(tuning, notices=(*notices, *tuning.notices))
 
 
-def _find_kind(loader: DataLoader[Any], request: Request) -> Kind | str:
-    """The kind of data set, or the reason why that could not be found."""
+def _find_signature(loader: DataLoader[Any], request: Request) -> DatasetSignature | str:
+    """The signature of the dataset, or the reason why that could not be found."""
     trials, caller = request.trials(as_subject(loader, 0)), os.getpid()
     if not trials.forks:
         dataloader.check_repeatable(loader)
     step = trials.make_step() if request.own_step else None
     outcome = trials.guarded(
-        lambda: probe_kind(for_trial(loader, {}, caller), step),
+        lambda: probe_signature(for_trial(loader, {}, caller), step),
         # A step of one's own may be slow.
         math.inf if step else min(_KIND_SECONDS, max(request.budget / 3, 1)),
     )
-    return from_data(outcome.value, Kind) if outcome.status == "ok" else outcome.reason
+    return from_data(outcome.value, DatasetSignature) if outcome.status == "ok" else outcome.reason
 
 
 def _key(loader: DataLoader[Any], wishes: Wishes, request: Request) -> str:
@@ -132,17 +136,17 @@ def _reused(tuning: Tuning, loader: DataLoader[Any]) -> Tuning:
     return replace(tuning, kwargs=kwargs, comparisons=tuple(still_true), remembered=True)
 
 
-def _keep(keys: tuple[str, str], kind: Kind | str, tuning: Tuning) -> list[Notice]:
+def _keep(keys: tuple[str, str], signature: DatasetSignature | str, tuning: Tuning) -> list[Notice]:
     """Remember a tuning, unless something went wrong in a way that may pass."""
-    if isinstance(kind, str):
-        message = f"The result is not remembered, since probing the data set failed: {kind}"
+    if isinstance(signature, str):
+        message = f"The result is not remembered, since probing the data set failed: {signature}"
         return [Notice("not-remembered", message)]
     codes = {notice.code for notice in tuning.notices}
     unsound = any(t.status in ("failed", "timeout") for t in tuning.trials if t.stage == "search")
     if unsound or codes & {"no-profile", "predicted", "alone"}:
         return []
     try:
-        remember(keys[not codes.isdisjoint(_CUT_SHORT)], kind, tuning)
+        remember(keys[not codes.isdisjoint(_CUT_SHORT)], signature, tuning)
     except (OSError, InputError) as error:
         return [Notice("not-remembered", f"The result could not be remembered: {error}")]
     return []

@@ -1,0 +1,61 @@
+"""A loader's settings as one epoch finds them. Most can be assigned between epochs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.context import BaseContext
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset
+
+from feedrate.torch_internals import Around
+
+
+@dataclass(frozen=True)
+class FetchSpec:
+    """How to make a batch. Each worker gets this."""
+
+    dataset: Any
+    collate: Callable[[Any], Any]
+    init: Callable[[int], None] | None
+    batched: bool
+    batch_size: int | None
+    drop_last: bool
+    skip_errors: bool
+    probe: Around | None = None
+    """While the loader is watched."""
+
+    @property
+    def is_stream(self) -> bool:
+        return isinstance(self.dataset, IterableDataset)
+
+
+@dataclass(frozen=True)
+class LoaderConfig:
+    spec: FetchSpec
+    sampler: Any
+    """The one that gives a batch's keys."""
+    generator: torch.Generator | None
+    is_stream: bool
+    batches: int | None
+    offset: int
+    """The batches that the sampler itself leaves out at the start."""
+    stated_length: int | None
+    """What `len` said of a stream."""
+    auto: bool
+    workers: int
+    prefetch_factor: int
+    threads: bool
+    context: BaseContext | None
+    persistent: bool
+    in_order: bool
+    timeout: float
+    pin: bool
+    device: torch.device | None
+    max_workers: int | None
+    max_memory: int | None
+    max_skipped: int
+
+    @property
+    def dataset(self) -> Any:
+        return self.spec.dataset

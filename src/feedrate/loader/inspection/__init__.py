@@ -1,0 +1,1 @@
+"""What the loader can learn about a dataset without running it."""

@@ -1,0 +1,1 @@
+"""Keeps the engine in place under frameworks that rebuild or replace a loader."""

@@ -1,0 +1,1 @@
+"""Which keys and seeds each batch has, and checkpoints of that."""

@@ -1,0 +1,142 @@
+"""Reading, setting and storing the states of random generators, whichever library they are from."""
+
+import base64
+import contextlib
+import hashlib
+import json
+import random
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+States = dict[str, Any]
+"""Each generator's state by name, as values that can be compared and written as JSON."""
+Seeds = tuple[int, int, int]
+"""For the global generators of torch, NumPy and `random`."""
+
+_MOST_PACKED_BYTES = 10_000_000  # One generator takes about 10 kB.
+
+
+class StateRef(NamedTuple):
+    """One piece of state."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+
+def state_ref(value: object) -> StateRef | None:
+    if isinstance(value, torch.Generator):
+        return torch_ref(value)
+    if isinstance(value, np.random.RandomState):
+        return _legacy_numpy_ref(value)
+    if isinstance(value, np.random.Generator):
+        bits = value.bit_generator
+        return StateRef(lambda: _listed(bits.state), partial(setattr, bits, "state"))
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return _python_ref(value)
+    return None
+
+
+def torch_ref(generator: torch.Generator) -> StateRef:
+    return StateRef(
+        lambda: generator.get_state().numpy().tobytes().hex(),
+        lambda text: generator.set_state(
+            torch.frombuffer(bytearray.fromhex(text), dtype=torch.uint8)
+        ),
+    )
+
+
+def _legacy_numpy_ref(generator: Any) -> StateRef:
+    return StateRef(lambda: _listed(generator.get_state(legacy=False)), generator.set_state)
+
+
+def _python_ref(generator: Any) -> StateRef:
+    return StateRef(
+        generator.getstate, lambda state: generator.setstate((state[0], tuple(state[1]), state[2]))
+    )
+
+
+def _listed(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {name: _listed(value) for name, value in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state
+
+
+GLOBALS = {
+    "torch": torch_ref(torch.default_generator),
+    "numpy": _legacy_numpy_ref(np.random),
+    "python": _python_ref(random),
+}
+# torch.manual_seed would reseed every GPU as well, and take twenty times as long.
+_SEEDERS: dict[str, Callable[[int], object]] = {
+    "torch": torch.default_generator.manual_seed,
+    "numpy": np.random.seed,
+    "python": random.seed,
+}
+
+
+def capture(refs: Mapping[str, StateRef]) -> States:
+    return {name: ref.get() for name, ref in refs.items()}
+
+
+def restore(refs: Mapping[str, StateRef], states: States) -> None:
+    for name, state in states.items():
+        if name in refs:
+            refs[name].set(state)
+
+
+@contextlib.contextmanager
+def preserved(refs: Mapping[str, StateRef]) -> Iterator[None]:
+    before = capture(refs)
+    try:
+        yield
+    finally:
+        restore(refs, before)
+
+
+def draw_seed(generator: torch.Generator | None = None) -> int:
+    """The draw that torch makes for a loader's base seed, and for a shuffle."""
+    return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
+
+
+def skip_seeds(count: int) -> None:
+    """Move torch's global generator on as that many calls of `draw_seed` would."""
+    torch.empty(count, dtype=torch.int64).random_()
+
+
+def derive_seed(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(json.dumps(parts).encode(), digest_size=4).digest())
+
+
+def epoch_seeds(seed: int, epoch: int, rank: int) -> Seeds:
+    """All three libraries use the Mersenne Twister, so equal seeds would give equal draws."""
+    first, second, third = (derive_seed(name, seed, epoch, rank) for name in GLOBALS)
+    return first, second, third
+
+
+def seed_batch(seeds: Seeds, position: int) -> None:
+    """A seed has 32 bits. Counting up, unlike hashing, never repeats one within an epoch."""
+    for set_seed, seed in zip(_SEEDERS.values(), seeds, strict=True):
+        set_seed((seed + position) & 0xFFFFFFFF)
+
+
+def reseed_from(name: str, state: object, salt: int) -> None:
+    """Give a global generator a stream that follows from `state`, and shares nothing with it."""
+    _SEEDERS[name](derive_seed(state, salt))
+
+
+def pack(states: object) -> str:
+    return base64.b64encode(zlib.compress(json.dumps(states).encode())).decode()
+
+
+def unpack(text: str) -> Any:
+    try:
+        return json.loads(
+            zlib.decompressobj().decompress(base64.b64decode(text), _MOST_PACKED_BYTES)
+        )
+    except (ValueError, zlib.error, RecursionError):
+        raise ValueError("its random states are damaged") from None

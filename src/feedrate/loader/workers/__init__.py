@@ -1,0 +1,1 @@
+"""Where batches are made: in the caller, in threads or in processes."""

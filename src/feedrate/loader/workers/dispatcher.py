@@ -1,0 +1,265 @@
+"""Workers and their jobs.
+
+Each worker has a thread here that waits for its results and gives it its next job, so work goes on
+while the caller is busy with a step. Only the caller's thread starts workers, and it alone reads
+`events`. Nothing here refers to the iterator, so dropping that can close the pool.
+"""
+
+import contextlib
+import heapq
+import itertools
+import os
+import queue
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from feedrate.loader.workers.failures import annotate
+from feedrate.loader.workers.protocol import Job, Result, Worker
+
+_GRACE_SECONDS = 2.0  # To finish the sample at hand, before a worker is killed.
+_MEMORY_CPU_SHARE = 0.005  # The share of one CPU for reading all workers' memory.
+
+
+class Completed(NamedTuple):
+    job: Job
+    result: Result
+
+
+class WorkerExit(NamedTuple):
+    name: str
+    exit_code: int | None
+    jobs: tuple[Job, ...]
+    sample: int
+    was_ready: bool
+    cause: Exception | None
+    """What went wrong on our side, if the worker was not to blame."""
+
+
+@dataclass
+class WorkerSlot:
+    number: int
+    worker: Worker
+    started_at: float
+    jobs: deque[Job] = field(default_factory=deque)
+    queued: deque[Job] = field(default_factory=deque)
+    """Its own jobs, until it is ready."""
+    assigned: dict[int, Any] = field(default_factory=dict)
+    """The keys of the batches that it reads ahead for, by position, until it has their jobs."""
+    turn: int = -1
+    """Of its latest promise. They go round, since only neighbouring batches are made at once."""
+    ready: bool = False
+    retiring: bool = False
+    memory_bytes: int | None = None
+    memory_due: float = 0.0
+
+    @property
+    def backlog(self) -> int:
+        return len(self.jobs) + len(self.queued) + len(self.assigned)
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        start_worker: Callable[[int], Worker],
+        make_pin_fn: Callable[[], Callable[[Result], None]],
+        measures_memory: bool,
+    ) -> None:
+        """`attend` is called in each worker's thread, and gives what to do there with a result."""
+        self.events: queue.SimpleQueue[Completed | WorkerExit] = queue.SimpleQueue()
+        self.jobs_per_worker = 1
+        """The jobs that a worker holds at once, of those that are for any worker."""
+        self.ready_seconds = 0.0
+        """How long the latest worker took to start."""
+        self.handovers: deque[float] = deque([0.0], maxlen=15)
+        """The CPU time of this process for each of the latest results."""
+        self._start_worker, self._make_pin_fn, self._measures_memory = (
+            start_worker,
+            make_pin_fn,
+            measures_memory,
+        )
+        self._lock = threading.RLock()
+        self._slots: dict[int, WorkerSlot] = {}
+        self._threads: list[threading.Thread] = []
+        self._waiting: list[tuple[int, int, Job]] = []
+        self._tickets = itertools.count()
+        self._owner = os.getpid()
+
+    def slots(self) -> list[WorkerSlot]:
+        with self._lock:
+            return list(self._slots.values())
+
+    def resize(self, count: int, most: int) -> None:
+        """Numbers stay under `most`. A worker that is let go first finishes its jobs."""
+        with self._lock:
+            staying = [slot for slot in self._slots.values() if not slot.retiring]
+            for slot in self._slots.values():
+                if slot.retiring and slot.backlog and len(staying) < count:  # Not yet told to stop.
+                    slot.retiring = False
+                    staying.append(slot)
+                    self._dispatch()
+            for slot in sorted(staying, key=lambda slot: slot.number)[count:]:
+                slot.retiring = True
+                if not slot.backlog:
+                    slot.worker.stop()
+            # One that is leaving still has its memory, so it counts.
+            missing = max(0, count - len(self._slots))
+            numbers = [number for number in range(most) if number not in self._slots][:missing]
+        for number in numbers:
+            with _interrupts_deferred():
+                started_at = time.perf_counter()
+                slot = WorkerSlot(number, self._start_worker(number), started_at)
+                thread = threading.Thread(target=self._serve, args=(slot,), daemon=True)
+                thread.name = f"feedrate worker {number}"
+                with self._lock:
+                    self._slots[number] = slot
+                    self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+                thread.start()
+
+    def submit(self, job: Job, number: int | None = None) -> None:
+        """To one worker; or to the one that it was promised to, or the next that is free."""
+        with self._lock:
+            for each in self._slots.values():
+                if job.position in each.assigned:
+                    number = each.number
+                    del each.assigned[job.position]
+            if number is None:
+                heapq.heappush(self._waiting, (job.position, next(self._tickets), job))
+                self._dispatch()
+            elif slot := self._slots.get(number):  # Otherwise its death is among the events.
+                if slot.ready:
+                    self._send(slot, job)
+                else:
+                    slot.queued.append(job)
+
+    def assign(self, position: int, keys: Any, number: int | None = None) -> None:
+        """Tell a worker of a job that will be its own, so that it can read ahead."""
+        with self._lock:
+            slots = [
+                slot
+                for slot in self._slots.values()
+                if not slot.retiring and number in (None, slot.number)
+            ]
+            if slot := min(slots, key=lambda slot: (not slot.ready, slot.turn), default=None):
+                slot.assigned[position], slot.turn = keys, next(self._tickets)
+                if slot.ready:
+                    slot.worker.expect(keys)
+
+    def cancel_waiting(self) -> None:
+        """Drop the jobs that no worker has yet."""
+        with self._lock:
+            self._waiting.clear()
+            for slot in self._slots.values():
+                had_assigned, slot.assigned = bool(slot.assigned), {}
+                if had_assigned and slot.retiring and not slot.backlog:
+                    slot.worker.stop()
+
+    def close(self) -> None:
+        if os.getpid() != self._owner:  # A fork has inherited us.
+            return
+        with _interrupts_deferred():
+            with self._lock:
+                self._waiting.clear()
+                slots, threads = self.slots(), self._threads
+                for slot in slots:
+                    slot.retiring = True
+                    (slot.worker.stop if slot.ready else slot.worker.kill)()
+            # The garbage collector may call this in one of our threads, which may hold the lock.
+            if threading.current_thread() not in threads:
+                _join(threads, _GRACE_SECONDS)
+            for slot in self.slots():
+                slot.worker.kill()
+            if threading.current_thread() not in threads:
+                _join(threads, _GRACE_SECONDS)
+
+    def _dispatch(self) -> None:
+        while self._waiting:
+            open_slots = (slot for slot in self._slots.values() if slot.ready and not slot.retiring)
+            slot = min(open_slots, key=lambda slot: len(slot.jobs), default=None)
+            if slot is None or len(slot.jobs) >= self.jobs_per_worker:
+                return
+            self._send(slot, heapq.heappop(self._waiting)[2])
+
+    def _send(self, slot: WorkerSlot, job: Job) -> None:
+        try:
+            slot.worker.send(job)
+        except Exception as error:
+            annotate(error, "while sending the sampler's keys to a worker.")
+            self.events.put(Completed(job, Result(error=error)))
+        else:
+            slot.jobs.append(job)
+
+    def _serve(self, slot: WorkerSlot) -> None:
+        cause = None
+        try:
+            finish = self._make_pin_fn()
+            if slot.worker.await_ready():
+                self._mark_ready(slot)
+                while self._receive_one(slot, finish):
+                    pass
+        except Exception as error:
+            cause = error
+            slot.worker.kill()
+        code = slot.worker.exit_code()
+        with self._lock:
+            del self._slots[slot.number]
+            if slot.jobs or slot.queued or not slot.retiring:
+                jobs, sample = (*slot.jobs, *slot.queued), slot.worker.sample()
+                self.events.put(WorkerExit(slot.worker.name, code, jobs, sample, slot.ready, cause))
+
+    def _mark_ready(self, slot: WorkerSlot) -> None:
+        with self._lock:
+            slot.ready, self.ready_seconds = True, time.perf_counter() - slot.started_at
+            if slot.assigned:
+                for keys in (*(job.keys for job in slot.queued), *slot.assigned.values()):
+                    slot.worker.expect(keys)
+            while slot.queued:
+                self._send(slot, slot.queued.popleft())
+            self._dispatch()
+
+    def _receive_one(self, slot: WorkerSlot, finish: Callable[[Result], None]) -> bool:
+        cpu = time.thread_time()
+        if (result := slot.worker.receive()) is None:
+            return False
+        with self._lock:
+            job = slot.jobs.popleft()
+            if slot.retiring and not slot.backlog:
+                slot.worker.stop()
+            self._dispatch()
+        self.handovers.append(time.thread_time() - cpu)
+        finish(result)
+        self.events.put(Completed(job, result))
+        del result
+        if self._measures_memory and time.monotonic() >= slot.memory_due:
+            cpu = time.thread_time()
+            slot.memory_bytes = slot.worker.memory_bytes()
+            pause = (time.thread_time() - cpu) * len(self._slots) / _MEMORY_CPU_SHARE
+            slot.memory_due = time.monotonic() + max(0.5, pause)
+        return True
+
+
+def _join(threads: list[threading.Thread], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for thread in threads:
+        thread.join(max(0.0, deadline - time.monotonic()))
+
+
+@contextlib.contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    """A Ctrl-C in the middle of starting or ending a process would lose track of it."""
+    usual = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(usual):
+        yield
+        return
+    caught = []
+    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+        if caught:
+            usual(*caught[0])

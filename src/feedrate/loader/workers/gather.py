@@ -1,0 +1,85 @@
+"""Loads a whole batch of an in-memory tensor data set with one gather for each tensor."""
+
+from array import array
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Subset, TensorDataset, default_collate
+
+from feedrate.loader.config import FetchSpec
+from feedrate.loader.transport.buffers import Arena
+from feedrate.torch_internals import collate_table_is_stock
+
+
+def unwrap(dataset: Any) -> tuple[Any, list[Any]]:
+    """The data set under any subsets, and their indices from the outside in."""
+    maps = []
+    while _inherits(dataset, Subset, "__getitem__") and _inherits(dataset, Subset, "__getitems__"):
+        maps.append(dataset.indices)
+        dataset = dataset.dataset
+    return dataset, maps
+
+
+def collates_by_default(spec: FetchSpec) -> bool:
+    return spec.batched and spec.collate is default_collate and collate_table_is_stock()
+
+
+@dataclass(frozen=True)
+class Gather:
+    tensors: tuple[torch.Tensor, ...]
+    maps: list[Any]
+    bare: bool
+    """Whether the data set is one tensor, whose batch is no list."""
+
+    @classmethod
+    def of(cls, spec: FetchSpec) -> "Gather | None":
+        dataset, maps = unwrap(spec.dataset)
+        if bare := type(dataset) is torch.Tensor:
+            tensors = (dataset,)
+        elif _inherits(dataset, TensorDataset, "__getitem__"):
+            tensors = () if getattr(dataset, "__getitems__", None) else tuple(dataset.tensors)
+        else:
+            return None
+        suits = tensors and collates_by_default(spec) and all(map(_can_gather, tensors))
+        return cls(tensors, maps, bare) if suits else None
+
+    def load(self, keys: Any, arena: Arena | None) -> Any:
+        """None for keys that only the data set can judge: negative, too large, or no numbers."""
+        try:
+            for indices in self.maps:
+                whole = isinstance(indices, torch.Tensor | np.ndarray) and type(keys) is list
+                keys = indices[keys].tolist() if whole else [indices[key] for key in keys]
+            if type(keys) is not list or not (
+                type(keys[0]) is int or isinstance(keys[0], np.integer)
+            ):
+                return None
+            rows = torch.frombuffer(array("q", keys), dtype=torch.int64)
+            batch = [_select(tensor, rows, arena) for tensor in self.tensors]
+        except (IndexError, TypeError, OverflowError, RuntimeError):
+            return None
+        return batch[0] if self.bare else batch
+
+
+def _select(tensor: torch.Tensor, rows: torch.Tensor, arena: Arena | None) -> torch.Tensor:
+    if not tensor.is_cpu:
+        if int(rows.min()) < 0 or int(rows.max()) >= len(tensor):
+            raise IndexError  # On a GPU it would end the process.
+        return tensor.index_select(0, rows.to(tensor.device))
+    if arena is None or tensor.ndim == 1:
+        return tensor.index_select(0, rows)
+    out = arena.empty((rows.numel(), *tensor.shape[1:]), tensor.dtype)
+    return torch.index_select(tensor, 0, rows, out=out)
+
+
+def _can_gather(tensor: Any) -> bool:
+    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    # torch's stack keeps images channels-last, and a gather does not.
+    same_layout = tensor.ndim < 4 or tensor.is_contiguous()
+    return same_layout and not (tensor.requires_grad or tensor.is_quantized)
+
+
+def _inherits(dataset: Any, base: type, method: str) -> bool:
+    return getattr(type(dataset), method, None) is getattr(base, method)

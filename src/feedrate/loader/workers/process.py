@@ -1,0 +1,199 @@
+"""The loader's side of a worker process. `worker.py` has the protocol."""
+
+import contextlib
+import multiprocessing
+import os
+import queue
+import threading
+import time
+import weakref
+from multiprocessing.context import BaseContext
+from typing import Any
+
+import psutil
+
+from feedrate.errors import InputError
+from feedrate.loader.config import FetchSpec
+from feedrate.loader.costs import BatchCost
+from feedrate.loader.transport import serialization
+from feedrate.loader.transport.buffers import Bytes, Leases, map_file
+from feedrate.loader.transport.channel import Channel
+from feedrate.loader.workers.protocol import NO_SAMPLE, Job, Result
+from feedrate.loader.workers.server import PLACE_BLOCK, WorkerSpec, serve
+from feedrate.measure.processes import GONE
+from feedrate.measure.spawning import (
+    SendingCode,
+    start_method,
+    unguarded_script,
+    unimportable,
+    unpicklable,
+)
+from feedrate.measure.usage import own_bytes
+
+_MOST_MAPPINGS = 20_000  # Linux allows a process 65,530. Past this many, batches are copied out.
+_MAPPINGS: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_forks = 0
+
+
+class CannotSend(InputError):
+    """The data set cannot reach a worker that is not forked."""
+
+
+class ProcessWorker:
+    def __init__(self, context: BaseContext | None, role: WorkerSpec, spec: FetchSpec) -> None:
+        self._blocks: dict[int, Bytes] = {}
+        self._place: Any = [NO_SAMPLE]
+        self._leases = Leases()
+        self._stacks: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._reaping = threading.Lock()
+        ours, theirs = multiprocessing.Pipe()
+        self._channel = Channel(ours)
+        try:
+            self._process = _start(context, (theirs, role, spec))
+        except BaseException:
+            self._channel.close()
+            raise
+        finally:
+            theirs.close()
+        self.name = f"DataLoader worker process {role.number} (pid {self._process.pid})"
+
+    def send(self, job: Job) -> None:
+        payload, _ = serialization.encode(job)
+        # A fork may still be reading a batch that it inherited, so its block is not written again.
+        returned = [(number, forks == _forks) for number, forks in self._leases.ended()]
+        self._tell("job", payload, returned)
+
+    def expect(self, keys: Any) -> None:
+        with contextlib.suppress(Exception):  # Sending the job will say what is wrong with them.
+            self._tell("expect", serialization.encode(keys)[0])
+
+    def await_ready(self) -> bool:
+        return self._next() is not None
+
+    def receive(self) -> Result | None:
+        if (message := self._next()) is None:
+            return None
+        _, payload, places, given_up, cost = message
+        buffers = [self._borrow(*place) for place in places]
+        for number in given_up:
+            del self._blocks[number]
+        try:
+            batch, failure, skipped, left_traces = serialization.decode(payload, buffers)
+        except Exception as error:
+            return Result(error=error)
+        return Result(
+            batch, failure and failure.rebuild(self.name), skipped, BatchCost(*cost), left_traces
+        )
+
+    def sample(self) -> int:
+        return int(self._place[0])
+
+    def stack(self) -> str:
+        while not self._stacks.empty():
+            self._stacks.get()
+        self._tell("stack")
+        try:
+            return self._stacks.get(timeout=1)
+        except queue.Empty:
+            return "  (no answer: it is starting, is stopped, or is in C code that holds the GIL)\n"
+
+    def memory_bytes(self) -> int:
+        try:
+            return own_bytes(psutil.Process(self._process.pid))
+        except GONE:
+            return 0
+
+    def check(self) -> None:
+        with self._reaping:
+            if not self._process.is_alive():
+                self._channel.hang_up()
+
+    def stop(self) -> None:
+        self._tell("stop")
+
+    def kill(self) -> None:
+        with self._reaping:
+            self._process.kill()
+        self._channel.hang_up()
+
+    def exit_code(self) -> int | None:
+        code, deadline = None, time.monotonic() + 10
+        while code is None and time.monotonic() < deadline:
+            if time.monotonic() > deadline - 5:
+                self.kill()
+            with self._reaping:
+                code = self._process.exitcode
+            time.sleep(0 if code is not None else 0.001)
+        self._process.join(0)
+        self._channel.close()
+        self._blocks.clear()
+        return code
+
+    def _tell(self, *message: Any) -> None:
+        with contextlib.suppress(OSError):  # Whoever receives will find that it has ended.
+            self._channel.send(*message)
+
+    def _next(self) -> tuple[Any, ...] | None:
+        with contextlib.suppress(EOFError):
+            while True:
+                match message := self._channel.receive():
+                    case ("block", number, size):
+                        self._map(number, size)
+                    case ("stack", text):
+                        self._stacks.put(text)
+                    case _:
+                        return message
+        return None
+
+    def _map(self, number: int, size: int) -> None:
+        descriptor = self._channel.receive_descriptor()
+        try:
+            memory = map_file(descriptor, size)
+        finally:
+            os.close(descriptor)
+        if number == PLACE_BLOCK:
+            self._place = memory.data.cast("q")
+        else:
+            self._blocks[number] = _MAPPINGS[id(memory)] = memory
+
+    def _borrow(self, number: int, offset: int, size: int) -> Bytes:
+        data = self._leases.lease(self._blocks[number], offset + size, (number, _forks))[offset:]
+        return data if len(_MAPPINGS) <= _MOST_MAPPINGS else data.copy()
+
+
+def _start(context: BaseContext | None, arguments: tuple[Any, WorkerSpec, FetchSpec]) -> Any:
+    method, (_, role, spec) = start_method(context), arguments
+    if method != "fork" and role.auto and (script := unguarded_script()):
+        raise CannotSend(
+            f"a worker that starts by {method} would run {script} again. Put its training under "
+            "`if __name__ == '__main__'`."
+        )
+    maker: Any = context or multiprocessing.get_context(method)
+    if method != "fork" and unimportable(spec):
+        maker = SendingCode(method)
+    process = maker.Process(target=serve, args=arguments)
+    process.daemon = True
+    try:
+        process.start()
+    except Exception as error:
+        parts = {
+            "dataset": spec.dataset,
+            "collate_fn": spec.collate,
+            "worker_init_fn": spec.init,
+        }
+        if method == "fork" or isinstance(error, OSError) or not (name := unpicklable(parts)):
+            raise
+        raise CannotSend(
+            f"`{name}` cannot be sent to a worker that starts by {method}: {error}. Make it in "
+            "the worker, at its first use or in worker_init_fn."
+        ) from error
+    return process
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_count_fork)

@@ -1,0 +1,191 @@
+"""The life of a worker process.
+
+The protocol, over one `Channel`:
+
+    to the worker    ("job", pickled job, returned blocks)   ("expect", pickled keys)
+                     ("stack",)   ("stop",)
+    from it          ("block", number, size) and then its descriptor
+                     ("ready",)   ("stack", text)
+                     ("result", pickled result, places, blocks given up, cost)
+
+Each job gets one result, in order. Block -1 holds the place of the sample at hand, so that the
+loader can name it after a crash. A second thread reads the channel, so sending to a worker never
+waits for a batch, and the worker ends as soon as the loader's process has.
+"""
+
+import contextlib
+import ctypes
+import gc
+import multiprocessing
+import os
+import platform
+import queue
+import signal
+import sys
+import threading
+import traceback
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+
+from feedrate.loader.config import FetchSpec
+from feedrate.loader.inspection.fingerprint import Fingerprint
+from feedrate.loader.transport import serialization
+from feedrate.loader.transport.buffers import Arena, Bytes, map_file, nameless_file
+from feedrate.loader.transport.channel import PASSES_FILES, Channel
+from feedrate.loader.transport.collate import BufferCollator
+from feedrate.loader.workers import threadlimits
+from feedrate.loader.workers.failures import Failure, annotate
+from feedrate.loader.workers.fetch import Fetcher, Stopped, expect
+from feedrate.loader.workers.protocol import NO_SAMPLE, Result
+from feedrate.loader.workers.stopwatch import Stopwatch
+from feedrate.measure.processes import kill_when_closed
+from feedrate.measure.stacks import frames_of
+from feedrate.torch_internals import COLLATE_TABLE, become_worker, collate_tensors
+
+PLACE_BLOCK = -1
+_SMALLEST_SHARED = 32_768  # A smaller tensor is quicker through the socket.
+_ALLOCATOR_SETTINGS = ("GLIBC_TUNABLES", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    number: int
+    count: int
+    seed: int
+    auto: bool
+    scout: bool
+    """Whether to report if loading leaves traces."""
+    dies_with_thread: bool
+
+
+def serve(connection: Any, role: WorkerSpec, spec: FetchSpec) -> None:
+    gc.freeze()  # A collection would copy the parent's pages, and finalise the parent's objects.
+    _settle_signals(role)
+    with contextlib.suppress(Stopped, ConnectionError):
+        _Server(Channel(connection), role, spec).run()
+
+
+class _Server:
+    def __init__(self, channel: Channel, role: WorkerSpec, spec: FetchSpec) -> None:
+        self._channel, self._role, self._spec = channel, role, spec
+        self._jobs: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._returned: deque[tuple[int, bool]] = deque()
+        self._fetcher: Fetcher | None = None
+        self._stopping, self._is_cold = False, True
+        self._arena = Arena(self._share, _SMALLEST_SHARED) if PASSES_FILES else Arena.private()
+        self._stopwatch = Stopwatch(whole_process=True)
+
+    def run(self) -> None:
+        place: Any = self._share(PLACE_BLOCK, 8).data.cast("q") if PASSES_FILES else [0]
+        place[0] = NO_SAMPLE
+        threading.Thread(target=self._listen, daemon=True).start()
+        broken = self._set_up(place)
+        before = self._traces() if self._role.scout else None
+        self._channel.send("ready")
+        while (message := self._jobs.get()) is not None and not self._stopping:
+            self._stopwatch.start()
+            while self._returned:
+                self._arena.release(*self._returned.popleft())
+            result = (
+                self._fetcher.attempt(serialization.decode(message))
+                if self._fetcher
+                else Result(error=broken)
+            )
+            if before is not None:
+                result.left_traces, before = self._traces() != before, None
+            self._answer(result)
+            del result
+
+    def _set_up(self, place: Any) -> Exception | None:
+        role, spec = self._role, self._spec
+        torch.set_num_threads(1)
+        if role.auto:
+            threadlimits.limit_process()
+        _keep_freed_memory()
+        become_worker(role.number, role.count, role.seed, spec.dataset)
+        try:
+            if spec.init:
+                spec.init(role.number)
+            self._fetcher = Fetcher(spec, self._arena, place)
+        except Exception as error:
+            annotate(error, "in worker_init_fn.")
+            return error
+        # A collate_fn that calls default_collate would otherwise stack into /dev/shm.
+        if COLLATE_TABLE[torch.Tensor] is collate_tensors:
+            COLLATE_TABLE[torch.Tensor] = BufferCollator(self._arena).stack
+        return None
+
+    def _answer(self, result: Result) -> None:
+        failure = Failure.of(result.error) if result.error else None
+        content = (result.batch, failure, result.skipped, result.left_traces)
+        try:
+            payload, places = serialization.encode(content, self._arena if PASSES_FILES else None)
+        except Exception as error:
+            annotate(error, "while sending a batch from a worker.")
+            payload, places = serialization.encode((None, Failure.of(error), (), False))
+        cost = self._stopwatch.read(len(payload) + sum(size for _, _, size in places))
+        cost, self._is_cold = cost._replace(is_cold=self._is_cold), False
+        self._channel.send("result", payload, places, self._arena.end_batch(), tuple(cost))
+
+    def _traces(self) -> tuple[Fingerprint, int]:
+        files = psutil.Process().num_fds() if PASSES_FILES else 0
+        return Fingerprint(self._spec.dataset, self._spec.collate), files
+
+    def _share(self, number: int, size: int) -> Bytes:
+        self._is_cold = True
+        with nameless_file(size) as descriptor:
+            memory = map_file(descriptor, size)
+            self._channel.send("block", number, size, descriptor=descriptor)
+        return memory
+
+    def _listen(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                match self._channel.receive():
+                    case ("job", job, returned):
+                        self._returned.extend(returned)
+                        self._jobs.put(job)
+                    case ("expect", keys):
+                        expect(self._spec, serialization.decode(keys))
+                    case ("stack",):
+                        self._channel.send("stack", stack_of(threading.main_thread()))
+                    case ("stop",):
+                        self._stopping = True
+                        if self._fetcher:
+                            self._fetcher.stopping = True
+                        self._jobs.put(None)
+        os._exit(1)
+
+
+def stack_of(thread: threading.Thread) -> str:
+    """From our last frame on. A forked worker's stack begins with all of its parent's."""
+    inside_out = frames_of(thread.ident or 0)[::-1]
+    frames = traceback.StackSummary.extract((each, each.f_lineno) for each in inside_out)[::-1]
+    ours = [
+        at for at, each in enumerate(frames) if each.filename.startswith(os.path.dirname(__file__))
+    ]
+    return "".join(traceback.format_list(frames[ours[-1] if ours else 0 :]))
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands a sample's temporaries back to the system, and the next one faults them in."""
+    if platform.libc_ver()[0] == "glibc" and not any(map(os.environ.get, _ALLOCATOR_SETTINGS)):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(-3, 32 * 2**20)  # M_MMAP_THRESHOLD
+        mallopt(-1, 64 * 2**20)  # M_TRIM_THRESHOLD
+
+
+def _settle_signals(role: WorkerSpec) -> None:
+    signal.set_wakeup_fd(-1)
+    # Ctrl-C is for the caller to act on. SIG_IGN would pass on to the programs that a sample runs.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if sys.platform == "linux" and role.dies_with_thread:
+        # PR_SET_PDEATHSIG, for a worker stuck in code that never lets the second thread run.
+        ctypes.CDLL(None).prctl(1, signal.SIGKILL)
+    if (caller := multiprocessing.parent_process()) and caller.pid != os.getppid():
+        kill_when_closed(caller.sentinel, os.getpid())  # Our parent is a forkserver, which stays.

@@ -1,0 +1,71 @@
+"""A worker that is a thread, for data sets whose work releases the GIL."""
+
+import queue
+import threading
+from typing import Any
+
+from feedrate.loader.config import FetchSpec
+from feedrate.loader.transport.buffers import Arena
+from feedrate.loader.workers.fetch import Fetcher, Stopped
+from feedrate.loader.workers.protocol import NO_SAMPLE, Job, Result
+from feedrate.loader.workers.server import stack_of
+from feedrate.loader.workers.stopwatch import Stopwatch
+from feedrate.measure.batches import count_bytes
+
+
+class ThreadWorker:
+    """It has no thread of its own: whichever waits for its result does the work."""
+
+    def __init__(self, number: int, spec: FetchSpec) -> None:
+        self.name = f"DataLoader worker thread {number}"
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._place = [NO_SAMPLE]
+        self._arena = Arena.private()
+        self._fetcher = Fetcher(spec, self._arena, self._place)
+        self._stopwatch = Stopwatch(whole_process=False)
+        self._thread = threading.current_thread()
+
+    def send(self, job: Job) -> None:
+        self._jobs.put(job._replace(seeds=None))  # The global generators are the caller's too.
+
+    def expect(self, keys: Any) -> None:
+        """Threads share the caller's data set, which the caller tells itself."""
+
+    def await_ready(self) -> bool:
+        self._thread = threading.current_thread()
+        return True
+
+    def receive(self) -> Result | None:
+        if (job := self._jobs.get()) is None or self._fetcher.stopping:
+            return None
+        self._stopwatch.start()
+        try:
+            result = self._fetcher.attempt(job)
+        except Stopped:
+            return None
+        except BaseException as error:  # sys.exit() in a sample.
+            result = Result(error=error)
+        self._arena.end_batch()
+        result.cost = self._stopwatch.read(count_bytes(result.batch))
+        return result
+
+    def sample(self) -> int:
+        return self._place[0]
+
+    def stack(self) -> str:
+        return stack_of(self._thread)
+
+    def memory_bytes(self) -> int:
+        return 0
+
+    def check(self) -> None:
+        """A thread cannot be killed, so it cannot be gone."""
+
+    def stop(self) -> None:
+        self._fetcher.stopping = True
+        self._jobs.put(None)
+
+    kill = stop
+
+    def exit_code(self) -> int | None:
+        return 0
