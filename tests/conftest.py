@@ -18,6 +18,16 @@ if sys.platform == "linux" and sys.version_info >= (3, 14):
     # Many tests give torch's own loader a lambda. The commands that they run keep the default.
     multiprocessing.set_start_method("fork")
 
+_LONG_LIMITS = {"peers": 3600, "thorough": 1800, "slow": 900}  # Peers are installed first.
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if limits := [
+            limit for mark, limit in _LONG_LIMITS.items() if item.get_closest_marker(mark)
+        ]:
+            item.add_marker(pytest.mark.timeout(max(limits)))
+
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path_factory, monkeypatch):

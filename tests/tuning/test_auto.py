@@ -21,7 +21,7 @@ from feedrate.records.codec import from_json, to_json
 from feedrate.records.tuning import Tuning
 from feedrate.tuning import auto, trials
 from feedrate.tuning.search import race
-from feedrate.tuning.stock import candidates, room
+from feedrate.tuning.stock import candidates, resources
 from support import linux_only, new_children
 
 
@@ -208,7 +208,7 @@ def test_settings_that_would_pass_the_memory_limit_are_never_tried(space):
 
 @pytest.mark.parametrize(("free", "most"), [(64_000_000, 0), (250_000_000, 5)])
 def test_a_small_dev_shm_is_respected_and_the_need_is_named(monkeypatch, free, most):
-    for module in (trials, room):
+    for module in (trials, resources):
         monkeypatch.setattr(module, "free_shm_bytes", lambda: free)
     best = tune(
         DataLoader(Waiting(0.05, width=38_000_000 // 8 // 4), batch_size=4, num_workers=4), budget=8
