@@ -195,3 +195,12 @@ def test_a_cache_of_the_first_format_still_serves(tmp_path):
         None,
         b"three",
     ]
+
+
+def test_a_sample_that_is_longer_than_its_object_outlives_a_change_to_another(tmp_path):
+    def opened(*identities):
+        contents = Contents(np.array(identities, np.uint64), np.full(len(identities), 3))
+        return SampleCache(CacheDirectory(tmp_path), "0" * 16, "", contents, 1000)
+
+    assert opened(7, 8, 9).put({0: b"one", 1: b"decoded", 2: b"two"}) == 3
+    assert opened(9, 8, 6).get(range(3)) == [b"two", b"decoded", None]

@@ -1,6 +1,7 @@
 """A whole benchmark, from its options to its results."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 
 import filelock
@@ -13,7 +14,9 @@ from feedrate.bench.ranks.nodes import Nodes, under_torchrun
 from feedrate.bench.schedule import OnProgress, Schedule
 from feedrate.errors import InputError
 from feedrate.records.bench import Benchmark
-from feedrate.storage.cache import cache_folder
+from feedrate.storage.cache import cache_folder, size_limit, trim
+
+_MTIME_TICK_SECONDS = 2  # The coarsest that file systems have.
 
 
 def run_benchmark(
@@ -29,7 +32,7 @@ def run_benchmark(
     nodes = Nodes() if under_torchrun() else None
     if nodes and nodes.is_spare:
         return None
-    with nodes.connected() if nodes else contextlib.nullcontext():
+    with nodes.connected() if nodes else contextlib.nullcontext(), _trimming_conversions():
         if nodes and options.ranks not in (1, nodes.per_node * nodes.count):
             raise InputError("torchrun has started another number of ranks. Leave --ranks out.")
         if nodes and nodes.node:
@@ -45,7 +48,7 @@ def run_benchmark(
 @contextlib.contextmanager
 def _only_benchmark(on_progress: OnProgress) -> Iterator[None]:
     """Two at once would spoil each other's timings, and fill the same folders."""
-    lock = filelock.FileLock(cache_folder("bench") / "lock")
+    lock = _benchmark_lock()
     try:
         lock.acquire(timeout=0)
     except filelock.Timeout:
@@ -55,3 +58,20 @@ def _only_benchmark(on_progress: OnProgress) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+@contextlib.contextmanager
+def _trimming_conversions() -> Iterator[None]:
+    """Trim at the end, since only then is it known which conversions this benchmark needs."""
+    size_limit("converted")  # A mistake in it should show before the work is done.
+    lock, started = _benchmark_lock(), time.time() - _MTIME_TICK_SECONDS
+    try:
+        yield
+    finally:
+        # If another benchmark is running, it may need any of them, and it trims when it ends.
+        with contextlib.suppress(filelock.Timeout), lock.acquire(timeout=0):
+            trim("converted", keep_since=started)
+
+
+def _benchmark_lock() -> filelock.BaseFileLock:
+    return filelock.FileLock(cache_folder("bench") / "lock")

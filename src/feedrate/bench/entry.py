@@ -32,7 +32,7 @@ from feedrate.records.bench import (
 )
 from feedrate.records.codec import from_data, to_data
 from feedrate.records.timing import Settings
-from feedrate.storage.cache import cache_folder, digest, is_complete
+from feedrate.storage.cache import cache_folder, digest, is_complete, mark_used
 
 _START_SECONDS = 30  # Allowed on top of a time limit, for importing torch.
 
@@ -257,10 +257,13 @@ class Entry:
         group = group or (self.plan.group() if self.scenario in WITH_RANKS else None)
         joint = group is not None and group.nodes > 1 and request["job"] != "prepare"
         bucket, python = self.plan.bucket if self.faraway else None, self._environment.python or ""
+        assignment = self._assignment(group)
+        for folder in (assignment.folder, assignment.marked_folder):
+            mark_used(Path(folder))
         command, environ = invocation(self.contender, python, self._data.cpus, bucket, joint=joint)
         with start_command(
             command,
-            {**request, "assignment": to_data(self._assignment(group))},
+            {**request, "assignment": to_data(assignment)},
             Guard(seconds + _START_SECONDS),
             log=self._log,
             environ=environ,

@@ -1,6 +1,7 @@
 """feedrate's own folder: writing there without leaving anything half done, and keeping it small.
 
-Only what feedrate wrote is ever counted or removed.
+It holds copies of data that others may have no right to read, so it is private to its user. Only
+what feedrate wrote is ever counted or removed.
 """
 
 import contextlib
@@ -9,6 +10,7 @@ import math
 import os
 import re
 import shutil
+import stat
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -20,6 +22,7 @@ import platformdirs
 from feedrate.errors import InputError
 from feedrate.units import parse_bytes
 
+SAMPLES_FOLDER = ".feedrate-cache"
 _COMPLETE = ".feedrate-complete"
 
 
@@ -30,14 +33,42 @@ def cache_root() -> Path:
     )
 
 
-def cache_folder(*parts: str) -> Path:
-    """A folder in the cache, made if need be."""
-    folder = cache_root().joinpath(*parts)
+def make_private(folder: Path) -> None:
+    """Make a folder that only its owner can enter, or close an existing one to everybody else."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    if (mode := stat.S_IMODE(folder.stat().st_mode)) & 0o077:
+        folder.chmod(mode & ~0o077)
+
+
+def make_root() -> None:
+    """Make feedrate's own folder, and close what it has written there to other users.
+
+    FEEDRATE_CACHE_DIR may name a folder that has other uses. So an existing one keeps its mode, and
+    so does a folder in it that only shares a name with one of feedrate's.
+    """
+    root = cache_root()
+    if not os.environ.get("FEEDRATE_CACHE_DIR"):
+        make_private(root)
+        return
+    root.mkdir(0o700, parents=True, exist_ok=True)
+    of_bench = ("bench", "home", "logs") if any(root.glob("bench/node-*")) else ()
+    for name in (SAMPLES_FOLDER, *KINDS, *of_bench):
+        with contextlib.suppress(OSError):  # There is none, or it is another user's.
+            if (root / name).stat().st_mode & 0o077 and (name not in KINDS or stored(name)):
+                make_private(root / name)
+
+
+def cache_folder(name: str, *below: str) -> Path:
+    """A private folder in the cache, made if need be."""
+    folder = cache_root().joinpath(name, *below)
     try:
+        make_root()
+        make_private(cache_root() / name)
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(
-            f"cannot make {folder}: {error.strerror}. Set FEEDRATE_CACHE_DIR to another folder."
+            f"cannot make the private folder {folder}: {error.strerror}. "
+            "Set FEEDRATE_CACHE_DIR to another folder."
         ) from None
     return folder
 

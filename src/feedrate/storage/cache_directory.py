@@ -13,7 +13,7 @@ import filelock
 import numpy as np
 from numpy.typing import NDArray
 
-from feedrate.storage.cache import cache_root
+from feedrate.storage.cache import SAMPLES_FOLDER, cache_root, make_private, make_root
 
 MARK, FORMAT = b"FRSAMPLE", 1
 HEADER = struct.Struct("<8s5Q")
@@ -64,9 +64,22 @@ class CacheDirectory:
 
     @classmethod
     def at(cls, cache_dir: str | os.PathLike[str] | None) -> "CacheDirectory":
-        """Hidden, so that it is no class of a data set in the same folder."""
+        """It is hidden, so that it is no class of a data set in the same folder.
+
+        A scratch disk has many users, and all but the first get a folder with their id in its name.
+        """
         above = cache_root() if cache_dir is None else Path(cache_dir).expanduser().absolute()
-        return cls(above / ".feedrate-cache")
+        usual = above / SAMPLES_FOLDER
+        if not hasattr(os, "geteuid"):
+            return cls(usual)
+        with_id = usual.with_name(f"{usual.name}-{os.geteuid()}")
+        is_taken = os.path.lexists(usual) and usual.lstat().st_uid != os.geteuid()
+        return cls(with_id if is_taken or os.path.exists(with_id) else usual)
+
+    def create(self) -> None:
+        if self.folder.parent == cache_root():
+            make_root()
+        make_private(self.folder)
 
     def lock(self) -> filelock.BaseFileLock:
         return filelock.FileLock(self.folder / "lock", thread_local=False)

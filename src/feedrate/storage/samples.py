@@ -1,4 +1,4 @@
-"""A cache of samples on a local disk. docs/remote.md has its rules and its format.
+"""A cache of samples on a local disk. docs/cache.md has its rules and its format.
 
 Each source has a data file of entries, one after another, and an index with a slot for each sample.
 An entry is served only if it bears the sample's identity and its checksum holds, so readers take no
@@ -23,12 +23,14 @@ from feedrate.storage.cache_directory import FORMAT, HEADER, MARK, CacheDirector
 from feedrate.storage.process import own
 
 _ENTRY = struct.Struct("<QQ")  # The identity, and the checksum.
+_WITH_LENGTH = 2**64 - 1
+"""Inverts the identity of an entry that states its length, as a decoded object's must."""
 _OFFSET_BITS = 48  # Of a slot, which holds an offset plus one. The lap is above them.
 _LAPS = 2**16
 _SPARE_BYTES = 1_000_000_000  # Of the disk, for everybody else.
-_REST_SECONDS = 5.0  # After finding no room.
-_OPENING_SECONDS = 300  # Another rank may be closing up a large file.
-_WORTH_CLOSING_UP = 0.01
+_BACKOFF_SECONDS = 5.0  # After finding no room.
+_OPENING_SECONDS = 300  # Another rank may be compacting a large file.
+_WORTH_COMPACTING = 0.01
 
 
 class Contents(NamedTuple):
@@ -48,7 +50,7 @@ class SampleCache:
         self.limit, self._directory, self._contents = limit, directory, contents
         self._index, self._data = directory.files_of(name)
         self._fingerprint = xxhash.xxh3_64_intdigest(contents.identities.tobytes())
-        directory.folder.mkdir(parents=True, exist_ok=True)
+        directory.create()
         with directory.lock().acquire(timeout=_OPENING_SECONDS):
             self.is_usable = self._open(source.encode("utf-8", "backslashreplace"))
 
@@ -67,7 +69,7 @@ class SampleCache:
     def put(self, samples: Mapping[int, bytes]) -> int:
         """By row. Gives how many it then holds. No failure here may stop the reading."""
         state, kept = self._state(), 0
-        if time.monotonic() < state.rest_until:
+        if time.monotonic() < state.backoff_until:
             samples = {
                 row: each for row, each in samples.items() if len(each) < state.refused_bytes
             }
@@ -83,9 +85,9 @@ class SampleCache:
                         if self._write(*files, row, sample):
                             kept += 1
                         else:
-                            state.rest(len(sample))
+                            state.back_off(len(sample))
             except OSError:
-                state.rest(0)
+                state.back_off(0)
         return kept
 
     def residents(self) -> NDArray[np.int64]:
@@ -107,12 +109,19 @@ class SampleCache:
         if not (start := int.from_bytes(index.read(8), "little") % 2**_OFFSET_BITS):
             return None
         data.seek(start - 1)
-        head, sample = data.read(_ENTRY.size), data.read(int(self._contents.sizes[row]))
+        head, size = data.read(_ENTRY.size), int(self._contents.sizes[row])
+        if int.from_bytes(head[:8], "little") == int(self._contents.identities[row]) ^ _WITH_LENGTH:
+            size = _stated_length(data)
+            head += size.to_bytes(8, "little")
+        sample = data.read(size)
         return sample if head == self._head(row, sample) else None
 
     def _head(self, row: int, sample: bytes) -> bytes:
         identity = int(self._contents.identities[row])
-        return _ENTRY.pack(identity, xxhash.xxh3_64_intdigest(sample, identity))
+        checksum = xxhash.xxh3_64_intdigest(sample, identity)
+        if len(sample) == self._contents.sizes[row]:
+            return _ENTRY.pack(identity, checksum)
+        return _ENTRY.pack(identity ^ _WITH_LENGTH, checksum) + len(sample).to_bytes(8, "little")
 
     @contextlib.contextmanager
     def _files(self) -> Iterator[tuple[BinaryIO, BinaryIO]]:
@@ -185,18 +194,27 @@ class SampleCache:
         identities, sizes = self._contents
         order, slots = identities.argsort(), np.zeros(len(sizes), "<u8")
         known, kept, live = identities[order], [], 0
+
+        def row_of(identity: int) -> int | None:
+            at = known.searchsorted(np.uint64(identity))
+            return int(order[at]) if at < len(known) and int(known[at]) == identity else None
+
         for start in starts.tolist():
             data.seek(start)
-            identity = np.uint64(int.from_bytes(data.read(8), "little"))
-            if (at := known.searchsorted(identity)) < len(known) and known[at] == identity:
-                size = _ENTRY.size + int(sizes[order[at]])
-                if live + size <= room:
-                    kept.append((order[at], start, size))
-                    live += size
+            identity = int.from_bytes(data.read(_ENTRY.size)[:8], "little")
+            if (row := row_of(identity)) is not None:
+                size = _ENTRY.size + int(sizes[row])
+            elif (row := row_of(identity ^ _WITH_LENGTH)) is not None:
+                size = _ENTRY.size + 8 + _stated_length(data)
+            else:
+                continue
+            if live + size <= room:
+                kept.append((row, start, size))
+                live += size
         last = max((start + size for _, start, size in kept), default=0)
-        close_up, end = last > min(room, live * (1 + _WORTH_CLOSING_UP)), 0
+        compact, end = last > min(room, live * (1 + _WORTH_COMPACTING)), 0
         for row, start, size in kept:
-            if close_up and start != end:
+            if compact and start != end:
                 data.seek(start)
                 entry, start = data.read(size), end
                 data.seek(start)
@@ -208,12 +226,17 @@ class SampleCache:
 class _State:
     def __init__(self, file_lock: filelock.BaseFileLock) -> None:
         self.lock, self.file_lock = threading.Lock(), file_lock
-        self.rest_until = self.touch_at = 0.0
+        self.backoff_until = self.touch_at = 0.0
         self.refused_bytes = 0
 
-    def rest(self, refused_bytes: int) -> None:
+    def back_off(self, refused_bytes: int) -> None:
         """For a while, only smaller samples are tried."""
-        self.rest_until, self.refused_bytes = time.monotonic() + _REST_SECONDS, refused_bytes
+        self.backoff_until, self.refused_bytes = time.monotonic() + _BACKOFF_SECONDS, refused_bytes
+
+
+def _stated_length(data: BinaryIO) -> int:
+    """At most the file's length, since the entry may be damaged."""
+    return min(int.from_bytes(data.read(8), "little"), os.fstat(data.fileno()).st_size)
 
 
 def _residents(index: BinaryIO, header: Header) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
