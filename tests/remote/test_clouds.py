@@ -32,7 +32,7 @@ from torch.utils import data
 
 import feedrate
 from feedrate.errors import InputError
-from feedrate.storage.stores import az, open_store
+from feedrate.storage.stores import az, credentials, open_store
 from feedrate.storage.stores.base import TransientError
 from stores import Proxy, free_port
 from support import write_classes
@@ -81,7 +81,7 @@ class JsonApi(BaseHTTPRequestHandler):
         if self.path != "/token":
             return self.reply(400, {"error": "invalid_grant", "error_description": "hush"})
         self.server.tokens.append(token := f"ya29.{uuid.uuid4().hex}")
-        return self.reply(200, {"access_token": token, "expires_in": self.server.lifetime})
+        return self.reply(200, {"access_token": token, "expires_in": 3600})
 
     def do_GET(self):
         address, objects = urlsplit(self.path), self.server.objects
@@ -108,6 +108,7 @@ class JsonApi(BaseHTTPRequestHandler):
         first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
         if first >= len(body):
             return self.refuse(416, "The requested range cannot be satisfied.")
+        headers["Content-Range"] = f"bytes {first}-{min(last, len(body) - 1)}/{len(body)}"
         return self.reply(206, body[first : last + 1], headers)
 
     def resource(self, name):
@@ -121,6 +122,7 @@ class JsonApi(BaseHTTPRequestHandler):
             found[prefix + top + slash] = bool(slash)
         names = sorted(name for name in found if name > query.get("pageToken", ""))
         return {
+            "kind": "storage#objects",
             "items": [self.resource(name) for name in names[:3] if not found[name]],
             "prefixes": [name for name in names[:3] if found[name]],
         } | ({"nextPageToken": names[2]} if names[3:] else {})
@@ -135,7 +137,7 @@ def gs():
         server.objects[name] = body, next(generations), encoding
 
     with Server(("127.0.0.1", 0), JsonApi) as server:
-        server.objects, server.tokens, server.private, server.lifetime = {}, [], False, 3600
+        server.objects, server.tokens, server.private = {}, [], False
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         generations, proxy = itertools.count(1_700_000_000_000_000), Proxy(server.server_port)
         options = {"endpoint_url": proxy.endpoint, "anon": True}
@@ -226,9 +228,9 @@ def test_each_call_is_one_request_for_the_stored_bytes(cloud):
     store, path = open_store(f"{cloud.url}/x", cloud.options, 5)
     size, version = store.head(path)
     assert store.page("", None, deep=True).files == {"x": (size, version)}
-    assert store.get(path, None) == (body, version)
-    assert store.get(path, (2, 5)) == (body[2:7], version)
-    assert store.get(path, (size + 1, 5)) == (b"", "")
+    assert store.get(path, None) == (body, version, size, "gzip")
+    assert store.get(path, (2, 5)) == (body[2:7], version, size, "gzip")
+    assert store.get(path, (size + 1, 5)).size == 0
     with pytest.raises(FileNotFoundError, match="no such object"):
         store.get("y", None)
     assert len(cloud.proxy.requests) == 6
@@ -338,13 +340,13 @@ def test_google_keys_are_taken_in_each_form(gs, key, tmp_path, monkeypatch):
     assert "userProject=mine" in gs.proxy.requests[-1]
 
 
-def test_google_tokens_are_renewed(gs, key):
+def test_a_revoked_google_token_is_replaced(gs, key):
     files = feedrate.FileDataset(f"{gs.url}/d", bytes, storage_options=gs.options | {"token": key})
     assert len(gs.server.tokens) == 1
-    gs.server.tokens, gs.server.lifetime = [], 1
-    assert files[0][0] == b"x"
-    assert files[0][0] == b"x"
-    assert len(gs.server.tokens) == 2
+    gs.server.tokens = []
+    assert files[0][0] == files[0][0] == b"x"
+    assert len(gs.server.tokens) == 1
+    assert b"PRIVATE KEY" not in pickle.dumps(files)
 
 
 def test_a_wrong_google_key_is_named_and_not_shown(gs, key, monkeypatch):
@@ -368,6 +370,7 @@ def test_a_public_bucket_needs_no_google_credentials(gs, monkeypatch):
         monkeypatch.setattr(f"google.auth._default.{name}", lambda *_, **__: (None, None))
     assert contents(f"{gs.url}/d", {"endpoint_url": gs.proxy.endpoint})[1] == [(b"x", "0")]
     gs.server.private = True
+    monkeypatch.setattr(credentials, "_SECOND_SEARCH_SECONDS", 0)
     refusal(f"{gs.url}/d", {"endpoint_url": gs.proxy.endpoint}, "no credentials were found")
 
 
@@ -414,30 +417,22 @@ def test_folder_blobs_are_passed_over(blobs):
     assert contents(f"{blobs.url}/d", blobs.options) == (["a"], [(b"x", "0")])
 
 
-def test_azure_tokens_are_shared_and_renewed(monkeypatch):
-    """Through the SDK's pipeline, with a transport that sends nothing."""
-    issued, sent = [], []
+def test_an_azure_token_is_for_the_tenant_that_the_store_names():
+    asked = []
 
+    def get_token(*_, tenant_id=None, **__):
+        asked.append(tenant_id)
+        return AccessToken(f"for {tenant_id}", int(time.time()) + 3600)
+
+    tokens = az._SharedTokens(credentials.Credentials({}), SimpleNamespace(get_token=get_token), "")
+    given = [tokens.get_token("scope", tenant_id=each).token for each in (None, "b", "b", None)]
+    assert (given, asked) == (["for None", "for b", "for b", "for b"], [None, "b"])
+
+
+def test_no_azure_credentials_are_named_and_the_reason_is_not_shown(monkeypatch):
     def get_token(*_, **__):
-        if len(issued) == 2:
-            raise ClientAuthenticationError("AADSTS700082: hush")
-        issued.append(f"token{len(issued)}")
-        return AccessToken(issued[-1], int(time.time()) + 60)
+        raise ClientAuthenticationError("AADSTS700082: hush")
 
-    def send(_, request, **__):
-        sent.append(request.headers["Authorization"])
-        raise TransientError("not sent")
-
-    monkeypatch.setattr(az.RequestsTransport, "send", send)
     monkeypatch.setattr(az, "DefaultAzureCredential", lambda: SimpleNamespace(get_token=get_token))
-    monkeypatch.setattr(az, "time", clock := SimpleNamespace())
-    options, reasons = {"endpoint_url": f"https://127.0.0.1:{free_port()}/{ACCOUNT}"}, []
-    store, _ = open_store("az://c", options, 5)
-    for now in (0, 1, 100, 200):
-        clock.monotonic = lambda now=now: now
-        with pytest.raises(TransientError) as caught:
-            store.head("x")
-        reasons.append(str(caught.value))
-    assert sent == ["Bearer token0", "Bearer token0", "Bearer token1"]
-    assert reasons[-1] == "cannot renew the credentials (AADSTS700082)"
-    refusal("az://c/d", options, "no valid Azure credentials were found")
+    options = {"endpoint_url": f"https://127.0.0.1:{free_port()}/{ACCOUNT}"}
+    refusal("az://c/d", options, r"no valid Azure credentials were found.*\(AADSTS700082\)")

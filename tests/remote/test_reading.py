@@ -18,6 +18,7 @@ from feedrate.loader import autoscaler
 from feedrate.loader.controller import Controller
 from feedrate.storage.joining import join
 from feedrate.storage.process import own
+from feedrate.storage.stores import replies
 from feedrate.storage.window import Window
 from stores import needs_minio
 from support import wait_for, write_classes
@@ -101,7 +102,8 @@ def test_with_some_requests_failing_every_sample_comes_once(files, bucket):
 
 
 @pytest.mark.parametrize("what", ["proxy", pytest.param("server", marks=needs_minio)])
-def test_a_restart_in_the_middle_of_an_epoch_loses_nothing(what, files, bucket):
+def test_a_restart_in_the_middle_of_an_epoch_loses_nothing(what, files, bucket, monkeypatch):
+    monkeypatch.setattr(replies, "_retry_after", lambda _: 0)  # MinIO asks for a minute.
     dataset, restarted = files(), getattr(bucket, what)
     batches = iter(feedrate.DataLoader(dataset, 4, shuffle=True, num_workers="auto"))
     early = [next(batches)]

@@ -3,9 +3,8 @@
 import contextlib
 import functools
 import http.server
-import ssl
-import subprocess
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +12,7 @@ import feedrate
 from feedrate.bench.remote.link import open_link
 from feedrate.errors import InputError
 from feedrate.records.timing import Link
+from stores import write_certificate
 from support import write_classes
 
 
@@ -57,14 +57,10 @@ def contents(source, **options):
 
 
 def test_a_manifest_over_tls(site, tmp_path):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    made = ["-keyout", key, "-out", certificate, "-addext", "subjectAltName=IP:127.0.0.1"]
-    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
-    subprocess.run([*command, *made], check=True, capture_output=True)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(certificate, key)
-    with serving(site, context) as server:
-        assert contents(f"{server.url}/list.csv", verify=certificate) == contents(site / "list.csv")
+    certificate = write_certificate(tmp_path)
+    with serving(site, certificate.context) as server:
+        trusting = contents(f"{server.url}/list.csv", verify=Path(certificate.path))
+        assert trusting == contents(site / "list.csv")
         with pytest.raises(InputError, match="certificate fails"):
             contents(f"{server.url}/list.csv")
 

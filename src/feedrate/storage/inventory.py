@@ -1,17 +1,19 @@
 """Which objects a store holds, each with the version in which it was first seen."""
 
 import contextlib
+import errno
 import posixpath
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import xxhash
 
 from feedrate.storage.base import Stamp
 from feedrate.storage.requests import Requests
-from feedrate.storage.stores.base import Entry, Store
+from feedrate.storage.stores.base import Entry, Page, Store
 
 _WORTH_LISTING = 32  # Keys in one folder. A page of a thousand costs about what these HEADs do.
 
@@ -80,13 +82,12 @@ class Inventory:
         return path in self._seen or _folder_of(path) in self._listings
 
     def _list(self, folder: str, *, deep: bool) -> tuple[list[str], list[str]]:
-        folders, files, token = dict[str, None](), dict[str, Entry](), None
-        while True:
-            page = self._requests.make(partial(self._store.page, folder, token, deep=deep))
+        folders, files = dict[str, None](), dict[str, Entry]()
+        for page in self._pages(folder, deep):
             folders |= dict.fromkeys(page.folders)
             files |= page.files
-            if not (token := page.token):
-                break
+        if not all(path.startswith(folder) for path in chain(folders, files)):
+            raise OSError(errno.EIO, "the store lists objects of another folder")
         # Consoles and Hadoop mark a folder with an empty object.
         marked = {name[:-1] for name in folders} | set(
             map(posixpath.dirname, files if deep else ())
@@ -97,6 +98,16 @@ class Inventory:
                 self._seen[path] = self._seen.get(path) or _stamp(entry)
                 names.append(path[len(folder) :])
         return [name[len(folder) : -1] for name in folders], names
+
+    def _pages(self, folder: str, deep: bool) -> Iterator[Page]:
+        token, tokens = None, set[str]()
+        while True:
+            yield (page := self._requests.make(partial(self._store.page, folder, token, deep=deep)))
+            if not (token := page.token):
+                return
+            if token in tokens:
+                raise OSError(errno.EIO, "the store repeats a page, so its listing never ends")
+            tokens.add(token)
 
 
 def _stamp(entry: Entry) -> Stamp:

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import io
+import logging
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -12,37 +13,42 @@ from typing import Any, BinaryIO
 from feedrate.errors import InputError, Outage, RunError
 from feedrate.storage.base import Stamp
 from feedrate.storage.blocks import BlockReader
+from feedrate.storage.content_encoding import codecs_of, decode
 from feedrate.storage.counters import Counters
 from feedrate.storage.inventory import Inventory, number_of
 from feedrate.storage.joining import GAP_BYTES, Joined, Range, join
-from feedrate.storage.requests import Requests, settle
+from feedrate.storage.requests import Requests, resolve
 from feedrate.storage.stores import open_store
-from feedrate.storage.stores.base import TransientError
+from feedrate.storage.stores.base import MAX_REQUESTS, Content, TransientError
 from feedrate.units import parse_count, parse_seconds
 
 _CHANGED = "it has changed since the data set was opened. Open the data set again"
+_PEEK_BYTES = 1_000_000  # This much more of a compressed object is enough to decode its start.
 
 
 class RemoteStorage:
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         rest = dict(options)
         timeout = parse_seconds(rest.pop("timeout", 20), "timeout")
-        patience = parse_seconds(rest.pop("retry_for", 60), "retry_for", allow_zero=True)
-        most = parse_count(str(rest.pop("max_requests", 128)), "max_requests", 1024)
+        retry_for = parse_seconds(rest.pop("retry_for", 60), "retry_for", allow_zero=True)
+        most = parse_count(str(rest.pop("max_requests", 128)), "max_requests", MAX_REQUESTS)
         self.store, self.folder = open_store(url, rest, timeout)
         """`folder` is the root's path in the store."""
         self.counters = Counters()
-        self.requests = Requests(self.counters, most, patience, timeout)
+        self.requests = Requests(self.counters, most, retry_for, timeout)
         self.inventory = Inventory(self.store, self.requests)
 
     def walk(
         self, prefix: str = "", enter: Callable[[str], bool] = lambda _: True
     ) -> Iterator[str]:
         """The top folders are listed side by side, each with all that is below it."""
-        folders, files = self.entries(prefix)
+        folders, files = self._entries(prefix)
         lead = f"{prefix}/" if prefix else ""
         yield from (lead + name for name in files)
-        tops = [f"{lead}{name}/" for name in folders if enter(lead + name)]
+        if "" in folders and not prefix:  # A key cannot begin with a slash.
+            message = "Passing over the objects under %s/. To read them, open that address."
+            logging.getLogger("feedrate").warning(message, self.locate(""))
+        tops = [f"{lead}{name}/" for name in folders if lead + name and enter(lead + name)]
         entered = dict.fromkeys((top[:-1] for top in tops), True)
 
         def is_entered(folder: str) -> bool:
@@ -60,10 +66,7 @@ class RemoteStorage:
             yield from (key for key in keys if is_entered(key.rpartition("/")[0]))
 
     def entries(self, prefix: str = "") -> tuple[list[str], list[str]]:
-        with self._doing("list", prefix):
-            if prefix.startswith("/") or (path := self._path(prefix)).startswith(".."):
-                raise FileNotFoundError(errno.ENOENT, "it lies outside the store")
-            folders, files = self.inventory.entries(path and f"{path.removesuffix('/')}/")
+        folders, files = self._entries(prefix)
         return list(filter(None, folders)), files
 
     def look_up(self, keys: Iterable[str]) -> None:
@@ -92,7 +95,11 @@ class RemoteStorage:
     def fetch(
         self, ranges: Sequence[Range], *, gap: int = GAP_BYTES, urgent: bool = False
     ) -> list[Future[bytes]]:
-        """Start to read. A future that is cancelled in time costs nothing."""
+        """Start to read. A future that is cancelled in time costs nothing.
+
+        The range from 0 to an object's size gives what `read` does: the decoded object, which is
+        longer than the range if it is stored with a Content-Encoding.
+        """
         futures = [Future[bytes]() for _ in ranges]
 
         def task(joined: Joined) -> None:
@@ -100,30 +107,56 @@ class RemoteStorage:
 
             def part(start: int, size: int) -> bytes:
                 if not whole.done():
-                    settle(whole, partial(self._get, *joined[:3]))
+                    resolve(whole, partial(self._get, *joined[:3]))
+                if size == joined.end - joined.start:  # Decoding may have changed its length.
+                    return whole.result()
                 return whole.result()[start - joined.start : start - joined.start + size]
 
             for place in joined.places:
-                settle(futures[place], partial(part, *ranges[place][1:]))
+                resolve(futures[place], partial(part, *ranges[place][1:]))
 
         self.requests.start((partial(task, each) for each in join(ranges, gap)), urgent=urgent)
         return futures
+
+    def _entries(self, prefix: str) -> tuple[list[str], list[str]]:
+        """Where an object's name holds `//`, there is a folder with an empty name."""
+        with self._doing("list", prefix):
+            if prefix.startswith("/") or (path := self._path(prefix)).startswith(".."):
+                raise FileNotFoundError(errno.ENOENT, "it lies outside the store")
+            return self.inventory.entries(path and f"{path.removesuffix('/')}/")
 
     def _get(self, key: str, start: int, end: int | None) -> bytes:
         path = self._path(key)
         if (stamp := self.inventory.stamp(path)) is None:
             raise FileNotFoundError(errno.ENOENT, "there is no such object")
-        if (size := min(stamp.size, stamp.size if end is None else end) - start) <= 0:
+        end = stamp.size if end is None else end
+        if start >= min(end, stamp.size):
             return b""
+        content = self._get_stored(path, stamp, start, end)
+        if not (content.encoding and (codecs := codecs_of(content.encoding, path))):
+            return content.data
+        if (start, end) == (0, stamp.size):
+            return decode(content.data, codecs)
+        if start == 0 and end <= _PEEK_BYTES:  # A look at its start, to tell its format.
+            return decode(self._get_stored(path, stamp, 0, end + _PEEK_BYTES).data, codecs, end)
+        raise OSError(
+            errno.ENOTSUP,
+            f"it is stored with Content-Encoding: {content.encoding}, so it cannot be read in "
+            "parts. Upload shards and packs uncompressed",
+        )
 
-        def request() -> bytes:
-            data, version = self.store.get(path, None if size == stamp.size else (start, size))
-            self.counters.add(fetched_bytes=len(data))
-            if number_of(version) != stamp.version or len(data) > size:
+    def _get_stored(self, path: str, stamp: Stamp, start: int, end: int) -> Content:
+        size = min(end, stamp.size) - start
+
+        def request() -> Content:
+            content = self.store.get(path, None if size == stamp.size else (start, size))
+            self.counters.add(fetched_bytes=len(content.data))
+            resized = content.size not in (None, stamp.size) or len(content.data) > size
+            if resized or number_of(content.version) != stamp.version:
                 raise OSError(errno.ESTALE, _CHANGED)
-            if len(data) < size:
+            if len(content.data) < size:
                 raise TransientError("the reply was cut short")
-            return data
+            return content
 
         return self.requests.make(request)
 
@@ -148,4 +181,4 @@ class RemoteStorage:
             yield
         except OSError as error:
             kind = RunError if isinstance(error, Outage) else InputError
-            raise kind(f"cannot {verb} {self.locate(key)}: {error.strerror}.") from None
+            raise kind(f"cannot {verb} {self.locate(key)}: {error.strerror or error}.") from None

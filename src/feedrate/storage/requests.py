@@ -2,13 +2,15 @@
 
 import errno
 import itertools
+import logging
+import math
 import random
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from feedrate.errors import Outage
 from feedrate.storage.counters import Counters
@@ -23,47 +25,54 @@ Task = Callable[[], None]
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _FIRST_CONTACT_SECONDS = 3  # A store that has never answered is most likely a typing error.
+_NOTICEABLE_PAUSE = 10  # Training seems to hang, so the reason is logged.
 _IDLE_SECONDS = 2.0
 _jitter = random.SystemRandom()  # The global generator is the user's.
 
 
+class _Pause(NamedTuple):
+    until: float
+    reason: str
+
+
 class Requests:
-    def __init__(self, counters: Counters, most: int, patience: float, timeout: float) -> None:
+    def __init__(self, counters: Counters, most: int, retry_for: float, timeout: float) -> None:
         self._counters, self._most = counters, most
-        self._patience, self._timeout = patience, timeout
+        self._retry_for, self._timeout = retry_for, timeout
         self._answered = False
 
     def make(self, request: Callable[[], Value]) -> Value:
         """In this thread. In an outage all give up together, however long each has waited."""
-        crew, started = self._crew(), time.monotonic()
+        pool, started = self._pool(), time.monotonic()
         for tries in itertools.count(1):
+            self._wait_as_asked(pool, started)
             began = time.monotonic()
             self._counters.add(requests=1, retries=tries > 1)
             try:
                 value = request()
             except TransientError as failure:
-                since = crew.failed(began, failure.throttled, self._timeout + 2 * _LONGEST_PAUSE)
-                waited, patience = time.monotonic() - min(started, since), self._patience
-                if waited >= (
-                    patience if self._answered else min(patience, _FIRST_CONTACT_SECONDS)
-                ):
+                self._answered |= failure.retry_after > 0
+                since = pool.failed(began, failure, self._timeout + 2 * _LONGEST_PAUSE)
+                waited = time.monotonic() - min(started, since)
+                is_unknown = not self._answered and waited >= _FIRST_CONTACT_SECONDS
+                if is_unknown or waited >= self._retry_for:
                     spent = f"{format_count(tries, 'attempt')} and {format_seconds(waited)}"
                     raise Outage(errno.EIO, f"{failure}, after {spent}") from None
                 longest = min(_FIRST_PAUSE * 2 ** min(tries - 1, 10), _LONGEST_PAUSE)
                 time.sleep(_jitter.uniform(0, longest))
             else:
                 self._answered = True
-                crew.answered(began)
+                pool.answered(began)
                 return value
         raise AssertionError
 
     def start(self, tasks: Iterable[Task], *, urgent: bool) -> None:
         """A task must raise nothing."""
-        self._crew().add(list(tasks), urgent)
+        self._pool().add(list(tasks), urgent)
 
     def map(self, function: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
         def task_for(item: Item, future: Future[Value]) -> Task:
-            return lambda: settle(future, lambda: function(item))
+            return lambda: resolve(future, lambda: function(item))
 
         pairs = [(item, Future[Value]()) for item in items]
         self.start(itertools.starmap(task_for, pairs), urgent=False)
@@ -73,11 +82,20 @@ class Requests:
             for _, future in pairs:
                 future.cancel()
 
-    def _crew(self) -> "_Crew":
-        return own(self, "crew", lambda: _Crew(Window(self._most)))
+    def _wait_as_asked(self, pool: "_ThreadPool", started: float) -> None:
+        """One reply's Retry-After holds back every request of this process to the store."""
+        while (now := time.monotonic()) < (pause := pool.pause).until:
+            left = pause.until - now
+            if max(left, now - started) > self._retry_for:
+                asked = f"and asks for a pause of {format_seconds(left)}"
+                raise Outage(errno.EIO, f"{pause.reason}, {asked}. To wait, raise retry_for")
+            time.sleep(left + _jitter.uniform(0, _FIRST_PAUSE))
+
+    def _pool(self) -> "_ThreadPool":
+        return own(self, "pool", lambda: _ThreadPool(Window(self._most)))
 
 
-def settle(future: Future[Value], work: Callable[[], Value]) -> None:
+def resolve(future: Future[Value], work: Callable[[], Value]) -> None:
     if future.set_running_or_notify_cancel():
         try:
             value = work()
@@ -87,7 +105,7 @@ def settle(future: Future[Value], work: Callable[[], Value]) -> None:
             future.set_result(value)
 
 
-class _Crew:
+class _ThreadPool:
     """One process's threads. They end when idle, so a later fork finds none."""
 
     def __init__(self, window: Window) -> None:
@@ -96,6 +114,7 @@ class _Crew:
         self._threads = self._idle = 0
         self._outage: tuple[float, float] | None = None
         """The first and the latest failure since a request last went well."""
+        self.pause = _Pause(-math.inf, "")
 
     def add(self, tasks: list[Task], urgent: bool) -> None:
         with self._changed:
@@ -104,7 +123,7 @@ class _Crew:
             else:
                 self._tasks.extend(tasks)
             self._changed.notify(len(tasks))
-        self._hire()
+        self._add_thread()
 
     def answered(self, began: float) -> None:
         now = time.monotonic()
@@ -112,17 +131,25 @@ class _Crew:
             self._outage = None
             self._window.answered(now - began, now, backlog=bool(self._tasks))
 
-    def failed(self, began: float, throttled: bool, longest_gap: float) -> float:
+    def failed(self, began: float, failure: TransientError, longest_gap: float) -> float:
         """When the outage began."""
         with self._changed:
-            if throttled:
+            resume_at = time.monotonic() + failure.retry_after
+            if failure.retry_after >= _NOTICEABLE_PAUSE and self.pause.until < began:
+                pause = format_seconds(failure.retry_after)
+                logging.getLogger("feedrate").warning(
+                    "%s, and asks for a pause of %s.", failure, pause
+                )
+            if failure.retry_after:
+                self.pause = max(self.pause, _Pause(resume_at, str(failure)))
+            if failure.throttled:
                 self._window.throttled()
             first, latest = self._outage or (began, began)
-            self._outage = (first if began - latest < longest_gap else began, time.monotonic())
+            self._outage = (first if began - latest < longest_gap else began, resume_at)
             return self._outage[0]
 
-    def _hire(self) -> None:
-        """Only one, which hires the next, so that the caller is not held up."""
+    def _add_thread(self) -> None:
+        """Add only one, which adds the next, so that the caller is not held up."""
         with self._changed:
             if len(self._tasks) <= self._idle or self._threads >= self._window.size:
                 return
@@ -137,7 +164,7 @@ class _Crew:
 
     def _work(self) -> None:
         while task := self._next():
-            self._hire()
+            self._add_thread()
             task()
             del task
 

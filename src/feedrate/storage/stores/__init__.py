@@ -26,9 +26,10 @@ def open_store(url: str, options: Mapping[str, Any], timeout: float) -> tuple[St
         raise InputError(f"the address names no bucket or host after {scheme}://.")
     try:
         module = import_module(f"{__name__}.{name}")
-    except ModuleNotFoundError as error:
+    except ImportError as error:
+        missing = error.name or "another package"
         raise InputError(
-            f'{scheme}:// needs {error.name}. Install it with: pip install "feedrate[{name}]"'
+            f'{scheme}:// needs {missing}. Install it with: pip install "feedrate[{name}]"'
         ) from None
     opened: tuple[Store, str] = module.connect(scheme.lower(), rest, options, timeout)
     return opened

@@ -9,29 +9,39 @@ import contextlib
 import errno
 import os
 import re
-import threading
-import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote
 
-import requests
-import urllib3
 from azure.core.credentials import AzureSasCredential
-from azure.core.exceptions import AzureError, HttpResponseError
+from azure.core.exceptions import (
+    AzureError,
+    DeserializationError,
+    HttpResponseError,
+    ServiceRequestError,
+)
 from azure.core.pipeline.transport import HttpRequest, RequestsTransport
 from azure.identity import ClientSecretCredential, DefaultAzureCredential
 from azure.storage.blob import BlobPrefix, BlobServiceClient, ContainerClient
 
 from feedrate.errors import InputError
 from feedrate.storage.process import own
-from feedrate.storage.stores.base import (
-    Entry,
-    Page,
-    TransientError,
+from feedrate.storage.stores.base import Content, Entry, Page, Span, TransientError, known_options
+from feedrate.storage.stores.credentials import Credentials, Token
+from feedrate.storage.stores.replies import (
+    CONTENT_STATUSES,
+    Headers,
+    Reply,
+    byte_range,
+    content_of,
     failure,
-    known_options,
     version_of,
+)
+from feedrate.storage.stores.sessions import (
+    NETWORK_ERRORS,
+    network_failure,
+    new_session,
+    read_reply,
 )
 
 _OPTIONS = {
@@ -46,7 +56,7 @@ _OPTIONS = {
     "client_id": (),
     "client_secret": (),
 }
-_LOGINS = ("anon", "connection_string", "account_key", "sas_token", "credential", "client_secret")
+_SECRETS = ("connection_string", "account_key", "sas_token", "credential", "client_secret")
 _CAUSES = {
     "ContainerNotFound": "there is no such container",
     "BlobNotFound": "there is no such object",
@@ -61,10 +71,7 @@ _CAUSES = {
     "AccountIsDisabled": "the account is disabled",
     "BlobArchived": "the object is archived, and must be restored first",
 }
-_NETWORK = (AzureError, requests.RequestException, urllib3.exceptions.HTTPError)
 _PLACE = re.compile(r"([\w$-]{1,63})(?:@([\w-]+)(?:\.(?:dfs|blob)\.([\w.-]+))?)?", re.ASCII)
-_MOST_CONNECTIONS = 1024  # The highest max_requests. They are opened only when needed.
-_SHARED_SECONDS = 30
 
 
 def connect(
@@ -95,7 +102,7 @@ def connect(
 def _with_login(known: dict[str, Any], account: str | None) -> dict[str, Any]:
     """What the environment holds for another account is passed over."""
     account = account or known.get("account_name")
-    if not any(known.get(name) for name in _LOGINS):
+    if not any(known.get(name) for name in ("anon", *_SECRETS)):
         if text := _variable("CONNECTION_STRING"):
             found = _parsed(text)
             if not account or found.get("account_name") in (None, account):
@@ -131,34 +138,39 @@ def _variable(*names: str) -> str | None:
     return next(filter(None, (os.environ.get(f"AZURE_STORAGE_{name}") for name in names)), None)
 
 
-class _Tokens:
-    """One thread renews for all, since each renewal may start the `az` program."""
+class _SharedTokens:
+    """Gives the SDK the token that all threads and workers share. Each new one may run `az`."""
 
-    def __init__(self, credential: Any, problem: str) -> None:
-        self._credential, self._problem, self._lock = credential, problem, threading.Lock()
-        self._latest: tuple[object, Any] | None = None
+    def __init__(self, credentials: Credentials, issuer: Any, problem: str) -> None:
+        self._credentials, self._issuer, self._problem = credentials, issuer, problem
 
     def get_token(self, *scopes: str, **details: Any) -> Any:
-        with self._lock:
-            asked = (scopes, details, time.monotonic() // _SHARED_SECONDS)
-            if not self._latest or self._latest[0] != asked:
-                try:
-                    self._latest = asked, self._credential.get_token(*scopes, **details)
-                except AzureError as error:
-                    code = re.search(r"AADSTS\d+", str(error))
-                    named = f" ({code[0]})" if code else ""
-                    if self._latest:
-                        raise TransientError(f"cannot renew the credentials{named}") from None
-                    raise OSError(errno.EACCES, self._problem + named) from None
-            return self._latest[1]
+        def provider() -> Token:
+            try:
+                token = self._issuer.get_token(*scopes, **details)
+            except ServiceRequestError:
+                raise TransientError("cannot renew the credentials: no token was given") from None
+            except AzureError as error:
+                code = re.search(r"AADSTS\d+", str(error))
+                reason = self._problem + (f" ({code[0]})" if code else "")
+                raise OSError(errno.EINVAL, reason) from None
+            return Token((token, tenant), token.expires_on)
+
+        tenant = details.get("tenant_id")  # Only after the store has refused a token and named one.
+        token, issued_for = held = self._credentials.current(provider)
+        if tenant and tenant != issued_for:
+            self._credentials.reject(held)
+            token, _ = self._credentials.current(provider)
+        return token
 
 
 class Azure:
     def __init__(
         self, root: str, container: str, options: Mapping[str, Any], timeout: float
     ) -> None:
-        self._root, self._container = root, container
-        self._options, self._timeout = options, timeout
+        self._root, self._container, self._timeout = root, container, timeout
+        self._options = {name: each for name, each in options.items() if name not in _SECRETS}
+        self._credentials = Credentials({n: options[n] for n in _SECRETS if options.get(n)})
         self._endpoint = options["endpoint_url"].rstrip("/")
         self._client()
 
@@ -169,7 +181,10 @@ class Azure:
         with self._asking() as client:
             listing = client.list_blobs if deep else client.walk_blobs
             pages = listing(prefix or None, include=["metadata"]).by_page(token)
-            found = list(next(pages))
+            try:
+                found = list(next(pages))
+            except (AttributeError, TypeError, DeserializationError):  # The SDK checks nothing.
+                raise TransientError("the store's reply is not a listing") from None
         files = {
             each.name: Entry(each.size, version_of(each.etag))
             for each in found
@@ -179,56 +194,45 @@ class Azure:
         return Page(folders, files, pages.continuation_token)
 
     def head(self, path: str) -> Entry:
-        headers = self._send("HEAD", path, {})[1]
-        if _is_folder(headers):
+        headers = self._send("HEAD", path, None).headers
+        if _is_folder({"hdi_isfolder": headers.get("x-ms-meta-hdi_isfolder")}):
             raise FileNotFoundError(errno.ENOENT, "it is a folder")
-        return Entry(int(headers["Content-Length"]), version_of(headers.get("ETag")))
+        return Entry(int(headers.get("content-length")), version_of(headers.get("etag")))
 
-    def get(self, path: str, span: tuple[int, int] | None) -> tuple[bytes, str]:
-        part = {"x-ms-range": f"bytes={span[0]}-{span[0] + span[1] - 1}"} if span else {}
-        data, headers = self._send("GET", path, part)
-        return data, version_of(headers.get("ETag"))
+    def get(self, path: str, span: Span | None) -> Content:
+        reply = self._send("GET", path, span)
+        return content_of(reply, span, version_of(reply.headers.get("etag")))
 
-    def _send(self, method: str, path: str, headers: dict[str, str]) -> tuple[bytes, Any]:
+    def _send(self, method: str, path: str, span: Span | None) -> Reply:
         with self._asking() as client:
             url = f"{self._endpoint}/{quote(self._container)}/{quote(path, '/~')}"
-            request = HttpRequest(method, url, headers | {"x-ms-version": client.api_version})
-            reply = client._pipeline.run(request, stream=True).http_response
-            with reply.internal_response as stream:
-                data = stream.raw.read(decode_content=False)
-        if reply.status_code == 416:  # It has shrunk.
-            return b"", {}
-        if reply.status_code not in (200, 206):
-            raise _failure(reply)
-        return data, reply.headers
+            headers = {"x-ms-version": client.api_version}
+            headers |= {"x-ms-range": byte_range(span)} if span else {}
+            response = client._pipeline.run(HttpRequest(method, url, headers), stream=True)
+            reply = read_reply(response.http_response.internal_response, span)
+        if reply.status not in CONTENT_STATUSES:
+            raise _failure(reply.status, reply.headers)
+        return reply
 
     @contextlib.contextmanager
     def _asking(self) -> Iterator[Any]:
         """The SDK's messages are never shown, since they may quote a SAS token."""
         try:
             yield self._client()
-        except _NETWORK as error:
-            reply = error.response if isinstance(error, HttpResponseError) else None
+        except (AzureError, *NETWORK_ERRORS) as error:
+            reply: Any = error.response if isinstance(error, HttpResponseError) else None
             if reply and (reply.status_code or 0) >= 300:
-                raise _failure(reply) from None
-            if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                raise OSError(errno.EIO, "the store's certificate fails") from None
-            unknown = "Failed to resolve" in str(error)
-            hint = " (no such host: is the account's name right?)" * unknown
-            raise TransientError(f"no whole reply from {self._endpoint}{hint}") from None
+                raise _failure(reply.status_code, reply.headers) from None
+            raise network_failure(error, self._endpoint, ": is the account's name right?") from None
 
     def _client(self) -> Any:
         def make() -> ContainerClient:
-            session = requests.Session()
-            session.auth = lambda request: request  # Or a login in .netrc replaces the signature.
-            for scheme in ("http://", "https://"):
-                session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=_MOST_CONNECTIONS))
             waits = {"connection_timeout": self._timeout, "read_timeout": self._timeout}
             return ContainerClient(
                 self._endpoint,
                 self._container,
                 self._credential(),
-                transport=RequestsTransport(session=session, **waits),
+                transport=RequestsTransport(session=new_session(), **waits),
                 retry_total=0,
                 base_user_agent="feedrate",
             )
@@ -236,7 +240,9 @@ class Azure:
         return own(self, "client", make)
 
     def _credential(self) -> Any:
-        options = self._options
+        options = self._options | self._credentials.given
+        if self._credentials.missing:  # This process's environment may have its own.
+            options = _with_login(options, None)
         if options.get("anon"):
             return None
         if key := options.get("account_key"):
@@ -255,6 +261,8 @@ class Azure:
         if given is not None and not hasattr(given, "get_token"):
             raise InputError("credential must be a key, a SAS token or a synchronous credential.")
         if not self._endpoint.startswith("https://"):
+            if self._credentials.missing:
+                raise self._credentials.missing_error()
             raise InputError("an http:// endpoint needs an account key, a SAS token or anon.")
         if "client_secret" in options and not given:
             try:
@@ -263,22 +271,24 @@ class Azure:
             except (KeyError, ValueError):
                 raise InputError("client_secret needs a valid tenant_id and client_id.") from None
         if given:
-            return _Tokens(given, "the credentials yield no token")
+            return _SharedTokens(self._credentials, given, "the credentials yield no token")
         chosen = options.get("client_id")
         default = DefaultAzureCredential(**{"managed_identity_client_id": chosen} if chosen else {})
         hint = 'For a public container, pass storage_options={"anon": True}'
-        return _Tokens(default, f"no valid Azure credentials were found. {hint}")
+        return _SharedTokens(
+            self._credentials, default, f"no valid Azure credentials were found. {hint}"
+        )
 
 
 def _is_folder(metadata: Mapping[str, str]) -> bool:
     """With a hierarchical namespace, each folder is an empty blob too."""
     return any(
-        name.lower() in ("hdi_isfolder", "x-ms-meta-hdi_isfolder") and str(value).lower() == "true"
+        name.lower() == "hdi_isfolder" and str(value).lower() == "true"
         for name, value in metadata.items()
     )
 
 
-def _failure(reply: Any) -> Exception:
-    status, code = reply.status_code, reply.headers.get("x-ms-error-code", "")
+def _failure(status: int, headers: Headers) -> Exception:
+    code = headers.get("x-ms-error-code") or ""
     cause = _CAUSES.get(code, "access is denied" if status in (401, 403) else "the store refuses")
-    return failure(status, f"{cause} ({f'{status} {code}'.strip()})")
+    return failure(status, f"{cause} ({f'{status} {code}'.strip()})", headers)

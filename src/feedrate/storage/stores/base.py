@@ -1,16 +1,22 @@
 """What an object store must offer.
 
-A store is pickled for spawned workers and inherited by forked ones, so it keeps its connections in
-`feedrate.storage.process.own`. Many threads call it at once. It raises `TransientError` for a
-failure that may pass, and otherwise an `OSError` whose `strerror` is fit to show.
+A store is pickled for spawned workers and inherited by forked ones. So it keeps its connections in
+`feedrate.storage.process.own`, and every secret in a `Credentials`. Many threads call it at once.
+It raises `TransientError` for a failure that is worth a retry, and otherwise an `OSError` whose
+`strerror` is fit to show. Neither holds a secret.
 """
 
 import difflib
-import errno
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from feedrate.errors import InputError
+from feedrate.errors import InputError, redact
+
+MAX_REQUESTS = 1024
+"""The highest `max_requests`."""
+
+Span = tuple[int, int]
+"""An offset and a size."""
 
 
 class Entry(NamedTuple):
@@ -28,34 +34,36 @@ class Page(NamedTuple):
     """For the next page, if there is one."""
 
 
+class Content(NamedTuple):
+    data: bytes
+    """The stored bytes, which start at the offset that was asked for."""
+    version: str
+    size: int | None
+    """Of the whole object, if the reply tells."""
+    encoding: str = ""
+    """The Content-Encoding that the object is stored in."""
+
+
 class TransientError(Exception):
-    def __init__(self, reason: str, *, throttled: bool = False) -> None:
-        super().__init__(reason)
-        self.throttled = throttled
+    def __init__(self, reason: str, *, throttled: bool = False, retry_after: float = 0) -> None:
+        """`retry_after` is the pause that the server asks for, in seconds."""
+        super().__init__(redact(reason))
+        self.throttled, self.retry_after = throttled, retry_after
 
 
 class Store(Protocol):
     def url(self, path: str) -> str: ...
 
     def page(self, prefix: str, token: str | None, *, deep: bool) -> Page:
-        """With `deep`, the files of all folders below, and no folders."""
+        """With `deep`, the files of all folders below, and no folders.
+
+        A page without a token is the last. A reply that does not show that is an error.
+        """
 
     def head(self, path: str) -> Entry: ...
 
-    def get(self, path: str, span: tuple[int, int] | None) -> tuple[bytes, str]:
-        """All of an object, or that from an offset with a size; and the version that was read."""
-
-
-def failure(status: int, reason: str) -> Exception:
-    """For an HTTP status."""
-    if status in (408, 429) or (status >= 500 and status != 501):
-        return TransientError(reason, throttled=status in (429, 503))
-    codes = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 410: errno.ENOENT}
-    return OSError(codes.get(status, errno.EIO), reason)
-
-
-def version_of(tag: str | None) -> str:
-    return (tag or "").removeprefix("W/").strip('"')
+    def get(self, path: str, span: Span | None) -> Content:
+        """A part of an object, or with no span all of it."""
 
 
 def known_options(given: Mapping[str, Any], names: Mapping[str, Sequence[str]]) -> dict[str, Any]:

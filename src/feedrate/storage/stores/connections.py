@@ -1,124 +1,152 @@
 """GET over kept connections.
 
-A sample is a request, so its cost counts. The standard library's client takes half the CPU time of
-urllib3, and a seventh of botocore's.
+urllib3 opens each connection, through any proxy and in TLS. The requests on it are then made by
+`http.client`: a sample is a request, and urllib3's own take 1.6 times the CPU time.
 """
 
-import base64
+import contextlib
 import errno
 import http.client
 import os
 import ssl
 import urllib.request
 from collections.abc import Mapping
-from email.message import Message
-from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 import certifi
+import urllib3
+from urllib3.connection import HTTPConnection, HTTPSConnection, ProxyConfig
 
+from feedrate.errors import InputError
 from feedrate.storage.process import own
-from feedrate.storage.stores.base import TransientError
+from feedrate.storage.stores.base import Span, TransientError
+from feedrate.storage.stores.replies import Reply, byte_range, read_limit
 
-_MOST_ERROR_BYTES = 65_536
-
-
-class Reply(NamedTuple):
-    status: int
-    reason: str
-    headers: Message
-    body: bytes
+_PORTS = {"http": 80, "https": 443}
 
 
 class Connections:
-    def __init__(self, timeout: float, verify: bool | str = True) -> None:
+    def __init__(self, timeout: float, verify: bool | str | os.PathLike[str] = True) -> None:
         """`verify` may be the path of the certificates to trust."""
-        self._timeout, self._verify = timeout, verify
+        self._timeout = timeout
+        self.verify = verify if isinstance(verify, bool) else str(verify)
+        if isinstance(self.verify, str) and not os.path.exists(self.verify):
+            raise InputError(f"verify names no file of certificates: {self.verify!r}")
 
-    def get(
-        self, origin: str, target: str, headers: Mapping[str, str], span: tuple[int, int] | None
-    ) -> Reply:
+    def get(self, origin: str, target: str, headers: Mapping[str, str], span: Span | None) -> Reply:
         """`origin` is a scheme and a host, and `target` is quoted already."""
         if span:
-            headers = {**headers, "Range": f"bytes={span[0]}-{span[0] + span[1] - 1}"}
-        host = own(self, origin, lambda: _Host(origin, self._timeout, self._verify))
+            headers = {**headers, "Range": byte_range(span)}
+        host = own(self, origin, lambda: _Host(origin, self._timeout, self.verify))
         try:
-            reply = host.exchange(target, headers, span)
+            return host.exchange(target, headers, span)
         except ssl.SSLCertVerificationError as error:
-            raise OSError(errno.EIO, f"its certificate fails: {error.verify_message}") from None
+            whose = "its certificate, or the proxy's," if host.proxy else "its certificate"
+            raise OSError(errno.EIO, f"{whose} fails: {error.verify_message}") from None
         except http.client.IncompleteRead:
             raise TransientError("the reply was cut short") from None
-        except TimeoutError:
-            raise TransientError(f"{origin} was silent for {self._timeout:g} s") from None
-        except (OSError, http.client.HTTPException) as error:
-            why = getattr(error, "strerror", None) or type(error).__name__
-            raise TransientError(f"no reply from {origin} ({why})") from None
-        if span and span[0] and reply.status == 200:
-            raise OSError(errno.EIO, "the server does not serve ranges, which shards need")
-        return reply
+        except (OSError, http.client.HTTPException, urllib3.exceptions.HTTPError) as error:
+            cause, route = error.__cause__ or error, " through the proxy" * bool(host.proxy)
+            if isinstance(cause, TimeoutError):
+                raise TransientError(f"{origin} was silent for {self._timeout:g} s") from None
+            why = (cause.strerror or cause) if isinstance(cause, OSError) else type(cause).__name__
+            raise TransientError(f"no reply from {origin}{route} ({why})") from None
 
 
 class _Host:
+    """One process's connections to one origin."""
+
     def __init__(self, origin: str, timeout: float, verify: bool | str) -> None:
-        scheme, _, self._name = origin.partition("://")
-        self._timeout, self._tls = timeout, _context(verify) if scheme == "https" else None
         self._idle: list[http.client.HTTPConnection] = []
-        proxy = urllib.request.getproxies().get(scheme, "")
-        direct = not proxy or urllib.request.proxy_bypass(self._name)
-        self._proxy = None if direct else urlsplit(proxy if "://" in proxy else f"//{proxy}")
-        self._for_proxy = {}
-        if self._proxy and self._proxy.username:
-            login = unquote(f"{self._proxy.username}:{self._proxy.password or ''}").encode()
-            self._for_proxy = {"Proxy-Authorization": f"Basic {base64.b64encode(login).decode()}"}
+        address = urlsplit(origin)
+        self._origin, self._scheme, self._timeout = origin, address.scheme, timeout
+        self._name, self._port = address.hostname or "", address.port or _PORTS[address.scheme]
+        self.proxy = _proxy_for(address.scheme, address.netloc)
+        login = self.proxy and self.proxy.auth and unquote(self.proxy.auth)
+        login = login and (login if ":" in login else f"{login}:")
+        self._proxy_headers = urllib3.make_headers(proxy_basic_auth=login or None)
+        uses_tls = "https" in (address.scheme, self.proxy and self.proxy.scheme)
+        self._tls = _tls_context(verify) if uses_tls else None
 
     def __del__(self) -> None:
-        for connection in getattr(self, "_idle", ()):
+        for connection in self._idle:
             connection.close()
 
-    def exchange(
-        self, target: str, headers: Mapping[str, str], span: tuple[int, int] | None
-    ) -> Reply:
-        if self._proxy and not self._tls:
-            target, headers = f"http://{self._name}{target}", {**headers, **self._for_proxy}
+    def exchange(self, target: str, headers: Mapping[str, str], span: Span | None) -> Reply:
+        if self.proxy and self._scheme == "http":  # There is no tunnel, so the proxy reads it.
+            target, headers = self._origin + target, {**headers, **self._proxy_headers}
         try:
             connection = self._idle.pop()
         except IndexError:
-            connection = self._connect()
+            connection = self._new_connection()
         try:
             connection.request("GET", target, headers=headers)
             reply = connection.getresponse()
-            if reply.status >= 300:
-                body = reply.read(_MOST_ERROR_BYTES)
-            elif span and reply.status == 200:  # It has ignored the range, and may send gigabytes.
-                body = reply.read(span[1])
-            else:
-                body = reply.read()
+            body = reply.read(read_limit(reply.status, span, reply.length))
         except BaseException as error:
             connection.close()
             if isinstance(error, http.client.RemoteDisconnected):
                 self._idle = []  # The server has closed one that lay idle, and so the older ones.
             raise
-        if reply.isclosed():
+        if reply.isclosed() and not reply.will_close:
             self._idle.append(connection)
         else:
+            reply.close()
             connection.close()
         return Reply(reply.status, reply.reason, reply.headers, body)
 
-    def _connect(self) -> http.client.HTTPConnection:
-        name = self._proxy.netloc.rpartition("@")[2] if self._proxy else self._name
-        if not self._tls:
-            return http.client.HTTPConnection(name, timeout=self._timeout)
-        connection = http.client.HTTPSConnection(name, timeout=self._timeout, context=self._tls)
-        if self._proxy:
-            connection.set_tunnel(self._name, headers=self._for_proxy)
+    def _new_connection(self) -> http.client.HTTPConnection:
+        connection = http.client.HTTPConnection(self._name, self._port)
+        connection.default_port = _PORTS[self._scheme]  # For the Host header, which is signed.
+        with contextlib.closing(self._connect()) as opener:
+            opener.connect()
+            connection.sock, opener.sock = opener.sock, None
         return connection
 
+    def _connect(self) -> HTTPConnection:
+        """The route to the origin: straight, through a tunnel, or to a proxy that forwards."""
+        proxy, timeout, tls = self.proxy, self._timeout, self._tls
+        host, port = (str(proxy.host), proxy.port) if proxy else (self._name, self._port)
+        if not tls:
+            return HTTPConnection(host, port, timeout=timeout)
+        if not (proxy and self._scheme == "https"):
+            return HTTPSConnection(host, port, timeout=timeout, ssl_context=tls)
+        config = ProxyConfig(tls, False, None, None)
+        tunnel = HTTPSConnection(
+            host, port, timeout=timeout, ssl_context=tls, proxy=proxy, proxy_config=config
+        )
+        tunnel.set_tunnel(self._name, self._port, self._proxy_headers, str(proxy.scheme))
+        return tunnel
 
-def _context(verify: bool | str) -> ssl.SSLContext:
-    chosen = None if isinstance(verify, bool) else os.fspath(verify)
-    context = ssl.create_default_context(cafile=chosen)
+
+def _proxy_for(scheme: str, netloc: str) -> urllib3.util.Url | None:
+    """The proxy that the environment names, with its port filled in."""
+    text = urllib.request.getproxies().get(scheme)
+    if not text or urllib.request.proxy_bypass(netloc):
+        return None
+    try:
+        proxy = urllib3.util.parse_url(text if "://" in text else f"http://{text}")
+        port = _PORTS[str(proxy.scheme)]
+    except (urllib3.exceptions.LocationParseError, KeyError):  # The text may hold a password.
+        reason = f"{scheme.upper()}_PROXY must be an http:// or https:// address"
+        raise OSError(errno.EINVAL, reason) from None
+    return proxy._replace(host=(proxy.host or "").strip("[]"), port=proxy.port or port)
+
+
+def _tls_context(verify: bool | str) -> ssl.SSLContext:
+    """As in botocore and `requests`, certificates that are named replace the usual ones."""
     if verify is True:
+        verify = os.environ.get("REQUESTS_CA_BUNDLE") or True
+    if isinstance(verify, str):
+        try:
+            if os.path.isdir(verify):
+                return ssl.create_default_context(capath=verify)
+            return ssl.create_default_context(cafile=verify)
+        except OSError:
+            raise OSError(errno.EINVAL, f"no certificates can be read from {verify}") from None
+    context = ssl.create_default_context()
+    if verify:
         context.load_verify_locations(certifi.where())  # Not every Python has the system's.
-    elif verify is False:
+    else:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     return context

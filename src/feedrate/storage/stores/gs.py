@@ -1,29 +1,39 @@
-"""Google Cloud Storage, through its JSON API."""
+"""Google Cloud Storage. google-auth finds the credentials, and the JSON API does the rest."""
 
-import contextlib
 import errno
 import json
+import math
 import os
 import re
-import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from datetime import UTC
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, TypeVar
+from urllib.parse import quote, urlencode
 
 import google.auth
-import requests
-import urllib3
-from google.api_core.exceptions import GoogleAPICallError
-from google.auth.credentials import AnonymousCredentials, Credentials, with_scopes_if_required
+import msgspec
+from google.auth.credentials import Credentials as GoogleCredentials
+from google.auth.credentials import with_scopes_if_required
 from google.auth.exceptions import DefaultCredentialsError, GoogleAuthError, TransportError
 from google.auth.transport.requests import Request
-from google.cloud.storage import Client
 from google.oauth2.credentials import Credentials as AccessToken
 
 from feedrate.errors import InputError
-from feedrate.storage.process import disown, own
-from feedrate.storage.stores.base import Entry, Page, TransientError, failure, known_options
+from feedrate.storage.content_encoding import codecs_of, decode
+from feedrate.storage.process import own
+from feedrate.storage.stores.base import Content, Entry, Page, Span, TransientError, known_options
+from feedrate.storage.stores.credentials import Credentials, Token
+from feedrate.storage.stores.replies import CONTENT_STATUSES, Reply, byte_range, content_of, failure
+from feedrate.storage.stores.sessions import (
+    NETWORK_ERRORS,
+    network_failure,
+    new_session,
+    read_reply,
+)
+
+Resource = TypeVar("Resource")
 
 _OPTIONS = {
     "endpoint_url": ("endpoint", "api_endpoint"),
@@ -37,12 +47,31 @@ _CAUSES = {
     403: "access is denied",
     404: "there is no such object",
 }
-_NETWORK = (requests.RequestException, urllib3.exceptions.HTTPError, ConnectionError)
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]  # Impersonation takes no narrower one.
-_FIELDS = "items(name,size,generation),prefixes,nextPageToken"
+_DEFAULT_TOKENS = ("google_default", "cloud")
 _ENDPOINT = "https://storage.googleapis.com"
 _KEY_FILE = "GOOGLE_APPLICATION_CREDENTIALS"
-_MOST_CONNECTIONS = 1024  # The highest max_requests. They are opened only when needed.
+
+
+class _Object(msgspec.Struct):
+    name: str
+    size: int
+    generation: str | int = ""
+
+    def entry(self) -> Entry:
+        return Entry(self.size, str(self.generation))
+
+
+class _Listing(msgspec.Struct, rename="camel"):
+    kind: Literal["storage#objects"] | None = None
+    items: list[_Object] | None = None
+    prefixes: list[str] | None = None
+    next_page_token: str | None = None
+
+    def __post_init__(self) -> None:
+        """The store leaves empty lists out, so any JSON object might pass for the last page."""
+        if self.kind is None and self.items is None and self.prefixes is None:
+            raise ValueError("it is no listing")
 
 
 def connect(
@@ -65,156 +94,146 @@ def connect(
     return Google(scheme, bucket, known, timeout), path
 
 
-class _Signer(requests.auth.AuthBase):
-    """The SDK's own repeats a refused request, and has every thread renew the token at once."""
-
-    def __init__(self, credentials: Any, timeout: float) -> None:
-        self._credentials, self._timeout, self._lock = credentials, timeout, threading.Lock()
-        self.accepted = False
-
-    def __call__(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
-        request.headers.pop("X-Goog-API-Client", None)  # Usage statistics.
-        request.headers["User-Agent"] = "feedrate (gzip)"  # Listings are compressed only so.
-        if self._credentials:
-            with self._lock:
-                if not self._credentials.valid:
-                    self._credentials.refresh(partial(Request(), timeout=self._timeout))
-                self._credentials.apply(request.headers)
-        return request
-
-
-class _Link(NamedTuple):
-    bucket: Any
-    signer: _Signer
-
-
 class Google:
     def __init__(
         self, scheme: str, bucket: str, options: Mapping[str, Any], timeout: float
     ) -> None:
-        self._scheme, self._bucket, self._options, self._timeout = scheme, bucket, options, timeout
-        self._token = "anon" if options.get("anon") else options.get("token", "google_default")
-        self._found_none = False
-        try:
-            self._link()
-        except TransientError as error:
-            if "token" in options or os.environ.get(_KEY_FILE):
-                raise InputError(f"cannot set up access to {self.url('')}: {error}.") from None
-            self._token, self._found_none = "anon", True
+        self._scheme, self._bucket, self._timeout = scheme, bucket, timeout
+        self._endpoint, self._payer = options["endpoint_url"].rstrip("/"), options["payer"]
+        token = "anon" if options.get("anon") else options.get("token")
+        is_secret = token not in (None, "anon", *_DEFAULT_TOKENS)
+        if is_secret and (file := _key_file(token)):
+            token, is_secret = file, False
+        self._credentials = Credentials({"token": token} if is_secret else {})
+        self._public_token = None if is_secret else token
+        self._accepted = False
+        """Whether the store has ever accepted the credentials."""
 
     def url(self, path: str) -> str:
         return f"{self._scheme}://{self._bucket}/{path}"
 
     def page(self, prefix: str, token: str | None, *, deep: bool) -> Page:
-        with self._asking(listing=True) as bucket:
-            listing = bucket.list_blobs(
-                prefix=prefix or None,
-                delimiter=None if deep else "/",
-                page_token=token,
-                fields=_FIELDS,
-                timeout=self._timeout,
-                retry=None,
-            )
-            found = next(listing.pages)
-            files = {blob.name: Entry(blob.size, str(blob.generation)) for blob in found}
-            return Page(list(found.prefixes), files, listing.next_page_token)
+        query = {"prefix": prefix, "delimiter": "" if deep else "/", "pageToken": token}
+        query["fields"] = "kind,items(name,size,generation),prefixes,nextPageToken"
+        listing = self._resource(_Listing, "", query)
+        files = {each.name: each.entry() for each in listing.items or ()}
+        return Page(listing.prefixes or [], files, listing.next_page_token)
 
     def head(self, path: str) -> Entry:
-        with self._asking() as bucket:
-            blob = bucket.blob(path)
-            blob.reload(timeout=self._timeout, retry=None)
-            return Entry(blob.size, str(blob.generation))
+        return self._resource(_Object, path, {"fields": "name,size,generation"}).entry()
 
-    def get(self, path: str, span: tuple[int, int] | None) -> tuple[bytes, str]:
-        part = {"start": span[0], "end": span[0] + span[1] - 1} if span else {}
-        with self._asking() as bucket:
-            blob = bucket.blob(path)
-            try:
-                data = blob.download_as_bytes(
-                    **part, raw_download=True, checksum=None, timeout=self._timeout, retry=None
-                )
-            except GoogleAPICallError as error:
-                if error.code == 416:  # It has shrunk.
-                    return b"", ""
-                raise
-            return data, str(blob.generation)
+    def get(self, path: str, span: Span | None) -> Content:
+        headers = {"User-Agent": "feedrate"} | ({"Range": byte_range(span)} if span else {})
+        reply = self._send("/download", path, {"alt": "media"}, headers, span)
+        return content_of(reply, span, reply.headers.get("x-goog-generation") or "")
 
-    @contextlib.contextmanager
-    def _asking(self, *, listing: bool = False) -> Iterator[Any]:
-        """The SDK's messages are never shown, since they quote whole replies."""
-        bucket, signer = self._link()
+    def _resource(self, kind: type[Resource], path: str, query: dict[str, str | None]) -> Resource:
+        headers = {"User-Agent": "feedrate (gzip)"}  # JSON is compressed only for such an agent.
+        reply = self._send("", path, query | {"prettyPrint": "false"}, headers, None)
         try:
-            yield bucket
-        except GoogleAPICallError as error:
-            status = int(error.code or 500)
-            if status == 401 and signer.accepted:  # Revoked early. A new token may do.
-                disown(self, "link")
-                raise TransientError("the credentials have expired (401)") from None
-            raise self._failure(status, str(error.message).lower(), listing) from None
+            return msgspec.json.decode(_decoded(reply), type=kind, strict=False)
+        except (msgspec.DecodeError, OSError):
+            what = "a description of the object" if path else "a listing"
+            raise TransientError(f"the reply of {self._endpoint} is not {what}") from None
+
+    def _send(
+        self,
+        service: str,
+        path: str,
+        query: Mapping[str, str | None],
+        headers: dict[str, str],
+        span: Span | None,
+    ) -> Reply:
+        """Ask about an object, or with no path about the bucket's objects."""
+        fields = {
+            name: each for name, each in {**query, "userProject": self._payer}.items() if each
+        }
+        name = path and f"/{quote(path, '~')}"
+        url = f"{self._endpoint}{service}/storage/v1/b/{self._bucket}/o{name}?{urlencode(fields)}"
+        login = None if self._public_token == "anon" else self._credentials.current(self._token)
+        # Unless gzip is accepted, the store unpacks a gzipped object and ignores the range.
+        headers = {**headers, "Accept-Encoding": "gzip", **(login or {})}
+        session = own(self, "session", new_session)
+        try:
+            response = session.get(url, headers=headers, timeout=self._timeout, stream=True)
+            reply = read_reply(response, span)
+        except NETWORK_ERRORS as error:
+            raise network_failure(error, self._endpoint) from None
+        if reply.status not in CONTENT_STATUSES:
+            raise self._failure(reply, login, listing=not path)
+        self._accepted = True
+        return reply
+
+    def _failure(self, reply: Reply, login: Any, *, listing: bool) -> Exception:
+        """The store's own message is never shown, since it may quote the request."""
+        status, cause = reply.status, _CAUSES.get(reply.status, "the store refuses")
+        message = _decoded(reply).lower() if status in (400, 404) else b""
+        if status == 404 and (listing or b"bucket does not exist" in message):
+            cause = "there is no such bucket"
+        elif status == 400 and b"requester pays" in message:
+            cause = "the bucket needs storage_options requester_pays, with a project to bill"
+        elif status == 401 and login and self._accepted:  # Revoked early. A new token may do.
+            self._credentials.reject(login)
+            return TransientError("the credentials have expired (401)")
+        elif status in (401, 403) and not login:
+            reason = f"{_CAUSES[403]} (403)"
+            if self._public_token == "anon":
+                return failure(403, reason, reply.headers)
+            if self._credentials.search_again(self._token):
+                return TransientError(reason)
+            return failure(403, f"{reason}, and no credentials were found", reply.headers)
+        return failure(status, f"{cause} ({status})", reply.headers)
+
+    def _token(self) -> Token | None:
+        """Its value is the headers that sign a request."""
+        if (found := self._find_credentials()) is None:
+            return None
+        try:
+            if not found.valid:
+                found.refresh(partial(Request(), timeout=self._timeout))
         except GoogleAuthError as error:
             if isinstance(error, TransportError) or error.retryable:
                 raise TransientError("cannot renew the credentials: no token was given") from None
             code = re.search(r"\b(invalid|unauthorized|access)_[a-z]+\b", str(error))
             reason = f"the credentials are refused or have expired ({code[0] if code else 401})"
-            raise (
-                TransientError(reason) if signer.accepted else OSError(errno.EACCES, reason)
-            ) from None
-        except _NETWORK as error:
-            if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                raise OSError(errno.EIO, "the store's certificate fails") from None
-            raise TransientError(f"no whole reply from {self._options['endpoint_url']}") from None
-        signer.accepted = True
+            raise OSError(errno.EINVAL, reason) from None
+        found.apply(headers := dict[str, str]())
+        expiry = found.expiry.replace(tzinfo=UTC).timestamp() if found.expiry else math.inf
+        return Token(headers, expiry)
 
-    def _failure(self, status: int, message: str, listing: bool) -> Exception:
-        cause = _CAUSES.get(status, "the store refuses")
-        if status == 404 and (listing or "bucket does not exist" in message):
-            cause = "there is no such bucket"
-        elif status == 400 and "requester pays" in message:
-            cause = "the bucket needs storage_options requester_pays, with a project to bill"
-        elif status == 401 and self._token == "anon":
-            status, cause = 403, _CAUSES[403]
-        none = status == 403 and self._found_none
-        return failure(status, f"{cause} ({status})" + none * ", and no credentials were found")
-
-    def _link(self) -> _Link:
-        def make() -> _Link:
-            session = requests.Session()
-            session.auth = signer = _Signer(self._credentials(), self._timeout)
-            for scheme in ("http://", "https://"):
-                session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=_MOST_CONNECTIONS))
-            client = Client(
-                project=None,
-                credentials=AnonymousCredentials(),
-                _http=session,
-                client_options={"api_endpoint": self._options["endpoint_url"].rstrip("/")},
-            )
-            # Or a thread fetches the bucket's metadata, to label traces with.
-            client._bucket_metadata_cache = None
-            return _Link(client.bucket(self._bucket, self._options["payer"]), signer)
-
-        return own(self, "link", make)
-
-    def _credentials(self) -> Any:
+    def _find_credentials(self) -> Any:
         """The token is never shown: what was meant as a path may be a key."""
-        token = self._token
-        if token == "anon":
-            return None
-        if token in ("google_default", "cloud"):
+        token = self._credentials.given.get("token", self._public_token)
+        if token is None or token in _DEFAULT_TOKENS:
             try:
                 return google.auth.default(_SCOPES)[0]
             except (DefaultCredentialsError, OSError):
                 if os.environ.get(_KEY_FILE):
-                    raise TransientError(f"{_KEY_FILE} names no valid key file") from None
-                raise TransientError("no credentials were found") from None
+                    raise OSError(errno.EINVAL, f"{_KEY_FILE} names no valid key file") from None
+                if token:
+                    raise OSError(errno.EINVAL, "no credentials were found") from None
+                return None
         if isinstance(token, str) and token.startswith("ya29."):
             return AccessToken(token.strip())
         try:
             if isinstance(token, str) and token.lstrip().startswith("{"):
                 token = json.loads(token)
             elif isinstance(token, str | os.PathLike):
-                token = json.loads(Path(token).expanduser().read_bytes())
-            if not isinstance(token, Credentials):
+                token = json.loads(Path(token).read_bytes())
+            if not isinstance(token, GoogleCredentials):
                 token = google.auth.load_credentials_from_dict(dict(token))[0]
         except (GoogleAuthError, OSError, TypeError, ValueError):
-            raise TransientError("token is neither a valid key nor a file that holds one") from None
+            reason = "token is neither a valid key nor a file that holds one"
+            raise OSError(errno.EINVAL, reason) from None
         return with_scopes_if_required(token, _SCOPES)
+
+
+def _key_file(token: object) -> str | None:
+    """The absolute path, if the token names a file."""
+    path = os.path.expanduser(token) if isinstance(token, str | os.PathLike) else ""
+    return os.path.abspath(path) if os.path.isfile(path) else None
+
+
+def _decoded(reply: Reply) -> bytes:
+    codecs = codecs_of(reply.headers.get("content-encoding") or "", "")
+    return decode(reply.body, codecs) if codecs else reply.body

@@ -5,31 +5,36 @@ the address that it arrived at, over plain connections.
 """
 
 import errno
+import math
 import os
 import re
 import threading
 import time
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+import botocore.credentials
 import botocore.session
 from botocore import UNSIGNED, exceptions
 from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.config import Config
+from botocore.parsers import ResponseParserError
 
-from feedrate.errors import InputError
-from feedrate.storage.process import disown, own
-from feedrate.storage.stores.base import (
-    Entry,
-    Page,
-    TransientError,
+from feedrate.errors import InputError, redact
+from feedrate.storage.process import own
+from feedrate.storage.stores.base import Content, Entry, Page, Span, TransientError, known_options
+from feedrate.storage.stores.connections import Connections
+from feedrate.storage.stores.credentials import Credentials, Token
+from feedrate.storage.stores.replies import (
+    CONTENT_STATUSES,
+    Headers,
+    content_of,
     failure,
-    known_options,
     version_of,
 )
-from feedrate.storage.stores.connections import Connections
 
 _OPTIONS = {
     "endpoint_url": ("endpoint", "aws_endpoint", "aws_endpoint_url"),
@@ -43,6 +48,7 @@ _OPTIONS = {
     "requester_pays": (),
     "verify": (),
 }
+_SECRETS = ("key", "secret", "token")
 _CAUSES = {
     "NoSuchBucket": "there is no such bucket",
     "NoSuchKey": "there is no such object",
@@ -55,6 +61,7 @@ _CAUSES = {
     "TokenRefreshRequired": "the credentials have expired",
 }
 _NETWORK = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
+_LISTING_FIELDS = {"IsTruncated", "KeyCount", "Name", "Contents", "CommonPrefixes"}
 _CODE = re.compile(rb"<Code>(\w{1,60})</Code>")
 _SIGNED_SECONDS, _MOST_SIGNED = 60, 4096  # S3 honours a signature for 15 minutes.
 
@@ -67,22 +74,39 @@ def connect(_: str, rest: str, options: Mapping[str, Any], timeout: float) -> "t
     known = {name: each.strip() if type(each) is str else each for name, each in known.items()}
     if ("key" in known) != ("secret" in known):
         raise InputError("storage_options needs both key and secret, or neither.")
-    store = S3(bucket, known, timeout)
     try:
-        has_login = "@" in urlsplit(store.client().meta.endpoint_url).netloc
-    except (exceptions.BotoCoreError, exceptions.ClientError, ValueError) as error:
+        store = S3(bucket, known, timeout)
+        endpoint = urlsplit(store.client().meta.endpoint_url)
+    except InputError:
+        raise
+    except (exceptions.BotoCoreError, ValueError) as error:
         raise InputError(f"cannot set up access to s3://{bucket}: {error}") from None
-    if has_login:
-        raise InputError("the endpoint holds a login. Give a key and a secret, or a profile.")
+    if "@" in endpoint.netloc or endpoint.query:
+        raise InputError(
+            "the endpoint holds a login or a query. Give a key and a secret, or a profile."
+        )
     return store, path
+
+
+class _OurCredentials(botocore.credentials.Credentials):  # type: ignore[misc]
+    """Makes a botocore client sign with what `current` gives, and search for nothing itself."""
+
+    def __init__(self, current: Callable[[], Any]) -> None:
+        super().__init__("", "")
+        self.get_frozen_credentials = current
+
+    def load_credentials(self) -> "_OurCredentials":
+        return self
 
 
 class S3:
     def __init__(self, bucket: str, options: Mapping[str, Any], timeout: float) -> None:
-        self.bucket, self._options, self._timeout = bucket, options, timeout
+        self.bucket, self._timeout = bucket, timeout
+        self._options = {name: each for name, each in options.items() if name not in _SECRETS}
+        self._credentials = Credentials({n: options[n] for n in _SECRETS if n in options})
         self._pays = {"RequestPayer": "requester"} if options.get("requester_pays") else {}
-        self._anonymous = bool(options.get("anon")) or self._session().get_credentials() is None
-        verify = options.get("verify", self._session().get_config_variable("ca_bundle") or True)
+        if (verify := options.get("verify", True)) is True:
+            verify = self._new_session().get_config_variable("ca_bundle") or True
         self._connections = Connections(timeout, verify)
         self._route: tuple[str, str, str] | None = None
         """The origin, the path of the bucket, and the region to sign for."""
@@ -93,38 +117,48 @@ class S3:
     def page(self, prefix: str, token: str | None, *, deep: bool) -> Page:
         asked = {"Prefix": prefix, "Delimiter": not deep and "/", "ContinuationToken": token}
         found = self.call("list_objects_v2", **{name: v for name, v in asked.items() if v})
+        token = found.get("NextContinuationToken")
+        if not found.keys() & _LISTING_FIELDS:  # botocore takes any XML for an empty listing.
+            raise TransientError("the store's reply is not a listing")
+        if found.get("IsTruncated") and not token:
+            reason = "the store ends the listing early, with no token for the next page"
+            raise OSError(errno.EIO, f"{reason}. It must support ListObjectsV2")
         files = {
             each["Key"]: Entry(each["Size"], version_of(each.get("ETag")))
             for each in found.get("Contents", ())
         }
         folders = [each["Prefix"] for each in found.get("CommonPrefixes", ())]
-        return Page(folders, files, found.get("NextContinuationToken"))
+        return Page(folders, files, token)
 
     def head(self, path: str) -> Entry:
         found = self.call("head_object", Key=path)
         return Entry(found["ContentLength"], version_of(found.get("ETag")))
 
-    def get(self, path: str, span: tuple[int, int] | None) -> tuple[bytes, str]:
-        if self._route is None:
+    def get(self, path: str, span: Span | None) -> Content:
+        if self._lacks_route(keys := self.credentials()):
             self.head(path)
         assert self._route
         origin, base, region = self._route
         target = f"{base}/{quote(path, '/~')}"
-        reply = self._connections.get(origin, target, self._signed(origin + target, region), span)
-        if reply.status == 416:  # It has shrunk.
-            return b"", ""
-        if reply.status not in (200, 206):
-            code = _CODE.search(reply.body)
-            raise self._failure(reply.status, code[1].decode() if code else reply.reason)
-        return reply.body, version_of(reply.headers.get("ETag"))
+        headers = self._signed(origin + target, region, keys) if keys else {}
+        reply = self._connections.get(origin, target, headers, span)
+        if reply.status not in CONTENT_STATUSES:
+            code = found[1].decode() if (found := _CODE.search(reply.body)) else reply.reason
+            raise self._failure(reply.status, code, reply.headers, keys)
+        return content_of(reply, span, version_of(reply.headers.get("etag")))
 
     def call(self, operation: str, **arguments: Any) -> Any:
         """One of botocore's operations on the bucket."""
+        keys = self.credentials()
         try:
             reply = getattr(self.client(), operation)(Bucket=self.bucket, **arguments, **self._pays)
         except exceptions.ClientError as error:
-            status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
-            raise self._failure(status, error.response.get("Error", {}).get("Code", "")) from None
+            about = error.response.get("ResponseMetadata", {})
+            status, headers = about.get("HTTPStatusCode", 500), about.get("HTTPHeaders", {})
+            code = error.response.get("Error", {}).get("Code", "")
+            raise self._failure(status, code, headers, keys) from None
+        except ResponseParserError:
+            raise TransientError("the store's reply is cut short, or is not XML") from None
         except exceptions.SSLError as error:
             kind = OSError if "CERTIFICATE_VERIFY_FAILED" in str(error) else None
             why = f"no secure connection: {error.kwargs['error']}"
@@ -132,8 +166,9 @@ class S3:
         except _NETWORK:
             raise TransientError(f"no reply from {self.client().meta.endpoint_url}") from None
         except exceptions.BotoCoreError as error:
-            raise OSError(errno.EACCES, str(error).rstrip(".")) from None
-        self._route = self._route or self._route_taken(arguments.get("Key"))
+            raise OSError(errno.EACCES, redact(str(error)).rstrip(".")) from None
+        if self._lacks_route(keys):
+            self._route = self._route_taken(arguments.get("Key"))
         return reply
 
     @property
@@ -144,51 +179,60 @@ class S3:
         return own(self, "client", self._make_client)
 
     def credentials(self) -> Any:
-        """None for a public bucket. botocore renews temporary ones before they expire."""
+        """botocore's frozen credentials, or None for a public bucket."""
+        return None if self._options.get("anon") else self._credentials.current(self._token)
+
+    def _token(self) -> Token | None:
+        """With a new session, since a file may hold newer keys by now."""
+        session, given = self._new_session(), self._credentials.given
+        if "key" in given:
+            session.set_credentials(given["key"], given["secret"], given.get("token"))
         try:
-            found = None if self._anonymous else self._session().get_credentials()
-            return found and found.get_frozen_credentials()
-        except (exceptions.BotoCoreError, exceptions.ClientError, RuntimeError) as error:
-            raise TransientError(f"cannot renew the credentials: {error}") from None
+            if (found := session.get_credentials()) is None:
+                return None
+            keys = found.get_frozen_credentials()
+        except (
+            exceptions.BotoCoreError,
+            exceptions.ClientError,
+            RuntimeError,
+            ValueError,
+        ) as error:
+            raise _provider_failure(error) from None
+        expiry = getattr(found, "_expiry_time", None)  # botocore has no public name for it.
+        return Token(keys, expiry.timestamp() if expiry else math.inf)
 
-    def _session(self) -> Any:
-        def make() -> Any:
-            options = self._options
-            session = botocore.session.Session(profile=options.get("profile"))
-            if "key" in options:
-                session.set_credentials(options["key"], options["secret"], options.get("token"))
-            try:
-                if not options.get("anon"):
-                    session.get_credentials()  # Once, and not in every thread.
-                session.get_scoped_config()
-            except exceptions.BotoCoreError as error:
-                raise InputError(f"cannot set up access to {self.url('')}: {error}") from None
-            return session
-
-        return own(self, "session", make)
+    def _new_session(self) -> Any:
+        return botocore.session.Session(profile=self._options.get("profile"))
 
     def _make_client(self) -> Any:
-        options = self._options
+        options, session, verify = self._options, self._new_session(), self._connections.verify
+        # The client is kept for as long as the store lives, so it must not keep the store alive.
+        store = weakref.proxy(self)
+        session.register_component(
+            "credential_provider", _OurCredentials(lambda: store.credentials())
+        )
         config = Config(
-            signature_version=UNSIGNED if self._anonymous else None,
             retries={"total_max_attempts": 1},
             connect_timeout=self._timeout,
             read_timeout=self._timeout,
             max_pool_connections=32,
             s3={name: options[name] for name in ("addressing_style",) if name in options},
         )
-        client = self._session().create_client(
+        client = session.create_client(
             "s3",
             region_name=options.get("region") or os.environ.get("AWS_REGION"),
             endpoint_url=options.get("endpoint_url"),
-            verify=options.get("verify"),
+            verify=None if verify is True else verify,  # None lets REQUESTS_CA_BUNDLE count.
             config=config,
         )
-        sent = own(self, "sent", threading.local)
-        client.meta.events.register(
-            "before-send.s3", lambda request, **_: setattr(sent, "request", request)
-        )
+        sent, events = own(self, "sent", threading.local), client.meta.events
+        events.register("choose-signer.s3", lambda **_: None if store.credentials() else UNSIGNED)
+        events.register("before-send.s3", lambda request, **_: setattr(sent, "request", request))
         return client
+
+    def _lacks_route(self, keys: Any) -> bool:
+        """An unsigned request has not shown which region to sign for."""
+        return self._route is None or bool(keys and not self._route[2])
 
     def _route_taken(self, key: str | None) -> tuple[str, str, str]:
         """From this thread's latest request, which has followed any redirect to another region."""
@@ -198,28 +242,43 @@ class S3:
         scope = re.search(r"/\d{8}/([^/]*)/", str(request.headers.get("Authorization")))
         return f"{address.scheme}://{address.netloc}", base, scope[1] if scope else ""
 
-    def _signed(self, url: str, region: str) -> Mapping[str, str]:
+    def _signed(self, url: str, region: str, keys: Any) -> Mapping[str, str]:
         """A range need not be signed, so one signature serves for all of a shard's samples."""
-        if (credentials := self.credentials()) is None:
-            return {}
         signed: dict[object, Mapping[str, str]] = own(self, "signed", dict)
-        name = (url, credentials, time.time() // _SIGNED_SECONDS)
+        name = (url, keys, time.time() // _SIGNED_SECONDS)
         if (headers := signed.get(name)) is None:
             pays = {"x-amz-request-payer": "requester"} if self._pays else {}
             request = AWSRequest("GET", url, pays)
-            S3SigV4Auth(credentials, "s3", region).add_auth(request)
+            S3SigV4Auth(keys, "s3", region).add_auth(request)
             if len(signed) >= _MOST_SIGNED:
                 signed.clear()
             headers = signed[name] = dict(request.headers.items())
         return headers
 
-    def _failure(self, status: int, code: str) -> Exception:
+    def _failure(self, status: int, code: str, headers: Headers, keys: Any) -> Exception:
+        """`keys` are those that signed the request."""
         named = f"{status} {code}" if code and code != str(status) else str(status)
         reason = f"{_CAUSES.get(code, 'the store refuses')} ({named})"
-        if code in ("ExpiredToken", "TokenRefreshRequired"):  # A file may hold newer ones by now.
-            for name in ("session", "client"):
-                disown(self, name)
+        if code in ("ExpiredToken", "TokenRefreshRequired"):
+            self._credentials.reject(keys)
             return TransientError(reason)
-        if status == 403 and self._anonymous and not self._options.get("anon"):
+        if status == 403 and not keys and not self._options.get("anon"):
+            if self._credentials.search_again(self._token):
+                return TransientError(reason)
             reason += ", and no AWS credentials were found"
-        return TransientError(reason) if code == "RequestTimeout" else failure(status, reason)
+        if code == "RequestTimeout":
+            return TransientError(reason)
+        return failure(status, reason, headers)
+
+
+def _provider_failure(error: Any) -> Exception:
+    """A service that issues credentials may recover. A mistake in a profile will not."""
+    reason = f"cannot get credentials: {redact(str(error)).strip().rstrip('.')}"
+    if isinstance(error, exceptions.CredentialRetrievalError):
+        is_service = error.kwargs.get("provider") != "custom-process"
+        return TransientError(reason, retry_after=1 if is_service else 0)
+    if isinstance(error, exceptions.ClientError):
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
+        if status == 429 or status >= 500 or "Throttling" in reason:
+            return TransientError(reason, retry_after=1)
+    return TransientError(reason) if isinstance(error, _NETWORK) else OSError(errno.EINVAL, reason)

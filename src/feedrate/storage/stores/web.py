@@ -1,17 +1,30 @@
 """A web server. It cannot list, so it serves a pack, a manifest or named shards."""
 
+import contextlib
 import errno
-import os
+import re
+import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from feedrate.errors import InputError
-from feedrate.storage.stores.base import Entry, Page, failure, known_options, version_of
-from feedrate.storage.stores.connections import Connections, Reply
+from feedrate.storage.process import own
+from feedrate.storage.stores.base import Content, Entry, Page, Span, known_options
+from feedrate.storage.stores.connections import Connections
+from feedrate.storage.stores.credentials import Credentials
+from feedrate.storage.stores.replies import CONTENT_STATUSES, Reply, content_of, failure, version_of
 
 _MOST_REDIRECTS = 8
+_REMEMBERED_SECONDS, _MOST_REMEMBERED = 60, 4096  # A redirect's target may be signed, and expire.
 _AS_THEY_ARE = "/%?&=+:@,;!$'()*~"
+_USER_AGENT = {"User-Agent": "feedrate"}
+
+
+class _Address(NamedTuple):
+    origin: str
+    target: str
+    """The path and the query, quoted."""
 
 
 def connect(
@@ -27,24 +40,51 @@ def connect(
             'the address holds a login. Pass storage_options={"headers": {"Authorization": ...}}.'
         )
     known = known_options(options, {"headers": (), "verify": ()})
-    verify = known.get("verify", True)
-    if not isinstance(verify, bool) and not os.path.isfile(verify):
-        raise InputError(f"storage_options: verify names no file of certificates: {verify!r}")
-    headers = {"User-Agent": "feedrate", **known.get("headers", {})}
-    headers = {str(name): str(value).strip() for name, value in headers.items()}
+    given = known.get("headers", {})
+    headers = {str(name): str(value).strip() for name, value in given.items()}
     if not all(text.isprintable() for pair in headers.items() for text in pair):
         raise InputError("storage_options: a header holds a line break.")
-    web = Web(f"{scheme}://{address.netloc}", address.query, headers, Connections(timeout, verify))
-    return web, unquote(address.path).lstrip("/")
+    secrets = {"query": quote(address.query, _AS_THEY_ARE), "headers": headers}
+    credentials = Credentials({name: value for name, value in secrets.items() if value})
+    connections = Connections(timeout, known.get("verify", True))
+    path = _Path(address.path.lstrip("/"))
+    return Web(f"{scheme}://{address.netloc}", path, credentials, connections), path.plain
+
+
+class _Path:
+    """The path of the user's address, which is sent as it was typed.
+
+    A server tells `a%2Fb` from `a/b`, and a signature covers the exact spelling. Keys, which come
+    from manifests and packs, are plain names and are quoted.
+    """
+
+    def __init__(self, typed: str) -> None:
+        segments = re.sub("%(?![0-9A-Fa-f]{2})", "%25", typed).split("/")
+        names = [unquote(segment).replace("/", "%2F") for segment in segments]
+        self.plain = "/".join(names)
+        self._typed = {
+            (depth, name): quote(segment, _AS_THEY_ARE, errors="surrogateescape")
+            for depth, (name, segment) in enumerate(zip(names, segments, strict=True))
+        }
+        # The keys that a range of shards expands to inherit its escaped slashes.
+        self._keeps_slashes = "{" in names[-1] and "%2f" in segments[-1].lower()
+
+    def quoted(self, path: str) -> str:
+        names = enumerate(path.split("/"))
+        return "/".join(self._typed.get(each) or self._quoted_name(each[1]) for each in names)
+
+    def _quoted_name(self, name: str) -> str:
+        quoted = quote(name, errors="surrogateescape")
+        return quoted.replace("%252F", "%2F") if self._keeps_slashes else quoted
 
 
 class Web:
     def __init__(
-        self, origin: str, query: str, headers: dict[str, str], connections: Connections
+        self, origin: str, path: _Path, credentials: Credentials, connections: Connections
     ) -> None:
-        """The query goes with every request, and is never shown, since it may hold a token."""
-        self._origin, self._query = origin, query and f"?{quote(query, _AS_THEY_ARE)}"
-        self._headers, self._connections = headers, connections
+        """The query and the headers count as credentials, since either may hold a token."""
+        self._origin, self._path = origin, path
+        self._credentials, self._connections = credentials, connections
 
     def url(self, path: str) -> str:
         return f"{self._origin}/{path}"
@@ -58,34 +98,69 @@ class Web:
 
     def head(self, path: str) -> Entry:
         """By GET, since a signed address is valid for one method only."""
-        reply = self._follow(path, (0, 1))
-        if reply.headers.get_content_type() == "text/html":  # A folder's page, or a login form.
+        reply, _ = self._follow(self._address(path), (0, 1))
+        kind = (reply.headers.get("content-type") or "").partition(";")[0].strip().lower()
+        if kind == "text/html" and reply.status != 416:  # A folder's page, or a login form.
             raise FileNotFoundError(errno.ENOENT, "it is a web page")
-        whole = reply.headers.get("Content-Range", "").rpartition("/")[2]
-        size = reply.headers.get("Content-Length", "") if reply.status == 200 else whole
-        known = size.isdecimal()
-        return Entry(int(size) if known else len(self.get(path, None)[0]), _version(reply))
+        _, version, size, _ = content_of(reply, (0, 1), _version(reply))
+        return Entry(len(self.get(path, None).data) if size is None else size, version)
 
-    def get(self, path: str, span: tuple[int, int] | None) -> tuple[bytes, str]:
-        reply = self._follow(path, span)
-        return b"" if reply.status == 416 else reply.body, _version(reply)
+    def get(self, path: str, span: Span | None) -> Content:
+        reply = self._get_part(path, span) if span else self._follow(self._address(path), None)[0]
+        return content_of(reply, span, _version(reply))
 
-    def _follow(self, path: str, span: tuple[int, int] | None) -> Reply:
-        origin, target = self._origin, f"/{quote(path, errors='surrogateescape')}{self._query}"
+    def _get_part(self, path: str, span: Span) -> Reply:
+        """A shard's redirect is remembered for a while, or every sample would be two requests."""
+        redirects: dict[str, tuple[_Address, float]] = own(self, "redirects", dict)
+        moved, until = redirects.get(path, (None, 0))
+        if moved and time.monotonic() < until:
+            with contextlib.suppress(OSError):  # The target has expired, so ask for a new one.
+                return self._follow(moved, span)[0]
+        reply, reached = self._follow(first := self._address(path), span)
+        if reached != first:
+            if len(redirects) >= _MOST_REMEMBERED:
+                redirects.clear()
+            redirects[path] = reached, time.monotonic() + _REMEMBERED_SECONDS
+        return reply
+
+    def _address(self, path: str) -> _Address:
+        if self._credentials.missing:
+            raise self._credentials.missing_error()
+        query = self._credentials.given.get("query")
+        return _Address(
+            self._origin, f"/{self._path.quoted(path)}" + (f"?{query}" if query else "")
+        )
+
+    def _follow(self, address: _Address, span: Span | None) -> tuple[Reply, _Address]:
+        """The reply at the end of any redirects, and the address that gave it."""
+        given = self._credentials.given.get("headers", {})
         for _ in range(_MOST_REDIRECTS):
-            headers = self._headers if origin == self._origin else {}  # They may hold a token.
-            reply = self._connections.get(origin, target, headers, span)
-            if reply.status in (200, 206, 416):
-                return reply
+            headers = _USER_AGENT | given if address.origin == self._origin else _USER_AGENT
+            reply = self._connections.get(*address, headers, span)
+            if reply.status in CONTENT_STATUSES:
+                return reply, address
             if reply.status not in (301, 302, 303, 307, 308):
-                raise failure(reply.status, f"the server answers {reply.status} {reply.reason}")
-            moved = urlsplit(urljoin(origin + target, reply.headers.get("Location", "")))
-            if moved.scheme not in ("https", origin.partition(":")[0]):
-                raise OSError(errno.EIO, f"the server redirects to {moved.scheme}://")
-            origin = f"{moved.scheme}://{moved.netloc}"
-            target = quote(moved.path + (moved.query and f"?{moved.query}"), _AS_THEY_ARE)
+                reason = f"the server answers {reply.status} {reply.reason}"
+                raise failure(reply.status, reason, reply.headers)
+            address = _redirected(address, str(reply.headers.get("location") or ""))
         raise OSError(errno.ELOOP, f"the server redirects more than {_MOST_REDIRECTS} times")
 
 
+def _redirected(address: _Address, location: str) -> _Address:
+    """The location is never shown, since it is often signed."""
+    try:
+        moved = urlsplit(urljoin("".join(address), location))
+        is_valid = moved.hostname and moved.port != 0 and "@" not in moved.netloc
+    except ValueError:
+        is_valid = False
+    if not is_valid:
+        raise OSError(errno.EIO, "the server redirects to a malformed address, or one with a login")
+    if moved.scheme not in ("https", address.origin.partition(":")[0]):
+        raise OSError(errno.EIO, f"the server redirects to {moved.scheme}://")
+    target = (moved.path or "/") + (moved.query and f"?{moved.query}")
+    # http.client has read the header's bytes as Latin-1.
+    return _Address(f"{moved.scheme}://{moved.netloc}", quote(target, _AS_THEY_ARE, "latin-1"))
+
+
 def _version(reply: Reply) -> str:
-    return version_of(reply.headers.get("ETag")) or reply.headers.get("Last-Modified", "")
+    return version_of(reply.headers.get("etag")) or reply.headers.get("last-modified") or ""
