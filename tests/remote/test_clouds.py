@@ -434,5 +434,6 @@ def test_no_azure_credentials_are_named_and_the_reason_is_not_shown(monkeypatch)
         raise ClientAuthenticationError("AADSTS700082: hush")
 
     monkeypatch.setattr(az, "DefaultAzureCredential", lambda: SimpleNamespace(get_token=get_token))
+    monkeypatch.setattr(credentials, "_SECOND_SEARCH_SECONDS", 0)
     options = {"endpoint_url": f"https://127.0.0.1:{free_port()}/{ACCOUNT}"}
     refusal("az://c/d", options, r"no valid Azure credentials were found.*\(AADSTS700082\)")

@@ -204,7 +204,6 @@ def test_a_moment_without_credentials_is_retried_and_nothing_goes_unsigned(issue
     assert all(request.login for request in issuer.store.requests)
 
 
-@pytest.mark.parametrize("issuer", KINDS[:2], indirect=True)
 def test_a_private_bucket_opens_although_the_first_search_found_nothing(issuer):
     issuer.failures = 3
     assert issuer.open().read("a") == CONTENT

@@ -157,7 +157,13 @@ class _SharedTokens:
             return Token((token, tenant), token.expires_on)
 
         tenant = details.get("tenant_id")  # Only after the store has refused a token and named one.
-        token, issued_for = held = self._credentials.current(provider)
+        try:
+            held = self._credentials.current(provider)
+        except OSError:
+            if not self._credentials.search_again(provider):
+                raise
+            held = self._credentials.current(provider)
+        token, issued_for = held
         if tenant and tenant != issued_for:
             self._credentials.reject(held)
             token, _ = self._credentials.current(provider)

@@ -62,9 +62,7 @@ class _Host:
         self._origin, self._scheme, self._timeout = origin, address.scheme, timeout
         self._name, self._port = address.hostname or "", address.port or _PORTS[address.scheme]
         self.proxy = _proxy_for(address.scheme, address.netloc)
-        login = self.proxy and self.proxy.auth and unquote(self.proxy.auth)
-        login = login and (login if ":" in login else f"{login}:")
-        self._proxy_headers = urllib3.make_headers(proxy_basic_auth=login or None)
+        self._proxy_headers = _login_headers(self.proxy.auth if self.proxy else None)
         uses_tls = "https" in (address.scheme, self.proxy and self.proxy.scheme)
         self._tls = _tls_context(verify) if uses_tls else None
 
@@ -131,6 +129,14 @@ def _proxy_for(scheme: str, netloc: str) -> urllib3.util.Url | None:
         reason = f"{scheme.upper()}_PROXY must be an http:// or https:// address"
         raise OSError(errno.EINVAL, reason) from None
     return proxy._replace(host=(proxy.host or "").strip("[]"), port=proxy.port or port)
+
+
+def _login_headers(login: str | None) -> dict[str, str]:
+    if not login:
+        return {}
+    # urllib3 encodes the text as Latin-1, which gives back the bytes that were quoted.
+    user, _, password = unquote(login, "latin-1").partition(":")
+    return urllib3.make_headers(proxy_basic_auth=f"{user}:{password}")
 
 
 def _tls_context(verify: bool | str) -> ssl.SSLContext:

@@ -106,13 +106,13 @@ class Credentials:
             self._held = held._replace(renew_at=0, expires_at=0)
 
     def search_again(self, provider: Provider) -> bool:
-        """Whether there are credentials after all. Call it when an unsigned request is refused.
+        """Whether there are credentials after all. Call it when the store turns out to need some.
 
         A metadata service that is too busy to answer looks just like a machine that has none.
         """
         with own(self, "renewal", _Renewal).lock:
             deadline = time.monotonic() + _SECOND_SEARCH_SECONDS
-            while self.found_none and not self._searched_twice:
+            while not (self._found or self._searched_twice):
                 with contextlib.suppress(TransientError, OSError):
                     if token := provider():
                         self._hold(token)
