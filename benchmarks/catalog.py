@@ -83,7 +83,7 @@ def main(root: Path, samples: int) -> int:
         "opening, remembered (s)": (seconds(lambda: open_dataset(root)), 1),
         "the same in a new process, with loading the kernels (s)": (building, None),
         "from building the loader to its first batch (s)": (batch, 1),
-        "filtering to two classes (s)": (seconds(lambda: select(dataset._catalog, two)), 0.1),
+        "filtering to two classes (s)": (seconds(lambda: select(dataset._targets, two)), 0.1),
         "a worker's growth over an epoch (MB)": (worker_growth(dataset) / 1e6, 5),
     }
     for name, (value, most) in figures.items():

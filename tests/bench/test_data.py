@@ -13,8 +13,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import layouts
 from feedrate.bench import cifar, data
 from feedrate.bench.workload import Workload
+from feedrate.catalog.request import Request
 from feedrate.errors import InputError, RunError
 from support import write_classes, write_coco
 
@@ -28,7 +30,7 @@ def test_random_is_the_papers_and_is_seeded(cache):
     source = data.open_source(None, None, 25)
     image = Image.open(io.BytesIO(first := source.catalog.read(3)))
     assert (image.format, image.size, source.recipe.cutout) == ("JPEG", (256, 256), 8)
-    assert source.catalog.targets.tolist() == [*range(20), *range(5)]
+    assert source.targets.summary(np.arange(25)) == [*range(20), *range(5)]
     shutil.rmtree(cache / "data")
     assert data.open_source("RANDOM", None, 4).catalog.read(3) == first
 
@@ -48,13 +50,13 @@ def test_each_kind_of_data_gets_its_recipe(tmp_path):
 def test_a_big_data_set_is_sampled_the_same_way_each_time(tmp_path, monkeypatch):
     write_classes(tmp_path, each=30)
     chosen = select(tmp_path, 20)
-    assert len(set(chosen.catalog.keys)) == 20
-    assert set(chosen.catalog.targets) == {0, 1}
-    assert list(select(tmp_path, 20).catalog.keys) == list(chosen.catalog.keys)
+    assert len(set(chosen.samples.keys)) == 20
+    assert set(chosen.samples.targets) == {0, 1}
+    assert list(select(tmp_path, 20).samples.keys) == list(chosen.samples.keys)
     assert chosen.notices[0].message.startswith("Sampled 20 of 60 images")
     monkeypatch.setattr(data, "_DEFAULT_BYTES", chosen.size_bytes // 2)
-    assert len(select(tmp_path).catalog) < 15
-    assert len(select(tmp_path, math.inf).catalog) == 60
+    assert len(select(tmp_path).samples) < 15
+    assert len(select(tmp_path, math.inf).samples) == 60
 
 
 def test_an_epoch_grows_with_the_machine(tmp_path):
@@ -65,8 +67,8 @@ def test_an_epoch_grows_with_the_machine(tmp_path):
 
 def test_a_small_data_set_is_repeated(tmp_path):
     chosen = select(write_classes(tmp_path), repeat=True)
-    assert (len(chosen.catalog), len(set(chosen.catalog.keys))) == (2048, 6)
-    assert len(select(tmp_path, 50, repeat=True).catalog) == 50
+    assert (len(chosen.samples), len(set(chosen.samples.keys))) == (2048, 6)
+    assert len(select(tmp_path, 50, repeat=True).samples) == 50
 
 
 def test_content_follows_the_bytes_and_labels_but_not_the_place(tmp_path):
@@ -91,7 +93,7 @@ def test_a_bad_file_is_named_or_skipped_on_request(tmp_path, damage, cause):
     with pytest.raises(InputError, match=rf"sample 12 \(dog/2.jpg\): {cause}(?s:.*)--skip-bad"):
         select(tmp_path)
     chosen = select(tmp_path, skip_bad=True)
-    assert (len(chosen.catalog), chosen.notices[0].code) == (19, "skipped")
+    assert (len(chosen.samples), chosen.notices[0].code) == (19, "skipped")
     (tmp_path / "cat" / "0.jpg").write_bytes(b"")
     with pytest.raises(InputError, match="too many to skip"):
         select(tmp_path, skip_bad=True)
@@ -106,7 +108,8 @@ def test_an_image_past_the_pixel_limit_is_refused(tmp_path, monkeypatch):
 @pytest.mark.parametrize("write", [write_classes, write_coco])
 def test_a_workload_reaches_a_child_whole(tmp_path, write):
     source = data.open_source(str(write(tmp_path / "data")), None, None)
-    sent = Workload(source.catalog, source.recipe, 4, 2)
+    chosen = data.select(source, None, skip_bad=False, repeat=False)
+    sent = Workload(chosen.samples, source.recipe, 4, 2)
     sent.save(tmp_path / "saved.npz")
     got = Workload.load(tmp_path / "saved.npz")
     assert (got.recipe, got.batch_size, got.task) == (sent.recipe, 4, sent.task)
@@ -114,6 +117,19 @@ def test_a_workload_reaches_a_child_whole(tmp_path, write):
         (sent.read(i), sent.target(i)) for i in range(6)
     ]
     assert [index for shard in got.shards() for index in shard] == list(range(6))
+
+
+def test_other_layouts_and_targets_become_what_every_library_can_take(tmp_path):
+    def selected(path, **options):
+        source = data.open_source(str(path), None, None, request=Request.of(options))
+        return data.select(source, None, skip_bad=False, repeat=False)
+
+    boxes = selected(layouts.write_yolo(tmp_path / "y", [[("b", [8, 8, 24, 32])]], ["a", "b"]))
+    assert boxes.samples.classes == ("a", "b")
+    assert boxes.samples.targets[0].tolist() == [[8, 8, 24, 32, 1]]
+    table = layouts.write(tmp_path, {"m.csv": "path,age\n0.png,3", "0.png": layouts.image(0)})
+    assert selected(table, label="age").samples.targets.tolist() == [3]
+    assert "have the label 0" in selected(table, target="age").notices[0].message
 
 
 @pytest.fixture
@@ -132,7 +148,7 @@ def archive(tmp_path):
 
 def is_the_red_cifar(source):
     red, green, _ = Image.open(io.BytesIO(source.catalog.read(0))).getpixel((5, 5))
-    facts = (source.name, source.catalog.classes, len(source.catalog))
+    facts = (source.name, source.classes, len(source.catalog))
     return facts == ("CIFAR-10", cifar.CLASSES, 20) and red > 240 and green < 10
 
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from feedrate.bench import marked, recipe
+from feedrate.bench.data import open_source, select
 from feedrate.bench.verify import verify_marked, verify_real
 from feedrate.bench.workload import Workload
-from feedrate.catalog.sources import open_catalog
 from support import write_classes, write_coco
 
 RECIPES = {
@@ -17,6 +17,10 @@ RECIPES = {
     "photos": recipe.for_photos(32),
     "validation": recipe.for_validation(35),
 }
+
+
+def samples_of(path):
+    return select(open_source(str(path), None, None), None, skip_bad=False, repeat=False).samples
 
 
 @pytest.fixture(autouse=True)
@@ -29,9 +33,9 @@ def seeded():
 def workload(tmp_path):
     def make(kind):
         if kind == "coco":
-            return Workload(open_catalog(write_coco(tmp_path, 30)), recipe.for_coco(None), 4, 2)
-        catalog = open_catalog(write_classes(tmp_path, each=35, size=(32, 32)))
-        return Workload(catalog, RECIPES[kind], 16, 2)
+            return Workload(samples_of(write_coco(tmp_path, 30)), recipe.for_coco(None), 4, 2)
+        samples = samples_of(write_classes(tmp_path, each=35, size=(32, 32)))
+        return Workload(samples, RECIPES[kind], 16, 2)
 
     return make
 
@@ -63,7 +67,7 @@ def without(**changes):
 
     def sample(data, index):
         lazy = recipe.Recipe(**vars(data.recipe) | changes)
-        return honest_sample(Workload(data.catalog, lazy, 1, 1), index)
+        return honest_sample(Workload(data.samples, lazy, 1, 1), index)
 
     return sample
 

@@ -1,15 +1,17 @@
 import contextlib
 import csv
 import io
+import json
+import os
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from feedrate.catalog import text
-from feedrate.catalog.labels import number_labels
-from feedrate.catalog.sources import open_catalog
+import feedrate
+from feedrate.catalog import textfiles
 from feedrate.errors import InputError
+from layouts import write
 from support import write_image
 
 SAMPLES = [("pics/a.jpg", "cat"), ("pics/é b.jpg", "dög"), ("pics/c.jpg", "cat")]
@@ -23,11 +25,11 @@ def read(tmp_path_factory):
     for path, _ in SAMPLES:
         write_image(root / path)
 
-    def read(content, name="list.csv"):
+    def read(content, name="list.csv", **options):
         (root / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        catalog = open_catalog(root / name)
-        labels = [catalog.classes[t] if catalog.classes else None for t in catalog.targets]
-        return list(zip(catalog.keys, labels, strict=True))
+        dataset = feedrate.ImageDataset(root / name, **options)
+        names = [*dataset.classes, None]
+        return [(os.path.relpath(path, root), names[target]) for path, target in dataset.samples]
 
     return read
 
@@ -46,10 +48,11 @@ SAVED_AS = {
     "utf-16 without a mark": CLEAN.encode("utf-16-le"),
     "utf-32": CLEAN.encode("utf-32"),
     "windows-1252": CLEAN.encode("cp1252"),
-    "mac roman": CLEAN.encode("mac_roman"),
     "accents apart": CLEAN.replace("é", "e\u0301").replace("ö", "o\u0308"),
     "header case": CLEAN.replace("path,label", " File Name , CLASS "),
-    "header in german": CLEAN.replace("path,label", "Datei,Klasse"),
+    "another name for the paths": CLEAN.replace("path,label", "Datei,label"),
+    "spaces after quotes": CLEAN.replace("pics/a.jpg,", '"pics/a.jpg" , '),
+    "no extensions": CLEAN.replace(".jpg", "").replace("path", "id"),
     "no header": CLEAN.removeprefix("path,label\n"),
     "title": "My photos, 2024\n\n" + CLEAN,
     "title that names an image": "Made from cover.jpg,\n" + CLEAN,
@@ -61,7 +64,7 @@ SAVED_AS = {
     "backslashes": CLEAN.replace("pics/", ".\\pics\\"),
     "another machine": CLEAN.replace("pics/", "C:\\Users\\me\\data\\pics\\"),
     "path case": CLEAN.replace("pics/a.jpg", "Pics/A.JPG"),
-    "label case": CLEAN.replace("c.jpg,cat", "c.jpg,CAT."),
+    "spaces around a label": CLEAN.replace("c.jpg,cat", 'c.jpg," cat\u00a0"'),
     "padded with nul": CLEAN.replace("dög", "dög\0\0"),
     "pandas index": ",label,path\n" + "".join(f"{i},{y},{x}\n" for i, (x, y) in enumerate(SAMPLES)),
     "r row names": CLEAN.replace("\npics", '\n"7",pics'),
@@ -80,19 +83,14 @@ def test_a_list_of_paths_has_no_labels(read):
     assert read("pics/a.jpg\npics/é b.jpg\n") == [("pics/a.jpg", None), ("pics/é b.jpg", None)]
 
 
-def test_letter_case_parts_classes_only_where_it_seems_meant():
-    labels = ["a", "A", "Cardigan", "cardigan", "cat", "cat", "Cat"]
-    numbered = number_labels(labels, [f"{folder}/x.jpg" for folder in "1123444"])
-    assert numbered.classes == ("A", "Cardigan", "a", "cardigan", "cat")
-    assert "Read the label 'Cat' as 'cat'." in numbered.notes
+def test_no_row_is_dropped_without_a_note(read, caplog):
+    assert read("Pets\n" + CLEAN + "# by Ada\nTotal,3\n") == SAMPLES
+    assert "Passed over a title, comment or total in lines 1, 6, 7." in caplog.text
 
 
-def test_numbers_are_one_label_however_they_are_written(read):
-    assert [y for _, y in read("pics/a.jpg,10\npics/a.jpg,2.0\npics/a.jpg,2E+00")] == [
-        "10",
-        "2",
-        "2",
-    ]
+def test_a_file_that_is_not_unicode_gets_a_note(read, caplog):
+    read(CLEAN.encode("cp1252"))
+    assert "read as Windows-1252" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -100,12 +98,13 @@ def test_numbers_are_one_label_however_they_are_written(read):
     [
         ("", "is empty"),
         ("path,label\n", "a header but no samples"),
-        ("name,age\nAda,36\n", "lists no image files"),
+        ("name,age\nAda,36\n", "lists no image files .* path_column="),
         ("path,class,category\npics/a.jpg,x,y\n", "'class' and 'category' could each be the label"),
         ("left,right\npics/a.jpg,pics/c.jpg\n", "'left' and 'right' could each be the path"),
-        ("pics/a.jpg,cat,1\n", "no header, and columns 2 and 3 could each be the label"),
+        ("pics/a.jpg,cat,1\n", "columns are 'column2', 'column3'. Pass label="),
+        ("path,label,Label\npics/a.jpg,x,y\n", "two columns called 'label'"),
         (CLEAN.replace("dög", ""), "line 3: the label is empty"),
-        ("pics/a.jpg,1\npics/c.jpg,#N/A", "line 2: the label is #N/A"),
+        ("pics/a.jpg,1\npics/c.jpg,#N/A", "line 2: the label is empty"),
         (CLEAN.replace("pics/a.jpg", ""), "line 2: the path is empty"),
         (CLEAN.replace("dög", "dog, big"), "line 3: there are 3 values under 2 columns"),
         (CLEAN.replace("dög", '"dog'), "line 3: a quotation mark is never closed"),
@@ -123,7 +122,7 @@ def test_a_manifest_that_is_wrong_or_ambiguous_names_the_cause(read, content, me
 
 
 def test_a_file_past_the_size_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(text, "MAX_BYTES", 10)
+    monkeypatch.setattr(textfiles, "MAX_BYTES", 10)
     with pytest.raises(InputError, match="the limit is 10 B"):
         read(CLEAN)
 
@@ -137,7 +136,7 @@ def test_a_file_past_the_size_limit_is_refused(read, monkeypatch):
 def test_whatever_a_csv_writer_saves_comes_back(read, labels, separator, quoting, encoding):
     rows, saved = [("pics/a.jpg", label) for label in labels], io.StringIO()
     csv.writer(saved, delimiter=separator, quoting=quoting).writerows([("path", "label"), *rows])
-    assert read(saved.getvalue().encode(encoding)) == rows
+    assert read(saved.getvalue().encode(encoding), classes=sorted(set(labels))) == rows
 
 
 @given(st.lists(st.sampled_from([*',;"\n\\/{}[]:# \0', "pics/a.jpg", "path", "label", ".jpg"])))
@@ -151,3 +150,116 @@ def test_captions_may_span_lines_and_an_open_one_is_still_found(read):
     assert read(rows) == [("pics/a.jpg", "cat"), ("pics/c.jpg", "dog")] * 3
     with pytest.raises(InputError, match="line 11: a quotation mark is never closed"):
         read(rows + 'pics/a.jpg,cat,"open\npics/c.jpg,dog,one\n')
+
+
+def paths(manifest, root, **options):
+    dataset = feedrate.ImageDataset(manifest, **options)
+    return [os.path.relpath(path, root) for path, _ in dataset.samples]
+
+
+@pytest.mark.parametrize(
+    ("manifest", "text", "file"),
+    [
+        ("train.csv", "id,label\n007,1", "train/007.jpg"),
+        ("train.jsonl", '{"id": 7, "label": 1}', "train/7.png"),
+        ("train.csv", "image_id,label\n7.jpg,1", "train_images/7.jpg"),
+        ("train_labels.csv", "id,label\nab,1", "train/ab.tif"),
+        ("data/labels.csv", "filename,class\n7.jpg,cat", "images/7.jpg"),
+        ("list.txt", "#1.jpg", "#1.jpg"),
+        ("list.csv", "/old/set/cat/1.jpg,cat", "cat/1.jpg"),
+    ],
+)
+def test_files_are_found_where_people_keep_them(tmp_path, manifest, text, file):
+    write(tmp_path, {manifest: text, file: "", "test/7.jpg": ""})
+    assert paths(tmp_path / manifest, tmp_path) == [file]
+
+
+@pytest.mark.parametrize(
+    ("text", "files", "message"),
+    [
+        ("/old/val/cat/1.jpg,a\n/old/val/dog/1.jpg,b", ["images/1.jpg"], "is missing"),
+        ("/old/val/1.jpg,a", ["1.jpg", "images/1.jpg"], "is missing"),
+        ("/old/val/cat/1.jpg,a", ["cat/1.jpg"], "is missing"),
+        ("1.jpg,a", ["images/1.jpg", "val/1.jpg"], "could be in images/, val/.* file_root="),
+        ("id,label\n1,a", ["1.jpg", "1.png"], "could be 1.jpg or 1.png"),
+        ("id,label\n1,a\n1.jpg,b", ["1.jpg"], "would both be the file 1.jpg"),
+    ],
+)
+def test_a_path_is_never_taken_for_another_file(tmp_path, text, files, message):
+    manifest = write(tmp_path / "set", {"val.csv": text} | dict.fromkeys(files, ""))
+    with pytest.raises(InputError, match=message):
+        feedrate.ImageDataset(manifest)
+
+
+def test_the_caller_says_which_column_has_the_paths_and_where_they_start(tmp_path):
+    text = "left,right,label\n/old/val/a.jpg,/old/val/b.jpg,x"
+    manifest = write(tmp_path, {"lists/m.csv": text, "disk/a.jpg": "", "disk/b.jpg": ""})
+    for root in (tmp_path / "disk", "../disk"):
+        options = {"path_column": "Right", "file_root": root}
+        assert paths(manifest, tmp_path, **options) == ["disk/b.jpg"]
+    assert "m.csv: paths from 'right', labels from 'label'" in repr(
+        feedrate.ImageDataset(manifest, **options)
+    )
+    with pytest.raises(InputError, match="file_root='dsik' is no folder"):
+        feedrate.ImageDataset(manifest, file_root="dsik")
+    with pytest.raises(InputError, match=r"file_root= does not apply .* read as folders"):
+        feedrate.ImageDataset(tmp_path / "disk", file_root=tmp_path)
+
+
+def test_many_rows_are_checked_by_listing_their_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr("feedrate.catalog.cells._LOOKED_UP", 10)
+    names = [f"p/{number}.jpg" for number in range(200)]
+    rows = [(names[row % 200], row % 7) for row in range(10_000)]
+    text = "".join(f"{name},{label}\n" for name, label in rows) + "Total,10000"
+    manifest = write(tmp_path, {"m.csv": text} | dict.fromkeys(names, ""))
+    samples = feedrate.ImageDataset(manifest).samples
+    assert samples == [(str(tmp_path / name), label) for name, label in rows]
+    (tmp_path / "p/123.jpg").unlink()
+    with pytest.raises(InputError, match=r"line 124: .*123.jpg is missing"):
+        feedrate.ImageDataset(manifest)
+
+
+def test_a_signed_url_is_not_shown(tmp_path):
+    manifest = write(tmp_path, {"m.csv": "path\nhttps://127.0.0.1/a.jpg?X-Amz-Signature=hush"})
+    with pytest.raises(InputError, match="is missing") as refusal:
+        feedrate.ImageDataset(manifest)
+    assert "hush" not in str(refusal.value)
+
+
+def test_an_object_of_names_is_a_table(tmp_path):
+    labels = {f"{number}.jpg": "ab"[number % 2] for number in range(5000)}
+    manifest = write(tmp_path, {"m.json": json.dumps(labels)} | dict.fromkeys(labels, ""))
+    assert feedrate.ImageDataset(manifest, label="value").targets == [0, 1] * 2500
+
+
+def test_rows_with_keys_of_their_own_meet_a_limit(tmp_path):
+    rows = (json.dumps({"path": "a.jpg", f"tag{number}": 1}) for number in range(2000))
+    with pytest.raises(InputError, match="more than 1,024 different keys"):
+        feedrate.ImageDataset(write(tmp_path, {"m.jsonl": "\n".join(rows)}))
+
+
+def test_speech_manifests_give_their_transcripts(tmp_path):
+    said = ["911", '"Hello," she said.', '"Quoted."', '"Left open']
+    rows = [{"audio_filepath": f"/data/set/wavs/{i}.wav", "text": t} for i, t in enumerate(said)]
+    voice = [f"a\t{i}.mp3\t{text}\t2" for i, text in enumerate(said)]
+    files = {"nemo.json": "\n".join(map(json.dumps, rows))}
+    files |= {"train.tsv": "\n".join(["client_id\tpath\tsentence\tup_votes", *voice])}
+    write(
+        tmp_path,
+        files | {name: "" for i in range(4) for name in (f"wavs/{i}.wav", f"clips/{i}.mp3")},
+    )
+    for name, column in (("nemo.json", "text"), ("train.tsv", "sentence")):
+        assert list(feedrate.FileDataset(tmp_path / name, len, target=column)) == [
+            (0, t) for t in said
+        ]
+
+
+def test_a_split_column_is_a_split(tmp_path, caplog):
+    text = "path,label,split\na.jpg,ant,train\nb.jpg,bee,Valid\nc.jpg,,test"
+    manifest = write(tmp_path, {"m.csv": text, "a.jpg": "", "b.jpg": "", "c.jpg": ""})
+    assert feedrate.ImageDataset(manifest, split="val").targets == [1]
+    assert feedrate.ImageDataset(manifest, split="test").targets == [-1]
+    feedrate.ImageDataset(manifest, target="path")
+    assert "Using all splits: Valid, test, train" in caplog.text
+    with pytest.raises(InputError, match=r"no split 'dev'. It has: Valid, test, train"):
+        feedrate.ImageDataset(manifest, split="dev")

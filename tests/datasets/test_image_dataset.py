@@ -1,8 +1,4 @@
-import json
-import os
 import pickle
-import tarfile
-import time
 
 import numpy as np
 import pytest
@@ -11,7 +7,6 @@ from torch.utils import data
 from torchvision import datasets, transforms, tv_tensors
 
 import feedrate
-from feedrate.catalog import remembered, sources
 from feedrate.errors import InputError
 from support import write_classes, write_coco, write_image
 
@@ -112,7 +107,7 @@ def test_litter_takes_one_line_and_content_tells_a_bare_image(root, caplog):
 
 def test_boxes_come_ready_for_v2(tmp_path):
     dataset = feedrate.ImageDataset(write_coco(tmp_path), where={"label": "cat"})
-    assert dataset.targets == [[1, 0], [1, 0]]
+    assert dataset.targets == [[2, 1], [2, 1]]
     _, target = dataset[1]
     assert (type(target["boxes"]), target["boxes"].canvas_size) == (
         tv_tensors.BoundingBoxes,
@@ -147,84 +142,6 @@ def test_where_filters_on_metadata_without_reading(root, where, expected):
     else:
         dataset = feedrate.ImageDataset(root / "list.csv", where=where)
         assert dataset.samples == [(str(root / names[at]), 2 - at) for at in expected]
-
-
-def write_shards(folder, count=2):
-    """Sample `n` has the class `2n`."""
-    for shard in range(count):
-        with tarfile.open(folder / f"part-{shard:02}.tar", "w") as archive:
-            for n in (2 * shard, 2 * shard + 1):
-                files = folder / ".loose"
-                write_image(files / f"{n}.jpg", seed=n)
-                write_image(files / f"{n}.mask.png")
-                (files / f"{n}.cls").write_text(f"{2 * n}\n")
-                (files / f"{n}.json").write_text(json.dumps({"score": n / 2, "tags": []}))
-                for path in sorted(files.glob(f"{n}.*")):
-                    archive.add(path, f"./{path.name}")
-
-
-def test_tar_shards_are_read_in_place(tmp_path):
-    write_shards(tmp_path)
-    for source in (tmp_path, tmp_path / "part-{00..01}.tar"):
-        dataset = feedrate.ImageDataset(source)
-        assert dataset.targets == [0, 2, 4, 6]
-        assert np.array_equal(dataset[3][0], datasets.folder.pil_loader(tmp_path / ".loose/3.jpg"))
-    high = feedrate.ImageDataset(tmp_path / "part-01.tar", where=lambda sample: sample["score"] > 1)
-    assert high.samples == [(str(tmp_path / "part-01.tar/3.jpg"), 6)]
-    with pytest.raises(InputError, match=r"no shard .*part-02.tar"):
-        feedrate.ImageDataset(tmp_path / "part-{00..02}.tar")
-
-
-def test_an_archive_of_class_folders_is_labelled_by_them(root, tmp_path):
-    with tarfile.open(tmp_path / "pets.tar", "w") as archive:
-        archive.add(root, "pets")
-    dataset = feedrate.ImageDataset(tmp_path / "pets.tar")
-    assert (dataset.classes, dataset.targets) == (
-        ["Ant", "cat", "dog"],
-        [0] * 4 + [1] * 4 + [2] * 5,
-    )
-
-
-def test_a_cut_or_damaged_shard_is_refused(tmp_path):
-    write_shards(tmp_path, 1)
-    shard = tmp_path / "part-00.tar"
-    whole = shard.read_bytes()
-    with tarfile.open(shard) as archive:
-        members = archive.getmembers()
-    for at in [each.offset + more for each in members for more in (0, 100)]:
-        for spoilt in (whole[:at], whole[: at + 1] + b"\x07" + whole[at + 2 :]):
-            shard.write_bytes(spoilt)
-            with pytest.raises(InputError, match=r"part-00\.tar"):
-                feedrate.ImageDataset(shard)
-
-
-def test_a_catalog_is_remembered_until_its_source_changes(root, monkeypatch, cache):
-    monkeypatch.setattr(remembered, "FEWEST_SAMPLES", 1)
-    listings, read = [], sources._read
-    monkeypatch.setattr(sources, "_read", lambda at, **how: listings.append(1) or read(at, **how))
-
-    def opened(source=root, **options):
-        time.sleep(0.06)
-        listings.clear()
-        return len(feedrate.ImageDataset(source, **options)), bool(listings)
-
-    assert [opened(), opened(), opened(rescan=True)] == [(13, True), (13, False), (13, True)]
-    write_image(root / "dog/a/new.jpg")
-    assert [opened(), opened()] == [(14, True), (14, False)]
-    (file,) = (cache / "catalogs").iterdir()
-    file.write_bytes(file.read_bytes()[:-9])
-    assert opened() == (14, True)
-
-    manifest = root / "list.csv"
-    manifest.write_text("cat/0.jpg\ncat/1.jpg")
-    assert [opened(manifest), opened(manifest)] == [(2, True), (2, False)]
-    before = manifest.stat()
-    manifest.write_text("cat/0.jpg\n         ")
-    os.utime(manifest, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert opened(manifest) == (1, True)
-    (root / "cat/0.jpg").unlink()
-    with pytest.raises(InputError, match="missing"):
-        opened(manifest)
 
 
 def test_files_of_any_kind(tmp_path):

@@ -7,13 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import feedrate
 import support
 from feedrate.bench import data
 from feedrate.catalog import stored
-from feedrate.catalog.packs import INDEX
-from feedrate.datasets import shards
+from feedrate.catalog.formats.pack import INDEX
+from feedrate.datasets import packing, shards
 from feedrate.errors import InputError
 from feedrate.storage import bundle
 from feedrate.storage.local import LocalStorage
@@ -44,16 +45,73 @@ def test_a_pack_holds_what_its_source_does(source, tmp_path, raw):
     files = feedrate.FileDataset(made, lambda file: by_pillow(file).tobytes())
     assert [file for file, _ in files] == [pixels for _, pixels, _ in contents(source)[1]]
     chosen = data.select(data.open_source(made.path, None, 21), 21, skip_bad=False, repeat=False)
-    unpacked = {by_pillow(Path(chosen.catalog.locate(n)).read_bytes()).tobytes() for n in range(21)}
+    unpacked = {
+        by_pillow(chosen.samples.storage.read(key)).tobytes() for key in chosen.samples.keys
+    }
     assert unpacked == {file for file, _ in files}
 
 
-def test_a_pack_of_format_1_gives_the_stored_pixels():
-    dataset = feedrate.ImageDataset(STORED / "tiles", where={"weight": [1.5, 2]})
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_pack_gives_the_stored_pixels(version):
+    folder = STORED.with_name(f"pack-{version}")
+    dataset = feedrate.ImageDataset(folder / "tiles", where={"weight": [1.5, 2]})
     assert (dataset.classes, dataset.targets) == (["cat", "dog"], [1, 0])
     raw = feedrate.ImageDataset(STORED / "raw")
     for index in range(2):
         assert np.abs(np.asarray(dataset[index][0], int) - raw[index][0]).max() <= 2
+    assert feedrate.ImageDataset(folder / "tiles", target="weight").targets == [1.5, 2]
+
+
+def test_packs_of_version_1_give_the_targets_that_their_sources_do():
+    assert feedrate.ImageDataset(STORED / "unlabelled").targets == [-1]
+    numbered = feedrate.ImageDataset(STORED / "numbered", where=lambda sample: sample["is_valid"])
+    assert numbered.targets == [2]
+    boxes = feedrate.ImageDataset(STORED / "boxes")
+    assert boxes.classes == ["__background__", "cat", "pizza"]
+    target = {name: torch.as_tensor(value).tolist() for name, value in boxes[1][1].items()}
+    assert target == {
+        "boxes": [[1, 2, 4, 6]],
+        "labels": [2],
+        "image_id": 8,
+        "area": [12],
+        "iscrowd": [0],
+    }
+
+
+def test_stored_packs_of_version_2_give_boxes_and_masks():
+    folder = STORED.with_name("pack-2")
+    boxes = feedrate.ImageDataset(folder / "boxes")
+    assert (boxes[1][1]["boxes"].tolist(), boxes.category_ids) == ([[0.5, 1, 2, 3]], [-1, 7, 90])
+    assert feedrate.ImageDataset(folder / "masks")[0][1].unique().tolist() == [3]
+
+
+def test_a_pack_gives_the_chosen_targets_and_keeps_the_other_columns(tmp_path):
+    rows = ["path,species,age,secret", "0.jpg,ant,1.5,no", "1.jpg,bee,2,hush", "2.jpg,cat,3,no"]
+    (tmp_path / "m.csv").write_text("\n".join(rows))
+    for number in range(3):
+        write_image(tmp_path / f"{number}.jpg")
+    options = ("--label", "species", "--classes", "cat,bee,ant", "--where", "secret=no")
+    assert support.feedrate("pack", tmp_path / "m.csv", tmp_path / "pack", *options).returncode == 0
+    assert feedrate.ImageDataset(tmp_path / "pack").targets == [2, 0]
+    assert feedrate.ImageDataset(tmp_path / "pack", target="age").targets == [1.5, 3]
+    assert b"hush" not in (tmp_path / "pack" / INDEX).read_bytes()
+    ages = feedrate.pack(tmp_path / "m.csv", tmp_path / "ages", target="age", progress=False)
+    assert feedrate.ImageDataset(ages).targets == [1.5, 2, 3]
+    assert feedrate.ImageDataset(ages, label="species").targets == [0, 1, 2]
+
+
+def test_a_second_job_is_told_to_wait_whatever_its_home(source, tmp_path, monkeypatch):
+    refusals, write_shard = [], packing.write_shard
+
+    def meanwhile(*arguments):
+        monkeypatch.setattr(packing, "write_shard", write_shard)
+        environ = os.environ | {"FEEDRATE_CACHE_DIR": str(tmp_path / "other")}
+        refusals.append(support.feedrate("pack", source, tmp_path / "pack", "--raw", env=environ))
+        return write_shard(*arguments)
+
+    monkeypatch.setattr(packing, "write_shard", meanwhile)
+    assert contents(feedrate.pack(source, tmp_path / "pack", **SMALL)) == contents(source)
+    assert "another process is writing" in refusals[0].stderr
 
 
 def test_boxes_shrink_with_their_image(tmp_path):
@@ -123,16 +181,23 @@ def test_any_damage_to_a_pack_is_an_error(source, tmp_path):
         path.write_bytes(whole)
 
 
-def test_a_malformed_index_with_a_true_checksum_is_refused_or_usable(tmp_path):
-    pack = shutil.copytree(STORED / "tiles", tmp_path / "pack")
-    facts, arrays = bundle.from_bytes((pack / INDEX).read_bytes())
+@pytest.mark.parametrize(("version", "name"), [(1, "tiles"), (2, "tiles"), (2, "boxes")])
+def test_a_malformed_index_with_a_true_checksum_is_refused_or_usable(tmp_path, version, name):
+    pack = shutil.copytree(STORED.with_name(f"pack-{version}") / name, tmp_path / "pack")
+    facts, arrays = bundle.from_bytes((pack / INDEX).read_bytes(), version)
     variants = [(facts | {name: value}, arrays) for name in facts for value in (None, [], ["../x"])]
     for name, array in arrays.items():
-        changes = (array[1:], array[None], array.astype(np.float32), ~array, array[::-1])
+        changes = (
+            array[1:],
+            array[None],
+            array.astype(np.float32),
+            -1 - array.view(f"i{array.itemsize}"),
+            array[::-1],
+        )
         variants += [(facts, arrays | {name: each}) for each in changes]
     refused = 0
     for variant in variants:
-        (pack / INDEX).write_bytes(bundle.to_bytes(*variant))
+        (pack / INDEX).write_bytes(bundle.to_bytes(*variant, version))
         try:
             dataset = feedrate.ImageDataset(pack, where=lambda _: True)
             assert [image.mode for image, _ in dataset] == ["RGB", "RGB"]
@@ -143,6 +208,6 @@ def test_a_malformed_index_with_a_true_checksum_is_refused_or_usable(tmp_path):
 
 def test_a_newer_format_asks_for_an_upgrade():
     file = bytearray((STORED / "tiles" / INDEX).read_bytes())
-    file[8] += 1
+    file[8] = stored.VERSION + 1
     with pytest.raises(bundle.Unreadable, match="needs a newer feedrate"):
         stored.load(LocalStorage(""), bytes(file))

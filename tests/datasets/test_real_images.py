@@ -5,7 +5,8 @@ import os
 import numpy as np
 import pytest
 import torch
-from torchvision import datasets, transforms
+from PIL import Image
+from torchvision import transforms
 
 import feedrate
 
@@ -19,7 +20,12 @@ def test_real_images_give_pillows_pixels_plain_and_packed(folder, tmp_path):
     plain, packed = map(feedrate.ImageDataset, (folder, feedrate.pack(folder, tmp_path / "pack")))
     assert len(plain) == len(packed) == sum(len(files) for _, _, files in os.walk(folder))
     for index, (path, _) in enumerate(plain.samples):
-        image = datasets.folder.pil_loader(path)
+        with Image.open(path) as stored:
+            is_deep = stored.mode == "I;16"  # `convert` would clip it to white.
+            high = (
+                Image.fromarray((np.asarray(stored) >> 8).astype(np.uint8)) if is_deep else stored
+            )
+            image = high.convert("RGB")
         torch.manual_seed(index)
         expected = steps(image).int()
         for dataset in (plain, packed):

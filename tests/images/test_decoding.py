@@ -58,7 +58,6 @@ ODD = {
     "stray bytes in the header": lambda image: saved(image).replace(b"\xff\xdb", b"ab\xff\xdb", 1),
     "palette": lambda image: saved(image.convert("P"), "PNG"),
     "alpha": lambda image: saved(image.convert("RGBA"), "PNG"),
-    "16 bits": lambda image: saved(image.convert("L").convert("I;16"), "PNG"),
     "GIF": lambda image: saved(image, "GIF"),
     "WebP": lambda image: saved(image, "WEBP"),
     "tiny": lambda image: saved(image.resize((1, 1))),
@@ -105,6 +104,26 @@ def test_an_image_past_the_pixel_limit_is_refused_unread():
             open_image(file)
 
 
+@pytest.mark.parametrize("limit", [None, 2**32])
+def test_lifting_pillows_pixel_limit_lifts_ours(limit, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", limit)
+    jpeg = saved(picture(64, 48)).replace(b"\x08\x00\x30\x00\x40", b"\x08\xff\x00\xff\x00")
+    assert open_image(jpeg).height == 0xFF00
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "PPM"])
+def test_sixteen_bits_are_scaled(kind):
+    file = saved(Image.fromarray(np.array([[0, 300, 0x8000, 0xFFFF]], np.uint16)), kind)
+    for data in (file, encode(file, raw=True).data):
+        assert whole(open_image(data))[0, :, 0].tolist() == [0, 1, 128, 255]
+
+
+@pytest.mark.parametrize("levels", [np.int32([[0, 70_000]]), np.float32([[0, 0.5]])])
+def test_levels_of_no_stated_range_are_not_clipped(levels):
+    with pytest.raises(BadImage, match="does not say which is white"):
+        open_image(saved(Image.fromarray(levels), "TIFF"))
+
+
 def mutations(data, count):
     rng = random.Random(len(data))
     for _ in range(count):
@@ -148,9 +167,9 @@ def test_shrinking_keeps_the_shape_and_leaves_small_images_alone():
     file = saved(picture(300, 150))
     assert encode(file, 300) == encode(file)
     record = encode(file, 100)
-    assert (whole(open_image(record.data)).shape, record.shrunk_by) == (
+    assert (whole(open_image(record.data)).shape, record.source_size) == (
         (50, 100, 3),
-        (1 / 3, 1 / 3),
+        (300, 150),
     )
     lossless = whole(open_image(encode(saved(picture(300, 150), "PNG"), 100).data))
     assert np.array_equal(lossless, picture(300, 150).resize((100, 50), Image.Resampling.LANCZOS))

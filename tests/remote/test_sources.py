@@ -11,8 +11,11 @@ from torchvision import transforms as T
 
 import feedrate
 from feedrate.errors import InputError, RunError
+from layouts import write_voc, write_yolo
 from stores import KEY, SECRET, needs_minio
 from support import write_classes, write_coco, write_image
+
+WRITERS = {"yolo": write_yolo, "voc": write_voc}
 
 
 def contents(source, **options):
@@ -46,6 +49,8 @@ def write_source(kind, root):
         return "/lists/a.csv"
     elif kind == "coco":
         write_coco(root)
+    elif kind in WRITERS:
+        WRITERS[kind](root, [[("dog", [8, 8, 24, 32])], []], ["cat", "dog"])
     elif kind == "pack":
         images = write_classes(root.parent / "images")
         feedrate.pack(images, root / "p", shard_size=4000, progress=False)
@@ -56,16 +61,41 @@ def write_source(kind, root):
     return ""
 
 
-@pytest.mark.parametrize("kind", ["folders", "manifest", "coco", "pack", "shards", "named shards"])
+@pytest.mark.parametrize(
+    "kind", ["folders", "manifest", "coco", *WRITERS, "pack", "shards", "named shards"]
+)
 def test_every_source_reads_as_from_a_disk(kind, bucket, tmp_path):
     name = write_source(kind, tmp_path / "data")
     url = bucket.upload(tmp_path / "data", "my sets/#1")
     assert contents(url + name) == contents(f"{tmp_path}/data{name}")
 
 
+def test_masks_and_files_may_lie_in_a_store(bucket, tmp_path):
+    for name in ("images/a.jpg", "masks/a.png"):
+        write_image(tmp_path / "data" / name)
+    url = bucket.upload(tmp_path / "data")
+    (tmp_path / "list.txt").write_text("a.jpg")
+    near = feedrate.ImageDataset(tmp_path / "data", masks="masks")[0][1]
+    for far in (
+        feedrate.ImageDataset(url, masks="masks", cache_size="1MB"),
+        feedrate.ImageDataset(
+            tmp_path / "list.txt", file_root=f"{url}/images", masks=f"{url}/masks"
+        ),
+    ):
+        assert torch.equal(next(iter(feedrate.DataLoader(far, collate_fn=list)))[0][1], near)
+
+
+def test_two_splits_of_one_source_share_a_cache_in_peace(bucket, tmp_path):
+    bucket.put({"d/train/0": b"train", "d/val/0": b"val"})
+    for hits in (0, 1):
+        for split in ("train", "val"):
+            files = feedrate.FileDataset(f"{bucket.url}/d", bytes, split=split, cache_dir=tmp_path)
+            assert (files[0][0], files.traffic.hits) == (split.encode(), hits)
+
+
 def test_a_manifest_may_give_whole_addresses(bucket):
     bucket.put({"set/x/0.bin": b"0", "set/list.csv": f"path\n{bucket.url}/set/x/0.bin".encode()})
-    assert contents(f"{bucket.url}/set/list.csv")[1] == [(b"0", "0")]
+    assert contents(f"{bucket.url}/set/list.csv")[1] == [(b"0", "-1")]
 
 
 def test_long_listings_are_paged_and_markers_passed_over(bucket):
@@ -93,7 +123,7 @@ def test_an_overwritten_object_is_never_mixed_in(bucket, tmp_path):
     assert before[0][0] == b"old"
     with pytest.raises(OSError, match=r"sample 1 \('s3://.*/d/1'\): it has changed"):
         before[1]
-    assert contents(f"{bucket.url}/d", cache_dir=tmp_path)[1] == [(b"new", "0")] * 2
+    assert contents(f"{bucket.url}/d", cache_dir=tmp_path)[1] == [(b"new", "-1")] * 2
 
 
 @pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
@@ -175,24 +205,6 @@ def profile(bucket, tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_PROFILE", "mine")
     bucket.put({"d/0": b"x"})
     return write
-
-
-def test_temporary_credentials_are_renewed(profile, bucket, tmp_path):
-    """They last 15 minutes, which is when botocore begins to renew them."""
-
-    def issue():
-        role = {"RoleArn": "arn:aws:iam::123456789012:role/r", "RoleSessionName": "test"}
-        made = bucket.server.client("sts").assume_role(**role, DurationSeconds=900)["Credentials"]
-        (tmp_path / "issued").write_text(json.dumps(made | {"Version": 1}, default=str))
-        return made["AccessKeyId"]
-
-    profile(f"credential_process = cat {tmp_path / 'issued'}")
-    issue()
-    files = feedrate.FileDataset(f"{bucket.url}/d", bytes)
-    for _ in range(2):
-        key = issue()
-        assert files[0][0] == b"x"
-        assert key in bucket.proxy.requests[-1]
 
 
 def test_a_profile_is_read_again_once_its_keys_have_expired(profile, bucket):

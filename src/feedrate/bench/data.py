@@ -6,15 +6,19 @@ import math
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from feedrate.bench import cifar, generated, recipe
-from feedrate.bench.unpacking import as_files
-from feedrate.catalog.catalog import Boxes, Catalog, Integers
+from feedrate.bench.samples import Boxes, Samples, as_files
+from feedrate.catalog.catalog import Catalog
+from feedrate.catalog.request import Request
 from feedrate.catalog.skipping import MOST_SKIPPED, allowed_skips
 from feedrate.catalog.sources import open_catalog
+from feedrate.catalog.targets import ClassNumbers, Detections, Targets, targets_of
+from feedrate.catalog.texts import Integers
 from feedrate.datasets.reading import Reader
 from feedrate.errors import InputError, Outage, RunError
 from feedrate.images import pillow
@@ -30,16 +34,27 @@ _DEFAULT_BYTES = 2_000_000_000  # However large the files, a default sample stay
 @dataclass(frozen=True)
 class Source:
     name: str
-    catalog: Catalog
+    targets: Targets
     recipe: recipe.Recipe
     default_samples: int
     batch_sizes: tuple[int, ...]
     batch_size: int
 
+    @property
+    def catalog(self) -> Catalog:
+        return self.targets.catalog
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """Without the background. Other targets than classes and boxes are left out."""
+        if isinstance(self.targets, Detections):
+            return self.targets.classes[1:]
+        return self.targets.classes if isinstance(self.targets, ClassNumbers) else ()
+
 
 @dataclass(frozen=True)
 class Selection:
-    catalog: Catalog
+    samples: Samples
     content: str
     size_bytes: int
     notices: tuple[Notice, ...]
@@ -50,15 +65,18 @@ def open_source(
     size: int | None,
     samples: float | None,
     *,
+    request: Request | None = None,
     cpus: int = 2,
     batch_size: int | None = None,
 ) -> Source:
     """A file or folder of that name comes before the names `random` and `cifar10`."""
 
-    def source(name: str, catalog: Catalog, steps: recipe.Recipe, least: int) -> Source:
-        sizes = (1, 2, 4) if isinstance(catalog.targets, Boxes) else (16, 64, 128)
-        chosen = batch_size or (4 if isinstance(catalog.targets, Boxes) else 64)
-        return Source(name, catalog, steps, _epoch(least, cpus, chosen), sizes, chosen)
+    request = request or Request()
+
+    def source(name: str, targets: Targets, steps: recipe.Recipe, least: int) -> Source:
+        sizes = (1, 2, 4) if isinstance(targets, Detections) else (16, 64, 128)
+        chosen = batch_size or (4 if isinstance(targets, Detections) else 64)
+        return Source(name, targets, steps, _epoch(least, cpus, chosen), sizes, chosen)
 
     name = (data or "random").lower().replace("-", "")
     path = Path(data).expanduser() if data else None
@@ -67,19 +85,24 @@ def open_source(
         fitting = _DEFAULT_BYTES // steps.size**2  # A JPEG of noise takes under a byte a pixel.
         usual = min(_epoch(2048, cpus, batch_size or 64), fitting)
         count = min(samples or usual, generated.PAPER_SAMPLES)
-        return source("RANDOM", generated.random_set(int(count), steps.size), steps, 2048)
+        if request != Request():
+            raise InputError("options such as --label and --split need DATA to apply to.")
+        catalog = generated.random_set(int(count), steps.size).catalog()
+        return source("RANDOM", targets_of(catalog, request), steps, 2048)
     assert data is not None
     assert path is not None
     if name == "cifar10" and not path.exists():
-        catalog = open_catalog(cifar.downloaded())
+        catalog = open_catalog(cifar.downloaded(), request)
     else:
-        catalog = open_catalog(data if is_url(data) else cifar.from_original_files(path) or data)
+        location = data if is_url(data) else cifar.from_original_files(path) or data
+        catalog = open_catalog(location, request)
+    targets = targets_of(catalog, request).restricted(np.arange(len(catalog)))
     name = catalog.source.rstrip("/").rpartition("/")[2] if is_url(data) else path.absolute().name
-    if isinstance(catalog.targets, Boxes):
-        return source(name, catalog, recipe.for_coco(size), 1024)
-    if set(catalog.classes) <= set(cifar.CLASSES) and catalog.classes and _is_32_pixels(catalog):
-        return source("CIFAR-10", catalog, recipe.for_cifar10(size), 10_240)
-    return source(name, catalog, recipe.for_photos(size), 2048)
+    if isinstance(targets, Detections):
+        return source(name, targets, recipe.for_coco(size), 1024)
+    if targets.classes and set(targets.classes) <= set(cifar.CLASSES) and _is_32_pixels(catalog):
+        return source("CIFAR-10", targets, recipe.for_cifar10(size), 10_240)
+    return source(name, targets, recipe.for_photos(size), 2048)
 
 
 def _epoch(least: int, cpus: int, batch_size: int) -> int:
@@ -97,6 +120,7 @@ def select(source: Source, samples: float | None, *, skip_bad: bool, repeat: boo
     order = np.random.default_rng(0).permutation(len(catalog))[: int(min(wanted, len(catalog)))]
     content = hashlib.sha256()
     good: list[int] = []
+    targets: list[Any] = []
     sizes: list[int] = []
     problems: list[str] = []
     total = 0
@@ -106,16 +130,20 @@ def select(source: Source, samples: float | None, *, skip_bad: bool, repeat: boo
             break
         try:
             file = _read_checked(reader, index)
+            targets.append(_target(source, index, file))
         except InputError as problem:
             problems.append(str(problem))
             _tolerate(problems, len(order), skip_bad=skip_bad)
             continue
-        content.update(hashlib.sha256(file).digest() + catalog.targets[index].tobytes())
+        content.update(hashlib.sha256(file).digest() + targets[-1].tobytes())
         good.append(index)
         sizes.append(len(file))
         total += len(file)
 
     notices = [Notice("catalog", note) for note in catalog.notes]
+    if not isinstance(source.targets, ClassNumbers | Detections):
+        message = "Only classes and boxes are benchmarked, so the images have the label 0."
+        notices.append(Notice("catalog", message))
     if problems:
         skipped = format_count(len(problems), "bad sample")
         notices.append(Notice("skipped", f"Skipped {skipped}. The first: {problems[0]}"))
@@ -134,7 +162,19 @@ def select(source: Source, samples: float | None, *, skip_bad: bool, repeat: boo
     chosen: Integers = np.resize(np.array(good, np.int64), count)
     size_bytes = int(np.resize(sizes, count).sum())
     name = content.hexdigest()[:16]
-    return Selection(as_files(catalog.take(chosen), name), name, size_bytes, tuple(notices))
+    repeated = [targets[place % len(good)] for place in range(count)]
+    numbers = Boxes.of(repeated) if isinstance(source.targets, Detections) else np.array(repeated)
+    files = Samples(*as_files(catalog.take(chosen), name), source.classes, numbers)
+    return Selection(files, name, size_bytes, tuple(notices))
+
+
+def _target(source: Source, row: int, file: bytes) -> Any:
+    """As `Samples` holds it. A sample without a class, or with one to ignore, has the first."""
+    targets = source.targets
+    if not isinstance(targets, Detections):
+        return np.int64(max(targets[row], 0) if source.classes else 0)
+    found = targets.in_pixels(row, pillow.size_of(file))
+    return np.column_stack([found["boxes"], (found["labels"] - 1).clip(0)]).astype(np.float32)
 
 
 def _read_checked(reader: Reader, index: int) -> bytes:

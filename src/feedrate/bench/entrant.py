@@ -203,7 +203,7 @@ class Entrant:
     def _check(
         self, check: Callable[[Iterable[Any], Workload], object], data: Workload, settings: Settings
     ) -> Callable[[], object]:
-        folder = self._folder if data.catalog is self._data.catalog else self._marked_folder
+        folder = self._folder if data.samples is self._data.samples else self._marked_folder
         build = partial(self._adapter.build, data, folder / "data", **settings)
         return lambda: check(repeatable(build), data)
 
@@ -246,7 +246,7 @@ class Entrant:
 
     def _make_step(self, data: Workload) -> Step | None:
         consumer = self._assignment.consumer
-        classes, device = len(data.catalog.classes), "cuda" if data.gpu else "cpu"
+        classes, device = len(data.samples.classes), "cuda" if data.gpu else "cpu"
         if consumer.model is None:
             return EmulatedStep(consumer.step_seconds) if consumer.step_seconds else None
         step: ResNet18Step | FasterRCNNStep

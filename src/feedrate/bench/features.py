@@ -105,10 +105,10 @@ class Probe:
         """A JPEG is cut off inside its header, so that no decoder can make an image of it."""
         with tempfile.TemporaryDirectory() as name:
             files, folder = Path(name, "files"), Path(name, "data")
-            shutil.copytree(good.catalog.storage.locate(""), files)
-            os.truncate(files / good.catalog.keys[_BAD_SAMPLE], 100)
+            shutil.copytree(good.samples.storage.locate(""), files)
+            os.truncate(files / good.samples.keys[_BAD_SAMPLE], 100)
             folder.mkdir()
-            data = replace(good, catalog=replace(good.catalog, storage=LocalStorage(str(files))))
+            data = replace(good, samples=replace(good.samples, storage=LocalStorage(str(files))))
             doing, outcome = "converting", self._convert(data, folder, seconds)
             if outcome.status == "ok":
                 build = partial(self.adapter.build, data, folder, **self.settings)
@@ -119,7 +119,7 @@ class Probe:
             return f"hangs {doing}"
         if outcome.reason.startswith("the process "):
             return f"crashes {doing}"
-        named = good.catalog.keys[_BAD_SAMPLE] in outcome.reason
+        named = good.samples.keys[_BAD_SAMPLE] in outcome.reason
         return f"raises {doing}" + ", names it" * named
 
     def _convert(self, data: Workload, folder: Path, seconds: float) -> Outcome:

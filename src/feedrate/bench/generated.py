@@ -3,7 +3,8 @@
 import numpy as np
 from PIL import Image
 
-from feedrate.catalog.catalog import Catalog, Texts
+from feedrate.bench.samples import Samples
+from feedrate.catalog.texts import Texts
 from feedrate.storage.cache import cache_folder, filling, is_complete
 from feedrate.storage.local import LocalStorage
 
@@ -12,7 +13,7 @@ _CLASSES = 20
 _SEED = 220913705
 
 
-def random_set(count: int, size: int) -> Catalog:
+def random_set(count: int, size: int) -> Samples:
     """Image `i` is the same in a set of any count."""
     folder = cache_folder("data") / f"random-{count}x{size}"
     keys = [f"{index:06}.jpg" for index in range(count)]
@@ -25,4 +26,4 @@ def random_set(count: int, size: int) -> Catalog:
                 )
     classes = tuple(str(label) for label in range(_CLASSES))
     labels = np.arange(count, dtype=np.int64) % _CLASSES
-    return Catalog(LocalStorage(str(folder)), Texts.of(keys), classes, labels)
+    return Samples(LocalStorage(str(folder)), Texts.of(keys), classes, labels)

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from feedrate.bench.samples import Boxes, Samples
 from feedrate.bench.workload import Workload
-from feedrate.catalog.catalog import Boxes, Catalog, Texts
+from feedrate.catalog.texts import Texts
 from feedrate.storage.cache import cache_folder, filling, is_complete
 from feedrate.storage.local import LocalStorage
 
@@ -41,7 +42,7 @@ def marked_twin(data: Workload) -> Workload:
     targets = Boxes.of([*box, label] for label in labels) if boxed else labels
     classes = tuple(map(str, range(CLASSES)))
     return replace(
-        data, catalog=Catalog(LocalStorage(str(folder)), Texts.of(keys), classes, targets)
+        data, samples=Samples(LocalStorage(str(folder)), Texts.of(keys), classes, targets)
     )
 
 

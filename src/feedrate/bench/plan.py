@@ -15,7 +15,8 @@ from feedrate.bench.recipe import for_validation
 from feedrate.bench.remote.objects import UsersBucket
 from feedrate.bench.shuffling import sorted_twin
 from feedrate.bench.workload import Workload
-from feedrate.catalog.filtering import select as matching
+from feedrate.catalog.labels import refuse_unknown
+from feedrate.catalog.request import Request
 from feedrate.errors import InputError
 from feedrate.measure import pagecache
 from feedrate.measure.machine import describe_machine
@@ -32,6 +33,8 @@ _PAPER_FILTERS = (("pizza", "couch", "cat"), ("dog", "truck"), ("0", "13"))
 @dataclass(frozen=True)
 class Options:
     data: str | None = None
+    request: Request = field(default_factory=Request)
+    """How to read it."""
     loaders: tuple[str, ...] = ()
     samples: float | None = None
     """Infinite for all of them."""
@@ -133,6 +136,7 @@ def make_plan(options: Options, nodes: Nodes | None = None, leader: Machine | No
         options.data,
         options.size,
         options.samples,
+        request=options.request,
         cpus=machine.cpus,
         batch_size=options.batch_size,
     )
@@ -143,7 +147,7 @@ def make_plan(options: Options, nodes: Nodes | None = None, leader: Machine | No
     if 0 < len(machine.gpus) < per_node:
         gpus = format_count(len(machine.gpus), "GPU")
         raise InputError(f"{per_node} ranks need a GPU each, and this machine has {gpus}.")
-    if options.shuffle and (detection or len(source.catalog.classes) < 2):
+    if options.shuffle and (detection or len(source.classes) < 2):
         raise InputError(f"--shuffle sorts samples by their class, which {source.name} lacks.")
     if options.validation:
         if detection:
@@ -160,14 +164,14 @@ def make_plan(options: Options, nodes: Nodes | None = None, leader: Machine | No
     # Two shards for each CPU, and the same number for each rank.
     shards = math.ceil(max(8, 2 * machine.cpus * count) / (per_node * count)) * per_node * count
     gpu = bool(machine.gpus)
-    data = Workload(chosen.catalog, source.recipe, batch_size, machine.cpus, gpu, shards)
+    data = Workload(chosen.samples, source.recipe, batch_size, machine.cpus, gpu, shards)
     where = _classes(data, options.where)
     facts = WorkloadFacts(
         name=source.name,
         task=data.task,
         samples=len(data),
         source_samples=len(source.catalog),
-        classes=source.catalog.classes,
+        classes=source.classes,
         size_bytes=chosen.size_bytes,
         content=chosen.content,
         transform=str(source.recipe),
@@ -205,7 +209,7 @@ def _too_few(plan: Plan) -> Iterator[Notice]:
 
 def with_protocol(options: Options, source: Source, machine: Machine) -> Options:
     """What the benchmark paper's protocol adds to the options that were given."""
-    classes = source.catalog.classes
+    classes = source.classes
     if not classes:
         raise InputError(f"--preset paper filters by label, and {source.name} has none.")
     filters = [labels for labels in _PAPER_FILTERS if set(labels) <= set(classes)]
@@ -222,7 +226,7 @@ def with_protocol(options: Options, source: Source, machine: Machine) -> Options
 def _classes(data: Workload, labels: tuple[str, ...]) -> tuple[int, ...]:
     if not labels:
         return ()
-    if not data.catalog.classes:
+    if not data.samples.classes:
         raise InputError("--where filters by label, and these samples have none.")
-    matching(data.catalog, {"label": labels})  # For its errors.
-    return tuple(sorted({data.catalog.classes.index(label) for label in labels}))
+    refuse_unknown(labels, data.samples.classes)
+    return tuple(sorted({data.samples.classes.index(label) for label in labels}))

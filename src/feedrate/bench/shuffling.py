@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from feedrate.bench.samples import Boxes
 from feedrate.bench.workload import Workload
-from feedrate.catalog.catalog import Boxes, Integers
+from feedrate.catalog.texts import Integers
 from feedrate.records.bench import Shuffle
 
 Epoch = Sequence[Integers]
@@ -17,16 +18,16 @@ _PERFECT_ROUNDS = 5
 
 def sorted_twin(data: Workload) -> Workload:
     """The same images, sorted by class. A label is now a position, and its name the true class."""
-    labels = data.catalog.targets
+    labels = data.samples.targets
     assert not isinstance(labels, Boxes)
     order = np.argsort(labels, kind="stable")
     names = tuple(f"{labels[index]}/{position}" for position, index in enumerate(order))
-    catalog = replace(data.catalog.take(order), classes=names, targets=np.arange(len(order)))
-    return replace(data, catalog=catalog)
+    keys, positions = data.samples.keys.take(order), np.arange(len(order))
+    return replace(data, samples=replace(data.samples, keys=keys, classes=names, targets=positions))
 
 
 def true_labels(twin: Workload) -> Integers:
-    return np.array([int(name.partition("/")[0]) for name in twin.catalog.classes])
+    return np.array([int(name.partition("/")[0]) for name in twin.samples.classes])
 
 
 def score(first: Epoch, second: Epoch, labels: Integers) -> Shuffle:

@@ -13,8 +13,10 @@ from PIL import Image
 
 from feedrate.bench.recipe import Recipe
 from feedrate.bench.sampler import Sampler
-from feedrate.catalog.catalog import Boxes, Catalog, Texts
-from feedrate.catalog.filtering import select
+from feedrate.bench.samples import Boxes, Samples
+from feedrate.catalog.catalog import Catalog
+from feedrate.catalog.columns import any_in_row
+from feedrate.catalog.texts import Texts
 from feedrate.records.codec import from_data, to_data
 from feedrate.storage.local import LocalStorage
 from feedrate.storage.remote import RemoteStorage
@@ -50,7 +52,7 @@ class Remote:
 
 @dataclass(frozen=True, eq=False)
 class Workload:
-    catalog: Catalog
+    samples: Samples
     recipe: Recipe
     batch_size: int
     cpus: int
@@ -66,11 +68,11 @@ class Workload:
     """For the order. It is the same on all ranks."""
 
     def __len__(self) -> int:
-        return len(self.catalog)
+        return len(self.samples)
 
     @property
     def task(self) -> Literal["classification", "detection"]:
-        return "detection" if isinstance(self.catalog.targets, Boxes) else "classification"
+        return "detection" if isinstance(self.samples.targets, Boxes) else "classification"
 
     @property
     def batch_bytes(self) -> int:
@@ -82,11 +84,11 @@ class Workload:
         return min(1000, max(len(self) // 8, 2))
 
     def path(self, index: int) -> str:
-        return self.catalog.storage.locate(self.catalog.keys[index])
+        return self.samples.storage.locate(self.samples.keys[index])
 
     def object_name(self, index: int) -> str:
         """A sample's name under `remote.url`."""
-        suffix = PurePosixPath(self.catalog.keys[index]).suffix
+        suffix = PurePosixPath(self.samples.keys[index]).suffix
         return f"{index:09}{suffix if suffix[1:].isalnum() and suffix.isascii() else ''}"
 
     def remote_catalog(self) -> Catalog:
@@ -95,14 +97,15 @@ class Workload:
         storage, keys = RemoteStorage(f"{self.remote.url}/", {}), range(len(self))
         storage.entries()
         storage.inventory.settle()
-        return replace(self.catalog, storage=storage, keys=Texts.of(map(self.object_name, keys)))
+        names = Texts.of(map(self.object_name, keys))
+        return replace(self.samples.catalog(), storage=storage, keys=names)
 
     def read(self, index: int) -> bytes:
         """The image's file, as it is."""
-        return self.catalog.read(index)
+        return self.samples.storage.read(self.samples.keys[index])
 
     def target(self, index: int) -> Target:
-        target: Target = self.catalog.targets[index].tolist()
+        target: Target = self.samples.targets[index].tolist()
         return target
 
     def shards(self) -> list[range]:
@@ -120,14 +123,17 @@ class Workload:
 
     @property
     def where_labels(self) -> list[str]:
-        return [self.catalog.classes[number] for number in self.where]
+        return [self.samples.classes[number] for number in self.where]
 
     def kept(self) -> list[int]:
         """The samples that pass the filter, for a library that is given indices."""
-        kept: list[int] = select(
-            self.catalog, {"label": self.where_labels} if self.where else None
-        ).tolist()
-        return kept
+        if not self.where:
+            return list(range(len(self)))
+        if isinstance(targets := self.samples.targets, Boxes):
+            matches = any_in_row(np.isin(targets.rows[:, 4], self.where), targets.offsets)
+        else:
+            matches = np.isin(targets, self.where)
+        return list(np.flatnonzero(matches).tolist())
 
     def sampler(self) -> Sampler:
         """This rank's share of those, in a new order for each epoch."""
@@ -160,9 +166,9 @@ class Workload:
 
     def save(self, path: Path) -> None:
         """Without pickle, since a peer's environment may have another NumPy."""
-        catalog, targets = self.catalog, self.catalog.targets
-        plain = [catalog.storage.locate(""), catalog.classes, to_data(self.recipe)]
-        arrays: dict[str, Any] = {"keys": catalog.keys.data, "key_offsets": catalog.keys.offsets}
+        samples, targets = self.samples, self.samples.targets
+        plain = [samples.storage.root, samples.classes, to_data(self.recipe)]
+        arrays: dict[str, Any] = {"keys": samples.keys.data, "key_offsets": samples.keys.offsets}
         if isinstance(targets, Boxes):
             arrays |= {"boxes": targets.rows, "box_offsets": targets.offsets}
         else:
@@ -177,8 +183,8 @@ class Workload:
             keys = Texts(saved["keys"], saved["key_offsets"])
             boxed = "boxes" in saved
             targets = Boxes(saved["boxes"], saved["box_offsets"]) if boxed else saved["labels"]
-        catalog = Catalog(LocalStorage(root), keys, tuple(classes), targets)
-        return cls(catalog, from_data(recipe, Recipe), *rest)
+        samples = Samples(LocalStorage(root), keys, tuple(classes), targets)
+        return cls(samples, from_data(recipe, Recipe), *rest)
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,5 @@
-"""Which samples exist, and their labels: class folders, manifests and COCO files."""
+"""Which samples a source holds, their columns, and where their bytes lie.
+
+`sources.open_catalog` offers a location to each of the `formats`, and the one that knows it yields
+a `Catalog`. `targets.targets_of` then turns that catalog's columns into targets.
+"""

@@ -1,118 +1,48 @@
-"""The list of a data set's samples.
-
-It is held in a few arrays. Millions of Python objects would be copied into every forked worker,
-page by page, as their reference counts change.
-"""
+"""The table of a source's samples: a key for each, typed columns, and where its bytes lie."""
 
 import errno
-import json
-from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from feedrate.storage.base import Storage
-
-Integers = NDArray[np.int64]
-
-_AT_ONCE = 65_536
-
-
-@dataclass(frozen=True, eq=False)
-class Texts:
-    """Many strings in one buffer. String `i` lies between `offsets[i]` and `offsets[i + 1]`."""
-
-    data: NDArray[np.uint8]
-    offsets: Integers
-
-    @classmethod
-    def of(cls, texts: Iterable[str]) -> "Texts":
-        data, offsets = bytearray(), array("q", [0])
-        for text in texts:
-            data += text.encode("utf-8", "surrogatepass")
-            offsets.append(len(data))
-        return cls(np.frombuffer(data, np.uint8), np.frombuffer(offsets, np.int64))
-
-    @classmethod
-    def joined(cls, parts: Sequence["Texts"]) -> "Texts":
-        starts = offsets_of(len(part.data) for part in parts).tolist()
-        ends = [part.offsets[1:] + start for part, start in zip(parts, starts, strict=False)]
-        return cls(np.concatenate([part.data for part in parts]), np.concatenate([[0], *ends]))
-
-    def __len__(self) -> int:
-        return len(self.offsets) - 1
-
-    def __getitem__(self, index: int) -> str:
-        start, end = self.offsets[index], self.offsets[index + 1]
-        return self.data[start:end].tobytes().decode("utf-8", "surrogatepass")
-
-    def some(self, indices: Sequence[int]) -> list[str]:
-        data, at = self.data.data, np.asarray(indices, np.int64)
-        ends = zip(self.offsets[at].tolist(), self.offsets[at + 1].tolist(), strict=True)
-        return [str(data[start:end], "utf-8", "surrogatepass") for start, end in ends]
-
-    def __iter__(self) -> Iterator[str]:
-        for start in range(0, len(self), _AT_ONCE):
-            yield from self.some(range(start, min(start + _AT_ONCE, len(self))))
-
-
-@dataclass(frozen=True, eq=False)
-class Boxes:
-    """Each sample's objects, as rows of left, top, right, bottom (in pixels) and class."""
-
-    rows: NDArray[np.float32]
-    offsets: Integers
-
-    @classmethod
-    def of(cls, per_sample: Iterable[object]) -> "Boxes":
-        arrays = [np.asarray(rows, np.float32).reshape(-1, 5) for rows in per_sample]
-        return cls(np.concatenate(arrays), offsets_of(map(len, arrays)))
-
-    def __getitem__(self, index: int) -> NDArray[np.float32]:
-        return self.rows[self.offsets[index] : self.offsets[index + 1]]
-
-
-class Column(NamedTuple):
-    """One field of the metadata. Each sample's code picks one of its distinct values, in JSON."""
-
-    codes: NDArray[np.int32]
-    values: Texts
-
-    @classmethod
-    def of(cls, values: Iterable[object]) -> "Column":
-        known: dict[tuple[type, object], int] = {}
-        codes = np.fromiter((known.setdefault((type(v), v), len(known)) for v in values), np.int32)
-        return cls(codes, Texts.of(json.dumps(value) for _, value in known))
-
-    def distinct(self) -> list[Any]:
-        return list(json.loads(f"[{','.join(self.values)}]"))
-
-    def value(self, index: int) -> Any:
-        return json.loads(self.values[int(self.codes[index])])
+from feedrate.catalog.columns import Coded, Column
+from feedrate.catalog.names import plain, quoted
+from feedrate.catalog.request import TargetChoice
+from feedrate.catalog.texts import Integers, Texts
+from feedrate.errors import InputError
+from feedrate.storage.base import Stamp, Storage
 
 
 @dataclass(frozen=True, eq=False)
 class Spans:
-    """Where samples lie in shards, as rows of a shard's number, an offset and a size."""
+    """Where samples lie in shards, as rows of a shard's number, an offset and a size.
+
+    A pack's records have checksums. A tar file has none, so its stamp shows a change instead.
+    """
 
     shards: tuple[str, ...]
     rows: Integers
     checksums: NDArray[np.uint64] | None = None
+    stamps: tuple[Stamp, ...] = ()
 
     def of(self, index: int) -> tuple[str, int, int]:
         shard, offset, size = self.rows[index].tolist()
         return self.shards[shard], offset, size
 
     def read(self, storage: Storage, indices: Sequence[int]) -> Iterator[bytes]:
-        ranges = [(self.shards[shard], at, size) for shard, at, size in self.rows[indices].tolist()]
-        sums = [None] * len(ranges) if self.checksums is None else self.checksums[indices].tolist()
-        for data, (_, _, size), checksum in zip(
-            storage.read_ranges(ranges), ranges, sums, strict=True
-        ):
+        rows = self.rows[indices].tolist()
+        sums = [None] * len(rows) if self.checksums is None else self.checksums[indices].tolist()
+        contents = storage.read_ranges([(self.shards[shard], at, size) for shard, at, size in rows])
+        for data, (shard, _, size), checksum in zip(contents, rows, sums, strict=True):
+            # After the read, so that no change can fall between the two.
+            if self.stamps and storage.stamp(self.shards[shard]) != self.stamps[shard]:
+                raise OSError(
+                    errno.ESTALE,
+                    "the shard has changed since the data set was opened. Open the data set again",
+                )
             yield _checked(data, size, checksum)
 
     def check(self, index: int, data: bytes) -> None:
@@ -121,25 +51,64 @@ class Spans:
 
     def take(self, indices: Integers) -> "Spans":
         checksums = None if self.checksums is None else self.checksums[indices]
-        return Spans(self.shards, self.rows[indices], checksums)
+        return replace(self, rows=self.rows[indices], checksums=checksums)
+
+
+@dataclass(frozen=True)
+class Objects:
+    """How to read the column `boxes`, which has each sample's left, top, right and bottom edges.
+
+    The columns `width` and `height`, where they are above 0, state the size that was annotated.
+    """
+
+    is_relative: bool = False
+    """Whether edges are shares of the image's sides, and not pixels."""
+    is_upright: bool = False
+    """Whether boxes were drawn after the image was turned as its EXIF orientation says."""
+    is_shrunk: bool = False
+    """Whether a pack made images smaller than their stated size."""
+    id_column: str | None = None
+    category_ids: tuple[int | str, ...] | None = None
+    """The source's own id for each entry in the dictionary of the label column."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What was taken from the source, for `print(dataset)` and for messages."""
+
+    format: str = ""
+    name: str = ""
+    """The file that lists the samples, if one does."""
+    split: str | None = None
+    path_column: str | None = None
+    folder: str = ""
+    """Where that file's paths start, from the storage's root."""
 
 
 @dataclass(frozen=True, eq=False)
 class Catalog:
+    """It holds arrays and no Python object for a sample, so forked workers copy none of it."""
+
     storage: Storage
     keys: Texts
-    classes: tuple[str, ...]
-    targets: Integers | Boxes
-    """An index into `classes` for each sample, or its boxes. Without classes, every target is 0."""
-    notes: tuple[str, ...] = ()
-    """What was chosen or passed over while reading, a line each."""
-    metadata: Mapping[str, Column] = field(default_factory=dict)
+    columns: Mapping[str, Column] = field(default_factory=dict)
+    """By their names in lower case."""
+    choice: TargetChoice = field(default_factory=TargetChoice)
+    """The target that the source itself states, such as a class folder's name."""
     spans: Spans | None = None
     """With these, a key is only a sample's name."""
+    objects: Objects | None = None
+    masks: "Catalog | None" = None
+    """The file of each sample's mask."""
+    lines: NDArray[np.int32] | None = None
+    """Each sample's line in a manifest."""
+    origin: Origin = field(default_factory=Origin)
+    notes: tuple[str, ...] = ()
+    """What was chosen or passed over while reading, a line each."""
     source: str = ""
     """Its full address, without any secret."""
     kind: tuple[str, ...] = ()
-    """The endings of the files that were taken from there."""
+    """Which files were taken from there, such as their extensions. Each kind has its own cache."""
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -148,6 +117,30 @@ class Catalog:
     def is_packed(self) -> bool:
         """Whether `read` gives a pack's records, and not files."""
         return self.spans is not None and self.spans.checksums is not None
+
+    @property
+    def name(self) -> str:
+        return self.origin.name or self.source or self.storage.locate("")
+
+    def find_column(self, name: str) -> str:
+        """The title of the column that a caller means."""
+        titles = dict.fromkeys(["path", *self.columns])
+        found = [title for title in titles if plain(title) == plain(name)]
+        if not found or (found[1:] and name.lower() not in titles):
+            raise InputError(f"{self.name} has no column {name!r}. It has: {quoted(titles)}.")
+        return name.lower() if name.lower() in titles else found[0]
+
+    def column(self, name: str) -> Column:
+        """Every source has `path`, which holds the keys."""
+        if (title := self.find_column(name)) in self.columns:
+            return self.columns[title]
+        return Coded(np.arange(len(self), dtype=np.int32), self.keys)
+
+    def place(self, index: int) -> str:
+        """Where the source states a sample's columns."""
+        if self.lines is None:
+            return self.locate(index)
+        return f"{self.origin.name}, line {self.lines[index]}"
 
     def locate(self, index: int) -> str:
         key = self.keys[index]
@@ -163,17 +156,18 @@ class Catalog:
         return map(self.storage.read, self.keys.some(indices))
 
     def take(self, indices: Integers) -> "Catalog":
-        """Some of the samples, in the order given. The classes keep their numbers."""
-        targets = self.targets
+        """Some of the samples, in the order given. Dictionaries stay whole, as do the classes."""
         return replace(
             self,
-            keys=Texts.of(self.keys[index] for index in indices),
-            targets=Boxes.of(targets[index] for index in indices)
-            if isinstance(targets, Boxes)
-            else targets[indices],
-            metadata={n: Column(c.codes[indices], c.values) for n, c in self.metadata.items()},
+            keys=self.keys.take(indices),
+            columns={title: column.take(indices) for title, column in self.columns.items()},
             spans=self.spans and self.spans.take(indices),
+            masks=self.masks and self.masks.take(indices),
+            lines=None if self.lines is None else self.lines[indices],
         )
+
+    def noting(self, *notes: str) -> "Catalog":
+        return replace(self, notes=(*self.notes, *filter(None, notes)))
 
 
 def _checked(data: bytes, size: int, checksum: int | None) -> bytes:
@@ -182,7 +176,3 @@ def _checked(data: bytes, size: int, checksum: int | None) -> bytes:
     if checksum is not None and xxhash.xxh3_64_intdigest(data) != checksum:
         raise OSError(errno.EIO, "the shard is damaged, for a checksum does not match")
     return data
-
-
-def offsets_of(lengths: Iterable[int]) -> Integers:
-    return np.concatenate([[0], np.cumsum(np.fromiter(lengths, np.int64))])

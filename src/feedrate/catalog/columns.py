@@ -1,110 +1,134 @@
-"""Finds the header of a manifest, and which columns hold the path and the label."""
+"""Typed columns, laid out as Arrow's are: a dictionary, a plain array, or lists of either."""
 
-import re
-from collections.abc import Iterable
-from dataclasses import dataclass
-from itertools import islice
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
-from feedrate.catalog.folders import is_image_name
-from feedrate.catalog.tables import Row
-from feedrate.errors import InputError
+import numpy as np
+from numpy.typing import NDArray
 
-# Each name is compared in lower case, without spaces or punctuation. An earlier group wins.
-_PATH_NAMES = (
-    {"path"},
-    {"filepath", "imagepath", "imgpath", "relativepath", "fullpath", "paths", "filepaths"},
-    {"file", "filename", "fname", "image", "img", "imagefile", "imagename", "files", "filenames"},
-)
-_LABEL_NAMES = (
-    {"label"},
-    {"labels", "class", "category", "target"},
-    {"classname", "labelname", "categoryname", "classid", "labelid", "categoryid", "classindex"},
-)
-_NOT_LABELS = {"", "id", "index", "unnamed0", "imageid", "split", "width", "height", "size"}
-_MAX_TITLE_ROWS = 50
+from feedrate.catalog.texts import CHUNK, Integers, Texts, offsets_of
 
+Kind = Literal["text", "boolean", "integer", "float", "json"]
+NULL = -1
+"""The code of a missing value. It picks the last entry of any table that is indexed by codes."""
 
-@dataclass(frozen=True)
-class Columns:
-    first_row: int
-    """Where the samples begin, after any title and header."""
-    path: int
-    label: int | None
-    header: list[str] | None
+PARSERS: dict[Kind, Callable[[str], Any]] = {
+    "text": str,
+    "boolean": "True".__eq__,
+    "integer": int,
+    "float": float,
+    "json": json.loads,
+}
 
 
-def find_columns(rows: Iterable[Row], name: str) -> Columns:
-    top = [cells for _, cells in islice(rows, _MAX_TITLE_ROWS)]
-    # The header is the nearest row above the samples that names a path column. A title is none,
-    # and it is no sample either, even if it ends in the name of an image.
-    headers = [i for i, row in enumerate(top) if _named(row, _PATH_NAMES) and not _is_sample(row)]
-    title_rows = headers[0] if headers and headers[0] < 5 else 0
-    first = next((i for i in range(title_rows, len(top)) if _is_sample(top[i])), None)
-    named = [i for i in headers if first is None or i < first]
-    if first is None:  # Files without an ending are fine, if a header says where they are.
-        if not named:
-            raise InputError(
-                f"{name} lists no image files. A manifest has a `path` column, and may have a "
-                "`label` column."
-            )
-        return _by_header(top[named[0]], named[0] + 1, [], name)
-    samples = top[first:]
-    if named:
-        return _by_header(top[named[-1]], named[-1] + 1, samples, name)
-    if first and sum(map(bool, top[first - 1])) >= max(2, sum(map(bool, top[first])) - 1):
-        return _by_header(top[first - 1], first, samples, name)
-    path = _one(_image_columns(samples), None, "path", name)
-    others = sorted({i for cells in samples for i, cell in enumerate(cells) if cell} - {path})
-    return Columns(first, path, _one(others, None, "label", name) if others else None, None)
+@dataclass(frozen=True, eq=False)
+class Coded:
+    """Each row's code picks an entry of a dictionary, in which a value may stand more than once.
+
+    Values keep their spelling: as labels, 1.1 and 1.10 are two classes.
+    """
+
+    codes: NDArray[np.int32]
+    spellings: Texts
+    kind: Kind = "text"
+
+    @classmethod
+    def of_names(cls, codes: Any, names: Iterable[str]) -> "Coded":
+        return cls(np.asarray(codes, np.int32), Texts.of(names))
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, row: int) -> Any:
+        code = int(self.codes[row])
+        return None if code == NULL else PARSERS[self.kind](self.spellings[code])
+
+    def __iter__(self) -> Iterator[Any]:
+        dictionary = self.dictionary()
+        for start in range(0, len(self), CHUNK):
+            yield from map(dictionary.__getitem__, self.codes[start : start + CHUNK].tolist())
+
+    def dictionary(self) -> list[Any]:
+        """The value of each code, and None at the end."""
+        return [*map(PARSERS[self.kind], self.spellings), None]
+
+    def take(self, rows: Integers) -> "Coded":
+        return replace(self, codes=self.codes[rows])
+
+    def compacted(self) -> "Coded":
+        """Without the entries that no row uses."""
+        used = np.unique(self.codes[self.codes != NULL])
+        codes = np.where(self.codes == NULL, NULL, used.searchsorted(self.codes))
+        return Coded(codes.astype(np.int32), self.spellings.take(used.astype(np.int64)), self.kind)
+
+    def texts(self) -> Texts:
+        """Each row's spelling. No row may be null."""
+        is_plain = np.array_equal(self.codes, np.arange(len(self.spellings), dtype=np.int32))
+        return self.spellings if is_plain else self.spellings.take(self.codes.astype(np.int64))
 
 
-def _by_header(header: list[str], first_row: int, samples: list[list[str]], name: str) -> Columns:
-    images = _image_columns(samples)
-    paths = _named(header, _PATH_NAMES)
-    if images and not set(paths) & set(images):
-        # R leaves the column of row names out of its header.
-        if paths and paths[0] + 1 in images and all(len(row) > len(header) for row in samples):
-            return _by_header(["", *header], first_row, samples, name)
-        paths = images
-    path = _one([i for i in paths if i in images] or paths, header, "path", name)
-    labels = _named(header, _LABEL_NAMES) or [
-        i for i, cell in enumerate(header) if i != path and _plain(cell) not in _NOT_LABELS
-    ]
-    return Columns(first_row, path, _one(labels, header, "label", name) if labels else None, header)
+@dataclass(frozen=True, eq=False)
+class Numbers:
+    """A number for each row, or an array of one shape."""
+
+    array: NDArray[Any]
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __getitem__(self, row: int) -> Any:
+        return self.array[row].tolist()
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def take(self, rows: Integers) -> "Numbers":
+        return Numbers(self.array[rows])
 
 
-def _one(candidates: list[int], header: list[str] | None, role: str, name: str) -> int:
-    if len(candidates) == 1:
-        return candidates[0]
-    if header is None:
-        listed = " and ".join(str(i + 1) for i in candidates)
-        raise InputError(
-            f"{name} has no header, and columns {listed} could each be the {role}. "
-            "Add a first line that names one column `path` and one `label`."
-        )
-    listed = " and ".join(repr(header[i] if i < len(header) else "") for i in candidates[:6])
-    raise InputError(
-        f"in {name}, the columns {listed} could each be the {role}. Name just one of them `{role}`."
-    )
+@dataclass(frozen=True, eq=False)
+class Lists:
+    """Row `i` holds the items from `offsets[i]` up to `offsets[i + 1]`."""
+
+    offsets: Integers
+    items: Coded | Numbers
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, row: int) -> list[Any]:
+        return [self.items[at] for at in range(self.offsets[row], self.offsets[row + 1])]
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        return map(self.__getitem__, range(len(self)))
+
+    def take(self, rows: Integers) -> "Lists":
+        starts, lengths = self.offsets[:-1][rows], np.diff(self.offsets)[rows]
+        offsets = offsets_of(lengths)
+        places = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+        return Lists(offsets, self.items.take(places))
 
 
-def _is_sample(cells: list[str]) -> bool:
-    return any(map(is_image_name, cells)) and not is_comment(cells)
+Column = Coded | Numbers | Lists
 
 
-def is_comment(cells: list[str]) -> bool:
-    return cells[0].startswith("# ") or (cells[0].startswith("#") and not any(cells[1:]))
+def any_in_row(matches: NDArray[np.bool_], offsets: Integers) -> NDArray[np.bool_]:
+    """From whether each item of some lists matches, to whether each row has one that does."""
+    return np.diff(np.concatenate([[0], np.cumsum(matches)])[offsets]) > 0
 
 
-def _image_columns(samples: list[list[str]]) -> list[int]:
-    found = [i for cells in samples for i, cell in enumerate(cells) if is_image_name(cell)]
-    return sorted({i for i in found if found.count(i) * 2 > max(map(found.count, set(found)))})
+def as_floats(column: Column) -> NDArray[np.float64] | None:
+    """NaN for a missing value. None unless it holds a number or a boolean for each row."""
+    if isinstance(column, Numbers):
+        return column.array.astype(np.float64) if column.array.ndim == 1 else None
+    if isinstance(column, Lists) or (column.kind in ("text", "json") and len(column.spellings)):
+        return None
+    return np.array(column.dictionary(), np.float64)[column.codes]
 
 
-def _named(header: list[str], groups: tuple[set[str], ...]) -> list[int]:
-    matches = ([i for i, cell in enumerate(header) if _plain(cell) in group] for group in groups)
-    return next((found for found in matches if found), [])
-
-
-def _plain(cell: str) -> str:
-    return re.sub(r"[\W_]", "", cell.casefold())
+def grouped(owners: Sequence[int] | Integers, count: int) -> tuple[Integers, Integers]:
+    """The order that puts items with their owners, and the offsets of each owner's list."""
+    owners = np.asarray(owners, np.int64)
+    return owners.argsort(kind="stable"), offsets_of(np.bincount(owners, minlength=count))

@@ -1,32 +1,48 @@
-"""Chooses samples by their metadata, without reading any."""
+"""Chooses samples by their columns, without reading any."""
 
-import difflib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feedrate.catalog.catalog import Boxes, Catalog, Integers
-from feedrate.catalog.labels import fold
+from feedrate.catalog.cells import json_column
+from feedrate.catalog.columns import Column, Lists, Numbers, any_in_row
+from feedrate.catalog.labels import Labels
+from feedrate.catalog.names import fold
+from feedrate.catalog.targets import Targets
+from feedrate.catalog.texts import Integers
 from feedrate.errors import InputError
 
 Where = Mapping[str, Any] | Callable[[dict[str, Any]], object]
 
 
-def select(catalog: Catalog, where: Where | None) -> Integers:
-    """The numbers of the samples that match, in order."""
-    matches = np.ones(len(catalog), bool)
+def select(targets: Targets, where: Where | None) -> Integers:
+    """The rows of the targets' catalog that match, in order."""
+    count = len(targets.catalog)
+    matches = np.ones(count, bool)
     if isinstance(where, Mapping):
         for name, wanted in where.items():
-            matches &= _matching(catalog, str(name).strip().lower(), _texts(name, wanted))
+            matches &= _matching(targets, str(name).strip().lower(), _texts(name, wanted))
     elif callable(where):
-        matches = np.fromiter((_holds(where, each) for each in _described(catalog)), bool)
+        matches = np.fromiter((_holds(where, each) for each in _described(targets)), bool)
     elif where is not None:
         raise InputError(f'where must be like {{"label": ["dog"]}}, or a function: {where!r}')
     if not matches.any():
-        raise InputError(f"none of the {len(catalog):,} samples matches where={where!r}.")
+        raise InputError(f"none of the {count:,} samples matches where={where!r}.")
     return np.flatnonzero(matches)
+
+
+def rows_with(column: Column, wanted: Iterable[str]) -> NDArray[np.bool_]:
+    """The rows that hold one of some values, or whose list does."""
+    if isinstance(column, Lists):
+        return any_in_row(rows_with(column.items, wanted), column.offsets)
+    if isinstance(column, Numbers):
+        column = json_column(column)
+    spellings = set(map(_spelling, wanted))
+    lists = (each if isinstance(each, list) else [each] for each in column.dictionary())
+    chosen = [any(_spelling(_text(item)) in spellings for item in items) for items in lists]
+    return np.array(chosen)[column.codes]
 
 
 def _holds(predicate: Callable[[dict[str, Any]], object], fields: dict[str, Any]) -> bool:
@@ -55,40 +71,27 @@ def _spelling(text: str) -> str:
     return fold(text) if len(text) > 1 else text
 
 
-def _matching(catalog: Catalog, name: str, wanted: set[str]) -> NDArray[np.bool_]:
-    if name == "label" and catalog.classes:
-        return _with_label(catalog, wanted)
+def _labels(targets: Targets) -> Labels | None:
+    """The field `label` is the chosen column of classes, unless another has that name."""
+    labels = targets.labels
+    is_free = labels and (labels.title == "label" or "label" not in targets.catalog.columns)
+    return labels if is_free else None
+
+
+def _matching(targets: Targets, name: str, wanted: set[str]) -> NDArray[np.bool_]:
+    catalog, labels = targets.catalog, _labels(targets)
+    if targets.labels and name in (targets.labels.title, labels and "label"):
+        return targets.labels.rows_named(wanted)
+    if name in catalog.columns:
+        return rows_with(catalog.columns[name], wanted)
     if name == "path":
         return np.fromiter((key in wanted for key in catalog.keys), bool)
-    if name not in catalog.metadata:
-        fields = ["path", *["label"] * bool(catalog.classes), *catalog.metadata]
-        raise InputError(f"the samples have no field {name!r}. They have: {', '.join(fields)}.")
-    column = catalog.metadata[name]
-    wanted = set(map(_spelling, wanted))
-    return np.array([_spelling(_text(each)) in wanted for each in column.distinct()])[column.codes]
+    fields = dict.fromkeys(["path", *["label"] * bool(labels), *catalog.columns])
+    raise InputError(f"the samples have no field {name!r}. They have: {', '.join(fields)}.")
 
 
-def _with_label(catalog: Catalog, wanted: set[str]) -> NDArray[np.bool_]:
-    classes, targets = catalog.classes, catalog.targets
-    for label in sorted(wanted.difference(classes)):
-        close = difflib.get_close_matches(label, classes, n=3) or classes[:5]
-        raise InputError(
-            f"there is no label {label!r}. Labels include {', '.join(map(repr, close))}."
-        )
-    chosen = np.array([name in wanted for name in classes])
-    if not isinstance(targets, Boxes):
-        return chosen[targets]
-    before = np.concatenate([[0], np.cumsum(chosen[targets.rows[:, 4].astype(np.int64)])])
-    return np.diff(before[targets.offsets]) > 0
-
-
-def _described(catalog: Catalog) -> Iterator[dict[str, Any]]:
-    classes, targets = catalog.classes, catalog.targets
-    columns = [(name, each.distinct(), each.codes) for name, each in catalog.metadata.items()]
-    for index, key in enumerate(catalog.keys):
-        fields = {name: values[codes[index]] for name, values, codes in columns} | {"path": key}
-        if isinstance(targets, Boxes):
-            fields["label"] = [classes[int(number)] for number in targets[index][:, 4]]
-        elif classes:
-            fields["label"] = classes[targets[index]]
-        yield fields
+def _described(targets: Targets) -> Iterator[dict[str, Any]]:
+    fields: dict[str, Iterable[Any]] = {"path": targets.catalog.keys, **targets.catalog.columns}
+    if labels := _labels(targets):
+        fields["label"] = labels.of_rows()
+    return (dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True))

@@ -1,90 +1,247 @@
-"""From the cells that people typed, to numbered classes and plain values."""
+"""From a column of labels to class numbers."""
 
-import json
+import difflib
 import re
-import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from decimal import Decimal
+from itertools import chain
+from typing import Any
 
-_NUMBER = re.compile(r"[-+]?\d{1,18}(?:\.\d{1,18}|,00?)?(?:[eE]\+?[01]?\d)?")
-_JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
-_NO_VALUE = re.compile(r"nan|-?inf(inity)?|n/?a|null|none|#.*[!?]|#n/a", re.IGNORECASE)
+import numpy as np
+from numpy.typing import NDArray
+
+from feedrate.catalog.cells import NO_VALUE, json_column, text_column
+from feedrate.catalog.columns import Coded, Column, Lists, Numbers, any_in_row
+from feedrate.catalog.names import fold, tidy
+from feedrate.catalog.texts import Integers, offsets_of
+from feedrate.errors import InputError
+
+BACKGROUND = "__background__"
+MAX_CLASSES = 1_000_000
+"""Whole-number labels from here on are ids, for which no list of classes is made."""
+UNKNOWN = np.iinfo(np.int64).min
+"""In place of the number of a label that is missing, or is not among the classes."""
+
+_NUMBER = re.compile(r"[-+]?\d{1,18}(\.\d{0,18}|,00?)?([eE][-+]?[01]?\d)?")
+_JOINERS = "|;, "
 
 
-@dataclass(frozen=True)
-class Numbered:
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """A label for each row; or with `offsets`, a list of them."""
+
+    title: str
     classes: tuple[str, ...]
-    """In sorted order, numbers by their value."""
-    targets: list[int]
-    notes: tuple[str, ...]
+    names: tuple[str | None, ...]
+    """The label of each code, and None at the end."""
+    numbers: Integers
+    """The class number of each code."""
+    codes: NDArray[np.int32]
+    offsets: Integers | None
+
+    def of_rows(self) -> Iterator[Any]:
+        """Each row's class name, or its list of them."""
+        column = Coded.of_names(self.codes, (name or "" for name in self._class_names()[:-1]))
+        return iter(column if self.offsets is None else Lists(self.offsets, column))
+
+    def rows_with(self, chosen: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """The rows that have one of the chosen codes."""
+        matches = chosen[self.codes]
+        return matches if self.offsets is None else any_in_row(matches, self.offsets)
+
+    def rows_named(self, wanted: set[str]) -> NDArray[np.bool_]:
+        refuse_unknown(wanted, [*self.classes, *filter(None, self.names)])
+        pairs = zip(self.names, self._class_names(), strict=True)
+        return self.rows_with(np.array([not wanted.isdisjoint(pair) for pair in pairs]))
+
+    def in_row(self, row: int) -> NDArray[np.int32]:
+        if self.offsets is None:
+            return self.codes[row : row + 1]
+        return self.codes[self.offsets[row] : self.offsets[row + 1]]
+
+    def _class_names(self) -> list[str | None]:
+        return [
+            self.classes[number] if 0 <= number < len(self.classes) else name
+            for name, number in zip(self.names, self.numbers.tolist(), strict=True)
+        ]
 
 
-def first_without_value(labels: Sequence[str]) -> int | None:
-    """Where a label is empty, or is a spreadsheet's word for nothing among numbers."""
-    distinct = set(labels)
-    words = {label for label in distinct if not _NUMBER.fullmatch(label)}
-    among_numbers = words != distinct and all(_NO_VALUE.fullmatch(word) for word in words - {""})
-    void = words if among_numbers else {""}
-    return next((index for index, label in enumerate(labels) if label in void), None)
-
-
-def fold(text: str) -> str:
-    """What is left of a word whichever way it was typed."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".")
-
-
-def values_of(cells: set[str]) -> dict[str, object]:
-    """A column's numbers, if that is all that it has, and else its texts. An empty one is None."""
-    texts = {cell: unicodedata.normalize("NFKC", cell) for cell in cells - {""}}
-    texts = {cell: text for cell, text in texts.items() if not _NO_VALUE.fullmatch(text)}
-    # 1,250 could be a thousand or a fraction. Beside 0,5 it is a fraction.
-    if any(re.fullmatch(r"-?\d+,(\d\d?|\d{4,})", text) for text in texts.values()):
-        texts = {cell: text.replace(",", ".") for cell, text in texts.items()}
-    if texts and all(map(_JSON_NUMBER.fullmatch, texts.values())):
-        return {cell: json.loads(texts.get(cell, "null")) for cell in cells}
-    return {cell: cell or None for cell in cells}
-
-
-def number_labels(labels: Sequence[str], keys: Iterable[str]) -> Numbered:
-    notes: tuple[str, ...] = ()
-    if all(map(_NUMBER.fullmatch, distinct := set(labels))):  # A spreadsheet writes 3 as 3.0 too.
-        names = {each: f"{Decimal(each.replace(',', '.')).normalize():f}" for each in distinct}
-        classes = sorted(set(names.values()), key=Decimal)
+def read_labels(
+    column: Column, title: str, classes: Sequence[str] | None, separator: str | None, source: str
+) -> Labels:
+    """Whole numbers stand as they are. Text is numbered by `classes`, or else in sorted order."""
+    column, offsets = _flattened(column, separator)
+    written = list(column.spellings)
+    names = _cleaned(written)
+    if classes is None and column.kind == "boolean":
+        classes = ("False", "True")
+    if classes is None:
+        where = f"the column {title!r} of {source}"
+        classes, known = _own_classes(sorted(set(filter(None, names))), where, offsets is None)
+        numbers = [known.get(name or "", UNKNOWN) for name in names]
+    elif list(classes) in (written, [BACKGROUND, *written]):  # Two may even have one name.
+        numbers = list(range(len(classes) - len(written), len(classes)))
     else:
-        names, notes = _spellings(labels, keys)
-        classes = sorted(set(names.values()))
-    places = {name: place for place, name in enumerate(classes)}
-    return Numbered(tuple(classes), [places[names[label]] for label in labels], notes)
+        numbers = _numbers_among(written, names, classes)
+    table = np.array([*numbers, UNKNOWN], np.int64)
+    return Labels(title, tuple(classes), (*names, None), table, column.codes, offsets)
 
 
-def _spellings(
-    labels: Sequence[str], keys: Iterable[str]
-) -> tuple[dict[str, str], tuple[str, ...]]:
-    """`Cat` is `cat`, unless something says that it is not.
+def behind_background(labels: Labels, *, stands: bool, source: str) -> Labels:
+    """Detectors train class 0 as the background, so the classes of objects start at 1."""
+    if labels.classes[:1] == (BACKGROUND,):
+        return labels
+    if not stands:
+        numbers = np.where(labels.numbers < 0, labels.numbers, labels.numbers + 1)
+        return replace(labels, classes=(BACKGROUND, *labels.classes), numbers=numbers)
+    if (labels.numbers == 0).any():
+        raise InputError(
+            f"{source} has boxes with the label 0, which detectors train as the background. Pass "
+            f"classes=range({len(labels.classes)}) to count the classes from 1."
+        )
+    return replace(labels, classes=(BACKGROUND, *labels.classes[1:]))
 
-    Single letters are classes of their own, and so are spellings whose files lie in different
-    folders: ImageNet has both the Cardigan, a dog, and the cardigan.
-    """
-    folders: dict[str, set[str]] = {}
-    for label, key in zip(labels, keys, strict=True):
-        folders.setdefault(label, set()).add(key.rpartition("/")[0])
-    names: dict[str, str] = {}
-    usual: dict[str, str] = {}
-    notes = []
-    for label, _ in Counter(labels).most_common():
-        names[label] = " ".join(unicodedata.normalize("NFC", label).split())
-        folded = fold(label)
-        first = usual.setdefault(folded, label)
-        if names[first] == names[label] or len(folded) < 2:
-            continue
-        if folders[first] & folders[label]:
-            notes.append(f"Read the label {names[label]!r} as {names[first]!r}.")
-            names[label] = names[first]
-        else:
-            notes.append(
-                f"{names[first]!r} and {names[label]!r} are in different folders, so two classes."
+
+def whole_number(name: str) -> int | None:
+    """A spreadsheet writes 3 as 3.0 too."""
+    if (value := _decimal(name)) is None or abs(value) >= 10**18:
+        return None
+    return int(value) if value == value.to_integral_value() else None
+
+
+def whole_numbers(names: Iterable[str]) -> list[int] | None:
+    """None unless there are some, and all are whole."""
+    numbers = []
+    for name in names:
+        if (number := whole_number(name)) is None:
+            return None
+        numbers.append(number)
+    return numbers or None
+
+
+def refuse_unknown(labels: Iterable[str], classes: Sequence[str]) -> None:
+    for label in sorted(set(labels).difference(classes)):
+        known = list(dict.fromkeys(classes))
+        close = difflib.get_close_matches(label, known[:10_000], n=3) or known[:5]
+        raise InputError(
+            f"there is no label {label!r}. Labels include {', '.join(map(repr, close))}."
+        )
+
+
+def _flattened(column: Column, separator: str | None) -> tuple[Coded, Integers | None]:
+    """The labels one after another, and where each row's begin if any row has a list."""
+    offsets = None
+    if isinstance(column, Lists):
+        offsets, column = column.offsets, column.items
+    if isinstance(column, Numbers):
+        column = json_column(column)
+    if offsets is not None or not (separator or column.kind == "json"):
+        return column, offsets
+    values: list[Any] = column.dictionary()[:-1] if column.kind == "json" else [*column.spellings]
+    if separator:
+        values = [[*filter(str.strip, v.split(separator))] if type(v) is str else v for v in values]
+    # Among lists, an empty cell of a table is an empty list. A null of JSON is no list at all.
+    lists = [each if isinstance(each, list) else [each] for each in values]
+    lists.append([] if separator else [None])
+    items = text_column(None if each is None else str(each) for each in chain(*lists))
+    rows = Lists(offsets_of(map(len, lists)), items).take(column.codes.astype(np.int64))
+    assert isinstance(rows.items, Coded)
+    return rows.items, rows.offsets if separator or list in map(type, values) else None
+
+
+def _cleaned(written: Sequence[str]) -> list[str | None]:
+    """None for an empty label, and for a spreadsheet's word for nothing among numbers."""
+    names = list(map(tidy, written))
+    values = [name for name in names if not NO_VALUE.fullmatch(name)]
+    if values and all(map(_NUMBER.fullmatch, values)):
+        return [None if NO_VALUE.fullmatch(name) else name for name in names]
+    return [name or None for name in names]
+
+
+def _own_classes(
+    names: list[str], where: str, may_be_joined: bool
+) -> tuple[tuple[str, ...], dict[str, int]]:
+    if numbers := whole_numbers(names):
+        # 3 and 3.0 are one number, but 03 beside 3 may be another code.
+        _refuse_twins(
+            {name: (number, _padding(name)) for name, number in zip(names, numbers, strict=True)},
+            where,
+        )
+        count = max(numbers) + 1 if max(numbers) < MAX_CLASSES else 0
+        padded = {n: name for name, n in zip(names, numbers, strict=True) if _padding(name)}
+        classes = tuple(padded.get(number, str(number)) for number in range(count))
+        return classes, dict(zip(names, numbers, strict=True))
+    _refuse_twins({name: (fold(name), name) for name in names}, where)
+    if may_be_joined:
+        _refuse_joined(names, where)
+    if all(map(_NUMBER.fullmatch, names)):
+        names = sorted(names, key=lambda name: _decimal(name) or 0)
+    return tuple(names), {name: number for number, name in enumerate(names)}
+
+
+def _refuse_twins(forms: dict[str, tuple[object, object]], where: str) -> None:
+    """Each name has what it may stand for, and what sets it apart from others that do."""
+    first: dict[object, str] = {}
+    for name, (meaning, detail) in forms.items():
+        if forms[twin := first.setdefault(meaning, name)][1] != detail:
+            raise InputError(
+                f"{where} has both {twin!r} and {name!r}. Pass classes= with both if they are two "
+                "classes, or with one of them if they are the same."
             )
-    more = [f"{len(notes) - 3:,} more labels have two spellings."] if len(notes) > 3 else []
-    return names, (*notes[:3], *more)
+
+
+def _refuse_joined(names: list[str], where: str) -> None:
+    known = set(names)
+    for name in names:
+        for joiner in (each for each in _JOINERS if each in name):
+            parts = list(map(str.strip, name.split(joiner)))
+            if all(parts) and (joiner == "|" or known.issuperset(parts)):
+                raise InputError(
+                    f"{where} has {name!r}, which could be one class or several. Pass "
+                    f"label_separator={joiner!r} for several, or list the classes in classes=."
+                )
+
+
+def _numbers_among(
+    written: Sequence[str], names: Sequence[str | None], classes: Sequence[str]
+) -> list[int]:
+    """A label is the class that is spelled as it is, or else the only one that is like it.
+
+    Whole numbers count through classes that have other names, and negative ones stand.
+    """
+    ways = [_places(map(form, classes)) for form in (str, tidy, _likeness)]
+    are_named = not all(map(_NUMBER.fullmatch, set(classes) - {BACKGROUND}))
+    are_places = are_named and whole_numbers(filter(None, names)) is not None
+
+    def number(label: str, name: str | None) -> int:
+        if name is None:
+            return UNKNOWN
+        for places, form in zip(ways, (label, name, _likeness(name)), strict=True):
+            if form in places:
+                return places[form]
+        whole = whole_number(name)
+        if whole is not None and (whole < 0 or (are_places and whole < len(classes))):
+            return whole
+        return UNKNOWN
+
+    return list(map(number, written, names))
+
+
+def _places(forms: Iterable[object]) -> dict[object, int]:
+    """Of the forms that only one class has."""
+    counts = Counter(listed := list(forms))
+    return {form: place for place, form in enumerate(listed) if counts[form] == 1}
+
+
+def _likeness(name: str) -> object:
+    return fold(name) if (whole := whole_number(name)) is None else whole
+
+
+def _decimal(name: str) -> Decimal | None:
+    return Decimal(name.replace(",", ".")) if _NUMBER.fullmatch(name) else None
+
+
+def _padding(name: str) -> int:
+    return len(found[0]) if (found := re.match(r"0+(?=\d)", name)) else 0

@@ -1,97 +1,167 @@
-"""Keeps the catalog of a large source, for as long as nothing that it was read from changes.
+"""Keeps the catalog of a large source, but only where a change to the source would be seen.
 
-Adding, removing or renaming a file changes its folder's times, so there is one `stat` for each
-folder, manifest and shard, and none for a sample.
+Adding, removing or renaming a file changes its folder's times, so checking takes one `stat` for
+each folder, annotation file and shard, and none for a sample. Mounts of object stores, and FAT,
+do not keep those times, and a folder on them is listed at every opening.
 """
 
 import contextlib
 import os
-import posixpath
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import psutil
 
 from feedrate import __version__
 from feedrate.catalog import stored
 from feedrate.catalog.catalog import Catalog
-from feedrate.catalog.folders import Wanted
-from feedrate.catalog.tars import read_tars
 from feedrate.errors import InputError
-from feedrate.storage.base import Storage
+from feedrate.storage.base import Stamp, Storage
 from feedrate.storage.bundle import Unreadable
-from feedrate.storage.cache import cache_folder, cache_root, digest, write_atomically
+from feedrate.storage.cache import (
+    cache_folder,
+    cache_root,
+    digest,
+    mark_used,
+    trim,
+    write_atomically,
+)
+from feedrate.storage.inventory import NO_VERSION
 from feedrate.storage.local import LocalStorage
 
 FEWEST_SAMPLES = 1000
 
+_KEEP_FOLDER_TIMES = {
+    *("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "tmpfs", "overlay"),
+    *("nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "apfs", "hfs"),
+}
+_RELEASE = f"{__version__}/{stored.VERSION}"
+
 
 @dataclass(frozen=True)
 class _Watching(LocalStorage):
-    used: set[str] = field(default_factory=set)
+    """Records the full paths of all that an answer depends on."""
+
+    folders: set[str] = field(default_factory=set)
+    files: set[str] = field(default_factory=set)
 
     def entries(self, prefix: str = "") -> tuple[list[str], list[str]]:
-        if not prefix.startswith(("../", "/")) and prefix != "..":  # Only searched, and often busy.
-            self.used.add(prefix)
+        self.folders.add(self.locate(prefix))
         return super().entries(prefix)
 
+    def size(self, key: str) -> int | None:
+        self.folders.add(os.path.dirname(self.locate(key)))
+        return super().size(key)
+
     def read(self, key: str) -> bytes:
-        self.used.add(key)
+        self.files.add(self.locate(key))
         return super().read(key)
 
     def read_ranges(self, ranges: Iterable[tuple[str, int, int]]) -> Iterator[bytes]:
         ranges = list(ranges)
-        self.used.update(key for key, _, _ in ranges)
+        self.files.update(self.locate(key) for key, _, _ in ranges)
         return super().read_ranges(ranges)
-
-    def size(self, key: str) -> int | None:
-        if (size := super().size(key)) is not None:
-            self.used.add(posixpath.dirname(key))
-        return size
 
 
 def remembered(
-    storage: LocalStorage, request: object, read: Callable[[Storage], Catalog], *, rescan: bool
+    storage: LocalStorage,
+    files: LocalStorage | None,
+    request: object,
+    read: Callable[[Storage, Storage | None], Catalog],
+    *,
+    rescan: bool,
 ) -> Catalog:
-    """`request` is all besides the storage that the catalog depends on."""
-    name = digest(os.path.realpath(storage.root), request)
-    with contextlib.suppress(OSError, Unreadable, KeyError):
-        if not rescan:
-            catalog, facts = stored.load(storage, (cache_root() / "catalogs" / name).read_bytes())
-            unchanged = (list(storage.stamp(key)) == was for key, was in facts["stamps"].items())
-            if facts["release"] == __version__ and all(unchanged):
-                return catalog
+    """`files` is where the samples lie if not in `storage`, and `request` all else that counts."""
+    holder = files or storage
+    name = digest(storage.root, os.path.realpath(storage.root), holder.root, request)
+    if not rescan and (found := _recalled(name, holder)):
+        catalog, stamps = found
+        if all(list(storage.stamp(path)) == was for path, was in stamps.items()):
+            return catalog
     watching, started = _Watching(storage.root), time.time_ns()
-    catalog = replace(read(watching), storage=storage)
-    stamps = {key: storage.stamp(key) for key in watching.used}
-    settled = all(_is_before(stamp.changed_ns, started) for stamp in stamps.values())
-    with contextlib.suppress(OSError, InputError):  # It only saves time.
-        if len(catalog) >= FEWEST_SAMPLES and settled:
-            file = stored.dump(catalog, {"stamps": stamps, "release": __version__})
-            write_atomically(cache_folder("catalogs") / name, file)
-        else:
-            (cache_root() / "catalogs" / name).unlink()
+    catalog = read(watching, files and replace(watching, root=files.root))
+    masks = catalog.masks and replace(catalog.masks, storage=holder)
+    catalog = replace(catalog, storage=holder, masks=masks)
+    if len(catalog) >= FEWEST_SAMPLES and not catalog.spans:  # Shards have ways of their own.
+        stamps = {path: storage.stamp(path) for path in watching.folders | watching.files}
+        existing = {
+            path: stamp
+            for path, stamp in stamps.items()
+            if stamp != Stamp() or os.path.exists(path)
+        }
+        are_settled = all(_is_settled(stamp, started) for stamp in existing.values())
+        if are_settled and _keep_their_times(watching.folders & existing.keys()):
+            _remember(name, catalog, stamps)
+            return catalog
+    with contextlib.suppress(OSError):
+        _file(name).unlink()
     return catalog
 
 
 def remembered_shards(
-    storage: Storage, shards: Sequence[str], wanted: Wanted, *, rescan: bool
+    storage: Storage,
+    shards: Sequence[str],
+    request: object,
+    read: Callable[[], Catalog],
+    *,
+    rescan: bool,
 ) -> Catalog:
-    """A tar file has no index, so listing one in an object store means fetching all of it."""
+    """A tar file has no index, so listing one means going through all of it."""
+    started = time.time_ns()
     storage.look_up(shards)
-    name = digest(storage.locate(""), shards, wanted)
-    stamps = digest([tuple(storage.stamp(shard)) for shard in shards], __version__)
-    with contextlib.suppress(OSError, Unreadable, KeyError):
-        if not rescan:
-            catalog, facts = stored.load(storage, (cache_root() / "catalogs" / name).read_bytes())
-            if facts["stamps"] == stamps:
-                return catalog
-    catalog = read_tars(storage, shards, wanted)
-    with contextlib.suppress(OSError, InputError):
-        write_atomically(cache_folder("catalogs") / name, stored.dump(catalog, {"stamps": stamps}))
+    name = digest(storage.locate(""), shards, request)
+    stamps = {shard: storage.stamp(shard) for shard in shards}
+    found = None if rescan else _recalled(name, storage)
+    if found and found[1] == {shard: list(stamp) for shard, stamp in stamps.items()}:
+        return found[0]
+    catalog = read()
+    if isinstance(storage, LocalStorage):
+        is_large = len(catalog) >= FEWEST_SAMPLES
+        shows_changes = is_large and all(_is_settled(each, started) for each in stamps.values())
+    else:
+        shows_changes = all(each.version != NO_VERSION for each in stamps.values())
+    if shows_changes:
+        _remember(name, catalog, stamps)
     return catalog
 
 
-def _is_before(changed_ns: int, started_ns: int) -> bool:
+def _file(name: str) -> Path:
+    return cache_root() / "catalogs" / name
+
+
+def _recalled(name: str, storage: Storage) -> tuple[Catalog, dict[str, Any]] | None:
+    with contextlib.suppress(OSError, Unreadable, KeyError):
+        catalog, facts = stored.load(storage, _file(name).read_bytes())
+        if facts["release"] == _RELEASE:
+            mark_used(_file(name))
+            return catalog, facts["stamps"]
+    return None
+
+
+def _remember(name: str, catalog: Catalog, stamps: Mapping[str, Stamp]) -> None:
+    try:
+        file = stored.dump(catalog, {"stamps": stamps, "release": _RELEASE})
+        write_atomically(cache_folder("catalogs") / name, file)
+    except (OSError, InputError):  # It only saves time.
+        return
+    trim("catalogs")
+
+
+def _is_settled(stamp: Stamp, started_ns: int) -> bool:
     """A second change within one tick of the file system's clock would go unnoticed."""
-    tick = 0.05 if changed_ns % 10**9 else 2.0
-    return changed_ns + tick * 1e9 < started_ns
+    tick = 0.05 if stamp.changed_ns % 10**9 else 2.0
+    return stamp.changed_ns > 0 and stamp.changed_ns + tick * 1e9 < started_ns
+
+
+def _keep_their_times(folders: Iterable[str]) -> bool:
+    """Whether all lie on file systems that are known to."""
+    mounts = {each.mountpoint: each.fstype.lower() for each in psutil.disk_partitions(all=True)}
+
+    def file_system(folder: str) -> str:
+        path = Path(os.path.realpath(folder))
+        return next((mounts[str(at)] for at in (path, *path.parents) if str(at) in mounts), "")
+
+    return all(file_system(folder) in _KEEP_FOLDER_TIMES for folder in folders)

@@ -1,131 +1,169 @@
-"""Tells what kind of source a path is, by its content, and reads it."""
+"""Opens a path or a URL, by offering it to each format in turn."""
 
-import contextlib
 import os
-import posixpath
-import re
-from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import islice
 
-from feedrate.catalog import tars
+import numpy as np
+
 from feedrate.catalog.catalog import Catalog
-from feedrate.catalog.coco import is_coco, read_coco
-from feedrate.catalog.folders import (
-    IMAGES,
-    NoSamplesError,
-    Wanted,
-    is_image_name,
-    is_litter,
-    read_folder,
-    training_split,
-)
-from feedrate.catalog.manifest import MissingFilesError, read_manifest
-from feedrate.catalog.packs import INDEX, is_pack, read_pack
-from feedrate.catalog.remembered import remembered, remembered_shards
-from feedrate.catalog.tables import json_rows, json_values, separated_rows
-from feedrate.catalog.text import read_text
+from feedrate.catalog.filtering import rows_with
+from feedrate.catalog.formats import coco, folders, huggingface, manifest, pack, tar, voc, yolo
+from feedrate.catalog.formats.base import OPTIONAL, Source
+from feedrate.catalog.masks import with_masks
+from feedrate.catalog.names import listed, of_split
+from feedrate.catalog.remembered import remembered
+from feedrate.catalog.request import Request
 from feedrate.errors import InputError
 from feedrate.storage.base import Storage
-from feedrate.storage.location import StorageOptions, open_location
+from feedrate.storage.local import LocalStorage
+from feedrate.storage.location import StorageOptions, is_url, open_location
 from feedrate.storage.remote import RemoteStorage
 
-ReadTars = Callable[[Storage, Sequence[str], Wanted], Catalog]
-
-_JSON = re.compile(r"\s*(\{|\[\s*[\[{\]])")
+FORMATS = (
+    pack.FORMAT,
+    coco.FORMAT,
+    yolo.FORMAT,
+    voc.FORMAT,
+    huggingface.FORMAT,
+    tar.FORMAT,
+    manifest.FORMAT,
+    folders.FORMAT,
+)
+"""The first that knows a source reads it. The last two take any file and any folder."""
 
 
 def open_catalog(
-    source: str | os.PathLike[str],
-    wanted: Wanted = IMAGES,
+    location: str | os.PathLike[str],
+    request: Request = Request(),  # noqa: B008  It is frozen.
     *,
     rescan: bool = False,
     storage_options: StorageOptions | None = None,
 ) -> Catalog:
-    storage, key = open_location(os.fspath(source), storage_options)
-    if key == INDEX or (not key and is_pack(storage, of_images=wanted == IMAGES)):
-        catalog = replace(read_pack(storage)[0], source=storage.locate(""))
-    else:
-        if isinstance(storage, RemoteStorage):
-            catalog = _read_remote(storage, key, wanted, rescan)
-        else:
-            read = partial(_read, key=key, wanted=wanted, read_tars=tars.read_tars)
-            catalog = remembered(storage, (key, wanted), read, rescan=rescan)
-        catalog = replace(catalog, source=storage.locate(key), kind=tuple(sorted(wanted.suffixes)))
-    if isinstance(storage, RemoteStorage):
-        storage.inventory.settle()
+    storage, key = open_location(os.fspath(location), storage_options)
+    files = None
+    if request.file_root:
+        files = _folder("file_root", request.file_root, [storage.locate("")], storage_options)
+    catalog = _read_or_recall(Source(storage, key, request, files, rescan))
+    catalog = replace(catalog, source=storage.locate("" if catalog.is_packed else key))
+    catalog = replace(catalog, kind=_kind(request, is_packed=catalog.is_packed))
+    if request.split:
+        catalog = _of_split(catalog, request.split)
+    if request.is_valid_file and catalog.origin.format != folders.FORMAT.name:
+        catalog = _valid_files(catalog, request)
+    if catalog.masks:
+        catalog = replace(catalog, masks=replace(catalog.masks, source=catalog.source))
+    elif isinstance(request.masks, str):
+        near = [storage.locate(catalog.origin.split or ""), storage.locate("")]
+        catalog = with_masks(catalog, _folder("masks", request.masks, near, storage_options))
+    if catalog.masks:
+        catalog = replace(catalog, masks=replace(catalog.masks, kind=(*catalog.kind, "masks")))
+    _check_annotations(catalog, request)
+    for each in (storage, catalog.storage, catalog.masks and catalog.masks.storage):
+        if isinstance(each, RemoteStorage):
+            each.inventory.settle()
     return catalog
 
 
-def _read_remote(storage: RemoteStorage, key: str, wanted: Wanted, rescan: bool) -> Catalog:
-    """It is listed at every opening, since nothing cheaper tells of a change."""
+def _kind(request: Request, *, is_packed: bool) -> tuple[str, ...]:
+    options = {name: getattr(request, name) for name in ("split", "path_column", "file_root")}
+    suffixes = () if is_packed else sorted(request.wanted.suffixes)
+    return (*suffixes, *(f"{name}={value}" for name, value in options.items() if value))
+
+
+def _read_or_recall(source: Source) -> Catalog:
+    """A store is listed at every opening, since nothing cheaper tells of a change."""
+    storage, files, request = source.storage, source.files, source.request
+    if isinstance(storage, RemoteStorage):
+        return _read_remote(source, storage)
+    assert isinstance(storage, LocalStorage)
+    if request.is_valid_file or not isinstance(files, LocalStorage | None):
+        return _read(source)
+
+    def read(storage: Storage, files: Storage | None) -> Catalog:
+        return _read(replace(source, storage=storage, files=files))
+
+    return remembered(storage, files, (source.key, request), read, rescan=source.rescan)
+
+
+def _read_remote(source: Source, storage: RemoteStorage) -> Catalog:
     try:
-        if not key and storage.entries() == ([], []):
-            raise InputError(f"there is nothing at {storage.locate('').rstrip('/')}.")
-        return _read(storage, key, wanted, partial(remembered_shards, rescan=rescan))
+        return _read(source)
     except InputError as error:
         refusal = storage.inventory.refusal
-        if not refusal or "(403" in str(error):
-            raise
-        raise InputError(f"{error} When asked for a file, {refusal.strerror}.") from None
+        if refusal and "(403" not in str(error):
+            raise InputError(f"{error} When asked for a file, {refusal.strerror}.") from None
+        if not (source.key or refusal) and storage.entries() == ([], []):
+            raise InputError(f"there is nothing at {storage.locate('').rstrip('/')}.") from None
+        raise
 
 
-def _read(storage: Storage, key: str, wanted: Wanted, read_tars: ReadTars) -> Catalog:
-    if not (key := key or _instances_file(storage)):
-        return _read_folder_or_shards(storage, wanted, read_tars)
-    if storage.size(key) is None:
-        if not (shards := tars.expand(key)):
-            raise InputError(f"there is no file or folder {storage.locate(key)}.")
-        return read_tars(storage, shards, wanted)
-    if is_image_name(key):
-        raise InputError(f"{key} is one image. Give the folder that holds the data set.")
-    with contextlib.suppress(OSError):  # Reading it as text says what is wrong.
-        if tars.is_tar(storage, key):
-            return read_tars(storage, [key], wanted)
-    failures = []
-    for text in read_text(storage, key):  # The right encoding is the one whose files exist.
-        try:
-            return _read_listing(storage, key, text)
-        except MissingFilesError as failure:
-            failures.append(failure)
-    raise failures[0]
+def _read(source: Source) -> Catalog:
+    layout, catalog = next((each, found) for each in FORMATS if (found := each.read(source)))
+    for option in OPTIONAL:
+        if getattr(source.request, option) and option not in layout.options:
+            place = source.storage.locate(source.key)
+            raise InputError(
+                f"{option}= does not apply to {place}, which is read as {layout.name}."
+            )
+    return replace(catalog, origin=replace(catalog.origin, format=layout.name))
 
 
-def _read_folder_or_shards(storage: Storage, wanted: Wanted, read_tars: ReadTars) -> Catalog:
-    """An archive beside what was unpacked from it is no shard."""
-    split = training_split(storage)
-    folders, files = storage.entries(split)
-    names = sorted(name for name in files if name.lower().endswith(".tar") and not is_litter(name))
-    if not names or not all(map(is_litter, folders)) or any(map(wanted.names, files)):
-        try:
-            return read_folder(storage, wanted)
-        except NoSamplesError:
-            if not names:
-                raise
-    return read_tars(storage, [posixpath.join(split, name) for name in names], wanted)
+def _folder(name: str, path: str, near: list[str], options: StorageOptions | None) -> Storage:
+    """A relative path may start from the current folder or from the source's, but not from both."""
+    places = [path]
+    if not (is_url(path) or os.path.isabs(os.path.expanduser(path))):
+        places = [
+            *(f"{folder.rstrip('/')}/{path}" for folder in near),
+            *places[: not is_url(near[0])],
+        ]
+    found: dict[str, Storage] = {}
+    for place in dict.fromkeys(places):
+        if is_url(place) or os.path.isdir(os.path.expanduser(place)):
+            storage, key = open_location(place, options)
+            if not key and (not is_url(place) or not places[1:] or any(storage.entries())):
+                found.setdefault(os.path.realpath(storage.locate("")), storage)
+    if len(found) != 1:
+        which = f"could be {listed(each.locate('') for each in found.values())}" if found else ""
+        raise InputError(f"{name}={path!r} {which or 'is no folder'}. Give its full path.")
+    return found.popitem()[1]
 
 
-def _read_listing(storage: Storage, key: str, text: str) -> Catalog:
-    if _JSON.match(text) or key.lower().endswith((".json", ".jsonl", ".ndjson")):
-        first = list(islice(json_values(text, key), 2))
-        if len(first) == 1 and is_coco(first[0][1]):
-            return read_coco(storage, key, first[0][1])
-        rows = json_rows(lambda: json_values(text, key) if first[1:] else first, key)
-    else:
-        rows = separated_rows(text, key)
-    if not any(rows()):
-        raise InputError(f"{key} is empty.")
-    return read_manifest(storage, key, rows)
+def _of_split(catalog: Catalog, split: str) -> Catalog:
+    """Where the format has not taken the split already, a column called `split` may have it."""
+    if catalog.origin.split and of_split([catalog.origin.split], split):
+        return catalog
+    if (column := catalog.columns.get("split")) is None:
+        if of_split([os.path.basename(catalog.source.rstrip("/"))], split):
+            return replace(catalog, origin=replace(catalog.origin, split=split))
+        raise InputError(f"{catalog.name} has no split {split!r}, and no column called split.")
+    names = {str(each) for each in column if each is not None}
+    if not (
+        found := [n for n in names if n.strip().lower() == split.lower()] or of_split(names, split)
+    ):
+        raise InputError(f"{catalog.name} has no split {split!r}. It has: {listed(names)}.")
+    catalog = catalog.take(np.flatnonzero(rows_with(column, found)))
+    return replace(catalog, origin=replace(catalog.origin, split=split))
 
 
-def _instances_file(storage: Storage) -> str:
-    """The file that makes a folder a COCO data set, if there is one. Training data comes first."""
-    if "annotations" not in storage.entries()[0]:
-        return ""
-    files = storage.entries("annotations")[1]
-    found = sorted(name for name in files if re.fullmatch(r"instances.*\.json", name))
-    chosen = [name for name in found if "train" in name] or found
-    if len(chosen) > 1:
-        raise InputError(f"annotations/ holds {' and '.join(chosen)}. Give the one to use.")
-    return f"annotations/{chosen[0]}" if chosen else ""
+def _valid_files(catalog: Catalog, request: Request) -> Catalog:
+    assert request.is_valid_file
+    rows = [row for row in range(len(catalog)) if request.is_valid_file(catalog.locate(row))]
+    if not rows:
+        raise InputError(f"is_valid_file accepted none of the files in {catalog.name}.")
+    return catalog.take(np.array(rows))
+
+
+def _check_annotations(catalog: Catalog, request: Request) -> None:
+    has_masks = catalog.masks or (catalog.objects and "segmentation" in catalog.columns)
+    if request.masks and not has_masks:
+        raise InputError(
+            f"{catalog.name} has no masks of its own. Pass their folder, or the column or the "
+            "field that holds them, as masks=."
+        )
+    if request.boxes and not catalog.objects:
+        raise InputError(
+            f"{catalog.name} has no boxes. A table needs columns such as xmin, ymin, xmax and "
+            "ymax, or x, y, w and h, or bbox."
+        )
+    if request.keypoints and "keypoints" not in catalog.columns:
+        raise InputError(f"{catalog.name} has no keypoints.")

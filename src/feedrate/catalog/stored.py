@@ -1,93 +1,231 @@
-"""A catalog as a bundle: the index of a pack, and what is remembered of any other source."""
+"""A catalog as a bundle: the index of a pack, and what is remembered of any other source.
 
+docs/packs.md has the format.
+"""
+
+import json
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import asdict, replace
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
 
-from feedrate.catalog.catalog import Boxes, Catalog, Column, Spans, Texts
+from feedrate.catalog.catalog import Catalog, Objects, Origin, Spans
+from feedrate.catalog.cells import json_column
+from feedrate.catalog.columns import NULL, PARSERS, Coded, Column, Kind, Lists, Numbers
+from feedrate.catalog.labels import whole_numbers
+from feedrate.catalog.request import TargetChoice
+from feedrate.catalog.texts import Texts
 from feedrate.storage import bundle
-from feedrate.storage.base import Storage
+from feedrate.storage.base import Stamp, Storage
+
+VERSION = 2
+
+
+class _ColumnFacts(msgspec.Struct):
+    name: str
+    kind: Kind | Literal["array"]
+    is_list: bool
 
 
 class _Facts(msgspec.Struct):
+    columns: list[_ColumnFacts]
+    choice: TargetChoice
+    objects: Objects | None
+    origin: Origin
+    notes: list[str]
+    shards: list[str] | None
+    shard_stamps: list[tuple[int, int, int]]
+
+
+class _FirstFacts(msgspec.Struct):
     classes: list[Any]
     columns: list[Any]
-    notes: list[Any]
-    shards: list[Any] | None = None
+    shards: list[Any]
 
 
-def dump(catalog: Catalog, more: Mapping[str, Any]) -> bytes:
-    targets, spans = catalog.targets, catalog.spans
-    arrays: dict[str, Any] = {"keys": catalog.keys.data, "keys.offsets": catalog.keys.offsets}
-    if isinstance(targets, Boxes):
-        arrays |= {"boxes": targets.rows, "boxes.offsets": targets.offsets}
-    else:
-        arrays["labels"] = targets
-    if spans:
-        arrays["spans"] = spans.rows
-        arrays |= {} if spans.checksums is None else {"checksums": spans.checksums}
-    for number, (codes, values) in enumerate(catalog.metadata.values()):
-        arrays[f"codes{number}"] = codes
-        arrays |= {f"values{number}": values.data, f"values{number}.offsets": values.offsets}
-    facts = {"classes": catalog.classes, "columns": list(catalog.metadata), "notes": catalog.notes}
-    return bundle.to_bytes({**facts, "shards": spans and spans.shards, **more}, arrays)
+def dump(catalog: Catalog, more: Mapping[str, Any]) -> bundle.Parts:
+    arrays, columns = _file_arrays(catalog, ""), []
+    if catalog.masks:
+        arrays |= _file_arrays(catalog.masks, "masks.")
+    if catalog.lines is not None:
+        arrays["lines"] = catalog.lines
+    for number, (name, column) in enumerate(catalog.columns.items()):
+        if isinstance(column, Lists):
+            arrays[f"lists{number}"] = column.offsets
+        items = column.items if isinstance(column, Lists) else column
+        if isinstance(items, Coded):
+            arrays |= {
+                f"codes{number}": items.codes,
+                **_text_arrays(f"values{number}", items.spellings),
+            }
+        else:
+            arrays[f"array{number}"] = items.array
+        kind = items.kind if isinstance(items, Coded) else "array"
+        columns.append({"name": name, "kind": kind, "is_list": items is not column})
+    facts = {
+        "columns": columns,
+        "choice": asdict(catalog.choice),
+        "objects": catalog.objects and asdict(catalog.objects),
+        "origin": asdict(catalog.origin),
+        "notes": catalog.notes,
+        "shards": catalog.spans and catalog.spans.shards,
+        "shard_stamps": catalog.spans.stamps if catalog.spans else (),
+    }
+    return bundle.to_parts({**facts, **more}, arrays, VERSION)
 
 
 def load(storage: Storage, file: bytes) -> tuple[Catalog, dict[str, Any]]:
     """The catalog, and all of the file's facts. Raises `bundle.Unreadable`."""
-    facts, arrays = bundle.from_bytes(file)
+    facts, arrays = bundle.from_bytes(file, VERSION)
     try:
-        return _catalog(storage, msgspec.convert(facts, _Facts), arrays), facts
+        if bundle.version_of(file) == 1:
+            return _migrated(storage, msgspec.convert(facts, _FirstFacts), _Reader(arrays)), facts
+        return _catalog(storage, msgspec.convert(facts, _Facts), _Reader(arrays)), facts
     except (KeyError, ValueError, RecursionError, msgspec.ValidationError):
         raise bundle.Unreadable("is malformed") from None
 
 
-def _catalog(storage: Storage, facts: _Facts, arrays: bundle.Arrays) -> Catalog:
-    def array(name: str, kind: type, shape: tuple[int, ...], below: float | None = None) -> Any:
-        """A length of -1 is any length."""
-        found = arrays[name]
+def _text_arrays(name: str, texts: Texts) -> dict[str, Any]:
+    return {name: texts.data, f"{name}.offsets": texts.offsets}
+
+
+def _file_arrays(catalog: Catalog, lead: str) -> dict[str, Any]:
+    arrays = _text_arrays(f"{lead}keys", catalog.keys)
+    if spans := catalog.spans:
+        arrays[f"{lead}spans"] = spans.rows
+        arrays |= {} if spans.checksums is None else {f"{lead}checksums": spans.checksums}
+    return arrays
+
+
+class _Reader:
+    """Takes arrays out of a bundle, and raises `ValueError` for any that could not be used."""
+
+    def __init__(self, arrays: bundle.Arrays) -> None:
+        self.arrays = arrays
+
+    def array(
+        self, name: str, kind: type, shape: tuple[int, ...], bounds: tuple[int, int] | None = None
+    ) -> Any:
+        """A length of -1 is any length. The upper bound is outside."""
+        found = self.arrays[name]
         fits = all(want in (have, -1) for have, want in zip(found.shape, shape, strict=True))
-        outside = below is not None and found.size and not 0 <= found.min() <= found.max() < below
+        outside = bounds and found.size and not bounds[0] <= found.min() <= found.max() < bounds[1]
         if found.dtype != kind or not fits or outside:
             raise ValueError(name)
         return found
 
-    def offsets(name: str, count: int = -2) -> Any:
-        found = array(f"{name}.offsets", np.int64, (count + 1,), len(arrays[name]) + 1)
+    def offsets(self, name: str, items: int, count: int = -2) -> Any:
+        found = self.array(name, np.int64, (count + 1,), (0, items + 1))
         if not len(found) or (np.diff(found) < 0).any():
             raise ValueError(name)
         return found
 
-    def texts(name: str) -> Texts:
-        data, starts = array(name, np.uint8, (-1,)), offsets(name)
-        str(data.data, "utf-8", "surrogatepass")
-        if (data[starts[starts < len(data)]] & 0xC0 == 0x80).any():  # Inside a character.
-            raise ValueError(name)
+    def texts(self, name: str, count: int = -2) -> Texts:
+        data = self.array(name, np.uint8, (-1,))
+        starts = self.offsets(f"{name}.offsets", len(data), count)
+        if data.max(initial=0) >= 0x80:
+            str(data.data, "utf-8", "surrogatepass")
+            if (data[starts[starts < len(data)]] & 0xC0 == 0x80).any():  # Inside a character.
+                raise ValueError(name)
         return Texts(data, starts)
 
-    count, classes = len(keys := texts("keys")), max(len(facts.classes), 1)
-    targets: Any
-    if "boxes" in arrays:
-        targets = Boxes(array("boxes", np.float32, (-1, 5)), offsets("boxes", count))
-        if not ((targets.rows[:, 4] >= 0) & (targets.rows[:, 4] < classes)).all():
-            raise ValueError("boxes")
-    else:
-        targets = array("labels", np.int64, (count,), classes)
-    metadata = {}
-    for number, name in enumerate(facts.columns):
-        values = texts(f"values{number}")
-        column = Column(array(f"codes{number}", np.int32, (count,), len(values)), values)
-        if len(column.distinct()) != len(values):
-            raise ValueError(name)
-        metadata[str(name)] = column
-    spans = None
-    if facts.shards is not None:
-        rows = array("spans", np.int64, (count, 3), 2**62)
-        checksums = array("checksums", np.uint64, (count,)) if "checksums" in arrays else None
-        if rows[:, 0].max() >= len(facts.shards):
+    def coded(self, number: int, kind: Kind, count: int) -> Coded:
+        values = self.texts(f"values{number}")
+        for each in values if kind != "text" else ():
+            PARSERS[kind](each)
+        return Coded(
+            self.array(f"codes{number}", np.int32, (count,), (NULL, len(values))), values, kind
+        )
+
+    def files(
+        self, storage: Storage, lead: str, shards: list[str] | None, count: int = -2
+    ) -> Catalog:
+        count = len(keys := self.texts(f"{lead}keys", count))
+        if not count:
+            raise ValueError("keys")
+        if shards is None:
+            return Catalog(storage, keys)
+        rows = self.array(f"{lead}spans", np.int64, (count, 3), (0, 2**62))
+        name = f"{lead}checksums"
+        checksums = self.array(name, np.uint64, (count,)) if name in self.arrays else None
+        if rows[:, 0].max() >= len(shards):
             raise ValueError("spans")
-        spans = Spans(tuple(map(str, facts.shards)), rows, checksums)
-    names, notes = (tuple(map(str, each)) for each in (facts.classes, facts.notes))
-    return Catalog(storage, keys, names, targets, notes, metadata, spans)
+        return Catalog(storage, keys, spans=Spans(tuple(shards), rows, checksums))
+
+
+def _catalog(storage: Storage, facts: _Facts, reader: _Reader) -> Catalog:
+    def files(lead: str, count: int = -2) -> Catalog:
+        catalog = reader.files(storage, lead, facts.shards, count)
+        stamps = tuple(Stamp(*each) for each in facts.shard_stamps)
+        if stamps and len(stamps) != len(facts.shards or ()):
+            raise ValueError("shard_stamps")
+        return replace(catalog, spans=catalog.spans and replace(catalog.spans, stamps=stamps))
+
+    count = len(catalog := files(""))
+    columns = {each.name: _column(reader, n, each, count) for n, each in enumerate(facts.columns)}
+    if facts.objects:
+        number = list(columns).index("boxes")
+        reader.array(f"array{number}", np.float32, (-1, 4))
+        reader.array(f"lists{number}", np.int64, (count + 1,))
+        if (facts.objects.id_column or "boxes") not in columns:
+            raise ValueError("id_column")
+    return replace(
+        catalog,
+        columns=columns,
+        choice=facts.choice,
+        objects=facts.objects,
+        masks=files("masks.", count) if "masks.keys" in reader.arrays else None,
+        lines=reader.array("lines", np.int32, (count,)) if "lines" in reader.arrays else None,
+        origin=facts.origin,
+        notes=tuple(facts.notes),
+    )
+
+
+def _column(reader: _Reader, number: int, facts: _ColumnFacts, count: int) -> Column:
+    items: Coded | Numbers
+    if facts.kind == "array":
+        array = reader.arrays[f"array{number}"]
+        if facts.name in ("area", "keypoints") and facts.is_list and array.dtype != np.float32:
+            raise ValueError(facts.name)
+        items = Numbers(array)
+    else:
+        items = reader.coded(number, facts.kind, -1)
+    column = Lists(reader.offsets(f"lists{number}", len(items)), items) if facts.is_list else items
+    if len(column) != count:
+        raise ValueError(facts.name)
+    return column
+
+
+def _migrated(storage: Storage, facts: _FirstFacts, reader: _Reader) -> Catalog:
+    """Version 1 held class numbers from 0, their names, and columns of JSON texts.
+
+    The names become the column of labels, so a pack gives the targets that its source does.
+    """
+    count = len(catalog := reader.files(storage, "", list(map(str, facts.shards))))
+    classes = tuple(map(str, facts.classes))
+    columns: dict[str, Column] = {}
+    for number, name in enumerate(facts.columns):
+        old = reader.coded(number, "json", count)
+        columns[str(name)] = json_column(map(json.loads, old.spellings)).take(
+            old.codes.astype(np.int64)
+        )
+    if "boxes" in reader.arrays:
+        rows = reader.array("boxes", np.float32, (-1, 5))
+        offsets = reader.offsets("boxes.offsets", len(rows), count)
+        if not ((rows[:, 4] >= 0) & (rows[:, 4] < len(classes))).all():
+            raise ValueError("boxes")
+        columns["boxes"] = Lists(offsets, Numbers(rows[:, :4]))
+        columns["label"] = Lists(offsets, Coded.of_names(rows[:, 4], classes))
+        objects = Objects(id_column="id" if "id" in columns else None)
+        choice = TargetChoice("label", classes=classes)
+        return replace(catalog, columns=columns, choice=choice, objects=objects)
+    codes = reader.array("labels", np.int64, (count,), (0, max(len(classes), 1)))
+    if not classes:
+        return replace(catalog, columns=columns)
+    columns["label"] = Coded.of_names(codes, classes)
+    stand = len(set(whole_numbers(classes) or ())) == len(classes)
+    return replace(
+        catalog, columns=columns, choice=TargetChoice("label", classes=None if stand else classes)
+    )

@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
+from feedrate.cli import source as reading
 from feedrate.cli.output import HtmlPath, JsonPath, check_writable, save, show
-from feedrate.cli.where import conditions
 from feedrate.errors import InputError
 from feedrate.records.timing import Link
 from feedrate.units import parse_bytes, parse_count, parse_counts, parse_seconds
@@ -23,10 +23,19 @@ def bench(
         str | None,
         Argument(
             metavar="[DATA]",
-            help="A path or URL: class folders, a flat folder, a manifest, a COCO instances "
-            "file, tar shards or a pack. Or `cifar10`. By default, generated noise.",
+            help="A path or URL: class folders, a flat folder, a manifest, COCO, YOLO or "
+            "VOC data, tar shards or a pack. Or `cifar10`. By default, generated noise.",
         ),
     ] = None,
+    label: reading.Label = None,
+    label_separator: reading.LabelSeparator = None,
+    target: reading.Target = None,
+    classes: reading.Classes = None,
+    split: reading.Split = None,
+    path_column: reading.PathColumn = None,
+    file_root: reading.FileRoot = None,
+    boxes: reading.BoxFormat = None,
+    masks: reading.MaskSource = None,
     loaders: Annotated[
         list[str] | None,
         Option(metavar="A,B", help="Names, or your own as file.py:Class. By default, all."),
@@ -113,6 +122,7 @@ def bench(
     from feedrate.bench.assignment import Consumer
     from feedrate.bench.benchmark import run_benchmark
     from feedrate.bench.plan import Options
+    from feedrate.catalog.request import Request
     from feedrate.records.bench import Benchmark
     from feedrate.records.codec import to_json
     from feedrate.report.bench import show_benchmark
@@ -124,8 +134,20 @@ def bench(
     if data is not None and not data.strip():
         raise InputError("DATA is empty. Give a path, or leave it out for generated noise.")
     check_writable(json, html, inputs=(data,))
+    how = reading.source_options(
+        label=label,
+        label_separator=label_separator,
+        target=target,
+        classes=classes,
+        split=split,
+        path_column=path_column,
+        file_root=file_root,
+        boxes=boxes,
+        masks=masks,
+    )
     options = Options(
         data=data,
+        request=Request.of(how),
         loaders=tuple(filter(None, (name.strip() for name in ",".join(loaders or []).split(",")))),
         samples=_samples(samples),
         size=size,
@@ -186,7 +208,7 @@ def _links(latency: str | None, bandwidth: str | None, bucket: str | None) -> tu
 
 
 def _labels(where: list[str] | None) -> tuple[str, ...]:
-    wanted = conditions(where)
+    wanted = reading.conditions(where)
     if other := [name for name in wanted if name.lower() != "label"]:
         raise InputError(f"--where takes label=A,B, as other libraries store no {other[0]!r}.")
     return tuple(label for labels in wanted.values() for label in labels)

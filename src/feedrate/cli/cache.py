@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from feedrate.cli import source as reading
 from feedrate.cli.output import show
-from feedrate.cli.where import Conditions, conditions
 from feedrate.errors import InputError
 from feedrate.units import format_bytes, format_count, parse_bytes
 
@@ -51,15 +51,35 @@ def warm(
     size: Annotated[
         str | None, Option("--size", metavar="SIZE", help="The cache_size, such as 50GB.")
     ] = None,
-    where: Conditions = None,
+    where: reading.Conditions = None,
+    label: reading.Label = None,
+    label_separator: reading.LabelSeparator = None,
+    target: reading.Target = None,
+    classes: reading.Classes = None,
+    split: reading.Split = None,
+    path_column: reading.PathColumn = None,
+    file_root: reading.FileRoot = None,
+    boxes: reading.BoxFormat = None,
+    masks: reading.MaskSource = None,
     extensions: Annotated[
         str | None,
         Option(metavar="A,B|all", help="For a FileDataset: its extensions. By default, images."),
     ] = None,
 ) -> None:
     """Fetch a data set's samples into the cache, until that is full."""
-    limit, wanted = size and parse_bytes(size, "--size"), conditions(where)
-    from feedrate.catalog.folders import IMAGE_SUFFIXES
+    limit, wanted = size and parse_bytes(size, "--size"), reading.conditions(where)
+    options = reading.source_options(
+        label=label,
+        label_separator=label_separator,
+        target=target,
+        classes=classes,
+        split=split,
+        path_column=path_column,
+        file_root=file_root,
+        boxes=boxes,
+        masks=masks,
+    )
+    from feedrate.catalog.names import IMAGE_SUFFIXES
     from feedrate.datasets import warming
     from feedrate.datasets.files import FileDataset
     from feedrate.report.progress import Progress
@@ -69,7 +89,13 @@ def warm(
     endings = {None: IMAGE_SUFFIXES, "all": ()}.get(extensions, str(extensions).split(","))
     place = folder or cache_root()
     dataset = FileDataset(
-        source, bytes, where=wanted, extensions=endings, cache_dir=place, cache_size=limit
+        source,
+        bytes,
+        where=wanted,
+        extensions=endings,
+        cache_dir=place,
+        cache_size=limit,
+        **options,
     )
     with Progress() as progress:
         held = warming.warm(dataset, progress.update)

@@ -6,22 +6,31 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from feedrate.cli import source as reading
 from feedrate.cli.output import show
-from feedrate.cli.where import Conditions, conditions
 from feedrate.units import parse_bytes
 
 
 def pack(
     source: Annotated[
         str,
-        Argument(
-            metavar="SOURCE", help="A path or URL: folders, a manifest, a COCO file or tar shards."
-        ),
+        Argument(metavar="SOURCE", help="The path or URL of a data set of images."),
     ],
     destination: Annotated[
         str, Argument(metavar="DESTINATION", help="A folder that is new or empty.")
     ],
-    where: Conditions = None,
+    where: reading.Conditions = None,
+    label: reading.Label = None,
+    label_separator: reading.LabelSeparator = None,
+    target: reading.Target = None,
+    classes: reading.Classes = None,
+    split: reading.Split = None,
+    path_column: reading.PathColumn = None,
+    file_root: reading.FileRoot = None,
+    boxes: reading.BoxFormat = None,
+    masks: reading.MaskSource = None,
+    keypoints: Annotated[bool, Option("--keypoints", help="Keep a COCO file's keypoints.")] = False,
+    crowds: Annotated[bool, Option("--crowds", help="Keep a COCO file's crowds.")] = False,
     max_side: Annotated[
         int | None, Option(min=1, max=65_500, metavar="PIXELS", help="Shrink larger images.")
     ] = None,
@@ -40,7 +49,20 @@ def pack(
     ] = False,
 ) -> None:
     """Write images in the form that feedrate reads fastest."""
-    wanted, shard_bytes = conditions(where), parse_bytes(shard_size, "--shard-size")
+    wanted, shard_bytes = reading.conditions(where), parse_bytes(shard_size, "--shard-size")
+    options = reading.source_options(
+        label=label,
+        label_separator=label_separator,
+        target=target,
+        classes=classes,
+        split=split,
+        path_column=path_column,
+        file_root=file_root,
+        boxes=boxes,
+        masks=masks,
+        keypoints=keypoints,
+        crowds=crowds,
+    )
     from feedrate.datasets import packing
     from feedrate.report.text import plain
 
@@ -55,6 +77,7 @@ def pack(
             shard_size=shard_bytes,
             workers=workers,
             on_error="skip" if skip_bad else "raise",
+            **options,
         )
     except KeyboardInterrupt:
         print("Interrupted. The same command goes on from here.", file=sys.stderr)

@@ -9,17 +9,28 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import Dataset
 
-from feedrate.catalog.catalog import Boxes, Catalog
+from feedrate.catalog.catalog import Catalog
 from feedrate.catalog.filtering import Where, select
-from feedrate.catalog.folders import Wanted
+from feedrate.catalog.names import quoted
+from feedrate.catalog.request import Request
 from feedrate.catalog.sources import open_catalog
+from feedrate.catalog.targets import (
+    Detections,
+    Masks,
+    Size,
+    Targets,
+    targets_of,
+    warn_of_other_numbers,
+)
+from feedrate.catalog.texts import Integers
+from feedrate.datasets import annotations
 from feedrate.datasets.caching import open_cache
 from feedrate.datasets.reading import Reader
 from feedrate.datasets.sampling import BlockShuffle
 from feedrate.errors import InputError
+from feedrate.images import pillow
 from feedrate.records.traffic import Traffic
 from feedrate.report.text import printable
 from feedrate.storage.location import StorageOptions, is_url
@@ -28,22 +39,29 @@ from feedrate.units import format_count
 Location = str | os.PathLike[str]
 
 
-def catalog_of(
-    source: Location | Catalog,
-    wanted: Wanted,
+def open_samples(
+    source: Location | Catalog | None,
+    request: Request,
+    where: Where | None,
     *,
     rescan: bool = False,
     storage_options: StorageOptions | None = None,
-) -> Catalog:
+) -> tuple[Targets, Integers]:
+    """A source's targets, and the rows of their catalog that `where` keeps."""
     if isinstance(source, Catalog):
-        return source
-    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        catalog = source
+    elif isinstance(source, str | os.PathLike) and os.fspath(source):
+        catalog = open_catalog(source, request, rescan=rescan, storage_options=storage_options)
+    else:
         raise InputError(f"source must be the path of a folder or a file: {source!r}")
-    catalog = open_catalog(source, wanted, rescan=rescan, storage_options=storage_options)
-    if catalog.notes:
-        name = catalog.source if is_url(source) else os.fspath(source)
-        logging.getLogger("feedrate").warning("%r: %s", name, printable(" ".join(catalog.notes)))
-    return catalog
+    targets = targets_of(catalog, request)
+    rows = select(targets, where)
+    targets = targets.restricted(rows)
+    if notes := " ".join([*catalog.notes, *targets.notes(is_filtered=bool(where))]):
+        name = os.fspath(source) if isinstance(source, os.PathLike) else source
+        name = name if isinstance(name, str) and not is_url(name) else catalog.source
+        logging.getLogger("feedrate").warning("%r: %s", name, printable(notes))
+    return targets, rows
 
 
 def check_callable(**functions: object) -> None:
@@ -58,16 +76,28 @@ class CatalogDataset(Dataset[Any]):
 
     def __init__(
         self,
-        catalog: Catalog,
+        source: Location | Catalog | None,
+        request: Request,
+        *,
         where: Where | None,
         cache_dir: Location | None,
         cache_size: int | str | None,
+        storage_options: StorageOptions | None,
+        rescan: bool,
     ) -> None:
-        self._catalog, self._rows = catalog, select(catalog, where)
+        self._targets, self._rows = open_samples(
+            source, request, where, rescan=rescan, storage_options=storage_options
+        )
+        warn_of_other_numbers(self._targets, request, stacklevel=3)
+        self._catalog = catalog = self._targets.catalog
         self._reader = Reader(catalog, open_cache(catalog, cache_dir, cache_size))
+        masks = self._targets.files if isinstance(self._targets, Masks) else None
+        self._mask_reader = (
+            Reader(masks, open_cache(masks, cache_dir, cache_size)) if masks else None
+        )
         root = catalog.storage.locate("")
         self.root = root.rstrip("/") if is_url(root) else os.path.normpath(root)
-        self.classes = list(catalog.classes)
+        self.classes = list(self._targets.classes)
         self.class_to_idx = {name: number for number, name in enumerate(self.classes)}
 
     def __len__(self) -> int:
@@ -79,15 +109,18 @@ class CatalogDataset(Dataset[Any]):
     def __repr__(self) -> str:
         classes = f" in {len(self.classes):,} class{'es' * (len(self.classes) > 1)}"
         what = format_count(len(self), "sample") + (classes if self.classes else "")
-        return f"{type(self).__name__}: {what}, from {self.root!r}"
+        lines = [f"{type(self).__name__}: {what}, from {self.root!r}", self._taken()]
+        return "\n  ".join(filter(None, lines))
 
     @cached_property
     def targets(self) -> list[Any]:
-        """Each sample's class number, or the class numbers of its boxes."""
-        targets = self._catalog.targets
-        if isinstance(targets, Boxes):
-            return [targets[row][:, 4].astype(int).tolist() for row in self._rows]
-        return list(targets[self._rows].tolist())
+        """Each sample's target. For boxes it is their class numbers, and for a mask its path."""
+        return list(map(annotations.as_tensors, self._targets.summary(self._rows)))
+
+    @property
+    def category_ids(self) -> list[int | str] | None:
+        """A COCO or YOLO source's own id for each class number, and -1 for the background."""
+        return self._targets.category_ids if isinstance(self._targets, Detections) else None
 
     @property
     def samples(self) -> Sequence[tuple[str, Any]]:
@@ -117,11 +150,12 @@ class CatalogDataset(Dataset[Any]):
 
     @property
     def _samples_ahead(self) -> int:
-        return self._reader.samples_ahead
+        return self._reader.samples_ahead or (self._mask_reader or self._reader).samples_ahead
 
     def _expect_keys(self, keys: Sequence[int], *, now: bool = False) -> None:
         with contextlib.suppress(IndexError, TypeError):  # A subclass may have keys of its own.
-            self._reader.expect(self._rows_of(keys), now=now)
+            for reader in filter(None, (self._reader, self._mask_reader)):
+                reader.expect(self._rows_of(keys), now=now)
 
     def _mutable_state(self) -> dict[str, Any]:
         """The attributes that a sample depends on and a user can change, such as the transforms.
@@ -129,7 +163,8 @@ class CatalogDataset(Dataset[Any]):
         The rest never changes after opening and has no side effects, so the loader need not
         inspect it.
         """
-        fixed = ("_catalog", "_rows", "_reader", "classes", "class_to_idx", "targets")
+        fixed: tuple[str, ...] = ("_catalog", "_targets", "_rows", "_reader", "_mask_reader")
+        fixed += ("classes", "class_to_idx", "targets")
         return {name: value for name, value in vars(self).items() if name not in fixed}
 
     def _path_of(self, index: int) -> str:
@@ -162,14 +197,36 @@ class CatalogDataset(Dataset[Any]):
                 raise type(error)(error.errno, why) from None
             yield index, row, file
 
-    def _target(self, row: int) -> Any:
-        targets = self._catalog.targets
-        if not isinstance(targets, Boxes):
-            return int(targets[row])
-        rows = torch.tensor(targets[row])
-        target = {"boxes": rows[:, :4].contiguous(), "labels": rows[:, 4].long()}
-        ids = self._catalog.metadata.get("id")
-        return target | {"image_id": ids.value(row)} if ids else target
+    def _target(self, row: int, size: Size | None = None) -> Any:
+        """`size` is that of the decoded image, which boxes and masks have to fit."""
+        targets = self._targets
+        if self._mask_reader:
+            return annotations.read_mask(self._mask_reader, row, size)
+        if not isinstance(targets, Detections):
+            return annotations.as_tensors(targets[row])
+        if size is None and (targets.needs_size or "segmentation" in self._catalog.columns):
+            file = self._reader.file(row)
+            size = pillow.size_of(file, upright=targets.objects.is_upright)
+        return annotations.read_objects(targets, row, size)
+
+    def _taken(self) -> str:
+        """The format, columns and split that were taken. Plain class folders need no word."""
+        origin, targets = self._catalog.origin, self._targets
+        target = targets.choice.target
+        facts: dict[str, object] = {
+            "split": origin.split and repr(origin.split),
+            "paths from": origin.path_column and repr(origin.path_column),
+            "files in": origin.folder and repr(f"{origin.folder}/"),
+            "targets from": target and quoted([target] if isinstance(target, str) else target),
+            "masks from": self._mask_reader and repr(self._mask_reader.catalog.storage.locate("")),
+        }
+        if not (target or self._mask_reader):
+            labels = targets.labels
+            is_plain = origin.format in ("", "folders")
+            facts["labels from"] = labels and not is_plain and repr(labels.title)
+            facts["targets"] = not labels and "-1, as there are no labels"
+        said = ", ".join(f"{name} {value}" for name, value in facts.items() if value)
+        return said and printable(f"{origin.name or origin.format}: {said}")
 
 
 class _Samples(Sequence[tuple[str, Any]]):
@@ -182,7 +239,9 @@ class _Samples(Sequence[tuple[str, Any]]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return [self[each] for each in range(len(self))[index]]
-        return self._dataset._path_of(index), self._dataset._target(self._dataset._row(index))
+        dataset, row = self._dataset, self._dataset._row(index)
+        target = dataset._targets[row] if dataset._mask_reader else dataset._target(row)
+        return dataset._path_of(index), target
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)

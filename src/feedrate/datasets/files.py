@@ -1,11 +1,12 @@
 """`feedrate.FileDataset`."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Unpack
 
 from feedrate.catalog.filtering import Where
-from feedrate.catalog.folders import IMAGES, Wanted
-from feedrate.datasets.base import CatalogDataset, Location, catalog_of, check_callable
+from feedrate.catalog.names import IMAGES, Wanted
+from feedrate.catalog.request import Request, SourceOptions
+from feedrate.datasets.base import CatalogDataset, Location, check_callable
 from feedrate.errors import InputError
 from feedrate.storage.location import StorageOptions
 
@@ -15,10 +16,13 @@ class FileDataset(CatalogDataset):
 
     Args:
         decode: Gets a file's bytes.
-        extensions: The endings of the files to take from a folder or a shard, such as ".wav". By
+        extensions: The extensions of the files to take from a folder or a shard, such as ".wav". By
             default, all.
 
     The other arguments are those of `ImageDataset`.
+
+    Example:
+        >>> clips = FileDataset("train_manifest.json", read_wav, target="text")
     """
 
     def __init__(
@@ -35,6 +39,7 @@ class FileDataset(CatalogDataset):
         storage_options: StorageOptions | None = None,
         extensions: str | Iterable[str] | None = None,
         rescan: bool = False,
+        **options: Unpack[SourceOptions],
     ) -> None:
         if decode is None:
             raise InputError("decode must be callable. Pass `bytes` to get each file as it is.")
@@ -43,8 +48,15 @@ class FileDataset(CatalogDataset):
         endings = [extensions] if isinstance(extensions, str) else extensions or ()
         suffixes = tuple(f".{each.strip().lstrip('*.').lower()}" for each in endings)
         wanted = IMAGES if suffixes == IMAGES.suffixes else Wanted("file", suffixes)
-        catalog = catalog_of(source, wanted, rescan=rescan, storage_options=storage_options)
-        super().__init__(catalog, where, cache_dir, cache_size)
+        super().__init__(
+            source,
+            Request.of(options, wanted),
+            where=where,
+            cache_dir=cache_dir,
+            cache_size=cache_size,
+            storage_options=storage_options,
+            rescan=rescan,
+        )
         self.decode, self.transform, self.target_transform = decode, transform, target_transform
         self.transforms = transforms
 

@@ -2,26 +2,29 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
-from typing import Any
+from typing import Any, Unpack
 
-import numpy as np
 import torch
+from PIL import Image
 from torch.utils.data import default_collate
-from torchvision.tv_tensors import BoundingBoxes
+from torchvision.datasets.folder import default_loader, pil_loader
 
 from feedrate.catalog.catalog import Catalog
 from feedrate.catalog.filtering import Where
-from feedrate.catalog.folders import IMAGES
-from feedrate.datasets.base import CatalogDataset, Location, catalog_of, check_callable
+from feedrate.catalog.names import IMAGES
+from feedrate.catalog.request import Request, SourceOptions
+from feedrate.catalog.targets import ClassNumbers, Detections, Masks, Size
+from feedrate.datasets import annotations
+from feedrate.datasets.base import CatalogDataset, Location, check_callable
 from feedrate.errors import InputError
 from feedrate.images.batch import Allocate, Batch
 from feedrate.images.decoding import decode_small, open_image
 from feedrate.images.pillow import BadImage
 from feedrate.images.pipeline import Pipeline
 from feedrate.images.sources import Shortcuts, Source
-from feedrate.images.steps import steps_of
+from feedrate.images.steps import geometric_step, steps_of
 from feedrate.images.together import Together
-from feedrate.storage.location import StorageOptions
+from feedrate.storage.location import StorageOptions, is_url
 
 Files = Iterator[tuple[int, int, bytes]]
 
@@ -33,10 +36,28 @@ class ImageDataset(CatalogDataset):
     """`(image, target)` pairs, as from torchvision's `ImageFolder`, with the common steps fused.
 
     Args:
-        source: Class folders, a flat folder, a manifest, a COCO file, tar shards or a pack,
-            as a path or as an s3://, gs://, az:// or https:// address.
+        source: Class folders, a flat folder, a manifest, a Hugging Face folder, a COCO, YOLO or
+            VOC data set, tar shards or a pack; as a path or an s3://, gs://, az:// or https:// URL.
         transform: Gets an RGB Pillow image. Print the data set to see which steps are fused.
-        target_transform: Gets the class number, or a dict of `boxes`, `labels` and `image_id`.
+        target_transform: Gets the target: by default a class number, or a dict of `boxes`,
+            `labels`, `image_id`, `area` and `iscrowd`.
+        loader: Reads a file from its path in place of our decoder, as in `ImageFolder`.
+        is_valid_file: Gets each file's path, and says whether it is a sample.
+        allow_empty: Has no effect, since an empty class folder always keeps its number.
+        root: `ImageFolder`'s name for `source`.
+        label: The column of classes. A column of lists gives a multi-hot vector.
+        label_separator: What stands between the labels in one cell, such as "|".
+        target: A column whose values are the targets as they are, or "path" for the file's name.
+            A list of columns gives a vector, or a dict if they are not all numbers.
+        classes: The classes in their order, such as `train.classes`. Another label is an error.
+        split: The split to read. By default "train", where there are several.
+        path_column: The manifest's column, or the shards' field, that has the files.
+        file_root: The folder in which a manifest's or a COCO file's paths start.
+        boxes: What a table's four numbers are: "xyxy", "xywh" or "cxcywh". False ignores boxes.
+        masks: The folder, column or field that has each image's mask, which is then the target.
+            True adds a COCO file's `masks` to its targets.
+        keypoints: Add a COCO file's `keypoints` and their `visibility`.
+        crowds: Keep a COCO file's crowds, which detectors are not trained on.
         transforms: Gets the image and the target together, before the other two do.
         where: `{"label": ["dog", "truck"]}`, or a predicate on a dict of a sample's metadata.
         cache_dir: Keep samples in this folder, for later epochs and jobs.
@@ -48,14 +69,22 @@ class ImageDataset(CatalogDataset):
             shrinks it that much. Faster, with other pixels.
         antialias: False makes fused bilinear resizes faster, with other pixels.
         rescan: List the source again, even if it looks unchanged.
+
+    Example:
+        >>> train = ImageDataset("birds/train.csv", steps, label="species")
+        >>> val = ImageDataset("birds/val.csv", steps, label="species", classes=train.classes)
     """
 
     def __init__(
         self,
-        source: Location | Catalog,
+        source: Location | Catalog | None = None,
         transform: Callable[[Any], Any] | None = None,
         target_transform: Callable[[Any], Any] | None = None,
+        loader: Callable[[str], Any] | None = None,
+        is_valid_file: Callable[[str], object] | None = None,
+        allow_empty: bool = True,
         *,
+        root: Location | None = None,
         transforms: Callable[[Any, Any], Any] | None = None,
         where: Where | None = None,
         cache_dir: Location | None = None,
@@ -66,19 +95,40 @@ class ImageDataset(CatalogDataset):
         scaled_decoding: bool = False,
         antialias: bool = True,
         rescan: bool = False,
+        **options: Unpack[SourceOptions],
     ) -> None:
         check_callable(
             transform=transform, target_transform=target_transform, transforms=transforms
         )
-        catalog = catalog_of(source, IMAGES, rescan=rescan, storage_options=storage_options)
-        super().__init__(catalog, where, cache_dir, cache_size)
+        check_callable(loader=loader, is_valid_file=is_valid_file)
+        if source is not None and root is not None:
+            raise InputError("root is another name for source. Give one of them.")
+        super().__init__(
+            root if source is None else source,
+            Request.of(options, IMAGES, is_valid_file),
+            where=where,
+            cache_dir=cache_dir,
+            cache_size=cache_size,
+            storage_options=storage_options,
+            rescan=rescan,
+        )
         self.transform, self.target_transform = transform, target_transform
         self.transforms = transforms
-        self.channels_last, self.exif_transpose = channels_last, exif_transpose
+        self.loader = None if loader in (default_loader, pil_loader) else loader
+        objects = self._catalog.objects
+        self.exif_transpose = exif_transpose or bool(objects and objects.is_upright)
+        self.channels_last = channels_last
         self.scaled_decoding, self.antialias = scaled_decoding, antialias
+        if self.loader and (self._catalog.spans or is_url(self.root)):
+            raise InputError(
+                "loader= gets a path, and samples in shards or in a store have none. "
+                "FileDataset(source, decode) gives a function their bytes."
+            )
+        self._pipeline()  # For its errors.
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
-        (sample,) = self._load([index], self._files([index]), self._pipeline(), None)
+        opened = self._loaded([index]) if self.loader else self._opened(self._files([index]))
+        (sample,) = self._load([index], opened, self._pipeline(), None)
         return sample
 
     def __repr__(self) -> str:
@@ -88,14 +138,22 @@ class ImageDataset(CatalogDataset):
     def imgs(self) -> Sequence[tuple[str, Any]]:
         return self.samples
 
+    @property
+    def _has_geometry(self) -> bool:
+        """Whether targets have to move with the pixels."""
+        return isinstance(self._targets, Detections | Masks)
+
     def _pipeline(self) -> Pipeline:
         """Made anew for each batch, so that a change to a transform takes effect."""
+        if self._has_geometry and (step := geometric_step(self.transform)):
+            raise annotations.left_behind(step)
         steps = [*steps_of(self.transforms, joint=True), *steps_of(self.transform)]
         return Pipeline(steps, Shortcuts(self.scaled_decoding, self.antialias), self.channels_last)
 
     def _fill_batch(self, keys: Sequence[int], allocate: Allocate) -> Any:
         reading = ("__getitem__", "__getitems__")
-        if any(getattr(type(self), name) is not getattr(ImageDataset, name) for name in reading):
+        is_changed = any(getattr(type(self), n) is not getattr(ImageDataset, n) for n in reading)
+        if is_changed or self.loader:
             return None
         pipeline, files = self._pipeline(), self._files(keys)
         read = [*islice(files, 1)]
@@ -103,32 +161,50 @@ class ImageDataset(CatalogDataset):
             read += files
             _, rows, contents = zip(*read, strict=True)
             if (images := together.run(contents, allocate)) is not None:
-                labels = np.asarray(self._catalog.targets).take(rows)
-                return [images, torch.from_numpy(labels.astype(np.int64))]
+                assert isinstance(self._targets, ClassNumbers)
+                return [images, torch.from_numpy(self._targets.of_rows(rows))]
         batch, targets = Batch(len(keys), allocate, self.channels_last), []
-        for image, target in self._load(keys, chain(read, files), pipeline, batch):
+        for image, target in self._load(keys, self._opened(chain(read, files)), pipeline, batch):
             batch.add(image)
             targets.append(target)
         return [batch.finish(), default_collate(targets)]
 
     def _together(self, pipeline: Pipeline) -> Together | None:
         plain = not (self.target_transform or self.exif_transpose)
-        has_labels = isinstance(self._catalog.targets, np.ndarray)
+        has_labels = isinstance(self._targets, ClassNumbers)
         return Together.of(pipeline) if plain and has_labels else None
 
     def _load(
-        self, indices: Sequence[int], files: Files, pipeline: Pipeline, batch: Batch | None
+        self,
+        indices: Sequence[int],
+        opened: Iterator[tuple[int, Any]],
+        pipeline: Pipeline,
+        batch: Batch | None,
     ) -> Iterator[tuple[Any, Any]]:
-        for (row, source), index in zip(self._opened(files), indices, strict=True):
-            target = self._target(row)
-            if type(target) is dict:
-                size = (source.height, source.width)
-                target["boxes"] = BoundingBoxes(target["boxes"], format="XYXY", canvas_size=size)
+        has_geometry = self._has_geometry
+        for (row, source), index in zip(opened, indices, strict=True):
+            size = _size_of(source) if has_geometry else None
+            target = self._target(row, size)
+            if size and type(target) is dict:
+                annotations.wrap_for_v2(target, size)
             try:
                 image, target = pipeline.run(source, target, batch)
             except BadImage as cause:
                 raise self._undecodable(index, cause) from None
+            if has_geometry and self.transform and not annotations.fits(target, _size_of(image)):
+                raise annotations.left_behind("a step that changes the image's size")
             yield image, self.target_transform(target) if self.target_transform else target
+
+    def _loaded(self, indices: Sequence[int]) -> Iterator[tuple[int, Any]]:
+        assert self.loader
+        for index in indices:
+            path = self._path_of(index)
+            try:
+                image = self.loader(path)
+            except Exception as error:
+                error.add_note(f"while loading sample {index} ({path!r})")
+                raise
+            yield self._row(index), image
 
     def _opened(self, files: Files) -> Iterator[tuple[int, Source]]:
         """Small files go through each stage together, which is twice as fast as one by one."""
@@ -145,6 +221,14 @@ class ImageDataset(CatalogDataset):
 
     def _undecodable(self, index: int, cause: BadImage) -> InputError:
         return InputError(f"cannot decode sample {index} ({self._path_of(index)!r}): {cause}.")
+
+
+def _size_of(image: Any) -> Size | None:
+    """None for a kind of image whose sides cannot be told apart from its channels."""
+    if isinstance(image, Source | Image.Image):
+        return image.width, image.height
+    is_planar = isinstance(image, torch.Tensor) and image.ndim == 3 and len(image) <= 4
+    return (image.shape[2], image.shape[1]) if is_planar else None
 
 
 def _next_group(files: Files) -> list[tuple[int, int, bytes]]:

@@ -3,29 +3,34 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Unpack
 
 import filelock
 import numpy as np
 import xxhash
 
 from feedrate.catalog import stored
-from feedrate.catalog.catalog import Boxes, Catalog, Spans
-from feedrate.catalog.filtering import Where, select
-from feedrate.catalog.folders import IMAGES
-from feedrate.catalog.packs import INDEX, is_pack, read_pack, shard_name
+from feedrate.catalog.catalog import Catalog, Origin, Spans
+from feedrate.catalog.columns import Coded, Column, Lists, Numbers
+from feedrate.catalog.filtering import Where
+from feedrate.catalog.formats.pack import INDEX, is_pack, read_pack, shard_name
+from feedrate.catalog.objects import size_columns
+from feedrate.catalog.request import Request, SourceOptions
 from feedrate.catalog.skipping import MOST_SKIPPED, allowed_skips
-from feedrate.datasets.base import Location, catalog_of
+from feedrate.catalog.targets import Detections, Values, targets_of
+from feedrate.catalog.texts import Integers
+from feedrate.datasets.base import Location, open_samples
 from feedrate.datasets.shards import Job, Shard, kept_shards, loading, write_shard
 from feedrate.errors import InputError, RunError
 from feedrate.measure.machine import describe_machine
 from feedrate.records.codec import from_data, to_data
 from feedrate.records.pack import Pack
 from feedrate.report.progress import Progress
-from feedrate.storage.cache import cache_folder, digest, write_atomically
+from feedrate.storage import bundle
+from feedrate.storage.cache import digest, write_atomically
 from feedrate.storage.local import LocalStorage
 from feedrate.storage.location import StorageOptions
 from feedrate.units import format_count, parse_bytes
@@ -46,6 +51,7 @@ def pack(
     on_error: Literal["raise", "skip"] = "raise",
     storage_options: StorageOptions | None = None,
     progress: bool = True,
+    **options: Unpack[SourceOptions],
 ) -> Pack:
     """Write images into a few large shards, which `ImageDataset` reads faster than any other form.
 
@@ -58,6 +64,11 @@ def pack(
         shuffle: Store the samples in a random order, for a block shuffle. Their indices stay.
         workers: Threads. By default, one for each CPU.
         on_error: "skip" to leave out bad files, up to 5% of all.
+        options: `label`, `target`, `classes`, `split` and the others of `ImageDataset`. The pack
+            gives the targets that they choose, and keeps the other columns too.
+
+    Example:
+        >>> images = ImageDataset(pack("birds/train.csv", "birds.pack", label="species"))
     """
     for name, value, most in (("max_side", max_side, 65_500), ("workers", workers, 1024)):
         if value is not None and not (type(value) is int and 1 <= value <= most):
@@ -70,25 +81,97 @@ def pack(
             "upload the folder with a tool such as `aws s3 sync`."
         )
     shard_bytes, final = parse_bytes(shard_size, "shard_size"), Path(destination).expanduser()
-    final, catalog = final.resolve(), catalog_of(source, IMAGES, storage_options=storage_options)
-    rows = select(catalog, where)
+    final = final.resolve()
+    targets, rows = open_samples(
+        source, Request.of(options), where, storage_options=storage_options
+    )
     rows = np.random.default_rng(0).permutation(rows) if shuffle else rows
-    job = Job(catalog, rows, max_side, bool(raw), shard_bytes)
+    job = Job(targets, rows, max_side, bool(raw), shard_bytes)
+    plan = _plan(job)
+    if done := _finished(final, plan) or _finished_in_version_1(final, job):
+        return done
+    _check_destination(final)
+    with _locked(final):
+        if done := _finished(final, plan):  # Another job has just made it.
+            return done
+        _check_destination(final)
+        with Progress(enabled=progress) as shown:
+            threads = workers or describe_machine(with_gpus=False).cpus
+            return _make(job, final, plan, threads, on_error == "skip", shown.update)
+
+
+@contextlib.contextmanager
+def _locked(final: Path) -> Iterator[None]:
+    """The lock lies beside the pack, since jobs that share the folder may share nothing else."""
+    path = final.with_name(f".{final.name}.lock")
+    lock = filelock.FileLock(path, timeout=0)
     try:
-        with filelock.FileLock(cache_folder("locks") / digest(str(final)), timeout=0):
-            plan = _plan(job)
-            if not (done := _finished(final, plan)):
-                with Progress(enabled=progress) as shown:
-                    threads = workers or describe_machine(with_gpus=False).cpus
-                    done = _make(job, final, plan, threads, on_error == "skip", shown.update)
+        final.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
     except filelock.Timeout:
         raise RunError(f"another process is writing {final}. Wait for it.") from None
-    return done
+    except OSError as error:
+        raise InputError(f"cannot write in {final.parent}: {error.strerror}.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+        if (final / INDEX).exists():  # Whoever takes a lock from now on finds nothing to do.
+            path.unlink(missing_ok=True)
+
+
+def _check_destination(final: Path) -> None:
+    if final.exists() and (not final.is_dir() or any(final.iterdir())):
+        holds = "another pack" if (final / INDEX).exists() else "other data"
+        raise InputError(f"{final} holds {holds}. Remove it yourself, or give a new folder.")
+    if os.path.ismount(final) or final == Path.cwd():
+        raise InputError(f"{final} cannot be replaced by the pack. Give a folder inside it.")
 
 
 def _plan(job: Job) -> str:
-    listed = stored.dump(replace(job.catalog, notes=()), {})
+    listed = b"".join(stored.dump(_described(job, np.sort(job.rows)), {}))
     return digest(xxhash.xxh3_128_hexdigest(listed), job.digest(0, len(job.rows)))
+
+
+def _described(job: Job, rows: Integers) -> Catalog:
+    """Some samples' keys and columns, with nothing of the others or of where they came from."""
+    catalog, choice = job.catalog.take(rows), job.targets.choice
+
+    def compacted(column: Column) -> Column:
+        if isinstance(column, Lists) and isinstance(column.items, Coded):
+            return replace(column, items=column.items.compacted())
+        return column.compacted() if isinstance(column, Coded) else column
+
+    return Catalog(
+        catalog.storage,
+        catalog.keys,
+        {name: c if name == choice.label else compacted(c) for name, c in catalog.columns.items()},
+        choice,
+        objects=catalog.objects if isinstance(job.targets, Detections | Values) else None,
+        masks=catalog.masks and Catalog(catalog.storage, catalog.masks.keys),
+        origin=Origin(split=catalog.origin.split),
+    )
+
+
+def _finished_in_version_1(folder: Path, job: Job) -> Pack | None:
+    """The plan of such a pack covered its index too, so it can be told again from that."""
+    storage, spans = LocalStorage(str(folder)), job.catalog.spans
+    if not is_pack(storage) or bundle.version_of(index := storage.read(INDEX)) != 1:
+        return None
+    facts, arrays = bundle.from_bytes(index)
+    own = ("checksums", "spans" if not spans else "")  # What the source's catalog did not have.
+    arrays = {name: each for name, each in arrays.items() if name not in own}
+    facts = {name: facts[name] for name in ("classes", "columns", "notes")}
+    listed = bundle.to_bytes(
+        facts | {"shards": spans and spans.shards},
+        arrays | ({"spans": spans.rows} if spans else {}),
+    )
+    done = _finished(
+        folder, digest(xxhash.xxh3_128_hexdigest(listed), job.digest(0, len(job.rows)))
+    )
+    packed = targets_of(read_pack(storage)[0], Request()).summary
+    is_same = done and packed(np.arange(done.samples)) == job.targets.summary(np.sort(job.rows))
+    return done if is_same else None
 
 
 def _finished(folder: Path, plan: str) -> Pack | None:
@@ -107,16 +190,8 @@ def _make(
     skip: bool,
     report: Callable[[str, float | None], None],
 ) -> Pack:
-    if final.exists() and (not final.is_dir() or any(final.iterdir())):
-        holds = "another pack" if (final / INDEX).exists() else "other data"
-        raise InputError(f"{final} holds {holds}. Remove it yourself, or give a new folder.")
-    if os.path.ismount(final) or final == Path.cwd():
-        raise InputError(f"{final} cannot be replaced by the pack. Give a folder inside it.")
     folder, done = final.with_name(f".{final.name}.packing"), None
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write in {final.parent}: {error.strerror}.") from None
+    folder.mkdir(exist_ok=True)
     with contextlib.suppress(InputError):
         done = _finished(folder, plan)
     if not done:
@@ -175,19 +250,21 @@ def _refusal(problems: list[str], *, too_many: bool) -> InputError:
 
 def _write_index(job: Job, folder: Path, plan: str, shards: list[Shard]) -> Pack:
     sizes = np.concatenate([shard.sizes for shard in shards])
+    checksums = np.concatenate([shard.checksums for shard in shards])
     numbers = np.repeat(np.arange(len(shards)), [len(shard.sizes) for shard in shards])
-    offsets = np.concatenate([np.cumsum(shard.sizes) - shard.sizes for shard in shards])
-    good = np.flatnonzero(sizes)
+    offsets = np.concatenate([each.sizes.cumsum().reshape(-1, 2) - each.sizes for each in shards])
+    good = np.flatnonzero(sizes[:, 0])
     good = good[job.rows[good].argsort(kind="stable")]
-    catalog = job.catalog.take(job.rows[good])
-    if isinstance(boxes := catalog.targets, Boxes):
-        shrunk_by = np.concatenate([shard.shrunk_by for shard in shards])[good]
-        boxes.rows[:, :4] *= np.tile(np.repeat(shrunk_by, np.diff(boxes.offsets), axis=0), 2)
-    spans = Spans(
-        tuple(map(shard_name, range(len(shards)))),
-        np.stack([numbers, offsets, sizes], axis=1)[good],
-        np.concatenate([shard.checksums for shard in shards])[good],
-    )
+
+    def spans(part: int) -> Spans:
+        rows = np.stack([numbers, offsets[:, part], sizes[:, part]], axis=1)
+        return Spans(tuple(map(shard_name, range(len(shards)))), rows[good], checksums[good, part])
+
+    catalog = _described(job, job.rows[good])
+    masks = catalog.masks and replace(catalog.masks, spans=spans(1))
+    catalog = replace(catalog, spans=spans(0), masks=masks)
+    if job.max_side and catalog.objects:
+        catalog = _shrunk(catalog, np.concatenate([shard.source_sizes for shard in shards])[good])
     done = Pack(
         path="",
         samples=len(catalog),
@@ -198,5 +275,18 @@ def _write_index(job: Job, folder: Path, plan: str, shards: list[Shard]) -> Pack
         skipped=tuple(problem for shard in shards for problem in shard.problems),
     )
     facts = {"plan": plan, "pack": to_data(done)}
-    write_atomically(folder / INDEX, stored.dump(replace(catalog, notes=(), spans=spans), facts))
+    write_atomically(folder / INDEX, stored.dump(catalog, facts))
     return done
+
+
+def _shrunk(catalog: Catalog, source_sizes: Integers) -> Catalog:
+    """Annotations stay as they were drawn, and are scaled when they are read."""
+    assert catalog.objects
+    if catalog.objects.is_relative and "width" not in catalog.columns:
+        return catalog
+    sides = [catalog.columns.get(side) for side in ("width", "height")]
+    if isinstance(sides[0], Numbers) and isinstance(sides[1], Numbers):
+        stated = np.stack([sides[0].array, sides[1].array], axis=1)
+        source_sizes = np.where(stated.all(1, keepdims=True), stated, source_sizes)
+    columns = {**catalog.columns, **size_columns(source_sizes)}
+    return replace(catalog, columns=columns, objects=replace(catalog.objects, is_shrunk=True))

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from feedrate.catalog.catalog import Integers
+from feedrate.catalog.texts import Integers
 from feedrate.datasets.base import CatalogDataset
 from feedrate.datasets.sampling import RankSampler
 from feedrate.errors import InputError

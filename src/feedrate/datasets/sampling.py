@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from torch.utils.data import Sampler
 
-from feedrate.catalog.catalog import Integers
+from feedrate.catalog.texts import Integers
 from feedrate.errors import InputError
 from feedrate.measure.ranks import rank, ranks
 

@@ -3,59 +3,96 @@
 import contextlib
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from feedrate.catalog.catalog import Catalog, Integers
-from feedrate.catalog.packs import shard_name
+from feedrate.catalog.catalog import Catalog
+from feedrate.catalog.formats.pack import shard_name
+from feedrate.catalog.targets import Detections, Targets
+from feedrate.catalog.texts import Integers
 from feedrate.datasets.reading import Reader
-from feedrate.errors import Outage, RunError
+from feedrate.errors import InputError, Outage, RunError
 from feedrate.images.decoding import TILED
-from feedrate.images.encoding import Record, encode
+from feedrate.images.encoding import Record, encode, encode_mask
 from feedrate.images.pillow import BadImage
 from feedrate.storage import bundle
 from feedrate.storage.cache import write_atomically
 
-Loaded = tuple[Record, int] | str
-"""A record and its source's size, or what is wrong with the source."""
+
+class Encoded(NamedTuple):
+    image: Record
+    mask: bytes
+    source_bytes: int
+
+
+Loaded = Encoded | str
+"""A sample's records, or what is wrong with its files."""
 
 
 @dataclass(frozen=True)
 class Job:
-    catalog: Catalog
+    targets: Targets
     rows: Integers
     max_side: int | None
     raw: bool
     shard_bytes: int
 
+    @property
+    def catalog(self) -> Catalog:
+        return self.targets.catalog
+
+    @property
+    def files(self) -> list[Catalog]:
+        """Those of the images, and of any masks."""
+        return [self.catalog, *filter(None, [self.catalog.masks])]
+
     def digest(self, start: int, end: int) -> str:
         """Of all that some records follow from, short of reading their files."""
-        catalog, digest = self.catalog, xxhash.xxh3_128(ascii((self.max_side, self.raw)).encode())
+        digest = xxhash.xxh3_128(ascii((self.max_side, self.raw)).encode())
         for row in self.rows[start:end].tolist():
-            key, *span = catalog.spans.of(row) if catalog.spans else (catalog.keys[row],)
-            digest.update(ascii((key, span, tuple(catalog.storage.stamp(key)))).encode())
+            for catalog in self.files:
+                key, *span = catalog.spans.of(row) if catalog.spans else (catalog.keys[row],)
+                digest.update(ascii((key, span, tuple(catalog.storage.stamp(key)))).encode())
         return digest.hexdigest()
 
-    def load(self, row: int, reader: Reader) -> Loaded:
+    def load(self, row: int, readers: list[Reader]) -> Loaded:
+        reader = readers[0]
         try:
             (file,) = reader.read([row])
-            return encode(file, self.max_side, raw=self.raw), len(file)
+            image, mask, size = encode(file, self.max_side, raw=self.raw), b"", len(file)
+            self._check_size(row, image)
+            for reader in readers[1:]:
+                (file,) = reader.read([row])
+                mask, size = encode_mask(file, image.source_size, self.max_side), size + len(file)
+            return Encoded(image, mask, size)
         except Outage as error:
-            raise RunError(f"cannot read {self.catalog.locate(row)}: {error.strerror}.") from None
+            raise RunError(f"cannot read {reader.catalog.locate(row)}: {error.strerror}.") from None
+        except InputError as error:
+            return str(error)
         except (OSError, BadImage) as error:
-            return f"{self.catalog.locate(row)!r}: {getattr(error, 'strerror', None) or error}"
+            return f"{reader.catalog.locate(row)!r}: {getattr(error, 'strerror', None) or error}"
+
+    def _check_size(self, row: int, image: Record) -> None:
+        """Once an image is shrunk, it no longer shows that its boxes were for another size."""
+        targets, size = self.targets, image.source_size
+        if isinstance(targets, Detections):
+            is_turned = image.orientation > 4 and targets.stated_size(row) == size[::-1]
+            targets.in_pixels(row, size[::-1] if is_turned else size)
 
 
 @dataclass(frozen=True)
 class Shard:
-    """The arrays have a row for each sample from `start` on. That of a bad one has no size."""
+    """The arrays have a row for each sample from `start` on. That of a bad one has no size.
+
+    `sizes` and `checksums` have a column for the image's record, and one for that of any mask.
+    """
 
     start: int
     digest: str
@@ -64,7 +101,7 @@ class Shard:
     problems: list[str]
     sizes: Integers
     checksums: NDArray[np.uint64]
-    shrunk_by: NDArray[np.float32]
+    source_sizes: Integers
 
     @property
     def end(self) -> int:
@@ -95,14 +132,15 @@ def loading(job: Job, start: int, workers: int) -> Iterator[Iterator[Loaded]]:
 
     def results() -> Iterator[Loaded]:
         ahead: deque[Future[Loaded]] = deque()
-        for row in reader.in_turn(job.rows[start:].tolist()):
-            ahead.append(pool.submit(job.load, row, reader))
+        rows = job.rows[start:].tolist()
+        for row, *_ in zip(*(reader.in_turn(rows) for reader in readers), strict=True):
+            ahead.append(pool.submit(job.load, row, readers))
             if len(ahead) > 4 * workers:
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()
 
-    pool, reader = ThreadPoolExecutor(workers), Reader(job.catalog)
+    pool, readers = ThreadPoolExecutor(workers), list(map(Reader, job.files))
     try:
         yield results()
     finally:
@@ -118,29 +156,29 @@ def write_shard(
     on_sample: Callable[[str | None], None],
 ) -> Shard:
     """`on_sample` is told of each sample's problem, if it has one."""
-    entries: list[tuple[int, int, tuple[float, float]]] = []
+    entries: list[tuple[Sequence[int], ...]] = []
     facts: dict[str, Any] = {"start": start, "tiled": 0, "source_bytes": 0, "problems": []}
     receipt_of(folder, number).unlink(missing_ok=True)
     with open(folder / shard_name(number), "wb") as file:
         while file.tell() < job.shard_bytes and (each := next(loaded, None)):
             if isinstance(each, str):
                 facts["problems"].append(each)
-                entries.append((0, 0, (1, 1)))
+                entries.append(((0, 0),) * 3)
             else:
-                (data, shrunk_by), source_bytes = each
-                file.write(data)
-                entries.append((len(data), xxhash.xxh3_64_intdigest(data), shrunk_by))
-                facts["tiled"] += data.startswith(TILED)
-                facts["source_bytes"] += source_bytes
+                records = each.image.data, each.mask
+                file.writelines(records)
+                checksums = [*map(xxhash.xxh3_64_intdigest, records)]
+                entries.append(([*map(len, records)], checksums, each.image.source_size))
+                facts["tiled"] += each.image.data.startswith(TILED)
+                facts["source_bytes"] += each.source_bytes
             on_sample(each if isinstance(each, str) else None)
         file.flush()
         os.fsync(file.fileno())
     facts["digest"] = job.digest(start, start + len(entries))
-    sizes, checksums, shrunk = zip(*entries, strict=True)
+    kinds = {"sizes": np.int64, "checksums": np.uint64, "source_sizes": np.int64}
     arrays: dict[str, Any] = {
-        "sizes": np.array(sizes, np.int64),
-        "checksums": np.array(checksums, np.uint64),
-        "shrunk_by": np.array(shrunk, np.float32),
+        name: np.array(values, kinds[name])
+        for name, values in zip(kinds, zip(*entries, strict=True), strict=True)
     }
     write_atomically(receipt_of(folder, number), bundle.to_bytes(facts, arrays))
     return Shard(**facts, **arrays)

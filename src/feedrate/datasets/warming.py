@@ -5,7 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from feedrate.catalog.texts import Integers
 from feedrate.datasets.base import CatalogDataset
+from feedrate.datasets.reading import Reader
 from feedrate.errors import InputError, RunError
 from feedrate.units import format_count
 
@@ -14,7 +16,11 @@ _REFUSALS = 32  # In a row. One large sample may not fit where smaller ones stil
 
 def warm(dataset: CatalogDataset, report: Callable[[str], None]) -> int:
     """The number of its samples that are then in the cache."""
-    reader, rows = dataset._reader, dataset._rows
+    readers = filter(None, (dataset._reader, dataset._mask_reader))
+    return min(_warm(reader, dataset._rows, report) for reader in readers)
+
+
+def _warm(reader: Reader, rows: Integers, report: Callable[[str], None]) -> int:
     if (cache := reader.cache) is None:
         raise InputError("the cache has no room. Raise its size, or clear it.")
     # A job may use a part of the samples, so they are not taken from the front.
@@ -24,9 +30,7 @@ def warm(dataset: CatalogDataset, report: Callable[[str], None]) -> int:
         try:
             (sample,) = reader.read([row])
         except OSError as error:
-            raise RunError(
-                f"cannot read {dataset._catalog.locate(row)}: {error.strerror}."
-            ) from None
+            raise RunError(f"cannot read {reader.catalog.locate(row)}: {error.strerror}.") from None
         refused = 0 if cache.put({row: sample}) else refused + 1
         if refused == _REFUSALS:
             break

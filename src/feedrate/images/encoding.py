@@ -15,8 +15,9 @@ _QUALITY = 90
 
 class Record(NamedTuple):
     data: bytes
-    shrunk_by: tuple[float, float] = (1.0, 1.0)
-    """The new width and height, as shares of the old."""
+    source_size: tuple[int, int]
+    """The width and height before any shrinking."""
+    orientation: int
 
 
 def encode(file: bytes, max_side: int | None = None, *, raw: bool = False) -> Record:
@@ -25,8 +26,7 @@ def encode(file: bytes, max_side: int | None = None, *, raw: bool = False) -> Re
     image = pillow.decode(file)
     orientation, (width, height) = pillow.orientation_of(image), image.size
     if max_side and max(width, height) > max_side:
-        size = [max(round(side * max_side / max(width, height)), 1) for side in (width, height)]
-        image = image.resize((size[0], size[1]), Image.Resampling.LANCZOS)
+        image = image.resize(_shrunk(image.size, max_side), Image.Resampling.LANCZOS)
         if not raw:
             file = _saved(image, orientation, as_jpeg=file.startswith(b"\xff\xd8"))
             image = pillow.decode(file)
@@ -35,7 +35,25 @@ def encode(file: bytes, max_side: int | None = None, *, raw: bool = False) -> Re
         data = start + image.tobytes()
     else:
         data = _tiled(file, image, orientation) or file
-    return Record(data, (image.width / width, image.height / height))
+    return Record(data, (width, height), orientation)
+
+
+def encode_mask(file: bytes, image_size: tuple[int, int], max_side: int | None) -> bytes:
+    """The file as it is, unless its image is shrunk. No class is then blended with another."""
+    with pillow.opened(file) as mask:
+        mask.load()
+        if mask.size != image_size:
+            raise ValueError("its size is not that of its image")
+        if not max_side or max(mask.size) <= max_side:
+            return file
+        buffer, kind = io.BytesIO(), "TIFF" if mask.mode in ("I", "F") else "PNG"
+        mask.resize(_shrunk(mask.size, max_side), Image.Resampling.NEAREST).save(buffer, kind)
+        return buffer.getvalue()
+
+
+def _shrunk(size: tuple[int, int], max_side: int) -> tuple[int, int]:
+    width, height = (max(round(side * max_side / max(size)), 1) for side in size)
+    return width, height
 
 
 def _saved(image: Image.Image, orientation: int, *, as_jpeg: bool) -> bytes:

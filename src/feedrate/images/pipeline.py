@@ -23,9 +23,10 @@ class Pipeline:
     shortcuts: Shortcuts
     channels_last: bool
 
-    def run(self, source: Source, target: Any, batch: Batch | None = None) -> tuple[Any, Any]:
-        view: View | None = View(source, self.shortcuts)
-        image: Any = None
+    def run(self, source: Any, target: Any, batch: Batch | None = None) -> tuple[Any, Any]:
+        """`source` is a `Source`, or whatever a user's own loader returned."""
+        view = View(source, self.shortcuts) if isinstance(source, Source) else None
+        image: Any = None if view else source
         for original, forms, act, joint, _, _ in self.steps:
             if forms and (not joint or _can_follow(target)):
                 view = view or View.of(image, self.shortcuts)

@@ -1,6 +1,7 @@
 """Recognises the steps of a torchvision transform. A subclass may do anything, so it is not one."""
 
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -14,6 +15,10 @@ from feedrate.images.geometry import Action, Fused, Move
 from feedrate.images.view import Form, View
 
 _MAX_DEPTH = 32
+_GEOMETRIC = re.compile(
+    "Crop|Resize|Flip|Pad|Rotation|Affine|Perspective|Elastic|ZoomOut|ScaleJitter|ShortestSize|Aug"
+)
+_CONTAINERS = (list, tuple, torch.nn.Sequential, torch.nn.ModuleList)
 _TO_UNIT = np.array([1 / 255] * 3 + [0] * 3, np.float32)
 
 
@@ -40,6 +45,17 @@ def steps_of(transform: Any, *, joint: bool = False, depth: int = 0) -> Iterator
     recognise = _RECOGNISERS.get(kind) if isinstance(transform, v2.Transform) or not joint else None
     step = (recognise and recognise(transform)) or Step(transform)
     yield step._replace(joint=True) if joint else step
+
+
+def geometric_step(transform: Any, depth: int = 0) -> str | None:
+    """The name of a step of torchvision's that moves pixels, however deep it lies."""
+    for kind in type(transform).__mro__:
+        if kind.__module__.startswith("torchvision") and _GEOMETRIC.search(kind.__name__):
+            return type(transform).__name__
+    inner = getattr(transform, "transforms", transform)
+    if depth == _MAX_DEPTH or not isinstance(inner, _CONTAINERS):
+        return None
+    return next(filter(None, (geometric_step(each, depth + 1) for each in inner)), None)
 
 
 def _moving(fuse: Callable[[Any], Fused | None], transform: Any) -> Step | None:

@@ -11,12 +11,12 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-FORMAT = 1
 _MARK = b"FEEDRATE"
 _START = struct.Struct("<8sQQ")
 _TYPES = ("|u1", "<i4", "<i8", "<u8", "<f4")
 
 Arrays = Mapping[str, NDArray[Any]]
+Parts = list[bytes | memoryview]
 
 
 class Unreadable(Exception):
@@ -28,21 +28,31 @@ class _Header(msgspec.Struct):
     arrays: dict[str, tuple[str, list[int]]]
 
 
-def to_bytes(facts: Mapping[str, Any], arrays: Arrays) -> bytes:
+def to_bytes(facts: Mapping[str, Any], arrays: Arrays, version: int = 1) -> bytes:
+    return b"".join(to_parts(facts, arrays, version))
+
+
+def to_parts(facts: Mapping[str, Any], arrays: Arrays, version: int) -> Parts:
+    """They are views of the arrays."""
     little = {
         name: np.ascontiguousarray(a, a.dtype.newbyteorder("<")) for name, a in arrays.items()
     }
     shapes = {name: (each.dtype.str, each.shape) for name, each in little.items()}
     header = json.dumps({"facts": facts, "arrays": shapes}).encode()
     views = (each.reshape(-1).view(np.uint8).data for each in little.values())
-    parts: list[bytes | memoryview] = [len(header).to_bytes(8, "little"), header, *views]
+    parts: Parts = [len(header).to_bytes(8, "little"), header, *views]
     body, checksum = [p for part in parts for p in (part, bytes(-len(part) % 8))], xxhash.xxh3_64()
     for part in body:
         checksum.update(part)
-    return b"".join([_START.pack(_MARK, FORMAT, checksum.intdigest()), *body])
+    return [_START.pack(_MARK, version, checksum.intdigest()), *body]
 
 
-def from_bytes(file: bytes) -> tuple[dict[str, Any], Arrays]:
+def version_of(file: bytes) -> int:
+    """Of the facts and arrays in a file that `from_bytes` has accepted."""
+    return int(_START.unpack_from(file)[1])
+
+
+def from_bytes(file: bytes, newest: int = 1) -> tuple[dict[str, Any], Arrays]:
     """The arrays are views of `file`."""
     if len(file) < _START.size or not file.startswith(_MARK):
         raise Unreadable("is cut short, or is not feedrate's")
@@ -50,7 +60,7 @@ def from_bytes(file: bytes) -> tuple[dict[str, Any], Arrays]:
     body = memoryview(file)[_START.size :]
     if xxhash.xxh3_64_intdigest(body) != checksum:
         raise Unreadable("is damaged or cut short")
-    if version != FORMAT:
+    if not 1 <= version <= newest:
         raise Unreadable(f"has format {version}, which needs a newer feedrate")
     try:
         end = 8 + int.from_bytes(body[:8], "little")

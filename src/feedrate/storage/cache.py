@@ -78,15 +78,21 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
+def write_atomically(path: Path, content: str | bytes | list[bytes | memoryview]) -> None:
+    """A list is written part by part, which spares a copy of a large file."""
     data = content.encode("utf-8", "backslashreplace") if isinstance(content, str) else content
+
+    def write(place: Path) -> None:
+        with place.open("wb") as file:
+            file.writelines(data if isinstance(data, list) else [data])
+
     if path.exists() and not path.is_file():  # /dev/stdout or a pipe, which must not be replaced.
-        path.write_bytes(data)
+        write(path)
         return
     path = path.resolve()
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        partial.write_bytes(data)
+        write(partial)
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)

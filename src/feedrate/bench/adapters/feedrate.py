@@ -35,7 +35,7 @@ class AroundBoxes:
             boxes[:, [0, 2]] = self.size - boxes[:, [2, 0]]
         return image, {
             "boxes": torch.tensor(boxes, dtype=torch.float32),
-            "labels": target["labels"],
+            "labels": target["labels"] - 1,  # The benchmark has no class for the background.
         }
 
 
@@ -59,18 +59,19 @@ class Feedrate(Adapter):
 
     def source(self, data: Workload, folder: Path) -> Any:
         """In a program of your own, the path or the URL of the data."""
-        return data.remote_catalog() if data.remote else data.catalog
+        return data.remote_catalog() if data.remote else data.samples.catalog()
 
     def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
         from torch.utils.data import DistributedSampler
         from torchvision import transforms
+        from torchvision.transforms import v2
 
         recipe, detection = data.recipe, data.task == "detection"
         stretch = transforms.Resize([recipe.size] * 2)
         steps = {
             "none": [],
             "resize": [stretch],
-            "around-boxes": [stretch],
+            "around-boxes": [],
             "random-resized": [transforms.RandomResizedCrop(recipe.size)],
             "centre": [transforms.Resize(recipe.shorter_side), transforms.CenterCrop(recipe.size)],
         }[recipe.crop]
@@ -78,10 +79,11 @@ class Feedrate(Adapter):
         steps += [transforms.ToTensor(), transforms.Normalize(recipe.mean, recipe.std)]
         if share := (recipe.cutout / recipe.size) ** 2:
             steps += [transforms.RandomErasing(1, (share, share), (1, 1))]
+        with_boxes = v2.Compose([AroundBoxes(recipe.size), v2.Resize([recipe.size] * 2)])
         images = feedrate.ImageDataset(
             self.source(data, folder),
             transforms.Compose(steps),
-            transforms=AroundBoxes(recipe.size) if detection else None,
+            transforms=with_boxes if detection else None,
             where={"label": data.where_labels} if data.where else None,
         )
         split: Any = DistributedSampler(images, drop_last=True) if data.ranks > 1 else None
@@ -105,7 +107,7 @@ class Packed(Feedrate):
     name = "feedrate-packed"
 
     def convert(self, data: Workload, folder: Path) -> None:
-        feedrate.pack(data.catalog, folder / "pack", progress=False)
+        feedrate.pack(data.samples.catalog(), folder / "pack", progress=False)
 
     def source(self, data: Workload, folder: Path) -> Any:
         return f"{data.remote.url}/pack" if data.remote else folder / "pack"
@@ -119,4 +121,4 @@ class Raw(Packed):
         return too_large_when_decoded(data)
 
     def convert(self, data: Workload, folder: Path) -> None:
-        feedrate.pack(data.catalog, folder / "pack", raw=True, progress=False)
+        feedrate.pack(data.samples.catalog(), folder / "pack", raw=True, progress=False)

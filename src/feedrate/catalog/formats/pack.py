@@ -6,6 +6,8 @@ import numpy as np
 
 from feedrate.catalog import stored
 from feedrate.catalog.catalog import Catalog
+from feedrate.catalog.formats.base import Format, Source
+from feedrate.catalog.names import IMAGES
 from feedrate.errors import InputError, Outage, RunError
 from feedrate.storage.base import Storage
 from feedrate.storage.bundle import Unreadable
@@ -22,6 +24,13 @@ def is_pack(storage: Storage, *, of_images: bool = False) -> bool:
     """Where images are wanted, a shard with no index can only be a pack that has lost it."""
     names = (INDEX, shard_name(0)) if of_images else (INDEX,)
     return any(storage.size(name) is not None for name in names)
+
+
+def read(source: Source) -> Catalog | None:
+    of_images = source.request.wanted == IMAGES
+    if source.key == INDEX or (not source.key and is_pack(source.storage, of_images=of_images)):
+        return read_pack(source.storage)[0]
+    return None
 
 
 def read_pack(storage: Storage) -> tuple[Catalog, dict[str, Any]]:
@@ -41,10 +50,15 @@ def read_pack(storage: Storage) -> tuple[Catalog, dict[str, Any]]:
     except Unreadable as error:
         raise InputError(f"{storage.locate(INDEX)} {error}. {_REMEDY}") from None
     ends = np.zeros(len(spans.shards), np.int64)
-    np.maximum.at(ends, spans.rows[:, 0], spans.rows[:, 1] + spans.rows[:, 2])
+    for each in (spans, catalog.masks and catalog.masks.spans):
+        if each:
+            np.maximum.at(ends, each.rows[:, 0], each.rows[:, 1] + each.rows[:, 2])
     storage.look_up(spans.shards)
     for name, end in zip(spans.shards, ends.tolist(), strict=True):
         if (size := storage.size(name)) != end:
             fault = "is missing" if size is None else f"has {size:,} bytes, not {end:,}"
             raise InputError(f"{storage.locate(name)} {fault}. {_REMEDY}")
     return catalog, facts
+
+
+FORMAT = Format("pack", read, ("keypoints",))

@@ -1,0 +1,96 @@
+"""Hugging Face's image and audio folders: `metadata.jsonl` or `metadata.csv` names each file."""
+
+import contextlib
+import posixpath
+from dataclasses import replace
+
+import numpy as np
+
+from feedrate.catalog.boxtables import with_boxes
+from feedrate.catalog.catalog import Catalog
+from feedrate.catalog.cells import json_columns, text_column
+from feedrate.catalog.formats.base import Format, Source, join
+from feedrate.catalog.formats.folders import samples_under
+from feedrate.catalog.formats.manifest import read_manifest
+from feedrate.catalog.names import listed
+from feedrate.catalog.texts import Texts
+from feedrate.errors import InputError
+
+_NAMES = ("metadata.jsonl", "metadata.csv")
+_HEAD = 65_536  # Bytes in which the header or the first record has to name `file_name`.
+
+
+def read(source: Source) -> Catalog | None:
+    if source.key:
+        return None
+    split = source.split_folder
+    if not (keys := _metadata_files(source, split)):
+        return None
+    parts = [read_manifest(source, key) for key in keys]
+    catalog = _joined(parts) if parts[1:] else parts[0]
+    if split and "/" not in keys[0]:  # One file at the top describes all splits.
+        rows = np.flatnonzero([key.startswith(f"{split}/") for key in catalog.keys])
+        if not len(rows):
+            raise InputError(f"{keys[0]} names no file in {split}/.")
+        catalog = catalog.take(rows)
+
+    folders = (posixpath.basename(posixpath.dirname(key)) for key in catalog.keys)
+    columns = {"folder": text_column(name if name != split else None for name in folders)}
+    columns = columns if any(columns["folder"].spellings) else {}
+    origin = replace(catalog.origin, split=split or None)
+    catalog = replace(catalog, columns={**columns, **catalog.columns})
+    named = {*catalog.keys, *keys, *(catalog.masks.keys if catalog.masks else ())}
+    unnamed = [key for key in samples_under(source, split, []) if key not in named]
+    return with_boxes(replace(catalog, origin=origin), source.request).noting(
+        f"Using the {split}/ folder." if split else "",
+        f"Passed over {listed(unnamed)}, which {keys[0]} does not name." if unnamed else "",
+    )
+
+
+def _metadata_files(source: Source, split: str) -> list[str]:
+    """In the split's folder, or above it, or in each of its own folders."""
+    for folder in dict.fromkeys((split, "")):
+        if key := _metadata_in(source, folder):
+            return [key]
+    folders = [join(split, name) for name in sorted(source.listing(split).folders)]
+    # Class folders may be many and large, so the first one decides.
+    if not folders or not any(source.storage.size(join(folders[0], name)) for name in _NAMES):
+        return []
+    return [key for folder in folders if (key := _metadata_in(source, folder))]
+
+
+def _metadata_in(source: Source, folder: str) -> str | None:
+    keys = [join(folder, name) for name in source.listing(folder).files if name in _NAMES]
+    with contextlib.suppress(OSError):
+        heads = source.storage.read_ranges((key, 0, _HEAD) for key in keys)
+        keys = [k for k, head in zip(keys, heads, strict=True) if _names_files(head, source)]
+    if keys[1:]:
+        raise InputError(f"there are both {listed(keys)}. Give the one to use as the source.")
+    return keys[0] if keys else None
+
+
+def _names_files(head: bytes, source: Source) -> bool:
+    """Other data sets have a `metadata.csv` too, about other things."""
+    return bool(source.request.path_column) or b"file_name" in head.replace(b"\0", b"").lower()
+
+
+def _joined(parts: list[Catalog]) -> Catalog:
+    first = parts[0]
+    records = (
+        dict(zip(part.columns, row, strict=True))
+        for part in parts
+        for row in zip(*part.columns.values(), strict=True)
+    )
+    masks = [part.masks.keys for part in parts if part.masks]
+    return replace(
+        first,
+        keys=Texts.joined([part.keys for part in parts]),
+        columns=json_columns(records, first.name),
+        masks=first.masks and replace(first.masks, keys=Texts.joined(masks)),
+        lines=None,
+        origin=replace(first.origin, folder=""),
+        notes=tuple(note for part in parts for note in part.notes),
+    )
+
+
+FORMAT = Format("Hugging Face folder", read, ("path_column",))

@@ -1,0 +1,100 @@
+"""A table with a row for each file, or for each box: CSV, TSV, JSON Lines or a JSON list."""
+
+import posixpath
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from feedrate.catalog.boxtables import with_boxes
+from feedrate.catalog.catalog import Catalog, Origin
+from feedrate.catalog.columns import NULL, Coded
+from feedrate.catalog.formats.base import Format, Source, join
+from feedrate.catalog.labels import whole_numbers
+from feedrate.catalog.names import IMAGES, Wanted, quoted, split_in
+from feedrate.catalog.paths import find_files
+from feedrate.catalog.request import TargetChoice
+from feedrate.catalog.tables import Table, read_table
+from feedrate.catalog.texts import Texts
+from feedrate.errors import InputError
+
+_BESIDE = ("..", "images", "../images", "clips", "wavs", "audio", "videos", "data")
+
+
+def read(source: Source) -> Catalog | None:
+    if not source.key:
+        return None
+    if source.request.wanted.names(source.key) or IMAGES.names(source.key):
+        raise InputError(
+            f"{source.key} is one {source.request.wanted.noun}. Give the folder that holds the "
+            "data set."
+        )
+    return with_boxes(read_manifest(source, source.key), source.request)
+
+
+def read_manifest(source: Source, key: str) -> Catalog:
+    request, storage = source.request, source.files or source.storage
+    table = read_table(source.storage, key, request)
+    if (title := table.path_column) is None:
+        what = f"no column {request.path_column!r}" if request.path_column else "no paths"
+        raise InputError(
+            f"{key} has {what}. Its columns are {quoted(table.columns)}. Pass the one that names "
+            "the files as path_column=."
+        )
+
+    def place(row: int) -> str:
+        return f"{key}, line {table.lines[row]}"
+
+    def found(title: str, wanted: Wanted, more: tuple[str, ...] = ()) -> tuple[Texts, str]:
+        column = table.columns[title]
+        for row in np.flatnonzero(column.codes == NULL)[:1]:
+            raise InputError(f"{place(row)}: the {title} is empty. Give one, or drop the row.")
+        folders = None if source.files else [*_folders(key), *more]
+        return find_files(storage, column.texts(), folders, wanted, place)
+
+    keys, folder = found(title, request.wanted)
+    columns = {
+        name: each for name, each in table.columns.items() if name != title or name != "path"
+    }
+    origin = Origin(name=key, path_column=title, folder=folder)
+    catalog = Catalog(storage, keys, columns, _stated(table), lines=table.lines, origin=origin)
+    if isinstance(request.masks, str) and request.masks.lower() in table.columns:
+        masks, _ = found(request.masks.lower(), IMAGES, ("masks",))
+        catalog = replace(catalog, masks=Catalog(storage, masks))
+    return catalog.noting(*table.notes)
+
+
+def _folders(key: str) -> list[str]:
+    """Its own folder, and those in which competitions and speech corpora keep the files."""
+    own, name = posixpath.split(key)
+    stems = dict.fromkeys(filter(None, (posixpath.splitext(name)[0], split_in(name))))
+    named = (
+        pattern.format(stem)
+        for stem in stems
+        for pattern in ("{}", "{}_images", "images/{}", "../{}", "{0}/{0}")
+    )
+    folders = (posixpath.normpath(join(own, each)) for each in (*named, *_BESIDE))
+    return [own, *("" if folder == "." else folder for folder in folders)]
+
+
+def _stated(table: Table) -> TargetChoice:
+    """Without a header, the only column beside the path is the label if it holds classes."""
+    others = [title for title in table.columns if title != table.path_column]
+    if table.has_header or len(others) != 1 or not _holds_classes(table.columns[others[0]]):
+        return TargetChoice()
+    return TargetChoice(label=others[0])
+
+
+def _holds_classes(column: Coded) -> bool:
+    """Ages and scores have fractions, boxes several numbers, and captions hardly repeat."""
+    names = set(column.spellings)
+    if column.kind == "float":
+        return whole_numbers(names) is not None
+    if column.kind == "json" or any(map(IMAGES.names, names)):
+        return False
+    if any(re.fullmatch(r"[-\d.]+([ ,;]+[-\d.]+)+", name) for name in names):
+        return False
+    return not any(" " in name for name in names) or 2 * len(names) <= len(column)
+
+
+FORMAT = Format("manifest", read, ("path_column", "file_root"))

@@ -1,0 +1,134 @@
+"""What the names of files, columns and splits say."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from feedrate.errors import InputError
+from feedrate.units import format_count
+
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif"),
+    *(".ppm", ".pgm", ".tif", ".tiff", ".webp", ".avif"),
+    *(".mpo", ".jp2", ".pbm", ".pnm", ".tga", ".apng"),
+)
+# Groups of column names as `plain` gives them. An earlier group wins.
+PATH_COLUMNS = (
+    {"path"},
+    {"filepath", "imagepath", "imgpath", "relativepath", "fullpath", "paths", "filepaths"}
+    | {"audiofilepath", "audiopath", "videopath"},
+    {"file", "filename", "fname", "image", "img", "imagefile", "imagename", "files", "filenames"}
+    | {"audio", "video"},
+    {"imageid", "imgid"},
+    {"id"},
+)
+LABEL_COLUMNS = (
+    {"cls", "cls2"},
+    {"label"},
+    {"labels", "class", "category", "target"},
+    {"classname", "labelname", "categoryname", "classid", "labelid", "categoryid", "classindex"},
+)
+_LITTER = {
+    *("__macosx", "__pycache__", "$recycle.bin", "system volume information", "@eadir"),
+    *("thumbs.db", "desktop.ini"),
+}
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("eval", "evaluation"), "eval"),
+    "dev": "dev",
+}
+_NAMED = 5
+
+
+class Wanted(NamedTuple):
+    """Which files are samples."""
+
+    noun: str
+    suffixes: tuple[str, ...]
+    """With none, all are."""
+
+    def names(self, key: str) -> bool:
+        return key.lower().endswith(self.suffixes)
+
+    def accepts(self, key: str) -> bool:
+        return not self.suffixes or self.names(key)
+
+
+IMAGES = Wanted("image", IMAGE_SUFFIXES)
+
+
+def is_litter(key: str) -> bool:
+    name = key.rpartition("/")[2]
+    return name.startswith(".") or name.lower() in _LITTER
+
+
+def plain(title: str) -> str:
+    """A column's name in lower case, without spaces or punctuation."""
+    return re.sub(r"[\W_]", "", title.casefold())
+
+
+def fold(text: str) -> str:
+    """What is left of a word whichever way it was typed."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".")
+
+
+def tidy(name: str) -> str:
+    """A class's name without what cannot be seen: spaces around it, kinds of space, and NULs."""
+    return re.sub(r"\s", " ", unicodedata.normalize("NFC", name).replace("\0", "").strip())
+
+
+def named(titles: Iterable[str], groups: Sequence[set[str]]) -> list[str]:
+    """The titles that are in the first group that has any."""
+    plains = [(title, plain(title)) for title in titles]
+    matches = ([title for title, name in plains if name in group] for group in groups)
+    return next((found for found in matches if found), [])
+
+
+def is_split(name: str) -> bool:
+    return name.lower() in _SPLITS
+
+
+def split_in(name: str) -> str | None:
+    """The split that a name such as `val2017` or `imagenet-validation-00.tar` mentions."""
+    found = {_SPLITS[word] for word in re.findall(r"[a-z]+", name.lower()) if word in _SPLITS}
+    return found.pop() if len(found) == 1 else None
+
+
+def of_split(names: Iterable[str], split: str) -> list[str]:
+    """The names that mention a split. Failing that, `val`, `valid` and `validation` are one."""
+    names, wanted = sorted(names), split.lower()
+    word = re.compile(rf"(?<![a-z]){re.escape(wanted)}(?![a-z])")
+    return (
+        [name for name in names if name.lower() == wanted]
+        or [name for name in names if word.search(name.lower())]
+        or [name for name in names if is_split(wanted) and split_in(name) == _SPLITS[wanted]]
+    )
+
+
+def choose_split(names: Sequence[str], split: str | None, place: str) -> list[str]:
+    """Of names that stand for splits: those asked for, or else those to train on, or else all."""
+    found = of_split(names, split or "train")
+    if not found and (split or len(set(map(split_in, names))) > 1):
+        asked = f"no split {split!r}" if split else "several splits, and none to train on"
+        raise InputError(f"{place} has {asked}. Pass split= for one of: {listed(names)}.")
+    return found or sorted(names)
+
+
+def choose_one_split(names: Sequence[str], split: str | None, place: str) -> str:
+    found = choose_split(names, split, place)
+    if len(found) > 1:
+        raise InputError(f"{place} holds {listed(found)}. Pass split= with the one to use.")
+    return found[0]
+
+
+def listed(names: Iterable[str], most: int = _NAMED) -> str:
+    ordered = sorted(names)
+    more = f" and {format_count(len(ordered) - most, 'other')}" if len(ordered) > most else ""
+    return ", ".join(ordered[:most]) + more
+
+
+def quoted(titles: Iterable[str]) -> str:
+    return listed(map(repr, titles), 30)

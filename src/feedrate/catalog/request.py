@@ -1,0 +1,111 @@
+"""The arguments that say how to read a source, which every data set and `pack` share."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Set
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypedDict, get_args
+
+from feedrate.catalog.names import IMAGES, Wanted
+from feedrate.errors import InputError
+
+BoxFormat = Literal["xyxy", "xywh", "cxcywh"]
+
+
+class SourceOptions(TypedDict, total=False):
+    """`ImageDataset` describes each of them."""
+
+    label: str | None
+    label_separator: str | None
+    target: str | Iterable[str] | None
+    classes: Iterable[str | int] | None
+    split: str | None
+    path_column: str | None
+    file_root: str | os.PathLike[str] | None
+    boxes: BoxFormat | Literal[False] | None
+    masks: str | os.PathLike[str] | bool | None
+    keypoints: bool
+    crowds: bool
+
+
+@dataclass(frozen=True)
+class TargetChoice:
+    """Which columns make the target. A source may state one, and the caller's comes first."""
+
+    label: str | None = None
+    label_separator: str | None = None
+    target: str | tuple[str, ...] | None = None
+    classes: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    wanted: Wanted = IMAGES
+    choice: TargetChoice = field(default_factory=TargetChoice)
+    split: str | None = None
+    path_column: str | None = None
+    file_root: str | None = None
+    boxes: BoxFormat | Literal[False] | None = None
+    masks: str | bool = False
+    keypoints: bool = False
+    crowds: bool = False
+    is_valid_file: Callable[[str], object] | None = None
+
+    @classmethod
+    def of(
+        cls,
+        options: SourceOptions,
+        wanted: Wanted = IMAGES,
+        is_valid_file: Callable[[str], object] | None = None,
+    ) -> "Request":
+        if unknown := options.keys() - SourceOptions.__optional_keys__:
+            raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
+        masks = options.get("masks") or False
+        if (boxes := options.get("boxes")) not in (None, False, *get_args(BoxFormat)):
+            raise InputError(f'boxes must be "xyxy", "xywh", "cxcywh" or False: {boxes!r}')
+        return cls(
+            wanted,
+            _choice(options),
+            split=_text(options, "split"),
+            path_column=_text(options, "path_column"),
+            file_root=_text(options, "file_root"),
+            boxes=boxes,
+            masks=masks if isinstance(masks, bool) else _text(options, "masks") or False,
+            keypoints=bool(options.get("keypoints")),
+            crowds=bool(options.get("crowds")),
+            is_valid_file=is_valid_file,
+        )
+
+    @property
+    def names_the_classes(self) -> bool:
+        """Whether the caller has settled what counts as a class or a sample."""
+        return self.choice.classes is not None or self.is_valid_file is not None
+
+
+def _choice(options: SourceOptions) -> TargetChoice:
+    target = options.get("target")
+    choice = TargetChoice(
+        label=_text(options, "label"),
+        label_separator=_text(options, "label_separator"),
+        target=_text(options, "target") if isinstance(target, str) else _names(target, "target"),
+        classes=_names(options.get("classes"), "classes"),
+    )
+    for name in ("label", "label_separator", "classes", "masks") if choice.target else ():
+        if getattr(choice, name, None) or (name == "masks" and options.get("masks")):
+            raise InputError(f"target= gives a column as it is, so it cannot go with {name}=.")
+    return choice
+
+
+def _text(options: Mapping[str, Any], name: str) -> str | None:
+    value = options.get(name)
+    if value is not None and not (isinstance(value, str | os.PathLike) and os.fspath(value)):
+        raise InputError(f"{name} must be text that is not empty: {value!r}")
+    return None if value is None else str(os.fspath(value))
+
+
+def _names(values: object, name: str) -> tuple[str, ...] | None:
+    if values is None:
+        return None
+    is_ordered = isinstance(values, Iterable) and not isinstance(values, str | Set | Mapping)
+    if not (names := tuple(map(str, values)) if is_ordered else ()):  # type: ignore[call-overload]
+        raise InputError(f"{name} must be a list of names, in their order: {values!r:.80}")
+    return names

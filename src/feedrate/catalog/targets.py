@@ -1,0 +1,366 @@
+"""The one place where columns become targets.
+
+A column is taken as the target only if the caller, the format or its own name says that it is.
+"""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedrate.catalog.catalog import Catalog, Objects
+from feedrate.catalog.cells import why_no_numbers
+from feedrate.catalog.columns import NULL, Coded, Column, Lists, Numbers, as_floats
+from feedrate.catalog.labels import (
+    BACKGROUND,
+    UNKNOWN,
+    Labels,
+    behind_background,
+    read_labels,
+    whole_numbers,
+)
+from feedrate.catalog.names import LABEL_COLUMNS, listed, named, plain, quoted
+from feedrate.catalog.request import Request, TargetChoice
+from feedrate.catalog.texts import Integers
+from feedrate.errors import InputError
+
+Size = tuple[int, int]
+"""A width and a height."""
+
+NO_LABEL = -1
+"""A loss refuses it, where 0 would be trained on."""
+OBJECT_FIELDS = ("area", "iscrowd", "difficult", "segmentation", "keypoints")
+"""The columns that have an item for each box."""
+
+_NO_TARGETS = {"id", "index", "unnamed0", "imageid", "split", "width", "height", "size"}
+_MADE_BY_FORMATS = {"folder", "shard"}
+_numbered: dict[tuple[str, str | None, bool], dict[str, int]] = {}
+"""The classes of each source that this process has opened."""
+
+
+@dataclass(frozen=True, eq=False)
+class Targets:
+    """Gives each row's target, as plain values and NumPy arrays."""
+
+    catalog: Catalog
+    choice: TargetChoice
+    """All that was chosen, so that a pack can give the same targets."""
+    labels: Labels | None
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.labels.classes if self.labels else self.choice.classes or ()
+
+    def __getitem__(self, row: int) -> Any:
+        raise NotImplementedError
+
+    def summary(self, rows: Integers) -> list[Any]:
+        """For `dataset.targets`, which reads no file."""
+        return [self[row] for row in rows.tolist()]
+
+    def notes(self, *, is_filtered: bool) -> list[str]:
+        """On what the source holds and the caller may have overlooked."""
+        splits = self.catalog.columns.get("split")
+        if is_filtered or self.catalog.origin.split or not isinstance(splits, Coded):
+            return []
+        names = set(filter(None, splits.spellings))
+        return [f"Using all splits: {listed(names)}. Pass split= for one."] * (len(names) > 1)
+
+    def restricted(self, rows: Integers) -> "Targets":
+        """Checks the rows that are used. The others may lack a target."""
+        if self.labels:
+            _check_labels(self.catalog, self.labels, rows)
+        return self
+
+
+@dataclass(frozen=True, eq=False)
+class ClassNumbers(Targets):
+    def __getitem__(self, row: int) -> int:
+        return int(self.labels.numbers[self.labels.codes[row]]) if self.labels else NO_LABEL
+
+    def of_rows(self, rows: Sequence[int] | Integers) -> Integers:
+        if not self.labels:
+            return np.full(len(rows), NO_LABEL, np.int64)
+        return self.labels.numbers[self.labels.codes.take(rows)]
+
+    def summary(self, rows: Integers) -> list[Any]:
+        return list(self.of_rows(rows).tolist())
+
+    def notes(self, *, is_filtered: bool) -> list[str]:
+        notes = super().notes(is_filtered=is_filtered)
+        if not self.labels and (others := unused_columns(self.catalog)):
+            notes.append(f"There are no labels. label= or target= can take {quoted(others)}.")
+        return notes
+
+    def restricted(self, rows: Integers) -> Targets:
+        """A test split may have no labels at all."""
+        labels = self.labels
+        if labels and all(labels.names[code] is None for code in np.unique(labels.codes[rows])):
+            return replace(self, labels=None, choice=replace(self.choice, classes=self.classes))
+        return super().restricted(rows)
+
+
+@dataclass(frozen=True, eq=False)
+class MultiHot(Targets):
+    labels: Labels
+
+    def __getitem__(self, row: int) -> NDArray[np.float32]:
+        vector = np.zeros(len(self.classes), np.float32)
+        vector[self.labels.numbers[self.labels.in_row(row)]] = 1
+        return vector
+
+    def restricted(self, rows: Integers) -> Targets:
+        super().restricted(rows)
+        numbers = self.labels.numbers
+        outside = self.labels.rows_with((numbers < 0) | (numbers >= len(self.classes)))[rows]
+        for row in rows[outside][:1]:
+            raise InputError(
+                f"{self.catalog.place(row)}: a label has no place in a multi-hot vector, since it "
+                "is negative or very large. List the classes in classes=."
+            )
+        return self
+
+
+@dataclass(frozen=True, eq=False)
+class Values(Targets):
+    """One column's value; or for several, a vector of numbers or else a dict."""
+
+    columns: dict[str, Column]
+    matrix: NDArray[np.float32] | None
+
+    def __getitem__(self, row: int) -> Any:
+        if self.matrix is not None:
+            return self.matrix[row].copy()
+        values = {name: column[row] for name, column in self.columns.items()}
+        return values.popitem()[1] if isinstance(self.choice.target, str) else values
+
+    def notes(self, *, is_filtered: bool) -> list[str]:
+        notes = super().notes(is_filtered=is_filtered)
+        for name, column in self.columns.items():
+            if isinstance(column, Coded) and (row := why_no_numbers(column)) is not None:
+                cell = f"{self.catalog.place(row)} has {column[row]!r:.60}"
+                notes.append(f"The targets from {name!r} are not numbers, since {cell}.")
+        return notes
+
+    def restricted(self, rows: Integers) -> Targets:
+        for name, column in self.columns.items():
+            for row in rows[column.codes[rows] == NULL][:1] if isinstance(column, Coded) else ():
+                raise InputError(
+                    f"{self.catalog.place(row)}: {name!r} has no value. Give one, or leave the "
+                    "sample out with where=."
+                )
+        return self
+
+
+@dataclass(frozen=True, eq=False)
+class Masks(Targets):
+    """The data set reads the mask. This names its file."""
+
+    files: Catalog
+
+    def __getitem__(self, row: int) -> str:
+        return self.files.locate(row)
+
+
+@dataclass(frozen=True, eq=False)
+class Detections(Targets):
+    """A dict of `boxes`, `labels`, `image_id` and those of `OBJECT_FIELDS` that the source has."""
+
+    labels: Labels
+    objects: Objects
+
+    def __getitem__(self, row: int) -> dict[str, Any]:
+        """In the source's own units, which are the image's pixels unless `needs_size`."""
+        columns, target = self.catalog.columns, dict[str, Any]()
+        for name in ("boxes", *OBJECT_FIELDS):
+            if isinstance(column := columns.get(name), Lists):
+                items, (start, end) = column.items, column.offsets[row : row + 2]
+                if isinstance(items, Numbers):
+                    target[name] = items.array[start:end].copy()
+                else:
+                    target[name] = column[row]
+        boxes, ids = target["boxes"], self.objects.id_column
+        return {
+            "boxes": boxes,
+            "labels": self.labels.numbers[self.labels.in_row(row)],
+            "image_id": columns[ids][row] if ids else row,
+            "area": target["area"] if "area" in target else (boxes[:, 2:] - boxes[:, :2]).prod(1),
+            "iscrowd": np.zeros(len(boxes), np.int64),
+        } | target
+
+    @property
+    def needs_size(self) -> bool:
+        return self.objects.is_relative or self.objects.is_shrunk
+
+    def stated_size(self, row: int) -> Size | None:
+        columns = [self.catalog.columns.get(side) for side in ("width", "height")]
+        size = [int(each.array[row]) if isinstance(each, Numbers) else 0 for each in columns]
+        return (size[0], size[1]) if all(size) else None
+
+    def in_pixels(self, row: int, size: Size) -> dict[str, Any]:
+        """For the image as it was decoded, which must have the size that was annotated."""
+        target, stated = self[row], self.stated_size(row) or size
+        if stated != size and not (self.objects.is_shrunk and _is_shrunk_from(stated, size)):
+            turned = " If its EXIF orientation turns it, pass exif_transpose=True."
+            raise InputError(
+                f"{self.catalog.locate(row)} has {size[0]} x {size[1]} pixels, but its boxes were "
+                f"drawn at {stated[0]} x {stated[1]}. Use the image that was annotated, or correct "
+                f"the annotation.{turned * (stated == size[::-1])}"
+            )
+        if (frame := (1, 1) if self.objects.is_relative else stated) != size:
+            scale = np.divide(size, frame).astype(np.float32)
+            target["boxes"] *= np.tile(scale, 2)
+            target["area"] *= scale.prod()
+            if "keypoints" in target:
+                target["keypoints"][..., :2] *= scale
+        return target
+
+    def summary(self, rows: Integers) -> list[Any]:
+        return [self.labels.numbers[self.labels.in_row(row)].tolist() for row in rows]
+
+    @property
+    def category_ids(self) -> list[int | str] | None:
+        """The source's own id for each class number, and -1 where it has none."""
+        if not (stated := self.objects.category_ids):
+            return None
+        ids: list[int | str] = [-1] * len(self.classes)
+        for number, own in zip(self.labels.numbers.tolist(), stated, strict=False):
+            if number > 0:
+                ids[number] = own
+        return ids
+
+
+def targets_of(catalog: Catalog, request: Request) -> Targets:
+    choice = _merged(catalog, request.choice)
+    if choice.target:  # Any labels are only for `classes` and `where`.
+        return _values(catalog, choice, _labels(catalog, choice) if choice.label else None)
+    if catalog.masks and not request.choice.label:
+        classes = request.choice.classes or (None if choice.label else choice.classes)
+        return Masks(catalog, TargetChoice(classes=classes), None, catalog.masks)
+    if not (title := choice.label or _label_column(catalog)):
+        return ClassNumbers(catalog, choice, None)
+    labels = _labels(catalog, replace(choice, label=title))
+    objects = None if request.boxes is False else catalog.objects
+    labels = _of_objects(catalog, labels, choice) if objects else labels
+    choice = replace(choice, label=labels.title, classes=labels.classes or None)
+    if objects:
+        return Detections(catalog, choice, labels, objects)
+    return (ClassNumbers if labels.offsets is None else MultiHot)(catalog, choice, labels)
+
+
+def unused_columns(catalog: Catalog) -> list[str]:
+    """Those that could hold a target."""
+    return [
+        title
+        for title, column in catalog.columns.items()
+        if plain(title) not in _NO_TARGETS
+        and title != catalog.origin.path_column
+        and not (isinstance(column, Coded) and not len(column.spellings))
+    ]
+
+
+def warn_of_other_numbers(targets: Targets, request: Request, stacklevel: int) -> None:
+    """Training and validation sets that are opened apart may number their classes differently."""
+    catalog = targets.catalog
+    if isinstance(targets, Values) or not catalog.source:
+        return
+    this = (catalog.source, request.split or catalog.origin.split, isinstance(targets, Detections))
+    _numbered.pop(this, None)
+    ours = {name: number for number, name in enumerate(targets.classes) if name != str(number)}
+    for (source, split, has_boxes), theirs in [*_numbered.items()][::-1]:
+        shared = [name for name in ours if theirs.get(name, ours[name]) != ours[name]]
+        if shared and has_boxes == this[2] and request.choice.classes is None:
+            name, other = shared[0], repr(source) + (f" (split {split})" if split else "")
+            more = f" So do {listed(map(repr, shared[1:]))}." if shared[1:] else ""
+            warnings.warn(
+                f"the class {name!r} has the number {ours[name]} in {catalog.source!r}, and "
+                f"{theirs[name]} in {other}: the numbers differ.{more} Pass classes=train.classes "
+                "to give both the same numbers.",
+                stacklevel=stacklevel + 1,
+            )
+            break
+    if ours:
+        _numbered[this] = ours
+
+
+def _merged(catalog: Catalog, asked: TargetChoice) -> TargetChoice:
+    """What the source states holds as far as the caller has not chosen otherwise."""
+    stated = catalog.choice
+    if asked.target or asked == TargetChoice():
+        return replace(stated, target=asked.target or stated.target)
+    if asked.label and catalog.find_column(asked.label) != stated.label:
+        return asked
+    # A separator makes other labels, which the stated classes know nothing of.
+    classes = asked.classes or (None if asked.label_separator else stated.classes)
+    separator = asked.label_separator or stated.label_separator
+    return TargetChoice(stated.label, separator, None, classes)
+
+
+def _label_column(catalog: Catalog) -> str | None:
+    found, others = named(catalog.columns, LABEL_COLUMNS), unused_columns(catalog)
+    found = [title for title in found if title != catalog.origin.path_column]
+    if len(found) > 1:
+        raise InputError(
+            f"in {catalog.name}, the columns {' and '.join(map(repr, found))} could each be the "
+            "label. Pass label= with one of them."
+        )
+    # A shard's fields are metadata that came with it, but a manifest was written for its columns.
+    is_manifest = catalog.origin.path_column and not catalog.spans
+    if not found and is_manifest and set(others) - _MADE_BY_FORMATS:
+        raise InputError(
+            f"{catalog.name} has no column called label. Its columns are {quoted(others)}. Pass "
+            "label= with a column of classes, or target= with a column whose values are the "
+            'targets as they are. For inference, target="path" gives the name of each file.'
+        )
+    return found[0] if found else None
+
+
+def _labels(catalog: Catalog, choice: TargetChoice) -> Labels:
+    title = catalog.find_column(choice.label or "label")
+    column = catalog.column(title)
+    return read_labels(column, title, choice.classes, choice.label_separator, catalog.name)
+
+
+def _of_objects(catalog: Catalog, labels: Labels, choice: TargetChoice) -> Labels:
+    boxes = catalog.columns["boxes"]
+    assert isinstance(boxes, Lists)
+    if labels.offsets is None or not np.array_equal(labels.offsets, boxes.offsets):
+        raise InputError(
+            f"in {catalog.name}, the column {labels.title!r} has no label for each box. Pass "
+            "boxes=False to classify whole images by it."
+        )
+    stands = choice.classes is None and whole_numbers(filter(None, labels.names)) is not None
+    return behind_background(labels, stands=stands, source=catalog.name)
+
+
+def _values(catalog: Catalog, choice: TargetChoice, labels: Labels | None) -> Values:
+    assert choice.target
+    names = [choice.target] if isinstance(choice.target, str) else choice.target
+    columns = {name: catalog.column(name) for name in names}
+    numbers = [] if isinstance(choice.target, str) else [*map(as_floats, columns.values())]
+    floats = [each for each in numbers if each is not None]
+    is_vector = len(floats) == len(columns)
+    matrix = np.stack(floats, axis=1, dtype=np.float32) if is_vector else None
+    return Values(catalog, choice, labels, columns, matrix)
+
+
+def _is_shrunk_from(stated: Size, size: Size) -> bool:
+    """Whether both have one shape, but for rounding."""
+    return abs(stated[0] * size[1] - stated[1] * size[0]) <= max(stated)
+
+
+def _check_labels(catalog: Catalog, labels: Labels, rows: Integers) -> None:
+    for row in rows[labels.rows_with(labels.numbers == UNKNOWN)[rows]][:1]:
+        name = next(labels.names[c] for c in labels.in_row(row) if labels.numbers[c] == UNKNOWN)
+        if name is None:
+            raise InputError(
+                f"{catalog.place(row)}: the label is empty. Give one, or leave the sample out."
+            )
+        known = [each for each in labels.classes if each != BACKGROUND]
+        raise InputError(
+            f"{catalog.place(row)}: the label {name!r} is not one of the classes, which are "
+            f"{listed(map(repr, known), 10)}. Add it to classes=, or leave it out with where=."
+        )
