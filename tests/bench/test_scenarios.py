@@ -10,7 +10,7 @@ import pytest
 
 from feedrate.bench.contenders import describe
 from feedrate.bench.plan import Options, make_plan
-from feedrate.cli.where import conditions
+from feedrate.cli.source import conditions
 from feedrate.measure.processes import family
 from support import COMMAND, QUICK, alive, feedrate, linux_only, wait_for, write_classes, write_coco
 
