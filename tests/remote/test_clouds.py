@@ -269,7 +269,7 @@ def test_an_overwritten_object_is_never_mixed_in(cloud):
     cloud.put("d/0", b"new")
     with pytest.raises(OSError, match="it has changed"):
         before[0]
-    assert contents(f"{cloud.url}/d", cloud.options)[1] == [(b"new", "0")]
+    assert contents(f"{cloud.url}/d", cloud.options)[1] == [(b"new", "-1")]
 
 
 def test_workers_fork_after_the_parent_has_read(cloud):
@@ -335,7 +335,7 @@ def test_google_keys_are_taken_in_each_form(gs, key, tmp_path, monkeypatch):
     gs.server.tokens.append("ya29.given")
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(path))
     for token in (key, path, str(path), json.dumps(key), "ya29.given", None):
-        assert contents("gcs://bucket/d", gs.options | {"token": token})[1] == [(b"x", "0")]
+        assert contents("gcs://bucket/d", gs.options | {"token": token})[1] == [(b"x", "-1")]
     contents(f"{gs.url}/d", gs.options | {"requester_pays": True, "project": "mine"})
     assert "userProject=mine" in gs.proxy.requests[-1]
 
@@ -365,10 +365,10 @@ def test_a_wrong_google_key_is_named_and_not_shown(gs, key, monkeypatch):
 def test_a_public_bucket_needs_no_google_credentials(gs, monkeypatch):
     gs.put("d/0", b"x")
     monkeypatch.setenv("STORAGE_EMULATOR_HOST", gs.proxy.endpoint)
-    assert contents(f"{gs.url}/d")[1] == [(b"x", "0")]
+    assert contents(f"{gs.url}/d")[1] == [(b"x", "-1")]
     for name in ("_get_gcloud_sdk_credentials", "_get_gce_credentials"):
         monkeypatch.setattr(f"google.auth._default.{name}", lambda *_, **__: (None, None))
-    assert contents(f"{gs.url}/d", {"endpoint_url": gs.proxy.endpoint})[1] == [(b"x", "0")]
+    assert contents(f"{gs.url}/d", {"endpoint_url": gs.proxy.endpoint})[1] == [(b"x", "-1")]
     gs.server.private = True
     monkeypatch.setattr(credentials, "_SECOND_SEARCH_SECONDS", 0)
     refusal(f"{gs.url}/d", {"endpoint_url": gs.proxy.endpoint}, "no credentials were found")
@@ -386,14 +386,14 @@ def test_azure_logins_are_taken_in_each_form(blobs, monkeypatch):
         ("connection_string", text),
         ("connection_string", f"BlobEndpoint={endpoint};SharedAccessSignature={sas}"),
     ]:
-        assert contents(url, there | {name: value})[1] == [(b"x", "0")]
+        assert contents(url, there | {name: value})[1] == [(b"x", "-1")]
         with monkeypatch.context() as patch:
             patch.setenv(f"AZURE_STORAGE_{name.upper()}", value)
-            assert contents(url, there)[1] == [(b"x", "0")]
-    assert contents(f"{blobs.url}/d", {"connection_string": text})[1] == [(b"x", "0")]
+            assert contents(url, there)[1] == [(b"x", "-1")]
+    assert contents(f"{blobs.url}/d", {"connection_string": text})[1] == [(b"x", "-1")]
     refusal(url, there | {"anon": True}, r"\(403")
     blobs.client.set_container_access_policy({}, public_access="container")
-    assert contents(url, there | {"anon": True})[1] == [(b"x", "0")]
+    assert contents(url, there | {"anon": True})[1] == [(b"x", "-1")]
 
 
 def test_a_wrong_azure_key_is_named_and_not_shown(blobs):
@@ -414,7 +414,7 @@ def test_folder_blobs_are_passed_over(blobs):
     for name in ("d", "d/a", "d/a/empty"):
         blobs.put(name, b"", metadata={"hdi_isfolder": "true"})
     blobs.put("d/a/0", b"x")
-    assert contents(f"{blobs.url}/d", blobs.options) == (["a"], [(b"x", "0")])
+    assert contents(f"{blobs.url}/d", blobs.options) == (["a"], [(b"x", "-1")])
 
 
 def test_an_azure_token_is_for_the_tenant_that_the_store_names():
