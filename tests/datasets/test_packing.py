@@ -17,6 +17,7 @@ from feedrate.catalog.formats.pack import INDEX
 from feedrate.datasets import packing, shards
 from feedrate.errors import InputError
 from feedrate.storage import bundle
+from feedrate.storage.base import Stamp
 from feedrate.storage.local import LocalStorage
 from pictures import by_pillow
 from support import write_classes, write_coco, write_image
@@ -76,6 +77,16 @@ def test_packs_of_version_1_give_the_targets_that_their_sources_do():
         "area": [12],
         "iscrowd": [0],
     }
+
+
+def test_the_call_that_made_a_pack_of_version_1_still_does_nothing(tmp_path, monkeypatch):
+    """The stored pack was made while its sources' stamps were those below."""
+    monkeypatch.setattr(LocalStorage, "stamp", lambda *_: Stamp(1, 2, 3))
+    pack, source = shutil.copytree(STORED / "stamped", tmp_path / "pack"), tmp_path / "source"
+    write_classes(source, each=1)
+    assert feedrate.pack(source, pack).samples == 2
+    with pytest.raises(InputError, match="holds another pack"):
+        feedrate.pack(source, pack, classes=["dog", "cat"])
 
 
 def test_stored_packs_of_version_2_give_boxes_and_masks():

@@ -414,7 +414,7 @@ def test_folder_blobs_are_passed_over(blobs):
     for name in ("d", "d/a", "d/a/empty"):
         blobs.put(name, b"", metadata={"hdi_isfolder": "true"})
     blobs.put("d/a/0", b"x")
-    assert contents(f"{blobs.url}/d", blobs.options) == (["a"], [(b"x", "-1")])
+    assert contents(f"{blobs.url}/d", blobs.options) == (["a"], [(b"x", "0")])
 
 
 def test_an_azure_token_is_for_the_tenant_that_the_store_names():

@@ -87,6 +87,21 @@ def load(storage: Storage, file: bytes) -> tuple[Catalog, dict[str, Any]]:
         raise bundle.Unreadable("is malformed") from None
 
 
+def source_of_first_version(index: bytes, spans: Spans | None) -> bytes:
+    """The catalog of the source from which a pack of version 1 was made, as its plan covered it.
+
+    That is the pack's own index, with the source's shards in place of the pack's.
+    """
+    facts, arrays = bundle.from_bytes(index)
+    kept = {name: each for name, each in arrays.items() if name != "checksums"}
+    if spans:
+        kept["spans"] = spans.rows
+    else:
+        del kept["spans"]
+    listed = {name: facts[name] for name in ("classes", "columns", "notes")}
+    return bundle.to_bytes(listed | {"shards": spans and spans.shards}, kept)
+
+
 def _text_arrays(name: str, texts: Texts) -> dict[str, Any]:
     return {name: texts.data, f"{name}.offsets": texts.offsets}
 

@@ -2,13 +2,13 @@
 
 import math
 import sys
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
 
-from feedrate.cli import source as reading
 from feedrate.cli.output import HtmlPath, JsonPath, check_writable, save, show
+from feedrate.cli.source import conditions, reads_a_source
 from feedrate.errors import InputError
 from feedrate.records.timing import Link
 from feedrate.units import parse_bytes, parse_count, parse_counts, parse_seconds
@@ -18,6 +18,7 @@ MAX_BATCH_SIZE = 65_536
 MAX_LATENCY_SECONDS = 2
 
 
+@reads_a_source
 def bench(
     data: Annotated[
         str | None,
@@ -27,15 +28,6 @@ def bench(
             "VOC data, tar shards or a pack. Or `cifar10`. By default, generated noise.",
         ),
     ] = None,
-    label: reading.Label = None,
-    label_separator: reading.LabelSeparator = None,
-    target: reading.Target = None,
-    classes: reading.Classes = None,
-    split: reading.Split = None,
-    path_column: reading.PathColumn = None,
-    file_root: reading.FileRoot = None,
-    boxes: reading.BoxFormat = None,
-    masks: reading.MaskSource = None,
     loaders: Annotated[
         list[str] | None,
         Option(metavar="A,B", help="Names, or your own as file.py:Class. By default, all."),
@@ -117,6 +109,8 @@ def bench(
     ] = False,
     json: JsonPath = None,
     html: HtmlPath = None,
+    *,
+    source_options: Any,
 ) -> None:
     """Rank loaders on a data set, each verified and tuned."""
     from feedrate.bench.assignment import Consumer
@@ -134,20 +128,9 @@ def bench(
     if data is not None and not data.strip():
         raise InputError("DATA is empty. Give a path, or leave it out for generated noise.")
     check_writable(json, html, inputs=(data,))
-    how = reading.source_options(
-        label=label,
-        label_separator=label_separator,
-        target=target,
-        classes=classes,
-        split=split,
-        path_column=path_column,
-        file_root=file_root,
-        boxes=boxes,
-        masks=masks,
-    )
     options = Options(
         data=data,
-        request=Request.of(how),
+        request=Request.of(source_options),
         loaders=tuple(filter(None, (name.strip() for name in ",".join(loaders or []).split(",")))),
         samples=_samples(samples),
         size=size,
@@ -208,7 +191,7 @@ def _links(latency: str | None, bandwidth: str | None, bucket: str | None) -> tu
 
 
 def _labels(where: list[str] | None) -> tuple[str, ...]:
-    wanted = reading.conditions(where)
+    wanted = conditions(where)
     if other := [name for name in wanted if name.lower() != "label"]:
         raise InputError(f"--where takes label=A,B, as other libraries store no {other[0]!r}.")
     return tuple(label for labels in wanted.values() for label in labels)

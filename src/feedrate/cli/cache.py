@@ -1,13 +1,13 @@
 """`feedrate cache`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from feedrate.cli import source as reading
 from feedrate.cli.output import show
+from feedrate.cli.source import Conditions, conditions, reads_a_source
 from feedrate.errors import InputError
 from feedrate.units import format_bytes, format_count, parse_bytes
 
@@ -45,40 +45,23 @@ def list_(folder: Folder = None) -> None:
 
 
 @app.command()
+@reads_a_source
 def warm(
     source: Annotated[str, Argument(metavar="SOURCE", help="The path or URL of a data set.")],
     folder: Folder = None,
     size: Annotated[
         str | None, Option("--size", metavar="SIZE", help="The cache_size, such as 50GB.")
     ] = None,
-    where: reading.Conditions = None,
-    label: reading.Label = None,
-    label_separator: reading.LabelSeparator = None,
-    target: reading.Target = None,
-    classes: reading.Classes = None,
-    split: reading.Split = None,
-    path_column: reading.PathColumn = None,
-    file_root: reading.FileRoot = None,
-    boxes: reading.BoxFormat = None,
-    masks: reading.MaskSource = None,
+    where: Conditions = None,
     extensions: Annotated[
         str | None,
         Option(metavar="A,B|all", help="For a FileDataset: its extensions. By default, images."),
     ] = None,
+    *,
+    source_options: Any,
 ) -> None:
     """Fetch a data set's samples into the cache, until that is full."""
-    limit, wanted = size and parse_bytes(size, "--size"), reading.conditions(where)
-    options = reading.source_options(
-        label=label,
-        label_separator=label_separator,
-        target=target,
-        classes=classes,
-        split=split,
-        path_column=path_column,
-        file_root=file_root,
-        boxes=boxes,
-        masks=masks,
-    )
+    limit, wanted = size and parse_bytes(size, "--size"), conditions(where)
     from feedrate.catalog.names import IMAGE_SUFFIXES
     from feedrate.datasets import warming
     from feedrate.datasets.files import FileDataset
@@ -95,7 +78,7 @@ def warm(
         extensions=endings,
         cache_dir=place,
         cache_size=limit,
-        **options,
+        **source_options,
     )
     with Progress() as progress:
         held = warming.warm(dataset, progress.update)

@@ -1,16 +1,17 @@
 """`feedrate pack`."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from feedrate.cli import source as reading
 from feedrate.cli.output import show
+from feedrate.cli.source import Conditions, conditions, reads_a_source
 from feedrate.units import parse_bytes
 
 
+@reads_a_source
 def pack(
     source: Annotated[
         str,
@@ -19,18 +20,7 @@ def pack(
     destination: Annotated[
         str, Argument(metavar="DESTINATION", help="A folder that is new or empty.")
     ],
-    where: reading.Conditions = None,
-    label: reading.Label = None,
-    label_separator: reading.LabelSeparator = None,
-    target: reading.Target = None,
-    classes: reading.Classes = None,
-    split: reading.Split = None,
-    path_column: reading.PathColumn = None,
-    file_root: reading.FileRoot = None,
-    boxes: reading.BoxFormat = None,
-    masks: reading.MaskSource = None,
-    keypoints: Annotated[bool, Option("--keypoints", help="Keep a COCO file's keypoints.")] = False,
-    crowds: Annotated[bool, Option("--crowds", help="Keep a COCO file's crowds.")] = False,
+    where: Conditions = None,
     max_side: Annotated[
         int | None, Option(min=1, max=65_500, metavar="PIXELS", help="Shrink larger images.")
     ] = None,
@@ -47,22 +37,11 @@ def pack(
     skip_bad: Annotated[
         bool, Option("--skip-bad", help="Leave out files that cannot be decoded, up to 5%.")
     ] = False,
+    *,
+    source_options: Any,
 ) -> None:
     """Write images in the form that feedrate reads fastest."""
-    wanted, shard_bytes = reading.conditions(where), parse_bytes(shard_size, "--shard-size")
-    options = reading.source_options(
-        label=label,
-        label_separator=label_separator,
-        target=target,
-        classes=classes,
-        split=split,
-        path_column=path_column,
-        file_root=file_root,
-        boxes=boxes,
-        masks=masks,
-        keypoints=keypoints,
-        crowds=crowds,
-    )
+    wanted, shard_bytes = conditions(where), parse_bytes(shard_size, "--shard-size")
     from feedrate.datasets import packing
     from feedrate.report.text import plain
 
@@ -77,7 +56,7 @@ def pack(
             shard_size=shard_bytes,
             workers=workers,
             on_error="skip" if skip_bad else "raise",
-            **options,
+            **source_options,
         )
     except KeyboardInterrupt:
         print("Interrupted. The same command goes on from here.", file=sys.stderr)

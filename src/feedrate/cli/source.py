@@ -1,56 +1,73 @@
 """The options that say how to read a source, which are the same in every command."""
 
 import csv
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
 from feedrate.errors import InputError
 
-if TYPE_CHECKING:
-    from feedrate.catalog.request import SourceOptions
-
-Label = Annotated[str | None, Option(metavar="COLUMN", help="The column of classes.")]
-LabelSeparator = Annotated[
-    str | None, Option(metavar="TEXT", help="What stands between the labels in one cell.")
-]
-Target = Annotated[
-    str | None, Option(metavar="A,B", help="The columns whose values are the targets as they are.")
-]
-Classes = Annotated[str | None, Option(metavar="A,B", help="The classes, in their order.")]
-Split = Annotated[str | None, Option(metavar="NAME", help="The split to read. By default, train.")]
-PathColumn = Annotated[
-    str | None, Option(metavar="COLUMN", help="The column or the shards' field that has the files.")
-]
-FileRoot = Annotated[
-    str | None, Option(metavar="FOLDER", help="Where a manifest's or a COCO file's paths start.")
-]
-BoxFormat = Annotated[
-    Literal["xyxy", "xywh", "cxcywh", "none"] | None,
-    Option(help="What a table's four numbers are, or none to ignore boxes."),
-]
-MaskSource = Annotated[
-    str | None,
-    Option(metavar="WHERE", help="The folder, column or field of masks, or `coco` for COCO's own."),
-]
 Conditions = Annotated[
     list[str] | None,
     Option(metavar="FIELD=A,B", help="Only the samples that match, as in label=dog,truck."),
 ]
 
 
-def source_options(
-    *, target: str | None, classes: str | None, boxes: str | None, masks: str | None, **same: Any
-) -> "SourceOptions":
-    """As the Python functions take them."""
+def _source_options(
+    *,
+    label: Annotated[str | None, Option(metavar="COLUMN", help="The column of classes.")] = None,
+    label_separator: Annotated[
+        str | None, Option(metavar="TEXT", help="What stands between the labels in one cell.")
+    ] = None,
+    target: Annotated[
+        str | None, Option(metavar="A,B", help="Columns whose values are the targets as they are.")
+    ] = None,
+    classes: Annotated[str | None, Option(metavar="A,B", help="The classes, in order.")] = None,
+    split: Annotated[str | None, Option(metavar="NAME", help="By default, train.")] = None,
+    path_column: Annotated[
+        str | None, Option(metavar="COLUMN", help="The column or the field that has the files.")
+    ] = None,
+    file_root: Annotated[
+        str | None, Option(metavar="FOLDER", help="Where a manifest's or COCO's paths start.")
+    ] = None,
+    boxes: Annotated[
+        Literal["xyxy", "xywh", "cxcywh", "none"] | None,
+        Option(help="What a table's four numbers are, or none to ignore boxes."),
+    ] = None,
+    masks: Annotated[
+        str | None,
+        Option(metavar="WHERE", help="The folder, column or field of masks, or `coco`."),
+    ] = None,
+    keypoints: Annotated[bool, Option("--keypoints", help="Read COCO's keypoints.")] = False,
+    crowds: Annotated[bool, Option("--crowds", help="Keep COCO's crowds.")] = False,
+) -> dict[str, Any]:
+    """Those whose form in Python is not the one on the command line."""
     columns = None if target is None else _values(target)
-    options: Any = same | {
+    return {
         "target": columns[0] if columns and len(columns) == 1 else columns,
         "classes": None if classes is None else _values(classes),
         "boxes": False if boxes == "none" else boxes,
         "masks": masks == "coco" or masks,
     }
-    return options  # type: ignore[no-any-return]
+
+
+def reads_a_source(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the options above, which reach it together as `source_options`."""
+    own, added = (dict(inspect.signature(each).parameters) for each in (command, _source_options))
+    del own["source_options"]
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        given = {name: arguments.pop(name) for name in added}
+        command(**arguments, source_options=given | _source_options(**given))
+
+    # Typer reads a command's options from these two.
+    run.__signature__ = inspect.Signature([*own.values(), *added.values()])  # type: ignore[attr-defined]
+    run.__annotations__ = {name: each.annotation for name, each in (own | added).items()}
+    return run
 
 
 def conditions(texts: list[str] | None) -> dict[str, list[str]]:

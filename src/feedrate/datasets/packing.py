@@ -87,7 +87,7 @@ def pack(
     )
     rows = np.random.default_rng(0).permutation(rows) if shuffle else rows
     job = Job(targets, rows, max_side, bool(raw), shard_bytes)
-    plan = _plan(job)
+    plan = _plan(job, b"".join(stored.dump(_described(job, np.sort(rows)), {})))
     if done := _finished(final, plan) or _finished_in_version_1(final, job):
         return done
     _check_destination(final)
@@ -128,8 +128,8 @@ def _check_destination(final: Path) -> None:
         raise InputError(f"{final} cannot be replaced by the pack. Give a folder inside it.")
 
 
-def _plan(job: Job) -> str:
-    listed = b"".join(stored.dump(_described(job, np.sort(job.rows)), {}))
+def _plan(job: Job, listed: bytes) -> str:
+    """It names the job's samples, their targets, their files' stamps and the options."""
     return digest(xxhash.xxh3_128_hexdigest(listed), job.digest(0, len(job.rows)))
 
 
@@ -154,24 +154,15 @@ def _described(job: Job, rows: Integers) -> Catalog:
 
 
 def _finished_in_version_1(folder: Path, job: Job) -> Pack | None:
-    """The plan of such a pack covered its index too, so it can be told again from that."""
-    storage, spans = LocalStorage(str(folder)), job.catalog.spans
+    """Its plan was made from an index of that version, so the job's own cannot equal it."""
+    storage = LocalStorage(str(folder))
     if not is_pack(storage) or bundle.version_of(index := storage.read(INDEX)) != 1:
         return None
-    facts, arrays = bundle.from_bytes(index)
-    own = ("checksums", "spans" if not spans else "")  # What the source's catalog did not have.
-    arrays = {name: each for name, each in arrays.items() if name not in own}
-    facts = {name: facts[name] for name in ("classes", "columns", "notes")}
-    listed = bundle.to_bytes(
-        facts | {"shards": spans and spans.shards},
-        arrays | ({"spans": spans.rows} if spans else {}),
-    )
-    done = _finished(
-        folder, digest(xxhash.xxh3_128_hexdigest(listed), job.digest(0, len(job.rows)))
-    )
-    packed = targets_of(read_pack(storage)[0], Request()).summary
-    is_same = done and packed(np.arange(done.samples)) == job.targets.summary(np.sort(job.rows))
-    return done if is_same else None
+    done = _finished(folder, _plan(job, stored.source_of_first_version(index, job.catalog.spans)))
+    packed = targets_of(read_pack(storage)[0], Request())
+    if done and packed.summary(np.arange(done.samples)) == job.targets.summary(np.sort(job.rows)):
+        return done
+    return None
 
 
 def _finished(folder: Path, plan: str) -> Pack | None:

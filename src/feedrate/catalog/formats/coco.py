@@ -17,7 +17,7 @@ from feedrate.catalog.names import choose_one_split, plain, tidy
 from feedrate.catalog.objects import object_columns, size_columns
 from feedrate.catalog.paths import find_files
 from feedrate.catalog.request import Request, TargetChoice
-from feedrate.catalog.tables import json_values
+from feedrate.catalog.tables.records import json_values
 from feedrate.catalog.textfiles import read_text
 from feedrate.catalog.texts import Texts
 from feedrate.errors import InputError

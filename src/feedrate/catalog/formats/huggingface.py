@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from feedrate.catalog.boxtables import with_boxes
 from feedrate.catalog.catalog import Catalog
 from feedrate.catalog.cells import json_columns, text_column
 from feedrate.catalog.formats.base import Format, Source, join
+from feedrate.catalog.formats.box_rows import with_boxes
 from feedrate.catalog.formats.folders import samples_under
 from feedrate.catalog.formats.manifest import read_manifest
 from feedrate.catalog.names import listed

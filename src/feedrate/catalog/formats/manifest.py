@@ -6,15 +6,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from feedrate.catalog.boxtables import with_boxes
 from feedrate.catalog.catalog import Catalog, Origin
 from feedrate.catalog.columns import NULL, Coded
 from feedrate.catalog.formats.base import Format, Source, join
+from feedrate.catalog.formats.box_rows import with_boxes
 from feedrate.catalog.labels import whole_numbers
 from feedrate.catalog.names import IMAGES, Wanted, quoted, split_in
 from feedrate.catalog.paths import find_files
 from feedrate.catalog.request import TargetChoice
-from feedrate.catalog.tables import Table, read_table
+from feedrate.catalog.tables.base import Table
+from feedrate.catalog.tables.reading import read_table
 from feedrate.catalog.texts import Texts
 from feedrate.errors import InputError
 

@@ -1,0 +1,102 @@
+"""Groups an archive's members into samples.
+
+In WebDataset's layout a name's key ends at its first dot and its field follows, so `7.cls` and
+`7.json` describe `7.jpg`.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from feedrate.catalog.formats.tar.archive import Archive
+from feedrate.catalog.names import (
+    listed,
+)
+from feedrate.catalog.request import Request
+from feedrate.catalog.textfiles import decode
+from feedrate.errors import InputError
+
+EVERY_FILE = "*"
+
+
+class Sample(NamedTuple):
+    name: str
+    span: tuple[int, int, int]
+    fields: dict[str, Any]
+    mask: tuple[str, tuple[int, int, int]] | None
+
+
+def samples_in(archive: Archive, number: int, place: str, request: Request) -> Iterator[Sample]:
+    """What is neither a sample nor part of one is added to the archive's `passed_over`."""
+    chosen, mask = (
+        str(each or "").lstrip(".").lower() for each in (request.path_column, request.masks)
+    )
+    for key, members in _keyed(archive, request):
+        own = {field: name for field, name in members.items() if name not in archive.texts}
+        files = [field for field in own if field != mask and request.wanted.accepts(own[field])]
+        if chosen not in ("", EVERY_FILE):
+            files = [chosen] if chosen in members else []
+        if files[1:] and chosen != EVERY_FILE:
+            raise InputError(
+                f"in {place}, the key {key} has the fields {listed(files)}. Name the one that is "
+                f"the sample, as in path_column={min(files, key=len)!r}, and a mask with masks=. "
+                f'path_column="{EVERY_FILE}" makes each file a sample.'
+            )
+        texts = {f: name for f, name in members.items() if f not in own and f not in files}
+        fields = _fields(archive, texts, place, request) if files else {}
+        paired = (own[mask], (number, *archive.files[own[mask]])) if mask in own else None
+        for name in map(members.__getitem__, files):
+            yield Sample(name, (number, *archive.files[name]), fields, paired)
+        used = {*files, *texts, mask} if files else set()
+        archive.passed_over += [name for field, name in members.items() if field not in used]
+
+
+def _keyed(archive: Archive, request: Request) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each key, with the name of each of its fields."""
+    groups: dict[str, list[str]] = {}
+    for name in archive.files:
+        folder, slash, base = name.rpartition("/")
+        groups.setdefault(folder + slash + base.partition(".")[0], []).append(name)
+    keys = dict[str, str]()
+    for key, names in groups.items():
+        files = [n for n in names if n not in archive.texts and request.wanted.accepts(n)]
+        described = any(n in archive.texts and "." not in n[len(key) + 1 :] for n in names)
+        is_named = not request.path_column or "." not in request.path_column.strip(".")
+        # `cat.1.jpg` and `cat.2.jpg` are two files that were named before WebDataset was.
+        is_series = bool(files) and all(_is_numbered(name[len(key) + 1 :]) for name in files)
+        if is_series and is_named and not (described and (not files[1:] or key[-1:].isdigit())):
+            keys |= {name: name.rpartition(".")[0] for name in names}
+        else:
+            keys |= dict.fromkeys(names, key)
+    members: dict[str, dict[str, str]] = {}
+    for name in archive.files:
+        fields, field = members.setdefault(keys[name], {}), name[len(keys[name]) + 1 :]
+        fields[field if field.lower() in fields else field.lower()] = name
+    return iter(members.items())
+
+
+def _is_numbered(field: str) -> bool:
+    """Whether a number or a hash stands before the extension, and not a word such as `depth`."""
+    return bool(re.search(r"(^|\.)(\d|[0-9a-f]{16})", field.rpartition(".")[0]))
+
+
+def _fields(
+    archive: Archive, texts: dict[str, str], place: str, request: Request
+) -> dict[str, Any]:
+    """A text under its field's name, and the entries of a JSON object under their own."""
+    fields: dict[str, Any] = {}
+    for field, name in texts.items():
+        text = decode(archive.texts[name], f"{name} in {place}").content.strip()
+        if not field.endswith("json"):
+            fields["cls" if field.endswith(".cls") and "cls" not in texts else field] = text
+            continue
+        try:
+            document = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{name} in {place} is bad JSON ({error}).") from None
+        is_object = isinstance(document, dict)
+        fields = (document if is_object else {}) | fields
+        if not is_object or field in (request.choice.target or ()):
+            fields[field] = document
+    return fields

@@ -1,0 +1,166 @@
+"""Finds the shards of a source, and makes one catalog of them."""
+
+import re
+import tarfile
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from feedrate.catalog.catalog import Catalog, Origin, Spans
+from feedrate.catalog.cells import json_columns
+from feedrate.catalog.columns import Column
+from feedrate.catalog.formats.base import Format, Source, join
+from feedrate.catalog.formats.folders import samples_under
+from feedrate.catalog.formats.tar.archive import BLOCK, Archive, read_archive
+from feedrate.catalog.formats.tar.classes import are_class_names, by_folders, by_shards, stem_of
+from feedrate.catalog.formats.tar.samples import Sample, samples_in
+from feedrate.catalog.names import (
+    LABEL_COLUMNS,
+    choose_split,
+    is_split,
+    listed,
+    named,
+    of_split,
+    split_in,
+)
+from feedrate.catalog.remembered import remembered_shards
+from feedrate.catalog.request import Request
+from feedrate.catalog.texts import Texts
+from feedrate.errors import InputError, Outage, RunError
+from feedrate.units import format_count
+
+MAX_SHARDS = 100_000
+MAX_SIDECAR_BYTES = 1_000_000
+_SIDECARS = (".cls", ".cls2", ".class", ".label", ".target", ".json", ".txt")
+_RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
+
+
+def read(source: Source) -> Catalog | None:
+    shards, folder = _shards(source)
+    if not shards:
+        return None
+    shards, split = _of_one_split(source, shards) if not folder else (shards, folder)
+    request = replace(source.request, split=None) if split else source.request
+    catalog = remembered_shards(
+        source.storage,
+        shards,
+        replace(request, is_valid_file=None),
+        lambda: _scan(source, shards, request),
+        rescan=source.rescan,
+    )
+    if not split:
+        return catalog
+    note = f"Using the {format_count(len(shards), 'shard')} of the split {split}."
+    return replace(catalog, origin=replace(catalog.origin, split=split)).noting(note)
+
+
+def _shards(source: Source) -> tuple[list[str], str]:
+    """None if the source is no shards; and the folder of their split, if they have one."""
+    if source.key:
+        if source.storage.size(source.key) is not None:
+            return [source.key] * _is_tar(source.key, source.head(BLOCK)), ""
+        if not (shards := _expand(source.key)):
+            raise InputError(f"there is no file or folder {source.storage.locate(source.key)}.")
+        return shards, ""
+    split = source.split_folder
+    folders, files = source.listing(split)
+    names = sorted(name for name in files if name.lower().endswith(".tar"))
+    # An archive beside what was unpacked from it is no shard.
+    if not names or any(map(source.request.wanted.names, files)):
+        return [], ""
+    if any(next(samples_under(source, join(split, name), []), None) for name in folders):
+        return [], ""
+    return [join(split, name) for name in names], split
+
+
+def _is_tar(key: str, start: bytes) -> bool:
+    return start[257:262] == b"ustar" or key.lower().endswith(".tar")
+
+
+def _expand(pattern: str) -> list[str]:
+    """The names that `shard-{000..127}.tar` stands for. None if there is no such range."""
+    literals, bounds = _RANGE.split(pattern)[::3], _RANGE.findall(pattern)
+    counts = [max(int(last) - int(first) + 1, 0) for first, last in bounds]
+    if np.prod(counts, dtype=float) > MAX_SHARDS:
+        raise InputError(f"{pattern} names more than {MAX_SHARDS:,} shards.")
+    ranges = [[f"{n:0{len(a)}}" for n in range(int(a), int(b) + 1)] for a, b in bounds]
+    return [
+        "".join(map(str.__add__, literals, (*numbers, "")))
+        for numbers in product(*ranges)
+        if numbers
+    ]
+
+
+def _of_one_split(source: Source, shards: list[str]) -> tuple[list[str], str | None]:
+    """By names such as `imagenet-train-00.tar`. One archive a class may have a `train.tar` too."""
+    request, place = source.request, source.storage.locate("")
+    splits = set(map(split_in, shards))
+    if request.split and of_split(shards, request.split):
+        return of_split(shards, request.split), request.split
+    if len(splits) == 1:
+        return shards, None
+    if None not in splits:
+        chosen = choose_split(shards, request.split, place)
+        return chosen, split_in(chosen[0])
+    held_out = [name for name in shards if is_split(stem_of(name)) and split_in(name) != "train"]
+    if (held_out or not are_class_names(map(stem_of, shards))) and not request.names_the_classes:
+        raise InputError(
+            f"of the shards in {place}, only {listed(filter(split_in, shards))} name a split. Pass "
+            "split=, or name the shards to read with a range such as shard-{000..127}.tar."
+        )
+    return shards, None
+
+
+def _scan(source: Source, shards: Sequence[str], request: Request) -> Catalog:
+    storage, place = source.storage, source.storage.locate(shards[0])
+    stamps = tuple(map(storage.stamp, shards))  # Before reading, so that a change meanwhile shows.
+    samples, folders, passed_over = list[Sample](), set[str](), list[str]()
+    for number, shard in enumerate(shards):
+        archive = _archive(source, shard)
+        samples += samples_in(archive, number, storage.locate(shard), request)
+        folders |= archive.folders
+        passed_over += archive.passed_over
+    if not samples:
+        field = f" with the field {request.path_column!r}" if request.path_column else ""
+        raise InputError(f"there is no {request.wanted.noun}{field} in {place}.")
+
+    def spans(rows: Any) -> Spans:
+        return Spans(tuple(shards), np.array(rows, np.int64), stamps=stamps)
+
+    columns: dict[str, Column] = {**json_columns((each.fields for each in samples), place)}
+    keys, origin = Texts.of(each.name for each in samples), Origin(path_column=request.path_column)
+    catalog = Catalog(storage, keys, columns, origin=origin, spans=spans([s.span for s in samples]))
+    if masks := [each.mask for each in samples if each.mask]:
+        if bare := next((each.name for each in samples if not each.mask), None):
+            raise InputError(f"{bare} in {place} has no field {request.masks!r}, but others do.")
+        names, rows = zip(*masks, strict=True)
+        catalog = replace(catalog, masks=Catalog(storage, Texts.of(names), spans=spans(rows)))
+    catalog = by_folders(catalog, folders, request, place)
+    if shards[1:] and not (catalog.choice.label or named(catalog.columns, LABEL_COLUMNS)):
+        catalog = by_shards(catalog, may_be_classes=not columns and not masks)
+    return catalog.noting(f"Passed over {listed(passed_over)}." if passed_over else "")
+
+
+def _archive(source: Source, shard: str) -> Archive:
+    storage, wanted = source.storage, source.request.wanted
+    if storage.size(shard) is None:
+        raise InputError(f"there is no shard {storage.locate(shard)}.")
+    sidecars = tuple(suffix for suffix in _SIDECARS if not wanted.names(suffix))
+    try:
+        with storage.open(shard) as file:
+            if not _is_tar(shard, file.read(BLOCK)):
+                raise tarfile.ReadError("it is no tar file")
+            return read_archive(file, sidecars, MAX_SIDECAR_BYTES)
+    except Outage as error:
+        raise RunError(f"cannot read {storage.locate(shard)}: {error.strerror}.") from None
+    except (tarfile.TarError, OSError, ValueError, RecursionError) as error:
+        raise InputError(
+            f"cannot read {storage.locate(shard)}: {str(error).rstrip('.')}. A shard must be "
+            "whole, and not compressed."
+        ) from None
+
+
+FORMAT = Format("tar", read, ("path_column",))

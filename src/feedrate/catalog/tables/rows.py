@@ -1,0 +1,93 @@
+"""Rows of cells from the lines of a file, whichever separator and quoting it has."""
+
+import contextlib
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import Any
+
+from feedrate.catalog.names import Wanted
+from feedrate.catalog.tables.base import Row, is_file_name
+from feedrate.errors import InputError
+
+MAX_CELL = 2**24
+"""Characters. A mask in run-length encoding can take a million."""
+_SEPARATORS = ",\t;|"
+_LOOKED_AT = 200  # Lines, to choose a separator.
+_COMMON_VOICE = re.compile(r"client_id\tpath\t")  # Its sentences hold quotation marks as they are.
+
+
+def split_rows(
+    lines: Iterator[str], name: str, wanted: Wanted, *, strict: bool
+) -> tuple[str, Iterator[Row]]:
+    """The separator, and the rows."""
+    top = list(islice(lines, _LOOKED_AT))
+    if stated := top and re.fullmatch(r'"?sep=(.)"?[ \t,;]*\n', top[0], re.IGNORECASE):
+        top[0], separator = "\n", stated[1]  # Excel's hint.
+    else:
+        separator = max(_SEPARATORS, key=lambda candidate: _fit(top, candidate, wanted))
+        if not _fit(top, separator, wanted)[0] and _is_spaced(top, wanted):
+            return " ", _spaced_rows(chain(top, lines), wanted)
+    # Writers of tab-separated files often leave quotation marks as they are.
+    is_raw = separator == "\t" and (_COMMON_VOICE.match(top[0]) or not (strict or '"' in top[0]))
+    reader = csv.reader(
+        chain(top, lines),
+        delimiter=separator,
+        skipinitialspace=separator != " ",
+        quoting=csv.QUOTE_NONE if is_raw else csv.QUOTE_MINIMAL,
+        strict=strict,
+    )
+    return separator, reader if strict else _closed_rows(reader, name)
+
+
+@contextlib.contextmanager
+def large_cells() -> Iterator[None]:
+    before = csv.field_size_limit(MAX_CELL)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(before)
+
+
+def _closed_rows(reader: Any, name: str) -> Iterator[Row]:
+    line = 1
+    try:
+        for cells in reader:
+            if "\n" in "".join(cells) and not _closes_well(cells):
+                raise InputError(f"{name}, line {line}: a quotation mark is never closed.")
+            yield cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{name}, line {line}: {error}. Is a quotation mark left open?") from None
+
+
+def _closes_well(cells: list[str]) -> bool:
+    """An open quotation mark swallows the end of the file, or rows with their paths."""
+    spanning = (cell for cell in cells if "\n" in cell)
+    return not any(re.search(r"\n\Z|\n.*\.\w{2,5}\s*([,;|\t]|\Z)", cell) for cell in spanning)
+
+
+def _fit(lines: list[str], separator: str, wanted: Wanted) -> tuple[int, int, int]:
+    """How well a separator works: rows in which it sets a file apart, then rows of one width."""
+    try:
+        rows = [row for row in csv.reader(lines, delimiter=separator) if len(row) > 1]
+    except csv.Error:
+        return 0, 0, 0
+    files = sum(any(is_file_name(cell.strip('" '), wanted) for cell in row) for row in rows)
+    width, alike = next(iter(Counter(map(len, rows)).most_common(1)), (0, 0))
+    return files, alike, width
+
+
+def _is_spaced(lines: list[str], wanted: Wanted) -> bool:
+    """Whether most lines are like `cat/1.jpg 3`, as in Caffe's and ImageNet's lists."""
+    rows = list(filter(None, _spaced_rows(lines, wanted)))
+    return sum(bool(rest) and is_file_name(path, wanted) for path, rest in rows) > len(rows) / 2
+
+
+def _spaced_rows(lines: Iterable[str], wanted: Wanted) -> Iterator[Row]:
+    for words in map(str.split, lines):
+        ends = (at for at, word in enumerate(words, start=1) if is_file_name(word, wanted))
+        cut = next(ends, 1)
+        yield [" ".join(words[:cut]), " ".join(words[cut:])] if words else []
