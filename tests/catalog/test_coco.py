@@ -102,6 +102,8 @@ def test_an_image_of_another_size_than_stated_is_an_error(edited, tmp_path):
         v2.Compose([v2.ToImage(), v2.RandomHorizontalFlip()]),
         v1.RandomApply(torch.nn.ModuleList([v1.RandomRotation(9)])),
         v2.RandomChoice([v2.ColorJitter(), v2.TrivialAugmentWide()]),
+        v2.functional.horizontal_flip,
+        v1.Lambda(v1.functional.hflip),
         lambda image: image.resize((9, 9)),
     ],
 )
@@ -109,6 +111,11 @@ def test_a_transform_may_not_leave_the_boxes_behind(edited, step):
     with pytest.raises(InputError, match="as transforms="):
         edited(lambda _: None, transform=step)[1]
     assert edited(lambda _: None, transform=step, target="path")[1][1] == "../val2017/1.jpg"
+
+
+def test_steps_that_cannot_take_boxes_are_refused(edited):
+    with pytest.raises(InputError, match="needs v2's steps"):
+        edited(lambda _: None, transforms=v1.Compose([v1.Resize(32)]))
 
 
 def test_a_transform_of_colours_goes_with_boxes(edited):

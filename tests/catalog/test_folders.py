@@ -106,6 +106,16 @@ def test_a_split_is_chosen_by_its_name(tmp_path, split, folder):
         ),
         (["VOC2012/JPEGImages/0.jpg", "VOC2012/SegmentationClass/0.png"], "their annotations"),
         (["ill/0.png", "ill/0_mask.png", "well/1.png"], "0_mask.png seems to be the mask of"),
+        (["set/cat/0.jpg", "set/dog/0.jpg"], "Give that folder itself"),
+        (
+            ["a_train/a_train/x/0.jpg", "a_train/a_train/y/0.jpg", "a_test/0.jpg", "pred/0.jpg"],
+            "itself",
+        ),
+        (
+            ["2007/JPEGImages/0.jpg", "2007/Annotations/0.xml", "2012/0.jpg"],
+            "Give their own folder",
+        ),
+        (["7_sat.jpg", "7_mask.png"], "seems to be the mask of"),
         (["images/cat/0.jpg", "images/dog/0.jpg"], "Give that folder itself"),
         (["images/0.jpg", "thumbnails/0.jpg"], "seems to be no class"),
         (["images/0.jpg", "labels.csv"], "beside labels.csv"),
@@ -118,6 +128,27 @@ def test_folders_that_could_be_read_in_two_ways_are_refused(tmp_path, files, mes
         write_image(tmp_path / name)
     with pytest.raises(InputError, match=message):
         feedrate.ImageDataset(tmp_path)
+
+
+def test_a_class_called_train_hides_no_split(tmp_path):
+    names = ["bullet_train", "tank", "train"]
+    write_classes(tmp_path / "train", names, each=1)
+    assert feedrate.ImageDataset(tmp_path, classes=names).targets == [0, 1, 2]
+    assert feedrate.ImageDataset(tmp_path / "train", split="train").targets == [0, 1, 2]
+
+
+def test_masks_inside_classes_are_never_samples(tmp_path):
+    for name in ("flu/images/0.jpg", "flu/masks/0.png", "well/images/1.jpg", "well/masks/1.png"):
+        write_image(tmp_path / name)
+    for options in ({"classes": ["flu", "well"]}, {"is_valid_file": bool}):
+        with pytest.raises(InputError, match="their annotations"):
+            feedrate.ImageDataset(tmp_path, **options)
+    images = {"classes": ["flu", "well"], "is_valid_file": lambda path: path.endswith("jpg")}
+    assert feedrate.ImageDataset(tmp_path, **images).targets == [0, 1]
+    pairs = feedrate.ImageDataset(
+        tmp_path, masks=lambda path: path.replace("images", "masks").replace("jpg", "png")
+    )
+    assert pairs.targets == [str(tmp_path / "flu/masks/0.png"), str(tmp_path / "well/masks/1.png")]
 
 
 def test_classes_settles_that_folders_are_classes(tmp_path):

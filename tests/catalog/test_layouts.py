@@ -153,6 +153,50 @@ def test_the_number_of_a_box_stands_unless_it_is_the_backgrounds(tmp_path):
     with pytest.raises(InputError, match=r"as the background. Pass classes=range\(1\)"):
         feedrate.ImageDataset(source)
     assert feedrate.ImageDataset(source, classes=range(1)).targets == [[1]]
+    train = feedrate.ImageDataset(source, classes=["cat", "dog"])
+    packed = feedrate.pack(source, tmp_path / "pack", classes=["cat", "dog"], progress=False)
+    for same in (
+        feedrate.ImageDataset(source, classes=train.classes),
+        feedrate.ImageDataset(packed),
+    ):
+        assert (same.classes, same.targets) == (train.classes, [[1]])
+
+
+def test_shares_may_reach_past_the_edge_but_not_mix_with_pixels(tmp_path):
+    text = "path,label,cx,cy,w,h\n0.png,a,.25,.5,.25,.5\n0.png,a,.5,.5,1.002,.5\n"
+    source = write(tmp_path, {"m.csv": text, "0.png": image(0)})
+    assert boxes(source)[0][0] == ("a", BOX)
+    source.write_text(text + "0.png,a,16,16,8,8")
+    with pytest.raises(InputError, match="line 4: this box is in pixels"):
+        boxes(source)
+
+
+def test_a_pack_of_some_images_keeps_their_ids(tmp_path):
+    rows = "path,label,x1,y1,x2,y2\n0.png,a,8,8,24,24\n1.png,b,8,8,24,24"
+    source = write(tmp_path, {"m.csv": rows, "0.png": image(0), "1.png": image(1)})
+    packed = feedrate.pack(source, tmp_path / "pack", where={"label": "b"}, progress=False)
+    target = feedrate.ImageDataset(packed)[0][1]
+    assert (target["image_id"], target["labels"].tolist()) == (1, [2])
+
+
+def test_voc_may_have_splits_below_its_folders(tmp_path):
+    for i, split in enumerate(("train", "val")):
+        document = voc_document([("cat", BOX)])
+        write(tmp_path, {f"images/{split}/{i}.png": image(i), f"labels/{split}/{i}.xml": document})
+    assert boxes(tmp_path, split="val") == {1: [("cat", BOX)]}
+
+
+def test_metadata_in_several_folders_keeps_its_spellings(tmp_path):
+    for folder, label in (("a", "1.1"), ("b", "1.10")):
+        write(tmp_path / folder, {"metadata.csv": f"file_name,label\n0.png,{label}", "0.png": ""})
+    assert feedrate.ImageDataset(tmp_path).targets == [0, 1]
+
+
+def test_images_and_masks_of_one_name_need_telling_apart(tmp_path):
+    write(tmp_path, {"1.bmp": image(1), "1.png": mask(10)})
+    with pytest.raises(InputError, match="each be the other's mask"):
+        pairs(tmp_path, masks=tmp_path)
+    assert pairs(tmp_path, masks=tmp_path, is_valid_file=lambda p: p.endswith("bmp")) == {1: 10}
 
 
 @pytest.mark.parametrize(
@@ -201,6 +245,12 @@ def pairs(source, **options):
         ("", "images/{}.png", "masks/{}_mask.png", "masks"),
         ("", "images/train/{}.png", "annotations/train/{}.png", "annotations"),
         ("", "train/imgs/{}.png", "train/gt/{}.png", "gt"),
+        (
+            "",
+            "leftImg8bit/val/x/{}_leftImg8bit.png",
+            "gtFine/val/x/{}_gtFine_labelIds.png",
+            "gtFine",
+        ),
         ("", "{}/x.png", "{}/x_mask.png", "."),
     ],
 )

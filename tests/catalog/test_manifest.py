@@ -88,6 +88,11 @@ def test_no_row_is_dropped_without_a_note(read, caplog):
     assert "Passed over a title, comment or total in lines 1, 6, 7." in caplog.text
 
 
+def test_a_file_in_several_rows_gets_a_note(read, caplog):
+    assert len(read(CLEAN + "pics/a.jpg,pet")) == 4
+    assert "Each row is a sample, and pics/a.jpg has several" in caplog.text
+
+
 def test_a_file_that_is_not_unicode_gets_a_note(read, caplog):
     read(CLEAN.encode("cp1252"))
     assert "read as Windows-1252" in caplog.text
@@ -98,7 +103,7 @@ def test_a_file_that_is_not_unicode_gets_a_note(read, caplog):
     [
         ("", "is empty"),
         ("path,label\n", "a header but no samples"),
-        ("name,age\nAda,36\n", "lists no image files .* path_column="),
+        ("name,age\nAda,36\n", "can be told to hold the files.* path_column="),
         ("path,class,category\npics/a.jpg,x,y\n", "'class' and 'category' could each be the label"),
         ("left,right\npics/a.jpg,pics/c.jpg\n", "'left' and 'right' could each be the path"),
         ("pics/a.jpg,cat,1\n", "columns are 'column2', 'column3'. Pass label="),
@@ -263,3 +268,42 @@ def test_a_split_column_is_a_split(tmp_path, caplog):
     assert "Using all splits: Valid, test, train" in caplog.text
     with pytest.raises(InputError, match=r"no split 'dev'. It has: Valid, test, train"):
         feedrate.ImageDataset(manifest, split="dev")
+
+
+def test_a_word_in_a_name_does_not_make_a_split(tmp_path):
+    write(tmp_path, {"train_val.csv": "a.jpg", "val.csv": "a.jpg", "a.jpg": ""})
+    assert len(feedrate.ImageDataset(tmp_path / "val.csv", split="val")) == 1
+    with pytest.raises(InputError, match="no split 'val'"):
+        feedrate.ImageDataset(tmp_path / "train_val.csv", split="val")
+
+
+def test_a_quotation_mark_swallows_no_rows(tmp_path):
+    captions = ['"An open quote', "plain", 'a pipe of 12"', "last"]
+    write(tmp_path, {f"{i}.png": "" for i in range(4)})
+    text = "path\tcaption\n" + "".join(f"{i}.png\t{each}\n" for i, each in enumerate(captions))
+    source = write(tmp_path, {"m.tsv": text})
+    assert feedrate.ImageDataset(source, target="caption").targets == captions
+    with pytest.raises(InputError, match="line 2: a quotation mark is never closed"):
+        feedrate.ImageDataset(write(tmp_path, {"m.csv": text.replace("\t", ",")}), target="caption")
+
+
+@pytest.mark.parametrize(
+    ("text", "file", "columns", "target"),
+    [
+        ('LJ-1|"Hi," he said|x, y, z', "wavs/LJ-1.wav", ("column1", "column2"), '"Hi," he said'),
+        ("Abyssinian_1 1 2 3", "images/Abyssinian_1.jpg", ("column1", "column3"), 2),
+        ("7 001.A/a.jpg", "images/001.A/a.jpg", ("column2", "column1"), 7),
+        ("wavs/x.wav|hello there", "wavs/x.wav", (None, "column2"), "hello there"),
+    ],
+)
+def test_columns_without_a_header_are_named_by_their_place(tmp_path, text, file, columns, target):
+    source = write(tmp_path, {"list.txt": text, file: ""})
+    dataset = feedrate.FileDataset(source, len, path_column=columns[0], target=columns[1])
+    assert dataset.samples == [(str(tmp_path / file), target)]
+
+
+def test_a_last_row_without_an_extension_is_no_total(tmp_path):
+    source = write(
+        tmp_path, {"m.csv": "path\na.png\nb.png\nc", "a.png": "", "b.png": "", "c.png": ""}
+    )
+    assert paths(source, tmp_path) == ["a.png", "b.png", "c.png"]

@@ -42,7 +42,7 @@ def test_shards_are_read_in_place(tmp_path):
         ({"7.png": "", "7.label.cls": "3"}, [("7.png", 3)]),
         ({"7.rgb.png": "", "7.json": '{"class_id": 5.0}'}, [("7.rgb.png", 5)]),
         ({"7.png": "", "7.cls": "-1", "7.json": '{"label": "cat"}'}, [("7.png", -1)]),
-        ({"a/7.png": "", "a/7.txt": "x", "b/8.png": ""}, [("a/7.png", -1), ("b/8.png", -1)]),
+        ({"a/7.png": "", "a/7.txt": "x", "b/8.png": ""}, [("a/7.png", 0), ("b/8.png", 1)]),
         ({"cat.1.png": "", "cat.2.png": "", "cat.txt": ""}, [("cat.1.png", -1), ("cat.2.png", -1)]),
         (
             {"cat.1.png": "", "cat.1.cls": "4", "cat.2.png": "", "cat.2.cls": "5"},
@@ -112,9 +112,27 @@ def test_the_splits_in_a_folder_of_shards_are_kept_apart(tmp_path):
         samples(tmp_path)
 
 
-def test_images_and_masks_in_an_archive_are_no_classes(tmp_path):
-    with pytest.raises(InputError, match="images and their annotations"):
-        samples(write(tmp_path, {"s.tar": tar({"x/images/0.png": "", "x/masks/0.png": ""})}))
+@pytest.mark.parametrize("other", ["masks/0.png", "Annotations/0.xml"])
+def test_images_and_annotations_in_an_archive_are_no_classes(tmp_path, other):
+    with pytest.raises(InputError, match=r"images and their annotations\. Unpack"):
+        samples(write(tmp_path, {"s.tar": tar({"x/images/0.png": "", f"x/{other}": ""})}))
+
+
+def test_the_caller_chooses_between_archives_and_their_folders(tmp_path):
+    inner = tar({"indoor/0.png": "", "outdoor/0.png": ""})
+    write(tmp_path, {"cat.tar": inner, "dog.tar": inner})
+    with pytest.raises(InputError, match='label="shard" or label="folder"'):
+        samples(tmp_path)
+    assert feedrate.ImageDataset(tmp_path, label="shard").targets == [0, 0, 1, 1]
+    assert feedrate.ImageDataset(tmp_path, label="folder").targets == [0, 1, 0, 1]
+
+
+def test_fields_keep_their_meaning_as_targets(tmp_path):
+    members = {"7.png": "", "7.cls": "3", "7.txt": "4", "7.json": '{"path": "elsewhere"}'}
+    source = write(tmp_path, {"s.tar": tar(members)})
+    assert samples(source, target=["cls", "txt", "path"]) == [
+        ("7.png", {"cls": 3, "txt": "4", "path": "7.png"})
+    ]
 
 
 @pytest.mark.parametrize("cached", [False, True])

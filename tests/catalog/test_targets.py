@@ -101,6 +101,28 @@ def test_no_other_column_is_taken_for_the_label(opened, values):
     assert len(opened({"other": values}, label="other").classes) == 2
 
 
+@pytest.mark.parametrize("columns", [{"label": ["m/0.png", "m/1.png"]}, {"target": [0.5, 12]}])
+def test_paths_and_scores_are_no_classes_whatever_their_column_is_called(opened, columns):
+    with pytest.raises(InputError, match="seems to be no class"):
+        opened(columns)
+    assert opened(columns, label=next(iter(columns))).targets == [0, 1]
+
+
+@pytest.mark.parametrize("labels", [[0.5, 1.25], ["a dog runs", "two cats sleep"]])
+def test_labels_that_look_like_values_get_a_note(opened, labels, caplog):
+    assert opened({"label": labels}).targets == [0, 1]
+    assert "If they are scores or captions, pass target='label'" in caplog.text
+
+
+def test_a_number_is_no_place_among_classes_that_have_numbers(opened, monkeypatch):
+    monkeypatch.setattr(targets, "_numbered", {})
+    train = opened({"label": [2, 3, "ace"]}, "train.csv")
+    with pytest.raises(InputError, match="'0' is not one of the classes"):
+        opened({"label": [0, 2]}, classes=train.classes)
+    with pytest.warns(UserWarning, match="'2' has the number 2 in"):
+        opened({"label": [2, 3]})
+
+
 def test_lists_of_labels_are_multi_hot(opened):
     expected = [[1, 1], [0, 1], [0, 0]]
     lists = [["haze", "water"], ["water"], []]
@@ -183,7 +205,7 @@ def test_a_target_can_be_changed_without_changing_the_next(opened):
         ({"label": "species", "target": "path"}, "cannot go with label="),
         ({"classes": "cat,dog"}, "classes must be a list"),
         ({"classes": {"cat", "dog"}}, "in their order"),
-        ({"target": []}, "target must be a list"),
+        ({"target": []}, "target must be a column"),
         ({"label": 1}, "label must be text"),
         ({"boxes": "ltrb"}, "boxes must be"),
         ({"label": "species", "split": "val"}, "no split 'val'"),

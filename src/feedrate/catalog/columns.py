@@ -114,6 +114,25 @@ class Lists:
 Column = Coded | Numbers | Lists
 
 
+def first_true(flags: NDArray[np.bool_]) -> int | None:
+    return int(flags.argmax()) if flags.any() else None
+
+
+def concatenated(columns: Sequence[Coded]) -> Coded:
+    """Their rows one after another, as text unless they agree on a type."""
+    kinds = {each.kind for each in columns if len(each.spellings)}
+    kind: Kind = (
+        "float" if kinds == {"integer", "float"} else kinds.pop() if len(kinds) == 1 else "text"
+    )
+    starts = offsets_of(len(each.spellings) for each in columns)
+    codes = [
+        np.where(c.codes == NULL, NULL, c.codes + at)
+        for c, at in zip(columns, starts, strict=False)
+    ]
+    spellings = Texts.joined([each.spellings for each in columns])
+    return Coded(np.concatenate(codes).astype(np.int32), spellings, kind)
+
+
 def any_in_row(matches: NDArray[np.bool_], offsets: Integers) -> NDArray[np.bool_]:
     """From whether each item of some lists matches, to whether each row has one that does."""
     return np.diff(np.concatenate([[0], np.cumsum(matches)])[offsets]) > 0

@@ -61,6 +61,19 @@ class Labels:
             return self.codes[row : row + 1]
         return self.codes[self.offsets[row] : self.offsets[row + 1]]
 
+    def numbers_in_use(self) -> dict[str, int]:
+        """By the names of the classes that the source has."""
+        used = {number for number in self.numbers.tolist() if 0 <= number < len(self.classes)}
+        return {self.classes[number]: number for number in sorted(used)}
+
+    def look_like_values(self) -> bool:
+        """Whether they are fractions, or sentences that hardly repeat."""
+        names = set(filter(None, self.names))
+        if all(map(_NUMBER.fullmatch, names)):
+            return whole_numbers(names) is None and bool(names)
+        words = sum(name.count(" ") + 1 for name in names)
+        return len(names) > 0.9 * len(self.codes) and words >= 2 * len(names)
+
     def _class_names(self) -> list[str | None]:
         return [
             self.classes[number] if 0 <= number < len(self.classes) else name
@@ -193,14 +206,17 @@ def _refuse_twins(forms: dict[str, tuple[object, object]], where: str) -> None:
 
 
 def _refuse_joined(names: list[str], where: str) -> None:
+    """Signs of a list are a bar, parts that are labels too, and many mixtures of a few words."""
     known = set(names)
-    for name in names:
-        for joiner in (each for each in _JOINERS if each in name):
-            parts = list(map(str.strip, name.split(joiner)))
-            if all(parts) and (joiner == "|" or known.issuperset(parts)):
+    for joiner in _JOINERS:
+        lists = [list(map(str.strip, name.split(joiner))) for name in names if joiner in name]
+        words = set(chain(*lists))
+        are_mixtures = len(lists) > 2 * len(words) and len(set(map(len, lists))) > 1
+        for parts in filter(all, lists):
+            if joiner == "|" or are_mixtures or known.issuperset(parts):
                 raise InputError(
-                    f"{where} has {name!r}, which could be one class or several. Pass "
-                    f"label_separator={joiner!r} for several, or list the classes in classes=."
+                    f"{where} has {joiner.join(parts)!r}, which could be one class or several. "
+                    f"Pass label_separator={joiner!r} for several, or list the classes in classes=."
                 )
 
 
@@ -212,7 +228,8 @@ def _numbers_among(
     Whole numbers count through classes that have other names, and negative ones stand.
     """
     ways = [_places(map(form, classes)) for form in (str, tidy, _likeness)]
-    are_named = not all(map(_NUMBER.fullmatch, set(classes) - {BACKGROUND}))
+    first = int(list(classes[:1]) == [BACKGROUND])  # A source's own numbers do not count it.
+    are_named = not any(map(_NUMBER.fullmatch, classes))
     are_places = are_named and whole_numbers(filter(None, names)) is not None
 
     def number(label: str, name: str | None) -> int:
@@ -222,8 +239,10 @@ def _numbers_among(
             if form in places:
                 return places[form]
         whole = whole_number(name)
-        if whole is not None and (whole < 0 or (are_places and whole < len(classes))):
+        if whole is not None and whole < 0:
             return whole
+        if whole is not None and are_places and first + whole < len(classes):
+            return first + whole
         return UNKNOWN
 
     return list(map(number, written, names))

@@ -1,7 +1,9 @@
 """What a tree of folders says about its files, on a disk or inside an archive."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from feedrate.catalog.labels import whole_numbers
@@ -10,13 +12,46 @@ from feedrate.catalog.request import Request, TargetChoice
 from feedrate.errors import InputError
 
 IMAGE_FOLDERS = ("images", "jpegimages", "imgs", "image", "img", "leftimg8bit")
-MASK_SUFFIXES = ("_mask", "-mask", ".mask", "_seg", "_segmentation", "_label", "_gt")
+MASK_SUFFIXES = (
+    *("_mask", "-mask", ".mask", "_seg", "_segmentation", "_label", "_gt"),
+    "_gtFine_labelIds",
+)
+IMAGE_SUFFIX = re.compile(r"_(leftImg8bit|sat|img|image)$")
+"""What an image's name may have where its mask's has one of `MASK_SUFFIXES`."""
 
+_SAMPLE_FOLDERS = (*IMAGE_FOLDERS, "clips", "wavs", "audio", "videos")
 _ANNOTATION_FOLDER = re.compile(
     r"(masks?|labels?|annotations?|anns?|segs?|segmentation\w*|gt\w*|ground_?truths?|trimaps?"
     r"|depths?|semantic\w*|targets?)(_\w+)?|\w+_(masks?|labels?|annotations?|gt)"
 )
 _OR_CLASSES = "If they are classes, list them in classes=."
+
+
+@dataclass(frozen=True)
+class Tree:
+    """The folders below one folder, by their paths from it."""
+
+    counts: Mapping[str, int]
+    """The samples that lie directly in each folder that has some. The top is ""."""
+    folders: Collection[str]
+    """All of them, with samples or not."""
+
+    @cached_property
+    def tops(self) -> list[str]:
+        return sorted({folder for folder in self.folders if "/" not in folder})
+
+    @cached_property
+    def filled(self) -> set[str]:
+        """Those that have samples at any depth."""
+        return {parent for folder in self.counts for parent in parents_of(f"{folder}/")}
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether most samples lie at the top, so that a folder among them is a stray one."""
+        return 2 * self.counts.get("", 0) > sum(self.counts.values())
+
+    def holds_folders(self, top: str) -> bool:
+        return any(folder.startswith(f"{top}/") for folder in self.folders)
 
 
 class Classes(NamedTuple):
@@ -26,26 +61,38 @@ class Classes(NamedTuple):
     notes: list[str]
 
 
+def parents_of(key: str) -> list[str]:
+    return [key[: slash.start()] for slash in re.finditer("/", key)]
+
+
 def split_folder(
     names: Sequence[str], holds_folders: Callable[[str], bool], request: Request, place: str
 ) -> str:
     """The folder of the split to read, or nothing if these are no splits.
 
-    A class may be called "train" too, so one such name is not enough.
+    Classes may be called "train" or "test_tube" too, so one such name is not enough.
     """
     splits = [name for name in names if split_in(name)]
-    if request.split and (splits or of_split(names, request.split)):
-        return choose_one_split(names, request.split, place)
-    if not splits or set(splits) & set(request.choice.classes or ()):
-        return ""
-    several = len(set(map(split_in, splits))) > 1
     exact = [name for name in splits if is_split(name)]
-    if len(splits) == len(names) and (several or exact):
-        return choose_one_split(names, None, place)
-    training = next((name for name in exact if split_in(name) == "train"), None)
-    if training and exact[1:] and holds_folders(training):
-        return training
-    if exact[1:] or (training and holds_folders(training) and not request.names_the_classes):
+    # `seg_train` and `seg_test` are alike but for the split.
+    rests = [
+        re.sub(r"train(ing)?|val(id(ation)?)?|test(ing)?|dev|eval", "", n.lower()) for n in splits
+    ]
+    are_alike = len(set(rests)) < len(splits) and len(set(map(split_in, splits))) > 1
+    are_all = len(splits) == len(names) and (bool(exact) or len(set(map(split_in, splits))) > 1)
+    if request.split:
+        is_own = of_split([place.rstrip("/").rpartition("/")[2]], request.split)
+        is_named = request.split.lower() in map(str.lower, names) or of_split(exact, request.split)
+        if are_alike or are_all or (is_named and not is_own):
+            return choose_one_split(names if is_named else splits, request.split, place)
+        return ""
+    training = next((name for name in exact if split_in(name) == "train"), "")
+    holds_classes = bool(training) and holds_folders(training)
+    if not splits or (request.lists_as_classes(names) and (len(names) > 1 or not holds_classes)):
+        return ""
+    if are_all or (are_alike and (holds_classes or not exact)):
+        return choose_one_split(splits, None, place)
+    if are_alike or holds_classes:
         raise InputError(
             f"in {place}, {listed(exact)} could be a split or a class. Pass split= to read one of "
             "the folders, or list the classes in classes=."
@@ -53,24 +100,28 @@ def split_folder(
     return ""
 
 
-def class_folders(
-    tops: Iterable[str], counts: Mapping[str, int], request: Request, place: str
-) -> Classes:
-    """`tops` are the top folders, and `counts` the number of samples in each folder at any depth.
-
-    As in torchvision's `ImageFolder`, each top folder is a class, even an empty one.
-    """
-    names = sorted(tops)
-    if is_flat(counts):
-        return Classes([], TargetChoice(), [])
-    if not request.names_the_classes:
-        _refuse_annotations(names, counts, place)
-        if len(names) == 1 and names[0].lower() in IMAGE_FOLDERS:
-            if set(counts) - {"", names[0]}:
-                raise InputError(f"{names[0]}/ in {place} is no class. Give that folder itself.")
-            return Classes([], TargetChoice(), [])
-    filled = {folder.partition("/")[0] for folder in counts}
-    empty = [f"{name}/" for name in names if name not in filled]
+def class_folders(tree: Tree, request: Request, place: str, *, in_archive: bool = False) -> Classes:
+    """As in torchvision's `ImageFolder`, each top folder is a class, even an empty one."""
+    names, unlabelled = tree.tops, Classes([], TargetChoice(), [])
+    if tree.is_flat:
+        return unlabelled
+    are_listed = request.lists_as_classes(names)
+    _refuse_annotations(tree, place, are_listed=are_listed, in_archive=in_archive)
+    holder = next((name for name in names if name.lower() in _SAMPLE_FOLDERS), None)
+    if not are_listed and len(names) == 1:
+        if names[0] not in tree.counts and (holder or len(tree.counts) > 1):
+            raise InputError(
+                f"{names[0]}/ is the only folder in {place}, and seems to be no class. Give that "
+                "folder itself, or name it in classes=."
+            )
+        if holder:
+            return unlabelled
+    if not are_listed and holder and holder.lower() in IMAGE_FOLDERS:
+        raise InputError(
+            f"in {place}, {holder}/ lies beside {listed(set(names) - {holder})}, and seems to be "
+            f"no class. Give the folder that holds the samples, or pass masks=. {_OR_CLASSES}"
+        )
+    empty = [f"{name}/" for name in names if name not in tree.filled]
     notes = [f"{listed(empty)} keeps its number as a class, with no sample."] if empty else []
     numbers = whole_numbers(names)
     if numbers is None or len(set(numbers)) < len(names):
@@ -83,17 +134,12 @@ def class_folders(
     return Classes(names, TargetChoice("label"), notes)
 
 
-def is_flat(counts: Mapping[str, int]) -> bool:
-    """Whether most samples lie at the top, so that a folder among them is a stray one."""
-    return 2 * counts.get("", 0) > sum(counts.values())
-
-
 def refuse_masks_among(keys: Sequence[str], place: str) -> None:
     """For the files of one folder, where `7_mask.png` would be a sample beside `7.png`."""
-    text = "\n".join(keys).lower()
+    text = "\n".join(keys)
     if not any(f"{suffix}." in text for suffix in MASK_SUFFIXES):
         return
-    stems = {key.rpartition(".")[0].lower(): key for key in keys}
+    stems = {IMAGE_SUFFIX.sub("", key.rpartition(".")[0]): key for key in keys}
     for stem, key in stems.items():
         for suffix in MASK_SUFFIXES:
             if stem.endswith(suffix) and (image := stems.get(stem.removesuffix(suffix))):
@@ -103,30 +149,33 @@ def refuse_masks_among(keys: Sequence[str], place: str) -> None:
                 )
 
 
-def _refuse_annotations(tops: list[str], counts: Mapping[str, int], place: str) -> None:
+def _refuse_annotations(tree: Tree, place: str, *, are_listed: bool, in_archive: bool) -> None:
     """Images beside their masks or labels are never two classes, and masks are never samples."""
-    siblings: dict[str, set[str]] = {"": set(tops)}
-    for folder in counts:
-        while "/" in folder:
-            folder, _, name = folder.rpartition("/")
-            siblings.setdefault(folder, set()).add(name)
-    for parent, names in siblings.items():
-        images = [name for name in names if _is_for_images(name)]
-        others = names.difference(images)
-        marked = [name for name in others if _ANNOTATION_FOLDER.fullmatch(name.lower())]
-        if images and marked:
-            first, second = (f"{parent}/{min(each)}".lstrip("/") for each in (images, marked))
-            raise InputError(
-                f"in {place}, {first}/ and {second}/ seem to be images and their annotations. "
-                f"Pass masks={second!r} for pairs of an image and its mask, or give the file "
-                f"that lists the annotations, or {first}/ alone. {_OR_CLASSES}"
+    siblings: dict[str, list[str]] = {}
+    for folder in sorted(tree.folders, key=lambda folder: folder.count("/")):
+        siblings.setdefault(folder.rpartition("/")[0], []).append(folder)
+    for parent, folders in siblings.items():
+        names = {folder: folder.rpartition("/")[2].lower() for folder in folders}
+        images = [
+            f for f, name in names.items() if name in IMAGE_FOLDERS or name.endswith("_images")
+        ]
+        marked = [f for f, name in names.items() if _ANNOTATION_FOLDER.fullmatch(name)]
+        # Inside a class, annotations do harm only if they would be taken for samples.
+        are_harmless = are_listed and not (parent and tree.filled.intersection(marked))
+        if not images or not marked or are_harmless:
+            continue
+        if in_archive:
+            remedy = "Unpack the archive, or store them as fields such as 7.jpg and 7.mask.png."
+        elif not tree.filled.intersection(marked):
+            remedy = f"Give their own folder or file, or {min(images)}/ alone. {_OR_CLASSES}"
+        elif parent:
+            remedy = (
+                "For pairs, pass masks= a function from an image's path to its mask's. To "
+                "classify, leave the masks out with is_valid_file=, and pass classes=."
             )
-        if images and others and not parent:
-            raise InputError(
-                f"in {place}, {min(images)}/ lies beside {listed(others)}, and seems to be no "
-                f"class. Give the folder that holds the samples, or pass masks=. {_OR_CLASSES}"
-            )
-
-
-def _is_for_images(name: str) -> bool:
-    return name.lower() in IMAGE_FOLDERS or name.lower().endswith(("_images", "_imgs"))
+        else:
+            remedy = f"Pass masks={min(marked)!r} for pairs, or give {min(images)}/. {_OR_CLASSES}"
+        raise InputError(
+            f"in {place}, {min(images)}/ and {min(marked)}/ seem to be images and their "
+            f"annotations. {remedy}"
+        )

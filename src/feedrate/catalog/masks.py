@@ -1,18 +1,22 @@
-"""Pairs each image with its mask in a folder of masks."""
+"""Pairs each image with its mask, in a folder of masks or by a function of the caller's."""
 
+import os
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from feedrate.catalog.catalog import Catalog
-from feedrate.catalog.layouts import MASK_SUFFIXES
+from feedrate.catalog.layouts import IMAGE_SUFFIX, MASK_SUFFIXES
 from feedrate.catalog.names import IMAGES, is_litter
 from feedrate.catalog.texts import Texts
 from feedrate.errors import InputError
 from feedrate.storage.base import Storage
 
+_OR_FUNCTION = "For another naming, pass masks= a function from an image's path to its mask's."
 
-def with_masks(catalog: Catalog, folder: Storage) -> Catalog:
+
+def with_masks_in(catalog: Catalog, folder: Storage) -> Catalog:
     """A mask has its image's name, with any extension and perhaps a suffix such as `_mask`.
 
     Folders count as far as the masks have them, so `images/val/7.jpg` goes with `val/7.png`.
@@ -23,40 +27,67 @@ def with_masks(catalog: Catalog, folder: Storage) -> Catalog:
             by_stem.setdefault(key.rpartition(".")[0], []).append(key)
 
     def masks_of(row: int, key: str) -> list[str]:
-        stem = key.rpartition(".")[0] or key
+        stem = IMAGE_SUFFIX.sub("", whole := key.rpartition(".")[0] or key)
         while stem:
-            for suffix in ("", *MASK_SUFFIXES):
-                candidates = by_stem.get(stem + suffix, ())
-                if found := [m for m in candidates if folder.locate(m) != catalog.locate(row)]:
-                    return found
-            stem = stem.partition("/")[2]
+            for name in (whole, *(stem + suffix for suffix in MASK_SUFFIXES)):
+                others = [
+                    m for m in by_stem.get(name, ()) if folder.locate(m) != catalog.locate(row)
+                ]
+                if others:
+                    return others
+            stem, whole = stem.partition("/")[2], whole.partition("/")[2]
         return []
 
     found = [masks_of(row, key) for row, key in enumerate(catalog.keys)]
-    rows = _images_among(catalog, folder, found)
-    owners: dict[str, int] = {}
-    for row in rows:
-        if len(found[row]) != 1:
-            which = " and ".join(sorted(found[row])) or "nothing"
+    taken = {folder.locate(mask) for masks in found for mask in masks}
+    pairs = {}
+    for row, masks in enumerate(found):
+        if (image := catalog.locate(row)) in taken and not masks:
+            continue  # It is a mask that lies among the images.
+        if image in taken:
             raise InputError(
-                f"{catalog.locate(row)} needs one mask of its name, and {folder.locate('')} has "
-                f"{which} for it."
+                f"{image} and {masks[0]} could each be the other's mask. Choose the images with "
+                f"is_valid_file=. {_OR_FUNCTION}"
             )
-        if catalog.keys[first := owners.setdefault(found[row][0], row)] != catalog.keys[row]:
+        if len(masks) != 1:
+            which = " and ".join(sorted(masks)) or "nothing"
             raise InputError(
-                f"{catalog.keys[first]} and {catalog.keys[row]} would both have the mask "
-                f"{folder.locate(found[row][0])}. Give the masks the same folders as the images."
+                f"{image} needs one mask of its name, and {folder.locate('')} has {which} for it. "
+                + _OR_FUNCTION
             )
-    masks = Catalog(folder, Texts.of(found[row][0] for row in rows), source=folder.locate(""))
-    return replace(catalog.take(np.array(rows, np.int64)), masks=masks)
+        pairs[row] = masks[0]
+    return _paired(catalog, folder, pairs)
 
 
-def _images_among(catalog: Catalog, folder: Storage, found: list[list[str]]) -> list[int]:
-    """Masks that lie among the images are no samples."""
-    suffixed = {
-        folder.locate(mask)
-        for masks in found
-        for mask in masks
-        if mask.rpartition(".")[0].endswith(MASK_SUFFIXES)
-    }
-    return [row for row in range(len(catalog)) if catalog.locate(row) not in suffixed]
+def with_masks_by(catalog: Catalog, mask_of: Callable[[str], object]) -> Catalog:
+    """A file for which `mask_of` gives None, or the file's own path, is no sample."""
+    if catalog.spans:
+        raise InputError("a function for masks= gets a path, and samples in shards have none.")
+    storage, pairs = catalog.storage, dict[int, str]()
+    for row in range(len(catalog)):
+        mask = mask_of(image := catalog.locate(row))
+        if not isinstance(mask, str | os.PathLike | None):
+            raise InputError(f"masks= must give a path or None, and gave {mask!r:.60} for {image}.")
+        if mask is not None and os.fspath(mask) != image:
+            pairs[row] = os.fspath(mask).removeprefix(storage.locate(""))
+    storage.look_up(pairs.values())
+    for row, key in pairs.items():
+        if storage.size(key) is None:
+            raise InputError(
+                f"the mask of {catalog.locate(row)}, {storage.locate(key)}, is missing."
+            )
+    return _paired(catalog, storage, pairs)
+
+
+def _paired(catalog: Catalog, storage: Storage, masks: dict[int, str]) -> Catalog:
+    if not masks:
+        raise InputError(f"masks= leaves none of the files in {catalog.name} as a sample.")
+    owners: dict[str, str] = {}
+    for row, mask in masks.items():
+        if (first := owners.setdefault(mask, key := catalog.keys[row])) != key:
+            raise InputError(
+                f"{first} and {key} would both have the mask {storage.locate(mask)}. Give the "
+                "masks the same folders as the images."
+            )
+    files = Catalog(storage, Texts.of(masks.values()), source=storage.locate(""))
+    return replace(catalog.take(np.fromiter(masks, np.int64)), masks=files)

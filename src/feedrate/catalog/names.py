@@ -87,6 +87,16 @@ def named(titles: Iterable[str], groups: Sequence[set[str]]) -> list[str]:
     return next((found for found in matches if found), [])
 
 
+def label_column(titles: Iterable[str], source: str) -> str | None:
+    """The column whose name says that it holds the labels."""
+    if len(found := named(titles, LABEL_COLUMNS)) > 1:
+        raise InputError(
+            f"in {source}, the columns {' and '.join(map(repr, found))} could each be the label. "
+            "Pass label= with one of them."
+        )
+    return found[0] if found else None
+
+
 def is_split(name: str) -> bool:
     return name.lower() in _SPLITS
 
@@ -101,10 +111,12 @@ def of_split(names: Iterable[str], split: str) -> list[str]:
     """The names that mention a split. Failing that, `val`, `valid` and `validation` are one."""
     names, wanted = sorted(names), split.lower()
     word = re.compile(rf"(?<![a-z]){re.escape(wanted)}(?![a-z])")
+    # `train_val` is neither of its parts.
+    alike = [name for name in names if not is_split(wanted) or split_in(name) == _SPLITS[wanted]]
     return (
         [name for name in names if name.lower() == wanted]
-        or [name for name in names if word.search(name.lower())]
-        or [name for name in names if is_split(wanted) and split_in(name) == _SPLITS[wanted]]
+        or [name for name in alike if word.search(name.lower())]
+        or (alike if is_split(wanted) else [])
     )
 
 

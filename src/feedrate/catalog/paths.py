@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from feedrate.catalog.columns import first_true
 from feedrate.catalog.names import Wanted, listed, split_in
 from feedrate.catalog.texts import Texts
 from feedrate.errors import InputError
@@ -174,7 +175,7 @@ def _refuse_meeting(paths: Texts, keys: Texts, place: Callable[[int], str]) -> N
     written, resolved = hashes_of(paths), hashes_of(keys)
     order = resolved.argsort(kind="stable")
     meet = (np.diff(resolved[order]) == 0) & (np.diff(written[order]) != 0)
-    for at in np.flatnonzero(meet)[:1]:
+    if (at := first_true(meet)) is not None:
         first, second = order[at : at + 2].tolist()
         raise InputError(
             f"{place(second)}: {paths[second]} and {paths[first]} ({place(first)}) would both be "

@@ -2,13 +2,18 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, TypedDict, get_args
 
 from feedrate.catalog.names import IMAGES, Wanted
 from feedrate.errors import InputError
 
 BoxFormat = Literal["xyxy", "xywh", "cxcywh"]
+
+_EXCLUSIVE = (
+    *(("target", other) for other in ("label", "label_separator", "classes", "masks")),
+    *(("masks", other) for other in ("label", "label_separator")),
+)
 
 
 class SourceOptions(TypedDict, total=False):
@@ -22,7 +27,7 @@ class SourceOptions(TypedDict, total=False):
     path_column: str | None
     file_root: str | os.PathLike[str] | None
     boxes: BoxFormat | Literal[False] | None
-    masks: str | os.PathLike[str] | bool | None
+    masks: str | os.PathLike[str] | bool | Callable[[str], object] | None
     keypoints: bool
     crowds: bool
 
@@ -45,7 +50,7 @@ class Request:
     path_column: str | None = None
     file_root: str | None = None
     boxes: BoxFormat | Literal[False] | None = None
-    masks: str | bool = False
+    masks: str | bool | Callable[[str], object] = False
     keypoints: bool = False
     crowds: bool = False
     is_valid_file: Callable[[str], object] | None = None
@@ -69,16 +74,17 @@ class Request:
             path_column=_text(options, "path_column"),
             file_root=_text(options, "file_root"),
             boxes=boxes,
-            masks=masks if isinstance(masks, bool) else _text(options, "masks") or False,
+            masks=masks
+            if isinstance(masks, bool) or callable(masks)
+            else str(_text(options, "masks")),
             keypoints=bool(options.get("keypoints")),
             crowds=bool(options.get("crowds")),
             is_valid_file=is_valid_file,
         )
 
-    @property
-    def names_the_classes(self) -> bool:
-        """Whether the caller has settled what counts as a class or a sample."""
-        return self.choice.classes is not None or self.is_valid_file is not None
+    def lists_as_classes(self, names: Iterable[str]) -> bool:
+        """Whether the caller has said that these folders or archives are classes."""
+        return set(names) <= set(self.choice.classes or ())
 
 
 def _choice(options: SourceOptions) -> TargetChoice:
@@ -87,11 +93,15 @@ def _choice(options: SourceOptions) -> TargetChoice:
         label=_text(options, "label"),
         label_separator=_text(options, "label_separator"),
         target=_text(options, "target") if isinstance(target, str) else _names(target, "target"),
-        classes=_names(options.get("classes"), "classes"),
+        classes=_names(options.get("classes"), "classes") or None,  # As a source without any has.
     )
-    for name in ("label", "label_separator", "classes", "masks") if choice.target else ():
-        if getattr(choice, name, None) or (name == "masks" and options.get("masks")):
-            raise InputError(f"target= gives a column as it is, so it cannot go with {name}=.")
+    if choice.target == ():
+        raise InputError("target must be a column's name, or a list of some.")
+    given = [name for name, value in asdict(choice).items() if value]
+    given += ["masks"] if options.get("masks") else []
+    for first, second in _EXCLUSIVE:
+        if first in given and second in given:
+            raise InputError(f"{first}= chooses the targets, so it cannot go with {second}=.")
     return choice
 
 
@@ -105,7 +115,6 @@ def _text(options: Mapping[str, Any], name: str) -> str | None:
 def _names(values: object, name: str) -> tuple[str, ...] | None:
     if values is None:
         return None
-    is_ordered = isinstance(values, Iterable) and not isinstance(values, str | Set | Mapping)
-    if not (names := tuple(map(str, values)) if is_ordered else ()):  # type: ignore[call-overload]
+    if not isinstance(values, Iterable) or isinstance(values, str | Set | Mapping):
         raise InputError(f"{name} must be a list of names, in their order: {values!r:.80}")
-    return names
+    return tuple(map(str, values))

@@ -9,7 +9,7 @@ from feedrate.catalog.catalog import Catalog
 from feedrate.catalog.filtering import rows_with
 from feedrate.catalog.formats import coco, folders, huggingface, manifest, pack, tar, voc, yolo
 from feedrate.catalog.formats.base import OPTIONAL, Source
-from feedrate.catalog.masks import with_masks
+from feedrate.catalog.masks import with_masks_by, with_masks_in
 from feedrate.catalog.names import listed, of_split
 from feedrate.catalog.remembered import remembered
 from feedrate.catalog.request import Request
@@ -52,9 +52,11 @@ def open_catalog(
         catalog = _valid_files(catalog, request)
     if catalog.masks:
         catalog = replace(catalog, masks=replace(catalog.masks, source=catalog.source))
+    elif callable(request.masks):
+        catalog = with_masks_by(catalog, request.masks)
     elif isinstance(request.masks, str):
         near = [storage.locate(catalog.origin.split or ""), storage.locate("")]
-        catalog = with_masks(catalog, _folder("masks", request.masks, near, storage_options))
+        catalog = with_masks_in(catalog, _folder("masks", request.masks, near, storage_options))
     if catalog.masks:
         catalog = replace(catalog, masks=replace(catalog.masks, kind=(*catalog.kind, "masks")))
     _check_annotations(catalog, request)
@@ -76,7 +78,11 @@ def _read_or_recall(source: Source) -> Catalog:
     if isinstance(storage, RemoteStorage):
         return _read_remote(source, storage)
     assert isinstance(storage, LocalStorage)
-    if request.is_valid_file or not isinstance(files, LocalStorage | None):
+    if (
+        request.is_valid_file
+        or callable(request.masks)
+        or not isinstance(files, LocalStorage | None)
+    ):
         return _read(source)
 
     def read(storage: Storage, files: Storage | None) -> Catalog:
@@ -112,10 +118,8 @@ def _folder(name: str, path: str, near: list[str], options: StorageOptions | Non
     """A relative path may start from the current folder or from the source's, but not from both."""
     places = [path]
     if not (is_url(path) or os.path.isabs(os.path.expanduser(path))):
-        places = [
-            *(f"{folder.rstrip('/')}/{path}" for folder in near),
-            *places[: not is_url(near[0])],
-        ]
+        places = [] if is_url(near[0]) else places
+        places += [f"{folder.rstrip('/')}/{path}" for folder in near]
     found: dict[str, Storage] = {}
     for place in dict.fromkeys(places):
         if is_url(place) or os.path.isdir(os.path.expanduser(place)):
@@ -133,7 +137,8 @@ def _of_split(catalog: Catalog, split: str) -> Catalog:
     if catalog.origin.split and of_split([catalog.origin.split], split):
         return catalog
     if (column := catalog.columns.get("split")) is None:
-        if of_split([os.path.basename(catalog.source.rstrip("/"))], split):
+        name = os.path.basename(catalog.source.rstrip("/"))
+        if not catalog.origin.split and of_split([name], split):
             return replace(catalog, origin=replace(catalog.origin, split=split))
         raise InputError(f"{catalog.name} has no split {split!r}, and no column called split.")
     names = {str(each) for each in column if each is not None}

@@ -13,16 +13,17 @@ from numpy.typing import NDArray
 
 from feedrate.catalog.catalog import Catalog, Objects
 from feedrate.catalog.cells import why_no_numbers
-from feedrate.catalog.columns import NULL, Coded, Column, Lists, Numbers, as_floats
+from feedrate.catalog.columns import NULL, Coded, Column, Lists, Numbers, as_floats, first_true
 from feedrate.catalog.labels import (
     BACKGROUND,
     UNKNOWN,
     Labels,
     behind_background,
     read_labels,
+    whole_number,
     whole_numbers,
 )
-from feedrate.catalog.names import LABEL_COLUMNS, listed, named, plain, quoted
+from feedrate.catalog.names import IMAGES, label_column, listed, plain, quoted
 from feedrate.catalog.request import Request, TargetChoice
 from feedrate.catalog.texts import Integers
 from feedrate.errors import InputError
@@ -93,6 +94,12 @@ class ClassNumbers(Targets):
         notes = super().notes(is_filtered=is_filtered)
         if not self.labels and (others := unused_columns(self.catalog)):
             notes.append(f"There are no labels. label= or target= can take {quoted(others)}.")
+        if self.labels and not self.choice.classes and self.labels.look_like_values():
+            title, count = self.labels.title, len(self.classes)
+            notes.append(
+                f"Each of the {count:,} values in {title!r} is a class. If they are scores or "
+                f"captions, pass target={title!r}."
+            )
         return notes
 
     def restricted(self, rows: Integers) -> Targets:
@@ -115,11 +122,11 @@ class MultiHot(Targets):
     def restricted(self, rows: Integers) -> Targets:
         super().restricted(rows)
         numbers = self.labels.numbers
-        outside = self.labels.rows_with((numbers < 0) | (numbers >= len(self.classes)))[rows]
-        for row in rows[outside][:1]:
+        outside = self.labels.rows_with((numbers < 0) | (numbers >= len(self.classes)))
+        if (at := first_true(outside[rows])) is not None:
             raise InputError(
-                f"{self.catalog.place(row)}: a label has no place in a multi-hot vector, since it "
-                "is negative or very large. List the classes in classes=."
+                f"{self.catalog.place(rows[at])}: a label has no place in a multi-hot vector, "
+                "since it is negative or very large. List the classes in classes=."
             )
         return self
 
@@ -147,10 +154,13 @@ class Values(Targets):
 
     def restricted(self, rows: Integers) -> Targets:
         for name, column in self.columns.items():
-            for row in rows[column.codes[rows] == NULL][:1] if isinstance(column, Coded) else ():
+            if (
+                isinstance(column, Coded)
+                and (at := first_true(column.codes[rows] == NULL)) is not None
+            ):
                 raise InputError(
-                    f"{self.catalog.place(row)}: {name!r} has no value. Give one, or leave the "
-                    "sample out with where=."
+                    f"{self.catalog.place(rows[at])}: {name!r} has no value. Give one, or leave "
+                    "the sample out with where=."
                 )
         return self
 
@@ -237,7 +247,7 @@ def targets_of(catalog: Catalog, request: Request) -> Targets:
     choice = _merged(catalog, request.choice)
     if choice.target:  # Any labels are only for `classes` and `where`.
         return _values(catalog, choice, _labels(catalog, choice) if choice.label else None)
-    if catalog.masks and not request.choice.label:
+    if catalog.masks and not request.choice.label:  # A pack has both, and its reader may choose.
         classes = request.choice.classes or (None if choice.label else choice.classes)
         return Masks(catalog, TargetChoice(classes=classes), None, catalog.masks)
     if not (title := choice.label or _label_column(catalog)):
@@ -245,7 +255,7 @@ def targets_of(catalog: Catalog, request: Request) -> Targets:
     labels = _labels(catalog, replace(choice, label=title))
     objects = None if request.boxes is False else catalog.objects
     labels = _of_objects(catalog, labels, choice) if objects else labels
-    choice = replace(choice, label=labels.title, classes=labels.classes or None)
+    choice = replace(choice, label=labels.title)
     if objects:
         return Detections(catalog, choice, labels, objects)
     return (ClassNumbers if labels.offsets is None else MultiHot)(catalog, choice, labels)
@@ -269,7 +279,7 @@ def warn_of_other_numbers(targets: Targets, request: Request, stacklevel: int) -
         return
     this = (catalog.source, request.split or catalog.origin.split, isinstance(targets, Detections))
     _numbered.pop(this, None)
-    ours = {name: number for number, name in enumerate(targets.classes) if name != str(number)}
+    ours = targets.labels.numbers_in_use() if targets.labels else {}
     for (source, split, has_boxes), theirs in [*_numbered.items()][::-1]:
         shared = [name for name in ours if theirs.get(name, ours[name]) != ours[name]]
         if shared and has_boxes == this[2] and request.choice.classes is None:
@@ -300,12 +310,13 @@ def _merged(catalog: Catalog, asked: TargetChoice) -> TargetChoice:
 
 
 def _label_column(catalog: Catalog) -> str | None:
-    found, others = named(catalog.columns, LABEL_COLUMNS), unused_columns(catalog)
-    found = [title for title in found if title != catalog.origin.path_column]
-    if len(found) > 1:
+    titles = [title for title in catalog.columns if title != catalog.origin.path_column]
+    found, others = label_column(titles, catalog.name), unused_columns(catalog)
+    if found and (cell := _no_class_in(catalog.columns[found], found)):
         raise InputError(
-            f"in {catalog.name}, the columns {' and '.join(map(repr, found))} could each be the "
-            "label. Pass label= with one of them."
+            f"in {catalog.name}, the column {found!r} holds {cell!r:.60}, which seems to be no "
+            f"class. Pass target={found!r} for its values as they are, masks={found!r} for masks, "
+            f"or label={found!r} for classes."
         )
     # A shard's fields are metadata that came with it, but a manifest was written for its columns.
     is_manifest = catalog.origin.path_column and not catalog.spans
@@ -315,7 +326,16 @@ def _label_column(catalog: Catalog) -> str | None:
             "label= with a column of classes, or target= with a column whose values are the "
             'targets as they are. For inference, target="path" gives the name of each file.'
         )
-    return found[0] if found else None
+    return found
+
+
+def _no_class_in(column: Column, title: str) -> str | None:
+    """A mask's path, or a fraction in a column that need not hold classes by its name."""
+    if not isinstance(column, Coded):
+        return None
+    if column.kind == "float" and plain(title) == "target":
+        return next((each for each in column.spellings if whole_number(each) is None), None)
+    return next(filter(IMAGES.names, column.spellings), None)
 
 
 def _labels(catalog: Catalog, choice: TargetChoice) -> Labels:
@@ -353,14 +373,14 @@ def _is_shrunk_from(stated: Size, size: Size) -> bool:
 
 
 def _check_labels(catalog: Catalog, labels: Labels, rows: Integers) -> None:
-    for row in rows[labels.rows_with(labels.numbers == UNKNOWN)[rows]][:1]:
-        name = next(labels.names[c] for c in labels.in_row(row) if labels.numbers[c] == UNKNOWN)
-        if name is None:
-            raise InputError(
-                f"{catalog.place(row)}: the label is empty. Give one, or leave the sample out."
-            )
-        known = [each for each in labels.classes if each != BACKGROUND]
-        raise InputError(
-            f"{catalog.place(row)}: the label {name!r} is not one of the classes, which are "
-            f"{listed(map(repr, known), 10)}. Add it to classes=, or leave it out with where=."
-        )
+    if (at := first_true(labels.rows_with(labels.numbers == UNKNOWN)[rows])) is None:
+        return
+    codes, place = labels.in_row(rows[at]), catalog.place(rows[at])
+    if (name := labels.names[codes[labels.numbers[codes].argmin()]]) is None:
+        raise InputError(f"{place}: the label is empty. Give one, or leave the sample out.")
+    known = [each for each in labels.classes if each != BACKGROUND]
+    raise InputError(
+        f"{place}: the label {name!r} is not one of the classes, which are "
+        f"{listed(map(repr, known), 10)}. Add it to classes=, or leave out the samples that have "
+        "it with where=."
+    )

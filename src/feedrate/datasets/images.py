@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 from torch.utils.data import default_collate
 from torchvision.datasets.folder import default_loader, pil_loader
+from torchvision.transforms import Compose
 
 from feedrate.catalog.catalog import Catalog
 from feedrate.catalog.filtering import Where
@@ -54,8 +55,8 @@ class ImageDataset(CatalogDataset):
         path_column: The manifest's column, or the shards' field, that has the files.
         file_root: The folder in which a manifest's or a COCO file's paths start.
         boxes: What a table's four numbers are: "xyxy", "xywh" or "cxcywh". False ignores boxes.
-        masks: The folder, column or field that has each image's mask, which is then the target.
-            True adds a COCO file's `masks` to its targets.
+        masks: The folder, column or field that has each image's mask, which is then the target;
+            or a function from an image's path to its mask's. True adds a COCO file's `masks`.
         keypoints: Add a COCO file's `keypoints` and their `visibility`.
         crowds: Keep a COCO file's crowds, which detectors are not trained on.
         transforms: Gets the image and the target together, before the other two do.
@@ -101,6 +102,8 @@ class ImageDataset(CatalogDataset):
             transform=transform, target_transform=target_transform, transforms=transforms
         )
         check_callable(loader=loader, is_valid_file=is_valid_file)
+        if type(transforms).__module__ == Compose.__module__:
+            raise InputError("transforms= gets an image and its target, so it needs v2's steps.")
         if source is not None and root is not None:
             raise InputError("root is another name for source. Give one of them.")
         super().__init__(

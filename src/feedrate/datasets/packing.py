@@ -136,6 +136,13 @@ def _plan(job: Job, listed: bytes) -> str:
 def _described(job: Job, rows: Integers) -> Catalog:
     """Some samples' keys and columns, with nothing of the others or of where they came from."""
     catalog, choice = job.catalog.take(rows), job.targets.choice
+    if (
+        catalog.objects and not catalog.objects.id_column
+    ):  # An image's id is its place in the source.
+        objects = replace(catalog.objects, id_column="image_id")
+        catalog = replace(
+            catalog, columns={**catalog.columns, "image_id": Numbers(rows)}, objects=objects
+        )
 
     def compacted(column: Column) -> Column:
         if isinstance(column, Lists) and isinstance(column.items, Coded):

@@ -1,6 +1,7 @@
 """Recognises the steps of a torchvision transform. A subclass may do anything, so it is not one."""
 
 import functools
+import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from feedrate.images.view import Form, View
 
 _MAX_DEPTH = 32
 _GEOMETRIC = re.compile(
-    "Crop|Resize|Flip|Pad|Rotation|Affine|Perspective|Elastic|ZoomOut|ScaleJitter|ShortestSize|Aug"
+    "crop|resize|flip|pad|rotat|affine|perspective|elastic|zoom|scalejitter|shortestsize|aug", re.I
 )
 _CONTAINERS = (list, tuple, torch.nn.Sequential, torch.nn.ModuleList)
 _TO_UNIT = np.array([1 / 255] * 3 + [0] * 3, np.float32)
@@ -49,9 +50,11 @@ def steps_of(transform: Any, *, joint: bool = False, depth: int = 0) -> Iterator
 
 def geometric_step(transform: Any, depth: int = 0) -> str | None:
     """The name of a step of torchvision's that moves pixels, however deep it lies."""
-    for kind in type(transform).__mro__:
+    transform = getattr(transform, "lambd", getattr(transform, "func", transform))
+    is_function = inspect.isfunction(transform)
+    for kind in [transform] if is_function else type(transform).__mro__:
         if kind.__module__.startswith("torchvision") and _GEOMETRIC.search(kind.__name__):
-            return type(transform).__name__
+            return str((transform if is_function else type(transform)).__name__)
     inner = getattr(transform, "transforms", transform)
     if depth == _MAX_DEPTH or not isinstance(inner, _CONTAINERS):
         return None

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from feedrate.catalog.catalog import Catalog, Objects
 from feedrate.catalog.cells import why_no_numbers
-from feedrate.catalog.columns import NULL, Coded, Column, Numbers, as_floats
-from feedrate.catalog.names import LABEL_COLUMNS, named, plain
+from feedrate.catalog.columns import NULL, Coded, Column, Numbers, as_floats, first_true
+from feedrate.catalog.names import label_column, named, plain
 from feedrate.catalog.objects import object_columns, size_columns
 from feedrate.catalog.paths import hashes_of
 from feedrate.catalog.request import BoxFormat, Request, TargetChoice
@@ -41,7 +41,7 @@ def with_boxes(catalog: Catalog, request: Request) -> Catalog:
     if not titles:
         return catalog
     firsts, owners = _images(catalog)
-    label = request.choice.label or next(iter(named(catalog.columns, LABEL_COLUMNS)), None)
+    label = request.choice.label or label_column(catalog.columns, catalog.name)
     if not request.boxes and not (label and (stated or len(firsts) < len(catalog))):
         return catalog
     if not (layout := request.boxes or stated):
@@ -70,8 +70,7 @@ def with_boxes(catalog: Catalog, request: Request) -> Catalog:
     sizes = [as_floats(columns[side]) if side in columns else None for side in ("width", "height")]
     if sizes[0] is not None and sizes[1] is not None:
         columns |= size_columns(np.stack([sizes[0], sizes[1]], axis=1))
-    # No box in pixels fits between 0 and 1.
-    objects = Objects(is_relative=bool(len(rows) and np.nanmax(edges[rows]) <= 1))
+    objects = Objects(is_relative=_are_relative(catalog, edges, rows))
     images = replace(catalog, columns={}).take(firsts)
     choice = TargetChoice(label)
     return replace(images, columns=columns | listed, choice=choice, objects=objects).noting(note)
@@ -82,10 +81,11 @@ def _box_columns(catalog: Catalog) -> tuple[list[str], BoxFormat | None]:
         plain(title).removeprefix("bbox").removeprefix("box").replace("centre", "center"): title
         for title in sorted(catalog.columns, key=len)  # `bbox_width` comes before the image's.
     }
+    whole = named(catalog.columns, _WHOLE_BOX)[:1]
     for names, layout in _TITLES:
-        if all(name in known for name in names.split()):
+        if all(name in known for name in names.split()) and (layout or not whole):
             return [known[name] for name in names.split()], layout
-    return named(catalog.columns, _WHOLE_BOX)[:1], None
+    return whole, None
 
 
 def _images(catalog: Catalog) -> tuple[Integers, Integers]:
@@ -116,6 +116,19 @@ def _numbers(catalog: Catalog, titles: list[str]) -> NDArray[np.float64]:
             raise InputError(f"{catalog.place(row)}: {title} is {column[row]!r:.60}, not a number.")
         sides.append(values)
     return np.stack(sides, axis=1)
+
+
+def _are_relative(catalog: Catalog, edges: NDArray[np.float64], rows: Integers) -> bool:
+    """Shares of a side may reach a little past 1, and no real box in pixels ends before 2."""
+    is_small = np.nanmax(edges[rows], axis=1) < 2
+    if 2 * is_small.sum() <= len(rows):
+        return False
+    if (at := first_true(~is_small)) is not None:
+        raise InputError(
+            f"{catalog.place(rows[at])}: this box is in pixels, while most are shares of the "
+            "image's sides."
+        )
+    return True
 
 
 def _corners(edges: NDArray[np.float64], layout: BoxFormat) -> NDArray[np.float64]:

@@ -85,7 +85,7 @@ def _annotation_file(source: Source) -> tuple[str, str | None]:
     request = source.request
     if folder := source.listing().folder("annotations"):
         files = [name for name in source.listing(folder).files if name.endswith(".json")]
-        for kind in ("person_keypoints", "instances")[not request.keypoints :]:
+        for kind in ("person_keypoints", "instances") if request.keypoints else ("instances",):
             if found := [name for name in files if name.startswith(kind)]:
                 name = choose_one_split(found, request.split, source.storage.locate(folder))
                 return f"{folder}/{name}", _split_of(name)
@@ -102,8 +102,9 @@ def _catalog(source: Source, key: str, split: str | None, coco: _Instances) -> C
     """Classes come in the order of their ids."""
     categories = sorted(coco.categories, key=lambda each: _order(_id(each.id)))
     used = {_id(each.category_id) for each in coco.annotations}
-    if categories[1:] and plain(str(categories[0].name)) == "background":
-        del categories[: _id(categories[0].id) not in used]  # Ours takes its place.
+    first = categories[0] if categories[1:] else None
+    if first and plain(str(first.name)) == "background" and _id(first.id) not in used:
+        del categories[0]  # Ours takes its place.
     classes = _places([each.id for each in categories], "category", key)
     images = _places([each.id for each in coco.images], "image", key)
     for number, each in enumerate(coco.annotations):

@@ -12,7 +12,7 @@ import numpy as np
 from feedrate.catalog.catalog import Catalog, Origin
 from feedrate.catalog.columns import Coded
 from feedrate.catalog.formats.base import Format, Source, join
-from feedrate.catalog.layouts import IMAGE_FOLDERS, class_folders, is_flat, refuse_masks_among
+from feedrate.catalog.layouts import IMAGE_FOLDERS, Tree, class_folders, refuse_masks_among
 from feedrate.catalog.names import IMAGES, is_litter, listed
 from feedrate.catalog.texts import Texts
 from feedrate.errors import InputError
@@ -28,11 +28,11 @@ def read(source: Source) -> Catalog | None:
     if source.key:
         return None
     request, (top, split) = source.request, _top_folder(source)
-    place, passed_over = source.storage.locate(top), list[str]()
+    place, passed_over, folders = source.storage.locate(top), list[str](), list[str]()
     lead = f"{top}/" if top else ""
     by_folder = {
         f"{folder}/"[len(lead) :].rstrip("/"): keys
-        for folder, keys in _by_folder(source, samples_under(source, top, passed_over))
+        for folder, keys in _by_folder(source, samples_under(source, top, passed_over, folders))
     }
     if not by_folder:
         raise InputError(f"there is no {request.wanted.noun} under {place}.{_hint(source)}")
@@ -41,19 +41,21 @@ def read(source: Source) -> Catalog | None:
         return _finished(catalog, split, passed_over)
 
     counts = {folder: len(keys) for folder, keys in by_folder.items()}
-    tops, files = source.listing(top)
-    classes = class_folders(tops, counts, request, place)
-    if is_flat(counts):
-        passed_over += [f"{lead}{name}/" for name in tops]
+    tree = Tree(counts, [folder[len(lead) :] for folder in folders])
+    classes, tops = class_folders(tree, request, place), tree.tops
+    lists = [name for name in source.listing().files if name.lower().endswith(_LISTS)]
+    if tree.is_flat:
+        passed_over += [f"{lead}{name}/" for name in tops] + (lists if top else [])
         return _finished(Catalog(source.storage, by_folder[""]), split, passed_over)
-    if not classes.names:  # All lie in `images/`.
-        if lists := [name for name in files if name.lower().endswith(_LISTS)]:
+    if not classes.names:  # All lie in a folder such as `images/`.
+        if lists:
             raise InputError(
                 f"{place} holds {tops[0]}/ beside {listed(lists)}. Give the file that has the "
-                f"labels, or {tops[0]}/ itself for images without any."
+                f"labels, or {tops[0]}/ itself for samples without any."
             )
         passed_over += by_folder.pop("", ())
-        return _finished(Catalog(source.storage, by_folder[tops[0]]), split, passed_over)
+        keys = Texts.joined([*by_folder.values()])
+        return _finished(Catalog(source.storage, keys), split, passed_over)
 
     passed_over += by_folder.pop("", ())
     groups: dict[str, list[Texts]] = {name: [] for name in classes.names}
@@ -66,13 +68,20 @@ def read(source: Source) -> Catalog | None:
     return _finished(catalog.noting(*classes.notes), split, passed_over)
 
 
-def samples_under(source: Source, top: str, passed_over: list[str]) -> Iterator[str]:
-    """The keys of the wanted files, in no set order. All else is added to `passed_over`."""
+def samples_under(
+    source: Source, top: str, passed_over: list[str], folders: list[str] | None = None
+) -> Iterator[str]:
+    """The keys of the wanted files, in no set order.
+
+    All other files are added to `passed_over`, and the folders that were entered to `folders`.
+    """
     storage, wanted, is_valid = source.storage, source.request.wanted, source.request.is_valid_file
 
     def enter(folder: str) -> bool:
         if litter := is_litter(folder):
             passed_over.append(f"{folder}/")
+        elif folders is not None:
+            folders.append(folder)
         return not litter
 
     for key in storage.walk(top, enter):

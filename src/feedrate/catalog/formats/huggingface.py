@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from feedrate.catalog.catalog import Catalog
-from feedrate.catalog.cells import json_columns, text_column
+from feedrate.catalog.cells import text_column
+from feedrate.catalog.columns import NULL, Coded, concatenated
 from feedrate.catalog.formats.base import Format, Source, join
 from feedrate.catalog.formats.box_rows import with_boxes
 from feedrate.catalog.formats.folders import samples_under
@@ -76,16 +77,17 @@ def _names_files(head: bytes, source: Source) -> bool:
 
 def _joined(parts: list[Catalog]) -> Catalog:
     first = parts[0]
-    records = (
-        dict(zip(part.columns, row, strict=True))
-        for part in parts
-        for row in zip(*part.columns.values(), strict=True)
-    )
+
+    def column(part: Catalog, title: str) -> Coded:
+        found = part.columns.get(title)
+        return found if isinstance(found, Coded) else Coded.of_names([NULL] * len(part), ())
+
+    titles = dict.fromkeys(title for part in parts for title in part.columns)
     masks = [part.masks.keys for part in parts if part.masks]
     return replace(
         first,
         keys=Texts.joined([part.keys for part in parts]),
-        columns=json_columns(records, first.name),
+        columns={title: concatenated([column(part, title) for part in parts]) for title in titles},
         masks=first.masks and replace(first.masks, keys=Texts.joined(masks)),
         lines=None,
         origin=replace(first.origin, folder=""),

@@ -2,12 +2,12 @@
 
 import posixpath
 import re
+from collections import Counter
 from dataclasses import replace
-
-import numpy as np
+from itertools import islice
 
 from feedrate.catalog.catalog import Catalog, Origin
-from feedrate.catalog.columns import NULL, Coded
+from feedrate.catalog.columns import NULL, Coded, first_true
 from feedrate.catalog.formats.base import Format, Source, join
 from feedrate.catalog.formats.box_rows import with_boxes
 from feedrate.catalog.labels import whole_numbers
@@ -19,7 +19,8 @@ from feedrate.catalog.tables.reading import read_table
 from feedrate.catalog.texts import Texts
 from feedrate.errors import InputError
 
-_BESIDE = ("..", "images", "../images", "clips", "wavs", "audio", "videos", "data")
+_LOOKED_AT = 10_000  # Rows, for a file that has one for each of its labels.
+_BESIDE = ("..", "images", "../images", "clips", "wavs", "audio", "../audio", "videos", "data")
 
 
 def read(source: Source) -> Catalog | None:
@@ -30,7 +31,9 @@ def read(source: Source) -> Catalog | None:
             f"{source.key} is one {source.request.wanted.noun}. Give the folder that holds the "
             "data set."
         )
-    return with_boxes(read_manifest(source, source.key), source.request)
+    catalog = with_boxes(read_manifest(source, source.key), source.request)
+    key, rows = Counter(islice(catalog.keys, _LOOKED_AT)).most_common(1)[0]
+    return catalog.noting(f"Each row is a sample, and {key} has several." if rows > 1 else "")
 
 
 def read_manifest(source: Source, key: str) -> Catalog:
@@ -48,7 +51,7 @@ def read_manifest(source: Source, key: str) -> Catalog:
 
     def found(title: str, wanted: Wanted, more: tuple[str, ...] = ()) -> tuple[Texts, str]:
         column = table.columns[title]
-        for row in np.flatnonzero(column.codes == NULL)[:1]:
+        if (row := first_true(column.codes == NULL)) is not None:
             raise InputError(f"{place(row)}: the {title} is empty. Give one, or drop the row.")
         folders = None if source.files else [*_folders(key), *more]
         return find_files(storage, column.texts(), folders, wanted, place)

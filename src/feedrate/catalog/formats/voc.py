@@ -34,8 +34,12 @@ def read(source: Source) -> Catalog | None:
         return None
     top = source.split_folder
     listing = source.listing(top)
-    folders = listing.folder(*IMAGE_FOLDERS), listing.folder("annotations")
+    folders = listing.folder(*IMAGE_FOLDERS), listing.folder("annotations", "labels", "xmls")
     images, annotations = (join(top, name or "") if all(folders) else top for name in folders)
+    inner = ""
+    if all(folders) and not top and not source.listing(annotations).files:
+        inner = source.split_under(annotations)
+        images, annotations = join(images, inner), join(annotations, inner)
     documents = _by_stem(source, annotations, (".xml",))
     files = _by_stem(source, images, IMAGES.suffixes) if documents else {}
     # One stray XML file does not make a flat folder VOC's.
@@ -44,7 +48,7 @@ def read(source: Source) -> Catalog | None:
     if source.request.masks and not listing.folder("imagesets"):
         return None
     stems, split = _stems(source, top)
-    origin = Origin(split=split or top or None, folder=images)
+    origin = Origin(split=split or top or inner or None, folder=images)
     notes = [f"Using the split {origin.split}."] if origin.split else []
     if stems is None:
         stems = sorted(documents)

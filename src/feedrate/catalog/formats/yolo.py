@@ -60,6 +60,8 @@ def read(source: Source) -> Catalog | None:
         len(keys), owners, corners, {"label": Coded.of_names(labels, names)}
     )
     bare = len(keys) - len(present)
+    is_listed = any(str(each).endswith(".txt") for each in settings.splits.values())
+    orphans = [] if is_listed else _orphans(source, [files[row] for row in present])
     return Catalog(
         source.storage,
         Texts.of(keys),
@@ -72,6 +74,7 @@ def read(source: Source) -> Catalog | None:
         f"Using the split {split}." if split else "",
         *notes,
         note,
+        f"Passed over {listed(orphans)}, for lack of an image." if orphans else "",
         f"{format_count(bare, 'image')} without a label file will have no boxes." if bare else "",
     )
 
@@ -195,6 +198,17 @@ def _listed_images(source: Source, key: str) -> Texts:
     return find_files(
         source.storage, paths, folders, IMAGES, lambda row: f"{key}, line {numbers[row]}"
     ).keys
+
+
+def _orphans(source: Source, used: list[str]) -> list[str]:
+    """The label files whose images are absent, in the folders called `labels` that are in use."""
+    folders = {posixpath.dirname(key) for key in used if "/labels/" in f"/{key}"}
+    names = (join(folder, name) for folder in folders for name in source.listing(folder).files)
+    return [
+        key
+        for key in set(names).difference(used)
+        if key.endswith(".txt") and not key.endswith(_NAME_LISTS)
+    ]
 
 
 def _label_file(key: str) -> str:

@@ -7,11 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedrate.catalog.columns import Coded
-from feedrate.catalog.names import IMAGES, PATH_COLUMNS, Wanted, fold, named
+from feedrate.catalog.names import IMAGE_SUFFIXES, PATH_COLUMNS, Wanted, fold, named
 from feedrate.catalog.request import Request
 from feedrate.errors import InputError
 
 MARGIN = 50  # Rows of titles above a table, and of totals below it.
+_USUAL_FILES = (
+    *IMAGE_SUFFIXES,
+    *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".mp4", ".mkv", ".webm", ".avi", ".mov"),
+    *(".npy", ".npz", ".pt", ".dcm"),
+)
+
 Row = list[str]
 
 
@@ -54,4 +60,4 @@ def file_columns(samples: list[list[str]], wanted: Wanted) -> list[int]:
 
 
 def is_file_name(cell: str, wanted: Wanted) -> bool:
-    return wanted.names(cell) if wanted.suffixes else IMAGES.names(cell)
+    return wanted.names(cell) if wanted.suffixes else cell.lower().endswith(_USUAL_FILES)

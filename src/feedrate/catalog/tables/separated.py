@@ -1,5 +1,6 @@
 """Separated values as people save them: with titles, comments and totals around the samples."""
 
+import csv
 import re
 from array import array
 from collections.abc import Iterator
@@ -14,11 +15,12 @@ from feedrate.catalog.columns import Coded
 from feedrate.catalog.names import PATH_COLUMNS, Wanted, fold, named
 from feedrate.catalog.request import Request
 from feedrate.catalog.tables.base import MARGIN, Row, Table, file_columns, is_file_name, path_column
-from feedrate.catalog.tables.rows import split_rows
+from feedrate.catalog.tables.rows import is_by_place, split_rows, swallows_rows
 from feedrate.errors import InputError
 from feedrate.units import format_count
 
 MAX_COLUMNS = 4096
+_REMARK = re.compile(r"^\W*$|[\s:=]|^(total|sum|mean|average|count|end)", re.IGNORECASE)
 _AT_ONCE = 512  # Rows. More would wake the garbage collector, which then doubles the time.
 
 
@@ -31,7 +33,7 @@ class _Header(NamedTuple):
 def separated_table(
     lines: Iterator[str], name: str, request: Request, notes: tuple[str, ...], *, strict: bool
 ) -> Table:
-    separator, rows = split_rows(lines, name, request.wanted, strict=strict)
+    separator, rows = split_rows(lines, name, request, strict=strict)
     top = list(islice(rows, _AT_ONCE))
     filled = [at for at, cells in enumerate(top) if any(map(str.strip, cells))][: 2 * MARGIN]
     if not filled:
@@ -46,7 +48,7 @@ def separated_table(
     titles = [each.lower() for each in header or [""] * width]
     titles = [title or f"column{place + 1}" for place, title in enumerate(titles)]
     path = path_column(titles, samples, request, name)
-    body = _Body(name, header, width, path or 0, request.wanted)
+    body = _Body(name, header, width, path or 0, request.wanted, strict)
     lines_above = _lines_of_rows(top, 1)
     body.skipped += [lines_above[at] for at in filled[: max(first - bool(header), 0)]]
     body.read(chain(top[filled[first] :], rows), lines_above[filled[first]])
@@ -82,13 +84,15 @@ def _find_header(top: list[list[str]], request: Request, name: str) -> _Header:
         return bool(named(cells, PATH_COLUMNS)) and not is_sample(cells)
 
     headers = [at for at, cells in enumerate(top[:MARGIN]) if names_paths(cells)]
+    if is_by_place(request) and not headers:
+        return _Header(None, 0)
     titles = headers[0] if headers and headers[0] < 5 else 0
     first = next((at for at in range(titles, min(len(top), MARGIN)) if is_sample(top[at])), None)
     if first is None:  # Ids without an extension are fine, if a header says where they are.
         if not headers:
             raise InputError(
-                f"{name} lists no {request.wanted.noun} files that can be told by their names. "
-                "Call the column that holds them `path`, or pass its name as path_column=."
+                f"no column of {name} can be told to hold the files. Pass its name as "
+                'path_column=, or "column1" for the first if there is no header.'
             )
         at = next((each for each in headers if len(top[each]) > 1), headers[0])
     elif above := [each for each in headers if each < first]:
@@ -110,9 +114,16 @@ class _Body:
     """Collects the rows below the header, a chunk at a time."""
 
     def __init__(
-        self, name: str, header: list[str] | None, width: int, path: int, wanted: Wanted
+        self,
+        name: str,
+        header: list[str] | None,
+        width: int,
+        path: int,
+        wanted: Wanted,
+        strict: bool,
     ) -> None:
         self._name, self._header, self._path, self._wanted = name, header, path, wanted
+        self._strict = strict
         self.builders = [ColumnBuilder() for _ in range(width)]
         self.lines, self.skipped = array("i"), list[int]()
 
@@ -162,6 +173,8 @@ class _Body:
         if _is_comment(cells, self._wanted):
             self.skipped.append(line)
             return []
+        if self._strict and swallows_rows(cells, self._wanted):
+            raise csv.Error  # The other reading knows what to make of it.
         if any(cells[width:]):
             raise InputError(
                 f"{self._name}, line {line}: there are {len(cells)} values under "
@@ -170,12 +183,13 @@ class _Body:
             )
         return fitted
 
-    def _drop_totals(self, rows: list[list[str]]) -> None:
+    def _drop_totals(self, rows: list[Row]) -> None:
         """A total or a remark below the table names no file, while the rows above it do."""
         paths = [cells[self._path].strip() for cells in rows]
-        names = [is_file_name(path, self._wanted) for path in paths]
-        if sum(names) > len(names) / 2:
-            end = 1 + max(at for at, path in enumerate(paths) if names[at] or _is_pathlike(path))
+        if 2 * sum(is_file_name(path, self._wanted) for path in paths) > len(paths):
+            end = len(rows)
+            while not is_file_name(paths[end - 1], self._wanted) and _REMARK.search(paths[end - 1]):
+                end -= 1
             if dropped := len(rows) - end:
                 self.skipped += self.lines[-dropped:]
                 del rows[end:], self.lines[-dropped:]

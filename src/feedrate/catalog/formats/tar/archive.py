@@ -5,6 +5,7 @@ import tarfile
 from dataclasses import dataclass, field
 from typing import IO
 
+from feedrate.catalog.layouts import parents_of
 from feedrate.catalog.names import is_litter
 
 BLOCK = 512
@@ -66,6 +67,8 @@ def read_archive(file: IO[bytes], suffixes: tuple[str, ...], most_bytes: int) ->
 
     add_members(0, "")
     _follow(links, archive)
+    lowest = {name.rpartition("/")[0] for name in archive.files} | archive.folders
+    archive.folders = {parent for folder in lowest if folder for parent in parents_of(f"{folder}/")}
     archive.folders = {f for f in archive.folders if not any(map(is_litter, f.split("/")))}
     return archive
 

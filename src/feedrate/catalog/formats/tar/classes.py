@@ -2,20 +2,16 @@
 
 import posixpath
 import re
-from collections import Counter
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from feedrate.catalog.catalog import Catalog
 from feedrate.catalog.cells import text_column
-from feedrate.catalog.columns import Coded
-from feedrate.catalog.layouts import class_folders, refuse_masks_among, split_folder
-from feedrate.catalog.names import (
-    listed,
-    of_split,
-)
+from feedrate.catalog.columns import NULL, Coded
+from feedrate.catalog.layouts import Tree, class_folders, refuse_masks_among, split_folder
+from feedrate.catalog.names import LABEL_COLUMNS, listed, named, of_split
 from feedrate.catalog.request import Request, TargetChoice
 from feedrate.errors import InputError
 
@@ -23,64 +19,77 @@ _SERIAL = re.compile(r"\d|(?<![a-z])(shard|part|chunk|data|batch|images)s?(?![a-
 _WORDNET_ID = re.compile(r"n\d{8}")
 
 
-def by_folders(catalog: Catalog, folders: set[str], request: Request, place: str) -> Catalog:
-    """Applies the splits and the classes that the folders inside the archives stand for."""
+@dataclass(frozen=True)
+class _Members:
+    """The samples under one folder of the archives."""
+
+    catalog: Catalog
+    parents: Coded
+    """Each sample's folder, from that one."""
+    folders: frozenset[str]
+    """All folders below it, with samples or not."""
+
+    def tree(self) -> Tree:
+        sizes = np.bincount(self.parents.codes).tolist()
+        counts = dict[str, int]()
+        for name, size in zip(self.parents.spellings, sizes, strict=True):
+            counts[name] = counts.get(name, 0) + size
+        return Tree(counts, self.folders)
+
+    def under(self, top: str) -> "_Members":
+        lead = f"{top}/"
+        inside = np.array([f"{name}/".startswith(lead) for name in self.parents.spellings])
+        rows = np.flatnonzero(inside[self.parents.codes])
+        parents = self.parents.take(rows).compacted()
+        return _Members(
+            self.catalog if len(rows) == len(self.catalog) else self.catalog.take(rows),
+            Coded.of_names(parents.codes, (name[len(lead) :] for name in parents.spellings)),
+            frozenset(name[len(lead) :] for name in self.folders if name.startswith(lead)),
+        )
+
+
+def with_splits_and_classes(
+    catalog: Catalog, folders: set[str], request: Request, place: str
+) -> Catalog:
+    """Adds the columns `folder` and `shard`, and takes one as the label if there is none."""
     parents = text_column(posixpath.dirname(key) for key in catalog.keys)
-    paths = [name.split("/") if name else [] for name in parents.spellings]
-    depth = _root_depth(paths, folders)
-    root, split = paths[0][:depth], None
-
-    def tops() -> list[str]:
-        known = [*paths, *(folder.split("/") for folder in folders)]
-        return sorted({p[len(root)] for p in known if p[: len(root)] == root and p[len(root) :]})
-
-    def holds_folders(name: str) -> bool:
-        return any(p[depth : depth + 1] == [name] and p[depth + 1 :] for p in paths)
-
-    if request.split and (above := of_split(root, request.split)):
-        split = above[0]
-    elif name := split_folder(tops(), holds_folders, request, place):
-        root, split = [*root, name], name
-        catalog = catalog.noting(f"Using the {name}/ folder.")
-    inner = [p[len(root) :] if p[: len(root)] == root else None for p in paths]
-    sizes = np.bincount(parents.codes, minlength=len(paths)).tolist()
-    counts = Counter[str]()
-    for path, size in zip(inner, sizes, strict=True):
-        counts.update({} if path is None else {"/".join(path): size})
-    if not counts:
-        raise InputError(f"there is no {request.wanted.noun} under {split}/ in {place}.")
-
-    # Where samples have fields, or each shard has a folder of its own, those only divide them.
-    are_classes = not (catalog.columns or catalog.masks or _follow_shards(catalog, tops()))
-    if are_classes and not request.masks:
-        refuse_masks_among(list(catalog.keys), place)
-    classes = class_folders(tops(), counts, request, place) if are_classes else None
-    names = classes.names if classes else tops()
-    places = {name: code for code, name in enumerate(names)}
-    codes = np.array([places.get(path[0], -1) if path else -1 for path in inner])[parents.codes]
-    kept = np.array([path is not None for path in inner])[parents.codes]
-    catalog = replace(catalog, origin=replace(catalog.origin, split=split))
-    if names:
-        column = {"label" if classes else "folder": Coded.of_names(codes, names)}
-        catalog = replace(catalog, columns={**column, **catalog.columns})
-    if classes and names:
-        loose = catalog.keys.some(np.flatnonzero(kept & (codes < 0)).tolist())
-        note = f"Passed over {listed(loose)}." if loose else ""
-        catalog = replace(catalog, choice=classes.choice).noting(*classes.notes, note)
-        kept &= codes >= 0
-    return catalog if kept.all() else catalog.take(np.flatnonzero(kept))
-
-
-def by_shards(catalog: Catalog, *, may_be_classes: bool) -> Catalog:
-    """The shard's name is a column, and it is the label where there is one archive a class."""
+    members = _of_split(_Members(catalog, parents, frozenset(folders)), request, place)
+    catalog, tree = members.catalog, members.tree()
     assert catalog.spans
-    stems = list(map(stem_of, catalog.spans.shards))
-    column = Coded.of_names(catalog.spans.rows[:, 0], stems)
-    if not (may_be_classes and are_class_names(stems)):
-        return replace(catalog, columns={"shard": column, **catalog.columns})
-    choice = TargetChoice("label", classes=tuple(sorted(stems)))
-    note = "Each archive is a class."
-    return replace(catalog, columns={"label": column}, choice=choice).noting(note)
+    shards = list(map(stem_of, catalog.spans.shards))
+    places = {name: code for code, name in enumerate(tree.tops)}
+    codes = [places.get(name.partition("/")[0], NULL) for name in members.parents.spellings]
+    columns = {"folder": Coded.of_names(np.array(codes)[members.parents.codes], tree.tops)}
+    columns = columns if tree.tops else {}
+    if len(shards) > 1:
+        columns["shard"] = Coded.of_names(catalog.spans.rows[:, 0], shards)
+    catalog = replace(catalog, columns={**columns, **catalog.columns})
+    if named(catalog.columns, LABEL_COLUMNS) or catalog.masks:
+        return catalog
+
+    refuse_masks_among(list(catalog.keys), place)
+    has_fields = len(catalog.columns) > len(columns)
+    by_shard = len(shards) > 1 and are_class_names(shards) and not has_fields
+    # Folders that are called after their shards, such as `part-0/`, only divide the samples.
+    by_folder = bool(tree.tops) and not set(tree.tops) <= set(shards)
+    classes = class_folders(tree, request, place, in_archive=True) if by_folder else None
+    if request.choice.label in columns:
+        return catalog
+    if classes and classes.names:
+        if by_shard and not request.choice.target:
+            raise InputError(
+                f"the archives {listed(shards)} could be the classes, and so could the folders in "
+                f'them, {listed(tree.tops)}. Pass label="shard" or label="folder".'
+            )
+        is_loose = columns["folder"].codes == NULL
+        loose = catalog.keys.some(np.flatnonzero(is_loose).tolist())
+        catalog = _labelled_by("folder", catalog, classes.choice).noting(*classes.notes)
+        catalog = catalog.take(np.flatnonzero(~is_loose)) if loose else catalog
+        return catalog.noting(f"Passed over {listed(loose)}." if loose else "")
+    if by_shard:
+        choice = TargetChoice("label", classes=tuple(sorted(shards)))
+        return _labelled_by("shard", catalog, choice).noting("Each archive is a class.")
+    return catalog
 
 
 def are_class_names(stems: Iterable[str]) -> bool:
@@ -92,17 +101,21 @@ def stem_of(shard: str) -> str:
     return posixpath.splitext(posixpath.basename(shard))[0]
 
 
-def _root_depth(paths: list[list[str]], folders: set[str]) -> int:
-    """How many folders lead down to where the archive branches."""
-    root = posixpath.commonprefix(paths)
-    if len(paths) == 1 and root:  # The only class with samples may lie beside empty ones.
-        above = "/".join(root[:-1])
-        return len(root) - (sum(posixpath.dirname(each) == above for each in folders) > 1)
-    return len(root)
+def _of_split(members: _Members, request: Request, place: str) -> _Members:
+    """Goes down to where the archive branches, and into the split to read if it has several."""
+    split = None
+    while len((tree := members.tree()).tops) == 1 and "" not in tree.counts:
+        split = tree.tops[0] if request.split and of_split(tree.tops, request.split) else split
+        members = members.under(tree.tops[0])
+    note = ""
+    if not split and (split := split_folder(tree.tops, tree.holds_folders, request, place)):
+        members, note = members.under(split), f"Using the {split}/ folder."
+        if not len(members.catalog):
+            raise InputError(f"there is no {request.wanted.noun} under {split}/ in {place}.")
+    origin = replace(members.catalog.origin, split=split or None)
+    return replace(members, catalog=replace(members.catalog, origin=origin).noting(note))
 
 
-def _follow_shards(catalog: Catalog, tops: list[str]) -> bool:
-    """Whether the folders are only called after numbered shards, such as `part-0/`."""
-    assert catalog.spans
-    stems = set(map(stem_of, catalog.spans.shards))
-    return bool(stems.issuperset(tops) and tops and not are_class_names(stems))
+def _labelled_by(title: str, catalog: Catalog, choice: TargetChoice) -> Catalog:
+    columns = {"label" if name == title else name: each for name, each in catalog.columns.items()}
+    return replace(catalog, columns=columns, choice=choice)

@@ -60,12 +60,7 @@ def _keyed(archive: Archive, request: Request) -> Iterator[tuple[str, dict[str, 
         groups.setdefault(folder + slash + base.partition(".")[0], []).append(name)
     keys = dict[str, str]()
     for key, names in groups.items():
-        files = [n for n in names if n not in archive.texts and request.wanted.accepts(n)]
-        described = any(n in archive.texts and "." not in n[len(key) + 1 :] for n in names)
-        is_named = not request.path_column or "." not in request.path_column.strip(".")
-        # `cat.1.jpg` and `cat.2.jpg` are two files that were named before WebDataset was.
-        is_series = bool(files) and all(_is_numbered(name[len(key) + 1 :]) for name in files)
-        if is_series and is_named and not (described and (not files[1:] or key[-1:].isdigit())):
+        if _are_a_series(key, names, archive, request):
             keys |= {name: name.rpartition(".")[0] for name in names}
         else:
             keys |= dict.fromkeys(names, key)
@@ -74,6 +69,18 @@ def _keyed(archive: Archive, request: Request) -> Iterator[tuple[str, dict[str, 
         fields, field = members.setdefault(keys[name], {}), name[len(keys[name]) + 1 :]
         fields[field if field.lower() in fields else field.lower()] = name
     return iter(members.items())
+
+
+def _are_a_series(key: str, names: list[str], archive: Archive, request: Request) -> bool:
+    """`cat.1.jpg` and `cat.2.jpg` are two samples. `7.0.jpg` and `7.1.jpg` with `7.cls` one."""
+    if "." in (request.path_column or "").strip("."):  # The caller names a field such as `0.jpg`.
+        return False
+    fields = {name: name[len(key) + 1 :] for name in names}
+    files = [n for n in names if n not in archive.texts and request.wanted.accepts(n)]
+    if not files or not all(_is_numbered(fields[name]) for name in files):
+        return False
+    has_own_sidecar = any(name in archive.texts and "." not in fields[name] for name in names)
+    return not has_own_sidecar or (len(files) > 1 and not key[-1:].isdigit())
 
 
 def _is_numbered(field: str) -> bool:
@@ -89,7 +96,9 @@ def _fields(
     for field, name in texts.items():
         text = decode(archive.texts[name], f"{name} in {place}").content.strip()
         if not field.endswith("json"):
-            fields["cls" if field.endswith(".cls") and "cls" not in texts else field] = text
+            title = "cls" if field.endswith(".cls") and "cls" not in texts else field
+            is_number = not field.endswith("txt") and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text)
+            fields[title] = int(text) if is_number else text
             continue
         try:
             document = json.loads(text)

@@ -15,14 +15,12 @@ from feedrate.catalog.columns import Column
 from feedrate.catalog.formats.base import Format, Source, join
 from feedrate.catalog.formats.folders import samples_under
 from feedrate.catalog.formats.tar.archive import BLOCK, Archive, read_archive
-from feedrate.catalog.formats.tar.classes import are_class_names, by_folders, by_shards, stem_of
+from feedrate.catalog.formats.tar.classes import are_class_names, stem_of, with_splits_and_classes
 from feedrate.catalog.formats.tar.samples import Sample, samples_in
 from feedrate.catalog.names import (
-    LABEL_COLUMNS,
     choose_split,
     is_split,
     listed,
-    named,
     of_split,
     split_in,
 )
@@ -61,7 +59,7 @@ def _shards(source: Source) -> tuple[list[str], str]:
     """None if the source is no shards; and the folder of their split, if they have one."""
     if source.key:
         if source.storage.size(source.key) is not None:
-            return [source.key] * _is_tar(source.key, source.head(BLOCK)), ""
+            return [source.key] if _is_tar(source.key, source.head(BLOCK)) else [], ""
         if not (shards := _expand(source.key)):
             raise InputError(f"there is no file or folder {source.storage.locate(source.key)}.")
         return shards, ""
@@ -106,7 +104,9 @@ def _of_one_split(source: Source, shards: list[str]) -> tuple[list[str], str | N
         chosen = choose_split(shards, request.split, place)
         return chosen, split_in(chosen[0])
     held_out = [name for name in shards if is_split(stem_of(name)) and split_in(name) != "train"]
-    if (held_out or not are_class_names(map(stem_of, shards))) and not request.names_the_classes:
+    if (held_out or not are_class_names(map(stem_of, shards))) and not request.lists_as_classes(
+        map(stem_of, shards)
+    ):
         raise InputError(
             f"of the shards in {place}, only {listed(filter(split_in, shards))} name a split. Pass "
             "split=, or name the shards to read with a range such as shard-{000..127}.tar."
@@ -131,6 +131,8 @@ def _scan(source: Source, shards: Sequence[str], request: Request) -> Catalog:
         return Spans(tuple(shards), np.array(rows, np.int64), stamps=stamps)
 
     columns: dict[str, Column] = {**json_columns((each.fields for each in samples), place)}
+    if "path" in columns:  # That name is the key's.
+        columns["json.path"] = columns.pop("path")
     keys, origin = Texts.of(each.name for each in samples), Origin(path_column=request.path_column)
     catalog = Catalog(storage, keys, columns, origin=origin, spans=spans([s.span for s in samples]))
     if masks := [each.mask for each in samples if each.mask]:
@@ -138,9 +140,7 @@ def _scan(source: Source, shards: Sequence[str], request: Request) -> Catalog:
             raise InputError(f"{bare} in {place} has no field {request.masks!r}, but others do.")
         names, rows = zip(*masks, strict=True)
         catalog = replace(catalog, masks=Catalog(storage, Texts.of(names), spans=spans(rows)))
-    catalog = by_folders(catalog, folders, request, place)
-    if shards[1:] and not (catalog.choice.label or named(catalog.columns, LABEL_COLUMNS)):
-        catalog = by_shards(catalog, may_be_classes=not columns and not masks)
+    catalog = with_splits_and_classes(catalog, folders, request, place)
     return catalog.noting(f"Passed over {listed(passed_over)}." if passed_over else "")
 
 
