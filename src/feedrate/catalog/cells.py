@@ -23,7 +23,7 @@ NO_VALUE = re.compile(r"|nan|[-+]?inf(inity)?|n/?a|null|none|#.*[!?]|#n/a", re.I
 """What spreadsheets and data frames write for a missing number."""
 
 _LOOKED_UP = 32_768  # Distinct cells. Beyond that a column hardly repeats, so a lookup is no gain.
-_STRING = '"'  # Marks the JSON values that are strings, which are then kept without escapes.
+_NO_STRING = "\0"  # Marks the cells that hold JSON text. Strings, the usual case, stay as they are.
 _BOOLEANS = {"true": "True", "false": "False"}
 _WHOLE = r"(0|[1-9]\d{0,17})"  # 007 is a code, and a longer number is an id.
 _INTEGER = re.compile(rf"[-+]?{_WHOLE}")
@@ -71,11 +71,14 @@ def json_column(values: Iterable[Any]) -> Coded:
     return _typed_json(text_column(map(_json_cell, values)))
 
 
-def json_columns(records: Iterable[Mapping[str, Any]], name: str) -> dict[str, Coded]:
-    """A column for each key. Keys are taken in lower case, and one that a record lacks is null."""
+def json_columns(parts: Iterable[Sequence[Mapping[str, Any]]], name: str) -> dict[str, Coded]:
+    """A column for each key, from records that come a chunk at a time.
+
+    Keys are taken in lower case, and one that a record lacks is null.
+    """
     builders: dict[str, ColumnBuilder] = {}
     count = 0
-    for chunk in chunks(records):
+    for chunk in parts:
         spellings: dict[str, list[str]] = {title: [] for title in builders}
         for key in dict.fromkeys(chain.from_iterable(chunk)):
             spellings.setdefault(key.strip().lower(), []).append(key)
@@ -85,12 +88,15 @@ def json_columns(records: Iterable[Mapping[str, Any]], name: str) -> dict[str, C
                 "sample to sample under one key."
             )
         for title, keys in spellings.items():
-            values: list[Any] = [None] * len(chunk)
-            for key in keys:
+            values: list[Any] = (
+                [each.get(keys[0]) for each in chunk] if keys else [None] * len(chunk)
+            )
+            for key in keys[1:]:
                 values = [each.get(key, value) for each, value in zip(chunk, values, strict=True)]
             if title not in builders:
                 builders[title] = ColumnBuilder(count)
-            builders[title].extend(list(map(_json_cell, values)))
+            are_strings = set(map(type, values)) == {str} and _NO_STRING not in "".join(values)
+            builders[title].extend(values if are_strings else list(map(_json_cell, values)))
         count += len(chunk)
     return {title: _typed_json(builder.finish()) for title, builder in builders.items()}
 
@@ -118,21 +124,21 @@ def why_no_numbers(column: Coded) -> int | None:
 
 
 def _json_cell(value: Any) -> str | None:
-    if type(value) is str:
-        return _STRING + value
-    return None if value is None else str(value) if type(value) is int else json.dumps(value)
+    if value is None or (type(value) is str and _NO_STRING not in value):
+        return value
+    return _NO_STRING + (str(value) if type(value) is int else json.dumps(value))
 
 
 def _typed_json(column: Coded) -> Coded:
     """Strings stay strings, such as the transcript "911", unless all are booleans or fractions."""
-    bare = Coded(column.codes, Texts.of(each.removeprefix(_STRING) for each in column.spellings))
-    if booleans := _booleans(bare):
-        return booleans
-    if len(column.spellings.data) - len(bare.spellings.data) == len(bare.spellings):
-        numbers = _numbers(bare)
-        return numbers if numbers and numbers.kind == "float" else bare
-    quoted = (json.dumps(each[1:]) if each[0] == _STRING else each for each in column.spellings)
-    return _numbers(bare) or Coded(column.codes, Texts.of(quoted), "json")
+    if column.spellings.data.all():
+        numbers = _numbers(column)
+        return _booleans(column) or (numbers if numbers and numbers.kind == "float" else column)
+    bare = Coded(column.codes, Texts.of(each.removeprefix(_NO_STRING) for each in column.spellings))
+    as_json = (
+        each[1:] if each[:1] == _NO_STRING else json.dumps(each) for each in column.spellings
+    )
+    return _booleans(bare) or _numbers(bare) or Coded(column.codes, Texts.of(as_json), "json")
 
 
 def _booleans(column: Coded) -> Coded | None:

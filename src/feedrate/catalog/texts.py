@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 CHUNK = 4096
 """How many Python objects exist at once while a table is built or scanned."""
+_BETWEEN = 0x1F  # A control character that text hardly ever holds.
 _CODEC = ("utf-8", "surrogatepass")  # A file's name need not be Unicode.
 
 
@@ -54,9 +55,9 @@ class Texts:
         for start in range(0, len(self), CHUNK):
             offsets = self.offsets[start : start + CHUNK + 1]
             data = self.data[offsets[0] : offsets[-1]]
-            if data.all():  # One split at NULs is several times as fast as a slice for each.
-                joined = np.insert(data, offsets[1:-1] - offsets[0], 0)
-                yield str(joined.data, *_CODEC).split("\0")
+            if not (data == _BETWEEN).any():  # One split beats a slice for each string.
+                joined = np.insert(data, offsets[1:-1] - offsets[0], _BETWEEN)
+                yield str(joined.data, *_CODEC).split(chr(_BETWEEN))
             else:
                 yield self.some(range(start, start + len(offsets) - 1))
 
@@ -90,9 +91,9 @@ class TextsBuilder:
         return Texts(np.frombuffer(self._data, np.uint8), np.frombuffer(self._offsets, np.int64))
 
 
-def chunks(items: Iterable[T]) -> Iterator[list[T]]:
+def chunks(items: Iterable[T], size: int = CHUNK) -> Iterator[list[T]]:
     rest = iter(items)
-    while chunk := list(islice(rest, CHUNK)):
+    while chunk := list(islice(rest, size)):
         yield chunk
 
 

@@ -11,6 +11,7 @@ from feedrate.catalog.names import IMAGE_SUFFIXES, PATH_COLUMNS, Wanted, fold, n
 from feedrate.catalog.request import Request
 from feedrate.errors import InputError
 
+AT_ONCE = 400  # Rows. More would wake the garbage collector, which then doubles the time.
 MARGIN = 50  # Rows of titles above a table, and of totals below it.
 _USUAL_FILES = (
     *IMAGE_SUFFIXES,

@@ -14,14 +14,21 @@ from feedrate.catalog.cells import ColumnBuilder, typed
 from feedrate.catalog.columns import Coded
 from feedrate.catalog.names import PATH_COLUMNS, Wanted, fold, named
 from feedrate.catalog.request import Request
-from feedrate.catalog.tables.base import MARGIN, Row, Table, file_columns, is_file_name, path_column
+from feedrate.catalog.tables.base import (
+    AT_ONCE,
+    MARGIN,
+    Row,
+    Table,
+    file_columns,
+    is_file_name,
+    path_column,
+)
 from feedrate.catalog.tables.rows import is_by_place, split_rows, swallows_rows
 from feedrate.errors import InputError
 from feedrate.units import format_count
 
 MAX_COLUMNS = 4096
 _REMARK = re.compile(r"^\W*$|[\s:=]|^(total|sum|mean|average|count|end)", re.IGNORECASE)
-_AT_ONCE = 512  # Rows. More would wake the garbage collector, which then doubles the time.
 
 
 class _Header(NamedTuple):
@@ -34,7 +41,7 @@ def separated_table(
     lines: Iterator[str], name: str, request: Request, notes: tuple[str, ...], *, strict: bool
 ) -> Table:
     separator, rows = split_rows(lines, name, request, strict=strict)
-    top = list(islice(rows, _AT_ONCE))
+    top = list(islice(rows, AT_ONCE))
     filled = [at for at, cells in enumerate(top) if any(map(str.strip, cells))][: 2 * MARGIN]
     if not filled:
         raise InputError(f"{name} is empty.")
@@ -130,9 +137,9 @@ class _Body:
     def read(self, rows: Iterator[Row], line: int) -> None:
         """The last rows are held back, since they may turn out to be totals."""
         held: list[Row] = []
-        while chunk := list(islice(rows, _AT_ONCE - 2 * MARGIN)):
+        while chunk := list(islice(rows, AT_ONCE)):
             if self._are_usual(chunk):
-                self.lines.extend(range(line, line + len(chunk)))
+                self.lines.frombytes(np.arange(line, line + len(chunk), dtype=np.int32).tobytes())
                 line += len(chunk)
                 held += chunk
             else:
@@ -159,10 +166,10 @@ class _Body:
         """Whether each is one sample in one line, told without a loop in Python."""
         if set(map(len, rows)) != {len(self.builders)}:
             return False
-        paths = set(map(str.strip, map(itemgetter(self._path), rows)))
+        paths = list(map(str.strip, map(itemgetter(self._path), rows)))
         is_header = self._header and self._header[self._path] in paths
         has_comment = "#" in "".join(map(itemgetter(0), rows))
-        return not ("" in paths or is_header or has_comment or "\n" in "".join(chain(*rows)))
+        return all(paths) and not (is_header or has_comment or "\n" in "".join(map("".join, rows)))
 
     def _fitted(self, line: int, cells: Row) -> Row:
         """The cells in the table's width, or none for a row that is no sample."""

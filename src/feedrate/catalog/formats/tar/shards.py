@@ -26,7 +26,7 @@ from feedrate.catalog.names import (
 )
 from feedrate.catalog.remembered import remembered_shards
 from feedrate.catalog.request import Request
-from feedrate.catalog.texts import Texts
+from feedrate.catalog.texts import Texts, chunks
 from feedrate.errors import InputError, Outage, RunError
 from feedrate.units import format_count
 
@@ -130,7 +130,7 @@ def _scan(source: Source, shards: Sequence[str], request: Request) -> Catalog:
     def spans(rows: Any) -> Spans:
         return Spans(tuple(shards), np.array(rows, np.int64), stamps=stamps)
 
-    columns: dict[str, Column] = {**json_columns((each.fields for each in samples), place)}
+    columns: dict[str, Column] = {**json_columns(chunks(each.fields for each in samples), place)}
     if "path" in columns:  # That name is the key's.
         columns["json.path"] = columns.pop("path")
     keys, origin = Texts.of(each.name for each in samples), Origin(path_column=request.path_column)
