@@ -12,7 +12,7 @@ from feedrate.catalog.labels import Labels
 from feedrate.catalog.names import fold
 from feedrate.catalog.targets import Targets
 from feedrate.catalog.texts import Integers
-from feedrate.errors import InputError
+from feedrate.errors import InputError, redact
 
 Where = Mapping[str, Any] | Callable[[dict[str, Any]], object]
 
@@ -49,7 +49,7 @@ def _holds(predicate: Callable[[dict[str, Any]], object], fields: dict[str, Any]
     try:
         return bool(predicate(fields))
     except Exception as error:
-        error.add_note(f"where= failed on the sample {fields!r}")
+        error.add_note(redact(f"where= failed on the sample {fields!r}"))
         raise
 
 

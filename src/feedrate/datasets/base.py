@@ -29,7 +29,7 @@ from feedrate.datasets import annotations
 from feedrate.datasets.caching import open_cache
 from feedrate.datasets.reading import Reader
 from feedrate.datasets.sampling import BlockShuffle
-from feedrate.errors import InputError
+from feedrate.errors import InputError, redact
 from feedrate.images import pillow
 from feedrate.records.traffic import Traffic
 from feedrate.report.text import printable
@@ -60,7 +60,7 @@ def open_samples(
     if notes := " ".join([*catalog.notes, *targets.notes(is_filtered=bool(where))]):
         name = os.fspath(source) if isinstance(source, os.PathLike) else source
         name = name if isinstance(name, str) and not is_url(name) else catalog.source
-        logging.getLogger("feedrate").warning("%r: %s", name, printable(notes))
+        logging.getLogger("feedrate").warning("%r: %s", name, printable(redact(notes)))
     return targets, rows
 
 
