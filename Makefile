@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS ?= test_conformance
 
-.PHONY: bench test test-slow test-thorough test-minio test-peers test-oldest lint
+.PHONY: bench test test-forkserver test-slow test-thorough test-minio test-peers test-oldest lint
 
 bench: .venv/.installed
 	$(BIN)/feedrate bench --install --loaders feedrate,feedrate-packed,torch,torch-tv,webdataset --runs 3 \
@@ -12,6 +12,10 @@ bench: .venv/.installed
 
 test: .venv/.developing
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+# The loader's tests again, with the start method that is the default from Python 3.14 on.
+test-forkserver: .venv/.developing
+	FEEDRATE_TEST_FORKSERVER=1 $(BIN)/pytest -q -n 2 --dist worksteal tests/loader
 
 # Training under DDP, Lightning, Accelerate and the Trainer, a short soak, and the longest others.
 test-slow: .venv/.frameworks

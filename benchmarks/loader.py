@@ -1,12 +1,17 @@
 """`feedrate.DataLoader(num_workers="auto")` beside the best point of the stock loader's grid.
 
-    python benchmarks/loader.py DATA WORKLOAD...   measure, after reference_grid.py and tuner.py
-    python benchmarks/loader.py                    print what is saved
+    python benchmarks/loader.py DATA WORKLOAD...            after reference_grid.py and tuner.py
+    python benchmarks/loader.py --epochs DATA WORKLOAD...   measure only the whole epochs again
+    python benchmarks/loader.py                             print what is saved
 
 The stock loader gets the point that was fastest when tuner.py timed the grid's best three again, or
 any other setting that was clearly faster in those rounds. The two take turns, each in a fresh
 process. Each is given 5 s from the moment that it is built, and its steady speed is that of the
-seconds after. Exits with 1 if a target is missed.
+seconds after.
+
+Whole epochs are about 2 s long for the stock loader. They are timed from the second on, with all
+that happens between them. The stock loader runs them with and without persistent workers, and the
+faster counts. Exits with 1 if a target is missed.
 """
 
 import json
@@ -37,6 +42,7 @@ from workloads import WORKLOADS, Workload
 
 FILE = tuner.FILE.with_name("loader.json")
 ROUNDS, SETTLE_SECONDS, STEADY_SECONDS = 5, 5, 5
+EPOCH_ROUNDS, EPOCH_SECONDS, TIMED_EPOCHS, FEWEST_BATCHES = 3, 2, 2, 8
 TARGETS = {"tensors": 4, "table": 10, "photos": 1.1, "stragglers": 1.0}
 Row = dict[str, Any]
 
@@ -107,13 +113,54 @@ def measure(name: str, workload: Workload) -> Row:
     return {"settings": best, "full_speed": full_speed, "limit": workload.max_memory, **runs}
 
 
+def run_epochs(workload: Workload, settings: Settings, batches: int) -> float:
+    auto = settings["num_workers"] == "auto"
+
+    def job() -> float:
+        torch.seed()
+        limits = {"max_memory": workload.max_memory} if auto else {}
+        kind = feedrate.DataLoader if auto else DataLoader
+        loader, ends = workload.loader(kind, batches, **settings, **limits), []
+        step = EmulatedStep(workload.step) if workload.step else id
+        for _ in range(1 + TIMED_EPOCHS):
+            for batch in loader:
+                step(batch)
+            ends.append(time.perf_counter())
+        return round(TIMED_EPOCHS * batches * workload.batch_size / (ends[-1] - ends[0]), 1)
+
+    outcome = run_forked(job, Guard(900))
+    if outcome.status != "ok":
+        sys.exit(f"{settings}: {outcome.reason}")
+    return float(outcome.value)
+
+
+def measure_epochs(name: str, workload: Workload, steady: Row) -> Row:
+    best, speed = steady["settings"], median(steady["stock"], "steady")
+    batches = max(FEWEST_BATCHES, round(EPOCH_SECONDS * speed / workload.batch_size))
+    contenders = {"stock": best, "auto": {"num_workers": "auto"}}
+    if best["num_workers"]:
+        contenders["persistent"] = best | {"persistent_workers": True}
+    speeds: dict[str, list[float]] = {each: [] for each in contenders}
+    for number in range(EPOCH_ROUNDS):
+        for each in list(contenders)[:: -1 if number % 2 else 1]:
+            speeds[each].append(run_epochs(workload, contenders[each], batches))
+            print(name, each, speeds[each][-1], file=sys.stderr, flush=True)
+    return {"batches": batches, "speeds": speeds}
+
+
+def epochs_ratio(epochs: Row) -> Any:
+    stock = (speeds for each, speeds in epochs["speeds"].items() if each != "auto")
+    return speed_ratio(epochs["speeds"]["auto"], max(stock, key=statistics.median))
+
+
 def median(runs: list[Row], field: str) -> float:
     return float(statistics.median(each[field] for each in runs))
 
 
 def report(results: dict[str, Row]) -> int:
-    print("| workload | best stock loader | auto | ratio | workers | at 5 s | waiting |")
-    print("| --- |" + " ---: |" * 6)
+    steady_columns = "best stock loader | auto | ratio | workers | at 5 s | waiting"
+    print(f"| workload | {steady_columns} | whole epochs |")
+    print("| --- |" + " ---: |" * 7)
     missed = []
     for name, result in results.items():
         stock, auto, settings = result["stock"], result["auto"], result["settings"]
@@ -123,6 +170,7 @@ def report(results: dict[str, Row]) -> int:
         waiting = (
             max(0, 1 - median(auto, "steady") / full) if (full := result["full_speed"]) else None
         )
+        whole = epochs_ratio(result["epochs"]) if "epochs" in result else None
         cells = [
             f"{tuner.short(settings)}: {median(stock, 'steady'):,.0f}/s",
             f"{median(auto, 'steady'):,.0f}/s",
@@ -130,10 +178,12 @@ def report(results: dict[str, Row]) -> int:
             f"{workers:g}",
             f"{early:.0%}",
             "" if waiting is None else f"{waiting:.1%}",
+            f"{whole.value:.2f} ({whole.low:.2f} to {whole.high:.2f})" if whole else "not run",
         ]
         print(f"| {name} |", " | ".join(cells), "|")
         checks = {
             "too slow": ratio.value < TARGETS.get(name, 0.95),
+            "slower over whole epochs": whole and whole.value < 0.95,
             "not settled in 5 s": early < 0.9,
             "as many workers as the stock loader": name == "stragglers" and workers >= theirs,
             "passed its memory limit": max(each["peak_bytes"] for each in auto)
@@ -148,8 +198,11 @@ def report(results: dict[str, Row]) -> int:
 
 def main(arguments: list[str]) -> int:
     results = json.loads(FILE.read_text()) if FILE.exists() else {}
-    for name in arguments[1:]:
-        results[name] = measure(name, WORKLOADS[name](Path(arguments[0])))
+    only_epochs = arguments[:1] == ["--epochs"]
+    for name in arguments[1 + only_epochs :]:
+        workload = WORKLOADS[name](Path(arguments[only_epochs]))
+        steady = results[name] if only_epochs else measure(name, workload)
+        results[name] = steady | {"epochs": measure_epochs(name, workload, steady)}
         write_atomically(FILE, json.dumps(results, separators=(",", ":")) + "\n")
     return report({name: results[name] for name in WORKLOADS if name in results})
 

@@ -1,114 +1,82 @@
-"""Epochs with "auto" under random worker kills, early breaks and Ctrl-C. It needs Linux.
+"""Awkward datasets under "auto", with killed workers, Ctrl-C and resumes. It needs Linux.
 
-    python benchmarks/soak.py [EPOCHS]
+    python benchmarks/soak.py [FAULTS [SEED]]
 
-Every batch is held against a loader that ran undisturbed. After a Ctrl-C, which goes to the workers
-too, the epoch goes on with the same iterator or from a checkpoint. Exits with 1 if a batch is lost,
-repeated or changed, if memory grows, or if a process, thread, file or mapping is left.
+It draws cases from `awkward.py` until so many faults have been injected, 10,000 by default, and
+forces random worker counts on top of those. Every batch is held against a run that was not
+disturbed. Exits with 1 if a batch is lost, repeated or changed, if memory grows, or if a process,
+thread, file or mapping is left.
 """
 
 import contextlib
 import gc
+import itertools
 import os
 import random
 import signal
 import statistics
 import sys
+import tempfile
 import threading
 import time
+import traceback
 import warnings
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import psutil
-import torch
 
-import feedrate
+from awkward import Case, Disturber, Saboteur, loader_processes, run, write_rows
 
-SAMPLES, BATCH_SIZE = 320, 4
-MOST_GROWTH = 10_000_000
+FAULTS = ("kills", "Ctrl-C", "resumes")
+MOST_GROWTH = 20_000_000
 ME = psutil.Process()
 
 
-class Samples:
-    def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
+class Interrupter(Disturber):
+    """Also presses Ctrl-C from a timer's signal, so at any point of the loader's code."""
 
-    def __len__(self) -> int:
-        return SAMPLES
-
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        time.sleep(self.seconds)
-        return torch.rand(()).repeat(10_000), index
-
-
-def build(seconds: float, max_workers: int) -> Any:
-    dataset: Any = Samples(seconds)
-    return feedrate.DataLoader(
-        dataset, BATCH_SIZE, shuffle=True, num_workers="auto", max_workers=max_workers
-    )
-
-
-def digest(batch: Any) -> tuple[Any, ...]:
-    return batch[1].tolist(), batch[0][:, 0].tolist(), batch[0][:, -1].tolist()
-
-
-class Saboteur:
-    """Strikes from a timer's signal, so at any point of the loader's code."""
-
-    def __init__(self) -> None:
-        self.random, self.counts, self.armed = random.Random(0), Counter[str](), False
-        signal.signal(signal.SIGALRM, self._strike)
+    def __init__(self, seed: int) -> None:
+        super().__init__(seed, rate=0.7)
+        self.is_armed = False
+        signal.signal(signal.SIGALRM, self._press)
         signal.signal(signal.SIGINT, self._interrupt)
 
-    @contextlib.contextmanager
-    def at_work(self) -> Iterator[None]:
-        signal.setitimer(signal.ITIMER_REAL, self.random.uniform(0.01, 0.3), 0.23)
-        yield
-        signal.setitimer(signal.ITIMER_REAL, 0)
+    def next_batch(self, batches: Iterator[Any]) -> Any:
+        if self.choices.random() < 0.5:
+            signal.setitimer(signal.ITIMER_REAL, 10 ** self.choices.uniform(-4.5, -1.5))
+        try:
+            while True:
+                try:
+                    self.is_armed = True
+                    # A call of next() would give Python a place to act on Ctrl-C, with the batch
+                    # delivered and not yet stored. That is the caller's loss, not the loader's.
+                    for batch in batches:
+                        self.is_armed = False
+                        return batch
+                    self.is_armed = False
+                    return None
+                except KeyboardInterrupt:
+                    self.counts["Ctrl-C"] += 1
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
 
-    def _strike(self, *_: object) -> None:
-        if os.getpid() != ME.pid or not self.armed:
-            return
-        workers, ctrl_c = ME.children(), self.random.random() < 0.4
-        for worker in workers if ctrl_c else self.random.sample(workers, min(len(workers), 1)):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                worker.send_signal(signal.SIGINT if ctrl_c else signal.SIGKILL)
-                self.counts["kills"] += not ctrl_c
-        if ctrl_c:
+    def _press(self, *_: object) -> None:
+        if os.getpid() == ME.pid and self.is_armed:
+            for worker in loader_processes():  # A terminal sends it to all.
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    worker.send_signal(signal.SIGINT)
             signal.raise_signal(signal.SIGINT)
 
     def _interrupt(self, *_: object) -> None:
-        if self.armed:
-            self.armed = False
+        if self.is_armed:
+            self.is_armed = False
             raise KeyboardInterrupt
 
 
-def disturbed_epoch(loader: Any, saboteur: Saboteur, length: int | None) -> list[Any]:
-    seen, batches = [], iter(loader)
-    while True:
-        try:
-            saboteur.armed = True
-            for batch in batches:
-                saboteur.armed = False  # A Ctrl-C in the caller's own step is not the loader's.
-                seen.append(digest(batch))
-                if len(seen) == length:
-                    saboteur.counts["early breaks"] += 1
-                    return seen
-                saboteur.armed = True
-            saboteur.armed = False
-            return seen
-        except KeyboardInterrupt:
-            saboteur.counts["Ctrl-C"] += 1
-            if saboteur.random.random() < 0.5 and len(seen) < len(loader):
-                saboteur.counts["resumes"] += 1
-                loader.load_state_dict(loader.state_dict())
-                batches = iter(loader)
-
-
 def holdings() -> dict[str, int]:
+    gc.collect()
     return {
         "processes": len(ME.children(recursive=True)),
         "threads": threading.active_count(),
@@ -117,31 +85,51 @@ def holdings() -> dict[str, int]:
     }
 
 
-def main(epochs: int) -> int:
-    warnings.filterwarnings("ignore", ".*It is replaced")
-    loader, reference, saboteur = build(0.003, 6), build(0, 0), Saboteur()
-    list(loader)
-    reference.load_state_dict(loader.state_dict())
-    gc.collect()
-    before, memory, faults, count = holdings(), [], [], 0
-    for epoch in range(1, epochs + 1):
-        length = saboteur.random.choice([None, None, saboteur.random.randint(1, len(loader))])
-        with saboteur.at_work():
-            seen = disturbed_epoch(loader, saboteur, length)
-        if seen != [digest(batch) for batch in reference][:length]:
-            faults.append(f"epoch {epoch} differs")
-        if (now := holdings()) != before:
-            faults.append(f"after epoch {epoch}: {now}, from {before}")
-        count += len(seen)
-        memory.append(ME.memory_info().rss)
-    quarter = len(memory) // 4
-    growth = statistics.median(memory[-quarter:]) - statistics.median(memory[quarter : 2 * quarter])
-    faults += ["memory grows"] * (growth > MOST_GROWTH)
-    print(f"{epochs} epochs, {count:,} batches, {dict(saboteur.counts)}")
+def check(case: Case, path: Path, saboteur: Interrupter) -> tuple[int, str | None]:
+    """Return the number of batches, and what went wrong."""
+    expected = run(case, path, Saboteur(), epochs=3)
+    try:
+        with saboteur.steering():
+            seen = run(case, path, saboteur, epochs=3)
+    except Exception:
+        return 0, traceback.format_exc()
+    pairs = enumerate(itertools.zip_longest(seen, expected))
+    first = next((at for at, (got, wanted) in pairs if got != wanted), None)
+    return len(seen), None if first is None else f"batch {first} differs"
+
+
+def main(faults: int = 10_000, seed: int = 0) -> int:
+    for message in (".*It is replaced", "to resume a stream", "the sampler gives another order"):
+        warnings.filterwarnings("ignore", message)
+    choices, saboteur, started = random.Random(seed), Interrupter(seed), time.monotonic()
+    problems, memory, batches = [], [], 0
+    with tempfile.TemporaryDirectory() as folder:
+        path = write_rows(Path(folder))
+        run(Case.draw(choices), path, Saboteur())
+        gc.freeze()
+        before = holdings()
+        while sum(saboteur.counts[name] for name in FAULTS) < faults:
+            count, problem = check(case := Case.draw(choices), path, saboteur)
+            if not problem and (now := holdings()) != before:
+                problem, before = f"it left {now}, from {before}", now
+            if problem:
+                problems.append(f"{case}: {problem}")
+                print(problems[-1], file=sys.stderr, flush=True)
+            batches += count
+            if len(memory) % 25 == 24:
+                print(dict(saboteur.counts), file=sys.stderr, flush=True)
+            memory.append(ME.memory_info().rss)
+    quarter = max(len(memory) // 4, 1)
+    growth = statistics.median(memory[-quarter:]) - statistics.median(
+        memory[-3 * quarter :][:quarter]
+    )
+    problems += ["memory grows"] * (growth > MOST_GROWTH)
+    print(f"{len(memory):,} cases, {batches:,} batches, {time.monotonic() - started:.0f} s")
+    print(", ".join(f"{count:,} {name}" for name, count in saboteur.counts.items()))
     print(f"Memory from the second quarter to the last: {growth / 1e6:+.1f} MB")
-    print("\n".join(faults) or "Nothing is lost, repeated or left behind.")
-    return int(bool(faults))
+    print(f"{len(problems)} problems." if problems else "Nothing is lost, repeated or left behind.")
+    return int(bool(problems))
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]) if sys.argv[1:] else 200))
+    sys.exit(main(*map(int, sys.argv[1:])))

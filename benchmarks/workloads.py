@@ -30,8 +30,8 @@ class Workload:
     collate: Callable[[Any], Any] | None = None
     max_memory: int | None = None
 
-    def loader(self, kind: Any = DataLoader, **settings: Any) -> Any:
-        sampler = RandomSampler(self.dataset, num_samples=EPOCH_BATCHES * self.batch_size)
+    def loader(self, kind: Any = DataLoader, batches: int = EPOCH_BATCHES, **settings: Any) -> Any:
+        sampler = RandomSampler(self.dataset, num_samples=batches * self.batch_size)
         return kind(
             self.dataset, self.batch_size, sampler=sampler, collate_fn=self.collate, **settings
         )

@@ -2,6 +2,7 @@ import multiprocessing
 import os
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -14,7 +15,12 @@ settings.load_profile("quick")
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", no_proxy="127.0.0.1")
 # A shell's `&` has it ignored, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-if sys.platform == "linux" and sys.version_info >= (3, 14):
+if os.environ.get("FEEDRATE_TEST_FORKSERVER"):  # Python 3.14's default. See `make test-forkserver`.
+    multiprocessing.set_start_method("forkserver")
+    sys.path.append(str(Path(__file__).parents[1]))  # Workers import the tests' own modules.
+    heavy = ["feedrate.loader.dataloader", "hypothesis", "pytest", "torchvision.transforms.v2"]
+    multiprocessing.set_forkserver_preload(heavy)
+elif sys.platform == "linux" and sys.version_info >= (3, 14):
     # Many tests give torch's own loader a lambda. The commands that they run keep the default.
     multiprocessing.set_start_method("fork")
 

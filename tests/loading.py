@@ -1,5 +1,6 @@
 """Data sets for the loader's tests, and ways to compare what it gives."""
 
+import itertools
 import os
 import random
 import time
@@ -8,7 +9,9 @@ from collections.abc import Mapping
 import numpy as np
 import psutil
 import torch
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import DistributedSampler, IterableDataset, get_worker_info
+
+import feedrate
 
 
 def seed_all(seed):
@@ -66,6 +69,14 @@ class Stream(IterableDataset):
         )
 
 
+class OneShot(IterableDataset):
+    def __init__(self, *iterators):
+        self.sources = {"all": list(iterators)}
+
+    def __iter__(self):
+        return itertools.chain(*self.sources["all"])
+
+
 def plain(value):
     """Something to compare with ==, which keeps every bit, type and shape."""
     if isinstance(value, torch.Tensor):
@@ -77,6 +88,24 @@ def plain(value):
     if isinstance(value, list | tuple):
         return type(value), [plain(item) for item in value]
     return value
+
+
+def as_lists(batches):
+    parts = (batch.values() if isinstance(batch, dict) else batch for batch in batches)
+    return [[part.tolist() for part in each] for each in parts]
+
+
+def _stored(dataset, **options):
+    return feedrate.DataLoader(dataset, 2, num_workers="auto", **options)
+
+
+# The loaders whose states are kept in records/formats. Never change them.
+STORED_LOADERS = {
+    "generator": lambda: _stored(Noisy(6), shuffle=True, generator=torch.Generator()),
+    "second of two": lambda: _stored(Noisy(6), shuffle=True),
+    "distributed": lambda: _stored(Noisy(12), sampler=DistributedSampler(range(12), 2, 0)),
+    "stream": lambda: _stored(Stream([6])),
+}
 
 
 def indices(batches):
@@ -109,10 +138,10 @@ def steer_at_random(monkeypatch, seed):
     choices = random.Random(seed)
 
     def decide(self, budget):
-        self.workers = max(
-            budget.fewest, choices.choice([0, 0, 0, self.workers, self.workers, 1, 3])
-        )
+        wanted = choices.choice([0, 0, 0, self.workers, self.workers, 1, 3])
+        self.workers = max(budget.fewest, min(wanted, budget.most))
         self.depth = self.workers and self.workers + choices.randrange(4)
 
     monkeypatch.setattr(Controller, "decide", decide)
     monkeypatch.setattr(autoscaler, "_TICK_SECONDS", 0)
+    monkeypatch.setattr(autoscaler, "_SHORT_EPOCH_SECONDS", 0)

@@ -1,6 +1,7 @@
 """Small data sets, invented records, and ways to run the command."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -14,6 +15,10 @@ from feedrate.records.bench import Result, Run
 from feedrate.records.timing import Timing
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+needs_fork = pytest.mark.skipif(
+    sys.platform != "linux" or bool(os.environ.get("FEEDRATE_TEST_FORKSERVER")),
+    reason="needs workers that are forked",
+)
 
 COMMAND = [sys.executable, "-m", "feedrate"]
 QUICK = ["--run-time", "0.2", "--size", "32", "--batch-size", "16", "--batch-sizes", "none"]

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from feedrate.diagnosis.checks.api import check
     from feedrate.diagnosis.watching import watch
     from feedrate.loader.dataloader import DataLoader
-    from feedrate.loader.integrations.accelerate import prepare
+    from feedrate.loader.integrations.api import prepare
     from feedrate.tuning.api import tune
 
 __version__ = "0.1.0"
@@ -44,7 +44,7 @@ _MODULES = {
     "check": "feedrate.diagnosis.checks.api",
     "diagnose": "feedrate.diagnosis.api",
     "pack": "feedrate.datasets.packing",
-    "prepare": "feedrate.loader.integrations.accelerate",
+    "prepare": "feedrate.loader.integrations.api",
     "tune": "feedrate.tuning.api",
     "watch": "feedrate.diagnosis.watching",
 }

@@ -25,15 +25,43 @@ def collate_table_is_stock() -> bool:
     return all(each.__module__ == _collate.__name__ for each in COLLATE_TABLE.values())
 
 
-def become_worker(number: int, count: int, base_seed: int, dataset: Any) -> None:
-    """Seed this process as torch seeds a worker, and make `get_worker_info` describe it."""
+def become_worker(number: int, count: int, base_seed: int, dataset: Any, *, cpu_only: bool) -> None:
+    """Seed this process as torch seeds a worker, and make `get_worker_info` describe it.
+
+    Seeding the accelerators too takes 20 ms, in which torch formats a traceback for each.
+    """
     seed = base_seed + number
     random.seed(seed)
-    torch.manual_seed(seed)
+    (torch.default_generator if cpu_only else torch).manual_seed(seed)
     np.random.seed(_worker._generate_state(base_seed, number))
     _worker._worker_info = _worker.WorkerInfo(
         id=number, num_workers=count, seed=seed, dataset=dataset
     )
+
+
+def set_worker_seed(seed: int) -> None:
+    """Change what `get_worker_info().seed` says, if this process is a worker."""
+    if info := _worker._worker_info:
+        _worker._worker_info = _worker.WorkerInfo(
+            id=info.id, num_workers=info.num_workers, seed=seed, dataset=info.dataset
+        )
+
+
+def forbid_cuda() -> None:
+    """Make torch refuse to start CUDA in this process, as it does in a fork of one that uses it."""
+    torch.cuda._is_in_bad_fork = lambda: True
+
+
+def module_children(module: torch.nn.Module) -> dict[str, Any]:
+    """A module's attributes, submodules and hooks, without its many empty tables."""
+    found = {name: value for name, value in vars(module).items() if name not in _MODULE_TABLES}
+    for table in ("_modules", "_parameters", "_buffers"):
+        found |= vars(module).get(table, {})
+    hooks = ("_forward_hooks", "_forward_pre_hooks")
+    return found | {name: vars(module)[name] for name in hooks if vars(module).get(name)}
+
+
+_MODULE_TABLES = frozenset(vars(torch.nn.Module())) - {"training"}
 
 
 def reported_length(loader: Any) -> int | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support import COMMAND, alive, feedrate, linux_only, torchrun, wait_for
+from support import COMMAND, alive, feedrate, linux_only, torchrun, wait_for, write_classes
 
 SCRIPT = Path(__file__).with_name("unedited.py")
 slow = pytest.mark.slow
@@ -41,31 +41,54 @@ def test_a_script_trains_to_the_same_weights(framework, ranks, tmp_path):
 
 
 AUTO = """
-import time, torch, traceback
+import sys, numpy as np, psutil, torch, traceback
 from torch.utils.data import *
+from torchvision import datasets, transforms
 torch.multiprocessing.set_start_method("fork")
-class Where(Dataset):
+class Rows(Dataset):
+    rng = np.random.default_rng(0)
     def __len__(self): return 12
+    def __getitem__(self, i): return i, self.rng.random() if get_worker_info() is None else 0
+class Where(Rows):
     def __getitem__(self, i):
         return i, any("feedrate/loader" in frame.filename for frame in traceback.extract_stack())
 class Stream(IterableDataset):
     def __iter__(self): return iter(range(get_worker_info().id, 9, 3))
+class Steps(Sampler):
+    step = 0
+    def __iter__(self): return (self.step % 6 for _ in range(9))
+def epochs(loader, part, step=lambda: None):
+    print([(b[part].tolist(), step(), torch.rand(1).item()) for _ in range(3) for b in loader])
+def advance(): steps.step += 1
+def brighten():
+    images.transform = transforms.Compose([images.transform, transforms.Normalize(-1, 1)])
+    workers.append(len(psutil.Process().children()))
 torch.manual_seed(0)
-batches = list(DataLoader(Where(), 3, shuffle=True))
-print([b[0].tolist() for b in batches], list(DataLoader(Stream(), None, num_workers=3)))
-print(bool(batches[0][1][0]))
+steps, workers = Steps(), []
+images = datasets.ImageFolder(sys.argv[1], transforms.ToTensor())
+epochs(DataLoader(Rows(), 3, shuffle=True), 1)
+epochs(DataLoader(Rows(), 3, shuffle=True, num_workers=1), 0)
+epochs(DataLoader(images, sampler=steps), 1, advance)
+epochs(DataLoader(range(6), sampler=steps, num_workers=2), 0, advance)
+epochs(DataLoader(images, 2, shuffle=True), 0, brighten)
+print(list(DataLoader(Stream(), None, num_workers=3)))
+print("ours:", bool(next(iter(DataLoader(Where(), num_workers=1)))[1]), "workers:", workers[0] > 0)
 """
 
 
-def test_auto_brings_our_engine_and_keeps_the_order(tmp_path):
+@linux_only
+def test_auto_changes_no_result_and_gives_workers_only_where_that_is_safe(tmp_path):
     (tmp_path / "train.py").write_text(AUTO)
-    (stock, _), (auto, watched) = (
-        run(tmp_path, sys.executable, "-m", "train", options=options, cwd=tmp_path)
-        for options in ((), ("--auto",))
-    )
-    assert auto.stdout == stock.stdout.replace("False", "True") != stock.stdout, auto.stderr
+    command = [sys.executable, "-m", "train", write_classes(tmp_path / "images", size=(2, 2))]
+    stock = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, check=True)
+    auto, watched = run(tmp_path, *command, options=["--auto"], cwd=tmp_path)
+    assert stock.stdout.endswith("ours: False workers: False\n")
+    assert auto.stdout == stock.stdout.replace("False", "True"), auto.stderr
     assert "other draws" in auto.stderr
-    assert len(watched["diagnoses"]) == 2
+    notices = [each for found in watched["diagnoses"] for each in found["notices"]]
+    first, second = sorted(each["message"] for each in notices if each["code"] == "no-workers")
+    assert "`dataset` (Rows) is not known to be free of side effects" in first
+    assert "its sampler would run ahead" in second
 
 
 def test_arguments_input_status_and_a_sitecustomize_pass_through(tmp_path):

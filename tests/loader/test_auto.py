@@ -1,12 +1,15 @@
 """With "auto", the controller's choices must never show in the batches."""
 
+import copy
 import functools
+import itertools
 import os
 import random
 import subprocess
 import sys
 import threading
 import time
+import types
 from itertools import islice
 
 import numpy as np
@@ -16,7 +19,18 @@ import torch
 from torch.utils import data
 
 import feedrate
-from loading import Noisy, Of, Stream, draws, indices, plain, seed_all, steer_at_random, where
+from loading import (
+    Noisy,
+    Of,
+    OneShot,
+    Stream,
+    draws,
+    indices,
+    plain,
+    seed_all,
+    steer_at_random,
+    where,
+)
 
 
 class Lazy(data.Sampler):
@@ -62,23 +76,29 @@ def test_choices_change_neither_batches_nor_the_callers_draws(order, monkeypatch
         assert history() == expected
 
 
-def test_random_steering_really_mixes_the_caller_with_workers(monkeypatch):
+def test_known_data_moves_between_the_caller_and_workers_without_a_trace(images, monkeypatch):
+    def history(**options):
+        seed_all(0)
+        loader = auto(images, 2, shuffle=True, **options)
+        with torch.autocast("cpu"):
+            return [
+                (plain(batch), draws(), loader.stats.workers) for _ in "abc" for batch in loader
+            ]
+
+    expected = history(max_workers=0)
     steer_at_random(monkeypatch, 0)
-    places = set()
-    for _, pid in auto(Of(1000, where), None):
-        places.add(pid)
-        if os.getpid() in places and len(places) > 2:
-            break
-    assert os.getpid() in places
-    assert len(places) > 2
+    steered = history()
+    assert [each[:2] for each in steered] == [each[:2] for each in expected]
+    assert {0, 3} <= {each[2] for each in steered}
 
 
-@pytest.mark.parametrize("order", ["shuffle", "generator", "counting"])
-def test_the_order_and_the_callers_state_are_torchs(order):
+@pytest.mark.parametrize(("order", "epochs"), [("shuffle", 1), ("generator", 3), ("counting", 3)])
+def test_the_order_and_the_callers_state_are_torchs(order, epochs):
     def history(kind, workers):
         seed_all(0)
         loader = kind(range(24), 5, num_workers=workers, **ORDERS[order]())
-        return [batch.tolist() for cut in (None, 2, None) for batch in islice(loader, cut)], draws()
+        orders = [[batch.tolist() for batch in islice(loader, cut)] for cut in (None, 2, None)]
+        return orders[:epochs], draws()
 
     assert history(feedrate.DataLoader, "auto") == history(data.DataLoader, 0)
 
@@ -130,16 +150,25 @@ def test_a_stream_comes_once_and_in_order():
     assert runs[0] == runs[1]
 
 
-def test_a_stream_that_can_be_read_only_once_is_not_copied():
-    class Once(data.IterableDataset):
-        def __init__(self):
-            self.source = iter(range(6))
-
-        def __iter__(self):
-            return self.source
-
-    loader = auto(Once(), None)
+def test_an_iterator_that_can_be_read_only_once_is_not_copied():
+    loader = auto(OneShot(iter(range(3)), iter(range(3, 6))), None)
     assert [*islice(loader, 2), *loader] == list(range(6))
+    numbers = iter(range(6))
+    loader = auto(Of(3, lambda _: next(numbers)), None)
+    assert [*loader, *loader] == list(range(6))
+
+
+rows = iter(())  # A script's global, which happens to be named like an attribute.
+
+
+def test_an_iterator_that_gives_no_samples_does_not_keep_a_dataset_from_workers():
+    class Client(Of):
+        def __getitem__(self, index):
+            return self.rows[index] and os.getpid()
+
+    dataset = Client(2, None)
+    dataset.rows, dataset.connection = [1, 1], types.SimpleNamespace(ids=itertools.count())
+    assert os.getpid() not in list(auto(dataset, None))
 
 
 def draw_until(loader, condition, seconds=60):
@@ -151,18 +180,18 @@ def draw_until(loader, condition, seconds=60):
             assert time.monotonic() < deadline, loader.stats
 
 
-def test_it_goes_past_the_cores_for_waiting_and_back_to_none(tmp_path):
+def test_it_goes_past_the_cores_for_waiting_and_back_to_one():
     slow = torch.ones(()).share_memory_()
-    loader = auto(
-        Of(10**6, lambda index: time.sleep(0.05 * slow.item()) or where(index)), None, max_workers=6
-    )
+    loader = auto(Of(10**6, lambda _: time.sleep(0.05 * slow.item()) or 0), None, max_workers=6)
     batches = iter(loader)
     draw_until(batches, lambda _: loader.stats.workers == 6)
     slow.zero_()
-    draw_until(batches, lambda batch: time.sleep(0.03) or batch[1] == os.getpid())
-    assert loader.stats.workers == 0
-    slow.fill_(1)
-    draw_until(batches, lambda _: loader.stats.workers > 1)
+    draw_until(batches, lambda _: time.sleep(0.03) or loader.stats.workers == 1)
+
+
+def test_known_data_loads_in_the_caller_when_workers_only_cost():
+    loader = auto(range(10**6), None)
+    draw_until(iter(loader), lambda _: time.sleep(0.01) or loader.stats.workers == 0)
 
 
 def test_a_slow_sample_holds_up_no_other_work(tmp_path):
@@ -187,19 +216,10 @@ def test_max_memory_bounds_the_workers():
     assert len(set(auto(Hungry(100, None), None, max_memory=limit))) == 2
 
 
-@pytest.mark.parametrize("habit", ["opens a handle", "needs worker info", "has an init function"])
-def test_data_sets_that_need_a_worker_keep_one(habit, monkeypatch):
-    class Lazily(Of):
-        def __getitem__(self, index):
-            if habit == "opens a handle":
-                vars(self).setdefault("handle", object())
-            elif habit == "needs worker info":
-                assert data.get_worker_info().id >= 0
-            return os.getpid()
-
-    steer_at_random(monkeypatch, 9)  # Begins with a worker, as the controller does.
-    init = (lambda _: None) if habit == "has an init function" else None
-    assert os.getpid() not in list(auto(Lazily(30, None), None, worker_init_fn=init))
+def test_unknown_code_never_runs_in_the_caller(monkeypatch):
+    steer_at_random(monkeypatch, 9)
+    assert os.getpid() not in [pid for _, pid in auto(Of(30, where), None)]
+    assert os.getpid() not in list(auto(range(30), collate_fn=lambda _: os.getpid()))
 
 
 def test_what_cannot_be_sent_is_named_and_auto_goes_on_without_workers():
@@ -278,32 +298,82 @@ def test_a_workers_seed_differs_from_epoch_to_epoch():
     assert len({seed for _ in range(3) for seed in loader}) == 3
 
 
-@pytest.mark.parametrize("ones", [torch.ones, np.ones])
-def test_a_data_set_that_works_in_place_is_not_spoilt(ones):
-    rows = ones((20_000, 4))
-
-    def halved(index):
-        row = rows[7 + index]
-        row /= 2
-        return row
-
-    loader = auto(Of(60, halved), 1)
-    assert all((batch == 0.5).all() for _ in range(2) for batch in loader)
-    assert (rows == 1).all()
-
-
 def test_a_step_that_works_in_place_cannot_reach_the_data():
-    rows = torch.ones(6, 2)
-    for batch in auto(Of(6, rows.__getitem__), collate_fn=list, max_workers=0):
+    table = torch.ones(6, 2)
+    for batch in auto(Of(6, table.__getitem__), collate_fn=list, max_workers=0):
         batch[0].zero_()
-    assert rows.all()
+    assert table.all()
 
 
-def test_two_loaders_share_no_shuffle():
+def shuffles(*loaders, epochs=4):
+    return [tuple(torch.cat(list(each)).tolist()) for _ in range(epochs) for each in loaders]
+
+
+def shuffling(**options):
+    return auto(range(50), 50, **{"shuffle": True, "max_workers": 0} | options)
+
+
+def used():
+    loader = shuffling()
+    next(iter(loader))
+    return loader
+
+
+def at_epoch(loader, epoch):
+    loader.set_epoch(epoch)
+    return loader
+
+
+PAIRS = {
+    "auto": lambda: (shuffling(), shuffling()),
+    "fixed": lambda: (shuffling(), feedrate.DataLoader(range(50), 50, True)),
+    "torch's": lambda: (shuffling(), data.DataLoader(range(50), 50, True)),
+    "copy": lambda: (loader := used(), copy.copy(loader)),
+    "deep copy": lambda: (loader := used(), copy.deepcopy(loader)),
+    "late start": lambda: [at_epoch(shuffling(shuffle=None, sampler=Lazy()), 3) for _ in "ab"],
+}
+
+
+@pytest.mark.parametrize("pair", PAIRS)
+def test_two_loaders_share_no_shuffle(pair):
     seed_all(0)
-    first, second = (auto(range(50), 50, shuffle=True, max_workers=0) for _ in range(2))
-    orders = [tuple(next(iter(each)).tolist()) for _ in range(4) for each in (first, second)]
-    assert len(set(orders)) == 8
+    assert len(set(shuffles(*PAIRS[pair]()))) == 8
+
+
+def test_a_shuffle_follows_from_the_seed_and_the_program_alone():
+    def program(make, *, saves=False):
+        seed_all(0)
+        loader = make()
+        state = loader.state_dict() if saves else None
+        torch.rand(4)
+        if state:
+            (loader := make()).load_state_dict(state)
+        return shuffles(loader)
+
+    expected = program(shuffling)
+    seed_all(0)
+    alive = used()  # Its stream of seeds runs through the program's.
+    assert program(shuffling) == expected
+    assert program(lambda: copy.deepcopy(alive)) == expected
+    assert program(shuffling, saves=True) == expected
+
+
+class Curriculum(data.Sampler):
+    step = 0
+
+    def __iter__(self):
+        return (self.step for _ in range(50))
+
+
+@pytest.mark.parametrize(("options", "ahead"), [({}, 32), ({"sampler_ahead": 3}, 3)])
+@pytest.mark.parametrize("most", [0, 3])
+def test_a_sampler_of_the_users_runs_a_fixed_distance_ahead(options, ahead, most, monkeypatch):
+    steer_at_random(monkeypatch, 0)
+    sampler, seen = Curriculum(), []
+    for step in auto(range(50), None, sampler=sampler, max_workers=most, **options):
+        seen.append(step)
+        sampler.step += 1
+    assert seen == [max(0, step - ahead) for step in range(50)]
 
 
 def test_a_sampler_that_never_ends_hears_of_each_epoch():
@@ -316,8 +386,8 @@ def test_a_sampler_that_never_ends_hears_of_each_epoch():
 
     endless = Endless()
     endless.sampler = data.DistributedSampler(range(30), 1, 0)
-    batches, orders = iter(auto(range(30), 30, sampler=endless, max_workers=0)), set()
-    for epoch in range(4):
+    batches, orders = iter(auto(range(30), 30, sampler=endless, sampler_ahead=1)), set()
+    for epoch in range(5):
         endless.sampler.set_epoch(epoch)
         orders.add(tuple(next(batches).tolist()))
     assert len(orders) == 4
@@ -336,9 +406,8 @@ def test_persistent_workers_see_a_change_behind_a_closure_and_a_partial():
 
 def test_a_side_thread_loads_nothing_itself(monkeypatch):
     steer_at_random(monkeypatch, 0)
-    places = set()
-    thread = threading.Thread(target=lambda: places.update(p for _, p in auto(Of(20, where), None)))
+    loader, counts = auto(range(20), None), []
+    thread = threading.Thread(target=lambda: counts.extend(loader.stats.workers for _ in loader))
     thread.start()
     thread.join()
-    assert places
-    assert os.getpid() not in places
+    assert (len(counts), min(counts)) == (20, 1)

@@ -181,6 +181,7 @@ def test_what_torch_refuses_is_refused_in_the_same_way(options):
         ({"max_memory": "4GB"}, 'limits num_workers="auto"'),
         ({"num_workers": "auto", "max_memory": "lots"}, "max_memory must be a size"),
         ({"num_workers": "auto", "max_workers": 1.5}, "max_workers must be a whole number"),
+        ({"sampler_ahead": 0}, "sampler_ahead must be 1 or more"),
         ({"on_error": "ignore"}, '"raise" or "skip"'),
         ({"worker_method": "threads"}, '"multiprocessing" or "thread"'),
         ({"device": "gpu"}, "names no device"),
@@ -211,8 +212,40 @@ def test_a_used_loader_can_be_copied_and_pickled():
     loader = feedrate.DataLoader(Noisy(), 4, shuffle=True, num_workers="auto")
     list(loader)
     twins = [copy.copy(loader), copy.deepcopy(loader), pickle.loads(pickle.dumps(loader))]
-    expected = plain(list(loader))
-    assert [plain(list(twin)) for twin in twins] == [expected] * 3
+    epochs = [(seed_all(0), plain(list(twin)))[1] for twin in twins]
+    seed_all(0)
+    assert epochs == [plain(list(feedrate.DataLoader(Noisy(), 4, True, num_workers="auto")))] * 3
+
+
+def test_with_no_workers_a_change_is_seen_at_the_next_batch():
+    def run(kind):
+        table, subset = data.TensorDataset(torch.zeros(8)), data.Subset(range(99), [*range(8)])
+        for (row,), index in zip(kind(table, 2), kind(subset, 2), strict=True):
+            yield row.tolist(), index.tolist()
+            table.tensors, subset.indices = (table.tensors[0] + 1,), [n + 9 for n in subset.indices]
+
+    stock, ours = (list(run(kind)) for kind in BOTH)
+    assert ours == stock
+
+
+def worker_id(index):
+    return index, data.get_worker_info().id
+
+
+def test_unordered_delivery_deals_the_first_batches_in_turn():
+    loader = feedrate.DataLoader(Of(4, worker_id), None, num_workers=2, in_order=False)
+    assert sorted(loader) == [[0, 0], [1, 1], [2, 0], [3, 1]]
+
+
+def test_a_subclass_that_calls_get_iterator_stays_on_our_engine():
+    class Endless(feedrate.DataLoader):
+        def reset(self):
+            self.iterator = self._get_iterator()
+
+    loader = Endless(Of(4, lambda index: 6 // index), 4, on_error="skip")
+    loader.reset()
+    with pytest.warns(RuntimeWarning, match="skipped sample 0"):
+        assert next(loader.iterator).tolist() == [6, 3, 2]
 
 
 def test_unordered_delivery_goes_past_a_slow_sample(tmp_path):

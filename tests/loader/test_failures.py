@@ -14,7 +14,7 @@ from torch.utils import data
 import feedrate
 import soak
 from feedrate.loader import scheduler
-from loading import Noisy, Of, Stream, plain, seed_all, workers_of
+from loading import Noisy, Of, OneShot, Stream, plain, seed_all
 from support import alive, linux_only, wait_for
 
 EVERY_WAY = pytest.mark.parametrize(
@@ -64,14 +64,20 @@ def test_an_error_keeps_its_type_names_the_sample_and_lets_the_epoch_go_on(optio
     assert (caught[2].errno, caught[2].filename, caught[3].code) == (errno.ENOENT, "a.jpg", 3)
 
 
+def item(index):
+    if index == 7:
+        raise ValueError
+    return index
+
+
 def test_an_error_from_a_worker_has_the_path_and_the_traceback(tmp_path):
-    dataset = failing(ValueError)
+    dataset = Of(12, item)
     dataset.samples = [(tmp_path / f"{index}.jpg", 0) for index in range(12)]
     with pytest.raises(
         ValueError, match=r"sample 1 \(7 of the whole data set, '.*7\.jpg'\)"
     ) as raised:
         list(feedrate.DataLoader(data.Subset(dataset, [0, 7]), num_workers=1))
-    assert re.search(r"worker process 0.*in item\n +raise error\(\)", str(raised.value), re.DOTALL)
+    assert re.search(r"worker process 0.*in item\n +raise ValueError", str(raised.value), re.DOTALL)
 
 
 class InBulk(Of):
@@ -111,6 +117,10 @@ def test_a_batch_that_cannot_be_sent_is_an_error_and_no_hang():
         list(loader)
 
 
+def pid_of_worker(_):
+    return os.getpid()
+
+
 def dawdle(index):
     time.sleep(60 * (index == 7))
     return index
@@ -121,6 +131,24 @@ def test_a_timeout_shows_the_sample_and_the_stack(workers, monkeypatch):
     monkeypatch.setattr("feedrate.loader.workers.dispatcher._GRACE_SECONDS", 0.3)
     with pytest.raises(RuntimeError, match=r"(?s)timed out after 1 seconds.*sample 7:.*in dawdle"):
         list(feedrate.DataLoader(Of(12, dawdle), 3, num_workers=workers, timeout=1))
+
+
+@pytest.mark.parametrize("dataset", [Of(12, dawdle), OneShot(map(dawdle, range(12)))])
+def test_a_timeout_fires_in_the_caller_too(dataset):
+    loader = feedrate.DataLoader(dataset, 3, num_workers="auto", max_workers=0, timeout=1)
+    with pytest.raises(RuntimeError, match=r"(?s)timed out after 1 seconds.*main.*in dawdle"):
+        list(loader)
+
+
+@linux_only
+def test_a_timeout_fires_while_a_stopped_worker_takes_no_more_keys(monkeypatch):
+    monkeypatch.setattr("feedrate.loader.workers.dispatcher._GRACE_SECONDS", 0.3)
+    keys = [[10**9] * 100_000] * 8  # Each batch of them is larger than a socket's buffer.
+    options = {"batch_sampler": keys, "num_workers": 1, "collate_fn": pid_of_worker}
+    batches = iter(feedrate.DataLoader(range(10**10), timeout=3, **options))
+    os.kill(next(batches), signal.SIGSTOP)
+    with pytest.raises(RuntimeError, match="timed out after 3 seconds"):
+        list(batches)
 
 
 def test_a_stall_with_no_timeout_is_a_warning(monkeypatch):
@@ -146,12 +174,12 @@ def test_a_sample_that_ends_its_worker_is_named(workers, die, how):
 def test_a_worker_killed_from_outside_is_replaced_and_nothing_changes():
     def run(kill):
         seed_all(0)
-        loader, seen = feedrate.DataLoader(Noisy(40, 0.01), 2, True, num_workers="auto"), []
-        before = set(workers_of())
-        for batch in loader:
+        options = {"collate_fn": lambda rows: (rows, os.getpid()), "max_workers": 1}
+        loader, seen = feedrate.DataLoader(Noisy(600), 2, True, num_workers="auto", **options), []
+        for batch, pid in loader:
             seen.append(plain(batch))
             if kill and len(seen) == 2:
-                (set(workers_of()) - before).pop().kill()
+                os.kill(pid, signal.SIGKILL)
         return seen, loader.stats.replaced_workers
 
     with pytest.warns(RuntimeWarning, match="is replaced"):
@@ -213,7 +241,7 @@ def test_workers_end_with_a_caller_that_is_killed(method):
 @linux_only
 @pytest.mark.slow
 def test_a_short_soak_loses_nothing():
-    done = subprocess.run([sys.executable, soak.__file__, "12"], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, soak.__file__, "150"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
 

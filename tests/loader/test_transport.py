@@ -23,7 +23,7 @@ from feedrate.loader.transport.collate import BufferCollator
 from feedrate.loader.transport.nontemporal_copy import copy_nontemporal
 from feedrate.loader.workers import process, server
 from loading import Of, plain
-from support import linux_only
+from support import linux_only, needs_fork
 
 Pair = namedtuple("Pair", "left right")
 DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.uint8, torch.bool, torch.complex64]
@@ -137,6 +137,7 @@ def test_a_streamed_copy_is_exact_at_any_alignment(before, offset, size, view):
     assert whole.count_nonzero() == source.numel()
 
 
+@needs_fork  # torch's way of sharing a tensor with other workers drops its conjugate bit.
 def test_a_batch_larger_than_the_cache_collates_as_by_torch():
     rows = [(torch.rand(3, 250, 333), torch.rand(200_001).mul(1j).conj()) for _ in range(12)]
     (batch,) = feedrate.DataLoader(rows, 12, num_workers=1)

@@ -1,10 +1,11 @@
 """Trains for two epochs under one framework: unbroken, and then again from each of its checkpoints.
 
-    python training.py FRAMEWORK FOLDER
+    python training.py FOLDER FRAMEWORK...
 
-It may be run by torchrun. Each rank writes the batches of every run to FOLDER/RANK.json.
+It may be run by torchrun. Each rank writes the batches of every run to FOLDER/FRAMEWORK/RANK.json.
 """
 
+import functools
 import json
 import os
 import sys
@@ -12,7 +13,7 @@ import traceback
 from pathlib import Path
 
 import torch
-from torch.utils.data import DistributedSampler, get_worker_info
+from torch.utils.data import DistributedSampler
 
 import feedrate
 
@@ -27,14 +28,24 @@ class Samples(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         frames = (frame.f_globals["__name__"] for frame, _ in traceback.walk_stack(None))
-        worker = get_worker_info()
         return {
             "index": index,
             "x": torch.rand(2),
             "ours": "feedrate.loader.workers.fetch" in frames,
-            # With a number of workers, there would be as many as the frameworks see: two.
-            "auto": worker is None or worker.num_workers > 2,
+            "auto": torch.initial_seed() < 2**32,  # A worker of torch's has a seed of 63 bits.
         }
+
+
+class Stream(torch.utils.data.IterableDataset):
+    """The same samples, in another order in each epoch."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return (Samples()[index] for index in range(len(Samples()))[:: (-1) ** self.epoch])
 
 
 class Flawed(Samples):
@@ -128,12 +139,14 @@ def lightning(model, folder, resume):
     trainer.fit(Module(), passed, ckpt_path=resume and folder / f"{name}.ckpt")
 
 
-def accelerate(model, folder, resume):
-    from accelerate import Accelerator
+def accelerate(model, folder, resume, dataset=None, dispatch=None):
+    from accelerate import Accelerator, DataLoaderConfiguration
 
-    accelerator = Accelerator(cpu=True)
+    configuration = DataLoaderConfiguration(dispatch_batches=dispatch)
+    accelerator = Accelerator(cpu=True, dataloader_config=configuration)
     trained, optimiser = accelerator.prepare(model, sgd(model))
-    loader, step = feedrate.prepare(accelerator, build(shuffle=True)), resume or 0
+    loader = feedrate.prepare(accelerator, build(dataset, shuffle=dataset is None))
+    step = resume or 0
     if resume:
         accelerator.load_state(folder / str(resume))
     for _ in range(step // STEPS, EPOCHS):
@@ -147,17 +160,18 @@ def accelerate(model, folder, resume):
     accelerator.wait_for_everyone()
 
 
+dispatched = functools.partial(accelerate, dispatch=True)
+dispatched_stream = functools.partial(accelerate, dataset=Stream())
+sharded_stream = functools.partial(accelerate, dataset=Stream(), dispatch=False)
+
+
 def trainer(model, folder, resume):
     import transformers
-
-    class Trainer(transformers.Trainer):
-        def get_train_dataloader(self):
-            generator = torch.Generator().manual_seed(self.args.seed)
-            return feedrate.prepare(self.accelerator, build(shuffle=True, generator=generator))
 
     arguments = transformers.TrainingArguments(
         folder,
         num_train_epochs=EPOCHS,
+        per_device_train_batch_size=BATCH_SIZE,
         save_strategy="no" if resume else "steps",
         save_steps=2,
         use_cpu=True,
@@ -166,7 +180,7 @@ def trainer(model, folder, resume):
         report_to=[],
     )
     checkpoint = resume and str(folder / f"checkpoint-{resume}")
-    Trainer(model, arguments, train_dataset=Samples()).train(checkpoint)
+    feedrate.prepare(transformers.Trainer(model, arguments, None, Samples())).train(checkpoint)
 
 
 def main(framework, folder):
@@ -181,9 +195,11 @@ def main(framework, folder):
         framework(model, folder, resume)
     runs = {name: {"seen": m.seen, "weights": m.weight.tolist()} for name, m in models.items()}
     (folder / f"{RANK}.json").write_text(json.dumps(runs))
-    if torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(globals()[sys.argv[1]], Path(sys.argv[2]))
+    for name in sys.argv[2:]:
+        (folder := Path(sys.argv[1], name)).mkdir(exist_ok=True)
+        main(globals()[name], folder)
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()

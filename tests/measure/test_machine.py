@@ -1,10 +1,13 @@
 import os
+import subprocess
+import sys
 
 import pytest
 
 from feedrate.measure import machine
 from feedrate.measure.cgroup import ControlGroups
 from feedrate.records.machine import Limit, tightest
+from support import linux_only
 
 V2 = {
     "proc/self/cgroup": "0::/jobs/42\n",
@@ -87,3 +90,57 @@ def test_no_limit_and_nonsense_leave_the_host(host):
 
 def test_half_a_cpu_still_gives_one(host):
     assert host(V2 | {"sys/fs/cgroup/jobs/cpu.max": "50000 100000"}).cpus == 1
+
+
+@pytest.mark.parametrize(
+    ("files", "added"),
+    [
+        (V2, {"sys/fs/cgroup/jobs/memory.high": "1800000000\n"}),
+        (
+            V1_IN_A_CONTAINER,
+            {"sys/fs/cgroup/memory/memory.stat": "hierarchical_memory_limit 1800000000\n"},
+        ),
+    ],
+)
+def test_a_throttling_limit_and_a_hidden_ancestors_count(host, files, added):
+    assert host(files | added).memory_bytes == 1_800_000_000
+
+
+def test_a_limit_on_tasks_is_read(host, tmp_path):
+    host(V2 | {"sys/fs/cgroup/jobs/pids.max": "100\n", "sys/fs/cgroup/jobs/pids.current": "60\n"})
+    assert ControlGroups(tmp_path).free_tasks() == [40]
+
+
+@pytest.mark.parametrize(
+    ("environ", "gpus", "expected"),
+    [
+        ({"LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1"}, 0, 8),
+        ({"LOCAL_RANK": "0", "MASTER_ADDR": "node-a"}, 4, 4),
+        ({"LOCAL_RANK": "1", "MASTER_ADDR": "node-a", "NODE_RANK": "3"}, 0, 2),
+        ({"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}, 4, 1),
+        ({"MASTER_ADDR": "node-a", "RANK": "5"}, 0, 1),
+    ],
+)
+def test_ranks_are_counted_where_the_launcher_does_not_say(environ, gpus, expected, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
+    assert machine.local_ranks({"WORLD_SIZE": "8"} | environ) == expected
+
+
+SPAWNING = """
+import os, sys, torch
+from feedrate.measure.machine import local_ranks
+def train(rank):
+    torch.distributed.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
+    os.write(1, b"%d" % local_ranks(os.environ))
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+torch.multiprocessing.start_processes(train, nprocs=2, start_method="fork")
+"""
+
+
+@pytest.mark.slow
+@linux_only
+def test_ranks_are_counted_under_torchs_spawn(tmp_path):
+    command = ["env", "GLOO_SOCKET_IFNAME=lo", sys.executable, "-c", SPAWNING, tmp_path / "store"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout.endswith("22"), done.stderr

@@ -144,7 +144,9 @@ def test_a_worker_that_was_leaving_stands_in_for_one_that_dies(files, bucket, mo
     early = list(islice(batches, 15))
     count = 1
     early.append(next(batches))
-    (staying,) = [slot for slot in batches._crew.pool.slots() if not slot.retiring]
+    (staying,) = [
+        slot for slot in batches._lease.acquire()._dispatcher.slots() if not slot.retiring
+    ]
     staying.worker.kill()
     with pytest.warns(RuntimeWarning, match="is replaced"):
         assert each_once([*early, *batches])

@@ -8,9 +8,8 @@ from typer import Argument, Option
 from feedrate.cli.output import HtmlPath, JsonPath, TracePath, check_writable, save, show
 
 _AUTO = (
-    "feedrate: with --auto, each DataLoader chooses its own workers. A first epoch keeps its "
-    "order, but random augmentations, and so later shuffles, come from other draws. Workers load "
-    "ahead from copies, so they miss what the loop changes in a data set within an epoch."
+    "feedrate: with --auto, a DataLoader chooses its own workers, if it has some already or they "
+    "are known to be safe. Its random augmentations then come from other draws."
 )
 
 

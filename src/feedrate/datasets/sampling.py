@@ -39,6 +39,8 @@ class RankSampler(Sampler[int]):
 class BlockShuffle(RankSampler):
     """The blocks are cut at other places in each epoch."""
 
+    _splits_in_blocks = True  # So the loader can deal what is left of an epoch to other ranks.
+
     def __init__(self, stored_order: Integers, block_size: int, seed: int) -> None:
         super().__init__(len(stored_order), seed)
         self._stored, self.block_size = stored_order, whole_number(block_size, "block_size", 1)

@@ -15,10 +15,14 @@ _PERSISTENCE = "Workers then miss what you change in the data set between epochs
 class Change:
     settings: Settings
     gain: float
+    is_auto: bool = False
+    """Whether the loader restarts persistent workers by itself, when the data set changes."""
 
     def advice(self) -> Advice:
         pairs = ", ".join(f"{name}={value!r}" for name, value in self.settings.items())
-        caveat = _PERSISTENCE if self.settings.get("persistent_workers") else ""
+        caveat = (
+            _PERSISTENCE if self.settings.get("persistent_workers") and not self.is_auto else ""
+        )
         return Advice(pairs, self.gain, "predicted", caveat)
 
 
@@ -42,7 +46,7 @@ def changes(costs: Costs, found: Diagnosis) -> list[Change]:
             settings["persistent_workers"] = False
         gain = 1 / (found.batches_per_second * max(periods[count], 1e-9))
         if settings and gain >= LEAST_GAIN * max((each.gain for each in proposed), default=1):
-            proposed.append(Change(settings, gain))
+            proposed.append(Change(settings, gain, setup.is_auto))
     return proposed
 
 

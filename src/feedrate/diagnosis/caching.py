@@ -22,7 +22,7 @@ _LARGEST_FILE_BYTES = 100_000_000  # Other jobs may count on a large shard stayi
 def time_cold_and_warm(loader: DataLoader[Any], seconds: float) -> Caching | None:
     """Only for a fork, which it changes for good. None unless the disk was really read."""
     if loader.num_workers:
-        become_worker(0, 1, 0, loader.dataset)
+        become_worker(0, 1, 0, loader.dataset, cpu_only=False)
         if loader.worker_init_fn:
             loader.worker_init_fn(0)
     batches = batches_of_keys(loader)

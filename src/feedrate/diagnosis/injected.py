@@ -13,7 +13,13 @@ from feedrate.diagnosis import AUTO
 from feedrate.diagnosis.watcher import Watcher, name_of
 from feedrate.errors import is_library
 from feedrate.loader.dataloader import DataLoader
-from feedrate.loader.integrations.stock import adopt, can_adopt
+from feedrate.loader.integrations.stock import (
+    adopt,
+    can_adopt,
+    gains_from_workers,
+    make_auto,
+    why_workers_are_unsafe,
+)
 
 _MOST_WATCHERS = 32
 
@@ -29,9 +35,7 @@ def _iterate(loader: Any, original: Callable[[], Any], owner: type) -> Any:
     watcher = _watcher_of(loader)
     if os.environ.get(AUTO) and can_adopt(loader):
         twin = _twins[loader] = adopt(loader, _twins.get(loader))
-        # A stream's worker count decides which samples come, and in what order.
-        if not isinstance(loader.dataset, data.IterableDataset):
-            twin.num_workers = "auto"  # type: ignore[assignment]
+        _choose_workers(loader, twin, watcher)
         vars(twin).update(_watcher=watcher, _probe=watcher.probe)
         return watcher.batches(twin, twin.__iter__)
     if not isinstance(loader, DataLoader):
@@ -41,6 +45,19 @@ def _iterate(loader: Any, original: Callable[[], Any], owner: type) -> Any:
         return watcher.batches(loader, original)
     finally:
         del vars(loader)["_probe"]
+
+
+def _choose_workers(loader: Any, twin: DataLoader[Any], watcher: Watcher) -> None:
+    """A loader that keeps its number of workers gives torch's batches, bit for bit."""
+    if loader.num_workers:
+        # A stream's worker count decides which samples come, and in what order.
+        if not isinstance(loader.dataset, data.IterableDataset):
+            make_auto(twin)
+    elif gains_from_workers(loader):
+        if reason := why_workers_are_unsafe(loader):
+            watcher.seen.kept_without_workers = reason
+        else:
+            make_auto(twin)
 
 
 def _start_workers(loader: Any, original: Callable[[], Any], owner: type) -> Any:

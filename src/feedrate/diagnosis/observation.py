@@ -119,6 +119,8 @@ class Observation:
     stale_epoch: bool = False
     """Whether a sampler that shuffles by its epoch was not told of a new one."""
     traffic: Traffic | None = None
+    kept_without_workers: str | None = None
+    """Why `run --auto` gave the loader none."""
 
 
 def save(value: Work | Observation, path: Path) -> None:

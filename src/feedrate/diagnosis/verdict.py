@@ -39,7 +39,7 @@ def judge_run(seen: Observation, machine: Machine) -> Diagnosis:
         workers=seen.setup.workers,
         machine=replace(machine, cpus=cpus, local_ranks=seen.local_ranks),
         rank=seen.rank,
-        notices=(_STALE,) * seen.stale_epoch,
+        notices=_run_notices(seen),
         traffic=seen.traffic,
         waited_seconds=totals.waited_seconds,
     )
@@ -49,6 +49,18 @@ def judge_run(seen: Observation, machine: Machine) -> Diagnosis:
         return found
     changes = [change.advice() for change in advice.changes(costs, found)]
     return replace(found, advice=advice.in_order(changes + advice.bound(costs, found)))
+
+
+def _run_notices(seen: Observation) -> tuple[Notice, ...]:
+    notices = [_STALE] * seen.stale_epoch
+    if seen.kept_without_workers:
+        message = f"--auto gave this loader no workers, because {seen.kept_without_workers}."
+        remedy = (
+            "If it is right with workers, give it num_workers=1 or more in the script, or use "
+            'feedrate.DataLoader with num_workers="auto".'
+        )
+        notices.append(Notice("no-workers", message, remedy))
+    return tuple(notices)
 
 
 def explain(found: Diagnosis, costs: Costs, starting: float) -> Diagnosis:

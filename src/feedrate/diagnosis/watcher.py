@@ -250,4 +250,4 @@ def describe(loader: Any, name: str) -> Setup:
 
 
 def _with_workers_now(setup: Setup, loader: Any) -> Setup:
-    return replace(setup, workers=loader._history.meter.workers) if setup.is_auto else setup
+    return replace(setup, workers=loader._runtime.stats.workers) if setup.is_auto else setup

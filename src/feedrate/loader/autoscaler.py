@@ -1,21 +1,23 @@
-"""Tells the controller what the machine and the data set allow. It lasts from epoch to epoch."""
+"""Chooses the workers and the prefetch of "auto". It lasts from epoch to epoch.
+
+It gives the controller the measurements, and the limits of the machine and of the placement. It
+starts no worker itself.
+"""
 
 import math
-import multiprocessing
-import statistics
-import threading
 import time
 import warnings
-from collections.abc import Iterator
+from typing import NamedTuple
 
 import psutil
 
 from feedrate.loader.config import LoaderConfig
 from feedrate.loader.controller import Controller, ResourceBudget
 from feedrate.loader.costs import BatchCost
-from feedrate.loader.workers.dispatcher import Dispatcher
+from feedrate.loader.placement import Placement
 from feedrate.loader.workers.fetch import samples_ahead
 from feedrate.loader.workers.gather import Gather
+from feedrate.loader.workers.pool import PoolStatus
 from feedrate.measure.cgroup import ControlGroups
 from feedrate.measure.machine import describe_machine
 from feedrate.measure.watchdog import free_memory_bytes
@@ -23,62 +25,68 @@ from feedrate.units import format_bytes
 
 _TICK_SECONDS = 0.1
 _QUICK_BATCH_SECONDS = 0.02  # Under this, the time to hand a worker its next job would show.
+_SHORT_EPOCH_SECONDS = 10.0  # Under this, the time to fork a template would show.
 _FILES_A_WORKER = 4
+_TASKS_A_WORKER = 4  # Its process and its listener, and our threads that serve it.
+
+
+class Target(NamedTuple):
+    workers: int
+    depth: int
+    """The batches under way, over all workers."""
+    jobs_per_worker: int
 
 
 class Autoscaler:
     def __init__(self, config: LoaderConfig) -> None:
         self._machine = describe_machine(with_gpus=False)
         self._groups = ControlGroups()
-        # Batches are promised well ahead, so a second worker would be slow to take its share.
+        # Batches are assigned well ahead, so a second worker would be slow to take its share.
         pair = samples_ahead(config.spec) and self._machine.cpus > 1 and config.max_memory is None
-        self.controller = Controller(workers=0 if Gather.of(config.spec) else 2 if pair else 1)
-        self.needs_worker = False
-        """Whether loading in the caller's process has turned out to be unsafe."""
-        self.cap = math.inf
-        """The workers that there were when no more could be started."""
-        self.start_seconds = 0.0
-        self.most = 0
-        self.due = 0.0
-        self._fewest = 0
+        self._controller = Controller(workers=0 if Gather.of(config.spec) else 2 if pair else 1)
+        self._ceiling = min(
+            1024,
+            (self._machine.open_files or 4096) // 2 // _FILES_A_WORKER,
+            *(max(1, free // 2 // _TASKS_A_WORKER) for free in self._groups.free_tasks()),
+        )
+        self._cap = math.inf
+        self._due = 0.0
+        self._last_epoch: tuple[int | None, float] = None, math.inf
+        self._costs = PoolStatus()
         self._worker_bytes: int | None = None
-        self._ready_seconds, self._handover_seconds = 0.0, ResourceBudget.handover_seconds
         self._warm_cpu_seconds = math.inf
         self._warned = False
 
-    def begin(self, config: LoaderConfig) -> None:
-        self._config, gather = config, Gather.of(config.spec)
-        files = (self._machine.open_files or 4096) // 2 // _FILES_A_WORKER
-        self.most = min(config.max_workers or max(64, 4 * self._machine.cpus), files, 1024)
-        # Only a worker can be timed out, and a data set may count on its worker_init_fn. Loading
-        # in a side thread would reseed the generators under the main one.
-        aside = threading.current_thread() is not threading.main_thread()
-        self._fewest = int(
-            bool(
-                config.timeout
-                or ((config.spec.init or aside) and not gather and not config.threads)
-            )
-        )
-        if samples_ahead(config.spec):  # Its threads would compete with the step for the GIL.
-            self._fewest = 1
-        if config.is_stream:
-            # Each worker would read all of it, and each epoch would read a fresh copy.
-            one_shot = any(
-                isinstance(each, Iterator)
-                for each in getattr(config.dataset, "__dict__", {}).values()
-            )
-            self._fewest = self.most = 0 if one_shot or isinstance(config.dataset, Iterator) else 1
-        childless = multiprocessing.current_process().daemon and not config.threads
-        if (
-            childless
-            or config.max_workers == 0
-            or (gather and not all(t.is_cpu for t in gather.tensors))
-        ):
-            self.most = 0
-        self.steer(None)
+    def begin(self, config: LoaderConfig, placement: Placement, *, keeps_workers: bool) -> int:
+        """Take the next epoch's bounds, and return the most workers that it can have."""
+        self._config, self._keeps_workers = config, keeps_workers
+        self._began_at = time.perf_counter()
+        most = max(64, 4 * self._machine.cpus) if placement.most is None else placement.most
+        self._fewest, self._most = placement.fewest, max(placement.fewest, min(most, self._ceiling))
+        return self._most
 
-    def record(self, cost: BatchCost) -> None:
-        """A cold batch is no guide. Taken at its word, it deepens the queue, and so makes more."""
+    def end(self) -> None:
+        """The epoch has run to its end."""
+        self._last_epoch = self._config.batches, time.perf_counter() - self._began_at
+
+    def expects_short_epoch(self, config: LoaderConfig) -> bool:
+        batches, seconds = self._last_epoch
+        return batches == config.batches and seconds < _SHORT_EPOCH_SECONDS
+
+    @property
+    def is_due(self) -> bool:
+        return time.perf_counter() >= self._due
+
+    def is_overdue(self, quiet_seconds: float) -> bool:
+        """Whether no batch has come for far longer than one takes."""
+        return quiet_seconds > max(1, 4 * self._controller.recent.load)
+
+    def cap(self, workers: int) -> None:
+        """Ask for no more than this from now on, because no more could be started."""
+        self._cap = workers
+
+    def record_load(self, cost: BatchCost) -> None:
+        """Discount a cold batch. Taken at its word, it deepens the queue, and so makes more."""
         if not cost.is_cold:
             self._warm_cpu_seconds = cost.cpu_seconds
         elif (extra := cost.cpu_seconds - self._warm_cpu_seconds) > 0:
@@ -86,45 +94,45 @@ class Autoscaler:
                 seconds=max(cost.seconds - extra, self._warm_cpu_seconds),
                 cpu_seconds=self._warm_cpu_seconds,
             )
-        self.controller.totals.loaded(cost)
+        self._controller.totals.loaded(cost)
 
-    def steer(self, pool: Dispatcher | None, *, blocked: bool = False) -> None:
-        budget = self._budget(pool, measures_memory=blocked)
-        self.controller.decide(budget)
+    def record_step(self, seconds: float, waited: float) -> None:
+        self._controller.totals.stepped(seconds, waited)
+
+    def decide(self, status: PoolStatus, *, most: float, blocked: bool = False) -> Target:
+        """Choose anew, with at most `most` workers beyond the placement's fewest.
+
+        `blocked` says that every worker has been at one batch for far too long.
+        """
+        controller, budget = self._controller, self._budget(status, most)
+        controller.decide(budget)
         if blocked:
-            self.controller.unblock(budget)
-        if pool:
-            pool.jobs_per_worker = 2 if self.controller.recent.load < _QUICK_BATCH_SECONDS else 1
-        self.due = time.perf_counter() + _TICK_SECONDS
+            controller.unblock(budget)
+        self._due = time.perf_counter() + _TICK_SECONDS
+        is_quick = controller.recent.load < _QUICK_BATCH_SECONDS
+        return Target(controller.workers, controller.depth, 2 if is_quick else 1)
 
-    def _budget(self, pool: Dispatcher | None, *, measures_memory: bool) -> ResourceBudget:
-        config, slots = self._config, pool.slots() if pool else []
-        sizes = [
-            slot.worker.memory_bytes() if measures_memory else slot.memory_bytes for slot in slots
-        ]
-        known = [size for size in sizes if size is not None]
-        if known:
-            self._worker_bytes = max(known)
-        if pool and pool.ready_seconds and not config.threads:
-            self._ready_seconds = pool.ready_seconds
-            usual = statistics.median(pool.handovers.copy())
-            self._handover_seconds = max(2 * usual, ResourceBudget.handover_seconds)
-        most = int(min(self.most, self.cap))
+    def _budget(self, status: PoolStatus, most: float) -> ResourceBudget:
+        config, controller = self._config, self._controller
+        if status.memory_bytes:
+            self._worker_bytes = max(status.memory_bytes)
+        if status.ready_seconds and not config.threads:
+            self._costs = status
         if self._worker_bytes is None:  # One worker first, to learn what one holds.
-            most = min(most, max(1, self.controller.workers))
+            most = min(most, max(1, controller.workers))
+        held = sum(status.memory_bytes) + status.workers * controller.recent.largest_bytes
+        restarts = PoolStatus() if self._keeps_workers else self._costs
         return ResourceBudget(
             cpus=self._machine.cpus,
-            fewest=min(most, self._fewest or int(self.needs_worker)),
-            most=most,
-            memory_bytes=self._memory(
-                sum(known) + len(slots) * self.controller.recent.largest_bytes
-            ),
+            fewest=int(min(self._fewest, self._cap)),
+            most=int(min(max(most, self._fewest), self._most, self._cap)),
+            memory_bytes=self._memory(held),
             worker_bytes=self._worker_bytes or 0,
-            handover_seconds=self._handover_seconds,
-            start_seconds=0 if config.persistent else self.start_seconds,
-            ready_seconds=0 if config.persistent else self._ready_seconds,
+            handover_seconds=max(2 * self._costs.handover_seconds, ResourceBudget.handover_seconds),
+            start_seconds=restarts.start_seconds,
+            ready_seconds=restarts.ready_seconds,
             epoch_batches=config.batches or math.inf,
-            starting=not all(slot.ready for slot in slots),
+            starting=status.is_starting,
         )
 
     def _memory(self, held: int) -> float:

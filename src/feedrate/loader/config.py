@@ -29,6 +29,21 @@ class FetchSpec:
     def is_stream(self) -> bool:
         return isinstance(self.dataset, IterableDataset)
 
+    @property
+    def parts(self) -> dict[str, Any]:
+        """The user's objects, by the names of the loader's arguments."""
+        return {"dataset": self.dataset, "collate_fn": self.collate, "worker_init_fn": self.init}
+
+
+@dataclass(frozen=True)
+class StockOrder:
+    """Has "auto" draw each epoch's order exactly as the stock loader that it replaces would."""
+
+    has_workers: bool
+    persistent: bool
+    seed: int | None = None
+    """For the draws in batches. By default it is drawn for each epoch, like torch's base seed."""
+
 
 @dataclass(frozen=True)
 class LoaderConfig:
@@ -55,6 +70,8 @@ class LoaderConfig:
     max_workers: int | None
     max_memory: int | None
     max_skipped: int
+    sampler_ahead: int
+    stock_order: StockOrder | None
 
     @property
     def dataset(self) -> Any:

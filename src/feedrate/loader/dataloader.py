@@ -9,13 +9,11 @@ import torch
 from torch.utils import data
 
 from feedrate.errors import InputError
-from feedrate.loader.config import FetchSpec, LoaderConfig
+from feedrate.loader.config import FetchSpec, LoaderConfig, StockOrder
 from feedrate.loader.device import can_pin
 from feedrate.loader.integrations import lightning
-from feedrate.loader.iterator import DataLoaderIterator, History
-from feedrate.loader.order import samplers
-from feedrate.loader.order.checkpoint import Progress
-from feedrate.loader.order.rng import preserved, restore
+from feedrate.loader.iterator import DataLoaderIterator, LoaderRuntime
+from feedrate.loader.order import checkpoint, samplers
 from feedrate.loader.workers.gather import unwrap
 from feedrate.records.loader import LoaderStats
 from feedrate.torch_internals import LoaderIterator, reported_length
@@ -47,6 +45,7 @@ class DataLoader(data.DataLoader[Sample]):
         device: Where to move each batch, ahead of the step.
         on_error: "skip" to leave out the samples that cannot be loaded.
         max_skipped: How many of those an epoch may have.
+        sampler_ahead: With "auto", how many batches a sampler of your own runs ahead of the loop.
     """
 
     def __init__(
@@ -75,6 +74,7 @@ class DataLoader(data.DataLoader[Sample]):
         device: torch.device | str | int | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         max_skipped: int = 100,
+        sampler_ahead: int = 32,
     ) -> None:
         super().__init__(
             dataset,
@@ -99,7 +99,9 @@ class DataLoader(data.DataLoader[Sample]):
         self.max_workers, self.max_memory = max_workers, max_memory
         self.worker_method, self.device = worker_method, device
         self.on_error, self.max_skipped = on_error, max_skipped
-        self._history = History()
+        self.sampler_ahead = sampler_ahead
+        self._runtime = LoaderRuntime()
+        self._stock_order: StockOrder | None = None
         self._offset = 0
         self._check_options()
 
@@ -108,31 +110,32 @@ class DataLoader(data.DataLoader[Sample]):
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        history = History(copy.deepcopy(self._history.progress))
-        vars(twin).update(vars(self), _history=history, _iterator=None)
+        vars(twin).update(vars(self), _runtime=copy.copy(self._runtime), _iterator=None)
         return twin
 
     def __iter__(self) -> LoaderIterator:
-        self._check_options()
         if self._has_datapipe:
+            self._check_options()
             return super().__iter__()
-        config, progress = self._config(), self._history.progress
-        if config.auto and not (progress.epoch or progress.resuming):
-            progress.epoch = lightning.first_epoch()
-        batches = (
-            self._iterator
-            if isinstance(self._iterator, DataLoaderIterator)
-            else DataLoaderIterator()
-        )
-        batches.restart(config, self._history)
-        if config.persistent:
-            vars(self)["_iterator"] = batches  # Lightning would replay an assignment on its copy.
-        return batches
+        if not (self.persistent_workers and self.num_workers):
+            return self._get_iterator()
+        if isinstance(self._iterator, DataLoaderIterator):
+            self._iterator.restart(self._epoch_config())
+            return self._iterator
+        iterator = self._get_iterator()
+        vars(self)["_iterator"] = iterator  # Lightning would replay an assignment on its copy.
+        return iterator
+
+    def _get_iterator(self) -> LoaderIterator:
+        """Subclasses that were written for torch's loader call this to start over."""
+        if self._has_datapipe:
+            return super()._get_iterator()
+        return DataLoaderIterator(self._epoch_config(), self._runtime)
 
     @property
     def stats(self) -> LoaderStats:
         """The workers in use, the time spent waiting and the samples skipped, in this epoch."""
-        return vars(self)["stats"] if "stats" in vars(self) else self._history.meter.read()
+        return vars(self)["stats"] if "stats" in vars(self) else self._runtime.stats.read()
 
     @stats.setter
     def stats(self, value: Any) -> None:
@@ -140,28 +143,27 @@ class DataLoader(data.DataLoader[Sample]):
         vars(self)["stats"] = value
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next epoch this one, and tell the sampler and the data set if they ask."""
-        self._history.progress.set_epoch(epoch := _count(epoch, "epoch"))
+        """Make the next epoch this one, and tell the sampler and the dataset if they ask."""
+        self._runtime.progress.set_epoch(epoch := _count(epoch, "epoch"))
         self._announce(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the loader stands, after the last batch that it delivered, as plain values."""
-        return self._history.progress.save(
-            samplers.state_refs(self._key_sampler, self.generator),
-            self._batches(),
-            auto=isinstance(self.num_workers, Auto),
-            # Lightning counts batches, and never asks for one past the last.
-            eager_end=lightning.is_the_caller(),
+        """Where the loader stands, after the last batch that it delivered.
+
+        It holds plain values, and whatever the dataset's and the sampler's own `state_dict` give.
+        """
+        # Lightning counts batches, and never asks for one past the last.
+        eager_end = lightning.is_the_caller()
+        return checkpoint.save(
+            self._runtime.progress, self._checkpoint_subject(), eager_end=eager_end
         )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Make the next iterator go on from there, without loading the batches before."""
-        own = samplers.state_refs(self._key_sampler, self.generator)
-        self._history.progress = progress = Progress.load(state_dict, own, self._batches_in)
-        if progress.announced_epoch is not None:
-            self._announce(progress.announced_epoch)
-        if progress.cursor:
-            restore(own, progress.cursor.before)
+        """Make the next iterator go on from there."""
+        loaded = checkpoint.parse(state_dict, subject := self._checkpoint_subject())
+        if loaded.state.announced_epoch is not None:
+            self._announce(loaded.state.announced_epoch)
+        self._runtime.progress = checkpoint.apply(loaded, subject)
 
     def check_worker_number_rationality(self) -> None:
         if not isinstance(self.num_workers, Auto):
@@ -182,25 +184,27 @@ class DataLoader(data.DataLoader[Sample]):
     def _announce(self, epoch: int) -> None:
         inner = unwrap(self.dataset)[0]
         datasets = [self.dataset if hasattr(self.dataset, "set_epoch") else inner]
-        _tell([*samplers.layers(self._key_sampler), *datasets], epoch)
+        checkpoint.announce([*samplers.layers(self._key_sampler), *datasets], epoch)
 
-    def _batches(self) -> int | None:
-        try:
-            return None if self._is_stream else len(self._key_sampler) + self._offset
-        except (TypeError, NotImplementedError):
-            return None
-
-    def _batches_in(self, epoch: int | None) -> int | None:
-        """A sampler that batches by length may have another count in each epoch."""
-        with preserved(samplers.state_refs(self._key_sampler, self.generator)):
-            if epoch is not None:
-                _tell(samplers.layers(self._key_sampler), epoch)
-            return self._batches()
+    def _checkpoint_subject(self) -> checkpoint.Subject:
+        return checkpoint.Subject(
+            self.dataset,
+            self._key_sampler,
+            self.generator,
+            is_stream=self._is_stream,
+            batched=self.batch_sampler is not None,
+            batch_size=self.batch_size,
+            offset=self._offset,
+            workers=None if isinstance(self.num_workers, Auto) else int(self.num_workers),
+            persistent=bool(self.persistent_workers and self.num_workers),
+        )
 
     def _check_options(self) -> None:
         _choice(self.worker_method, "worker_method", ("multiprocessing", "thread"))
         _choice(self.on_error, "on_error", ("raise", "skip"))
         _count(self.max_skipped, "max_skipped")
+        if not _count(self.sampler_ahead, "sampler_ahead"):
+            raise InputError("sampler_ahead must be 1 or more.")
         _device(self.device)
         for name, parse in (("max_workers", _count), ("max_memory", parse_bytes)):
             if (value := getattr(self, name)) is not None:
@@ -221,8 +225,13 @@ class DataLoader(data.DataLoader[Sample]):
         if self._has_datapipe and (threads or self.device is not None or self.on_error == "skip"):
             raise InputError("DataPipes run on torch's own engine, which has only torch's options.")
 
-    def _config(self) -> LoaderConfig:
+    def _epoch_config(self) -> LoaderConfig:
+        """The settings for the next epoch."""
+        self._check_options()
         auto, device = isinstance(self.num_workers, Auto), _device(self.device)
+        progress = self._runtime.progress
+        if auto and not (progress.epoch or progress.loaded):
+            progress.epoch = lightning.first_epoch()
         if self.timeout and not self.num_workers:
             raise AssertionError("a timeout needs workers: with num_workers=0, timeout must be 0.")
         if self.num_workers and self.prefetch_factor == 0:
@@ -244,7 +253,7 @@ class DataLoader(data.DataLoader[Sample]):
             self._key_sampler,
             self.generator,
             is_stream=self._is_stream,
-            batches=self._batches() if auto else None,
+            batches=self._checkpoint_subject().batches if auto else None,
             offset=self._offset,
             stated_length=reported_length(self),
             auto=auto,
@@ -262,13 +271,9 @@ class DataLoader(data.DataLoader[Sample]):
             if self.max_memory is None
             else parse_bytes(self.max_memory, "max_memory"),
             max_skipped=self.max_skipped,
+            sampler_ahead=self.sampler_ahead,
+            stock_order=self._stock_order if auto else None,
         )
-
-
-def _tell(listeners: Iterable[Any], epoch: int) -> None:
-    for listener in listeners:
-        if callable(set_epoch := getattr(listener, "set_epoch", None)):
-            set_epoch(epoch)
 
 
 def _workers(value: Any, dataset: object) -> Any:

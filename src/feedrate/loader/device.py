@@ -37,20 +37,23 @@ def pin(result: Result) -> None:
 
 
 def make_pin_fn(pins: bool, device: torch.device | None) -> Callable[[], Callable[[Result], None]]:
-    """What a pool's threads do with results. A new thread would otherwise pin for GPU 0."""
+    """Return what sets a receiver thread up, and gives the function that pins each batch there.
+
+    A new thread would otherwise pin for GPU 0.
+    """
     libraries = threadlimits.libraries()
     index = device.index if device is not None else None
     if pins and index is None:
         index = torch.accelerator.current_device_index()
 
-    def make_pin_fn() -> Callable[[Result], None]:
+    def set_up_thread() -> Callable[[Result], None]:
         threadlimits.limit_thread(libraries)
         if not pins:
             return lambda _: None
         torch.accelerator.set_device_index(index)
         return pin
 
-    return make_pin_fn
+    return set_up_thread
 
 
 class PendingCopy(NamedTuple):

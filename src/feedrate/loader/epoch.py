@@ -1,7 +1,8 @@
-"""Hands one epoch's batches to the caller, and keeps count."""
+"""Hands one epoch's batches to the caller: it skips, moves them to the device, and keeps count."""
 
 import time
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from feedrate.errors import RunError
@@ -10,128 +11,132 @@ from feedrate.loader.config import LoaderConfig
 from feedrate.loader.device import DeviceCopier, PendingCopy
 from feedrate.loader.order import samplers
 from feedrate.loader.order.epoch_order import EpochOrder
-from feedrate.loader.scheduler import Scheduler, TimedOut
+from feedrate.loader.order.indexed import IndexedOrder
+from feedrate.loader.order.keys import SamplerError
+from feedrate.loader.order.streamed import CannotResume
+from feedrate.loader.scheduler import Scheduler
 from feedrate.loader.stats import EpochStats
-from feedrate.loader.workers.pool import WorkerDied, WorkerPool
-from feedrate.loader.workers.protocol import Job, NoBatch, Result
+from feedrate.loader.workers.protocol import Job, NoBatch, Result, TimedOut, WorkerDied
 from feedrate.measure.ranks import ranks
 
 _WARNED_SKIPS = 10
 
 
+class TooManySkipped(RunError):
+    """The data is worse than `on_error="skip"` was allowed to hide."""
+
+
 class Epoch:
+    """`on_end` is told whether the epoch ran to its end, or failed."""
+
     def __init__(
         self,
         config: LoaderConfig,
         order: EpochOrder,
-        crew: WorkerPool,
+        scheduler: Scheduler,
         autoscaler: Autoscaler | None,
-        meter: EpochStats,
+        stats: EpochStats,
+        on_end: Callable[[bool], None],
     ) -> None:
-        self._config, self._order, self._crew, self._meter = config, order, crew, meter
-        self._controller = autoscaler.controller if autoscaler else None
+        self._stats = stats
+        self._config, self._order, self._scheduler = config, order, scheduler
+        self._autoscaler, self._on_end = autoscaler, on_end
         self._copier = DeviceCopier(config.device) if config.device is not None else None
-        self._over, self._resumed = False, order.cursor.is_midway
+        self._is_over, self._is_resumed = False, order.is_midway
         self._delivered_at: float | None = None
         self._listeners = samplers.listeners(config.sampler)
         self._good_keys: list[Any] = []
         self._stand_ins: dict[int, int] = {}
-        self._to_drop = order.cursor.mark.position if config.is_stream else 0
-        if self._to_drop:
-            message = f"to resume a stream, its first {self._to_drop:,} batches are read again."
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-        self._scheduler = Scheduler(config, order, crew, autoscaler)
+        self._counted_position = -1
 
     def next(self) -> Any:
         scheduler = self._scheduler
-        while not self._over:
+        while not self._is_over:
             try:
-                position = scheduler.take()
-                if position is None:
-                    if self._meter.skipped and not self._meter.batches and not self._resumed:
-                        raise TooManySkipped("no sample of this epoch can be loaded.")
-                    self._order.finish()
-                    self._end(dismiss=not self._config.persistent)
+                if (due := scheduler.next_result()) is None:
+                    self._finish()
                     break
-                result = scheduler.arrived[position]
-                if self._config.spec.skip_errors and self._stands_in(position, result):
+                job, result = due
+                del due
+                if self._config.spec.skip_errors and self._sends_stand_in(job, result):
                     continue
-                scheduler.fill(leaving=position)
-                if result.batch is NoBatch.ENDED or self._to_drop:
-                    self._to_drop -= self._to_drop and result.batch is not NoBatch.ENDED
-                    del scheduler.sent[position], scheduler.arrived[position]
-                    continue
-                batch = self._moved(position, result) if self._copier else result.batch
+                delivered = self._order.after(job, result)
+                scheduler.fill(delivering=True)
+                batch = self._moved(job, result) if self._copier else result.batch
                 self._count(result)
-                mark = self._order.after(position)
+                scheduler.deliver(job.position, delivered)
             except TimedOut:
                 raise
-            except (WorkerDied, TooManySkipped):
-                self._end(dismiss=True)
+            except (WorkerDied, TooManySkipped, CannotResume):
+                self._end(is_complete=False)
                 raise
             except BaseException:
-                scheduler.abandon()
+                scheduler.interrupt()
                 raise
-            # Python acts on Ctrl-C only at calls and loops, and there is none from here to the
-            # caller. So a batch that counts as delivered has been.
-            self._order.cursor.mark = mark
-            del scheduler.sent[position], scheduler.arrived[position]
             if result.error is not None:
                 try:
                     raise result.error
                 finally:
-                    del result  # Or the traceback would keep the workers alive in a cycle.
+                    del result, job  # Or the traceback would keep the workers alive in a cycle.
             if batch is not NoBatch.ALL_SKIPPED:
                 return batch
         raise StopIteration
 
-    def _end(self, *, dismiss: bool) -> None:
-        self._over = True
-        self._scheduler.arrived.clear()
-        if dismiss:
-            self._crew.dismiss()
+    def _finish(self) -> None:
+        if self._stats.skipped and not self._stats.batches and not self._is_resumed:
+            raise TooManySkipped("no sample of this epoch can be loaded.")
+        self._order.finish()
+        if self._autoscaler:
+            self._autoscaler.end()
+        self._end(is_complete=True)
+
+    def _end(self, *, is_complete: bool) -> None:
+        self._is_over = True
+        self._scheduler.clear()
+        self._on_end(is_complete)
 
     def _count(self, result: Result) -> None:
-        scheduler, meter, now = self._scheduler, self._meter, time.perf_counter()
+        scheduler, stats, now = self._scheduler, self._stats, time.perf_counter()
+        waited = scheduler.take_waited_seconds()
         if self._delivered_at is not None:
-            waited, period = scheduler.waited_seconds, now - self._delivered_at
-            meter.seconds += period
-            meter.waited_seconds += waited
+            period = now - self._delivered_at
+            stats.seconds += period
+            stats.waited_seconds += waited
             for listener in self._listeners:
                 listener._record_batch(period, waited)
-            if self._controller:
-                self._controller.totals.stepped(max(period - waited, 0.0), waited)
-        self._delivered_at, scheduler.waited_seconds = now, 0.0
-        meter.batches += result.error is None and result.batch is not NoBatch.ALL_SKIPPED
-        meter.workers, meter.prefetch = scheduler.workers, scheduler.depth
-        meter.replaced_workers = self._crew.replaced
-        if (length := self._config.stated_length) is not None and meter.batches == length + 1:
+            if self._autoscaler:
+                self._autoscaler.record_step(max(period - waited, 0.0), waited)
+        self._delivered_at = now
+        stats.batches += result.error is None and result.batch is not NoBatch.ALL_SKIPPED
+        stats.workers, stats.prefetch, _ = scheduler.target
+        stats.replaced_workers = scheduler.replaced_workers
+        if (length := self._config.stated_length) is not None and stats.batches == length + 1:
             warnings.warn(
                 f"Length of IterableDataset {type(self._config.dataset).__name__} was reported to "
                 f"be {length}, but it has given more. Does each worker read all of it?",
                 stacklevel=2,
             )
 
-    def _moved(self, position: int, result: Result) -> Any:
+    def _moved(self, job: Job, result: Result) -> Any:
         """This batch on the device, with the next on its way there."""
         assert self._copier
-        following = self._scheduler.due(besides=position)
-        for each in (result, None if following is None else self._scheduler.arrived[following]):
+        for each in (result, self._scheduler.following(job)):
             if each and each.error is None and type(each.batch) not in (PendingCopy, NoBatch):
                 each.batch = self._copier.start(each.batch)
-        return (
-            self._copier.finish(result.batch) if type(result.batch) is PendingCopy else result.batch
-        )
+        is_pending = type(result.batch) is PendingCopy
+        return self._copier.finish(result.batch) if is_pending else result.batch
 
-    def _stands_in(self, position: int, result: Result) -> bool:
-        """Count what was skipped. Whether other keys were sent in place of a batch with none left.
+    def _sends_stand_in(self, job: Job, result: Result) -> bool:
+        """Count what was skipped. Under several ranks, send other keys for a batch with none left.
 
         A rank that gave one batch fewer would leave the others waiting for it.
         """
-        job, tries = self._scheduler.sent[position], self._stand_ins.pop(position, 0)
-        skipped, result.skipped = result.skipped, ()
-        for reason in () if tries else skipped:
-            self._note_skip(reason)
+        assert isinstance(self._order, IndexedOrder)
+        position, tries = job.position, self._stand_ins.pop(job.position, 0)
+        if not tries and position != self._counted_position:
+            self._counted_position = position
+            for reason in result.skipped:
+                self._note_skip(reason)
         if result.batch is not NoBatch.ALL_SKIPPED:
             self._good_keys = self._good_keys if result.error else [job.keys]
             return False
@@ -139,25 +144,23 @@ class Epoch:
             return False
         if self._good_keys:
             keys = self._good_keys.pop()
-        elif isinstance(later := self._order.job(position + tries + 1), Job):
+        elif (later := self._order.job(position + tries + 1)) and type(
+            later.keys
+        ) is not SamplerError:
             keys = later.keys
         else:
             raise TooManySkipped(f"no sample of batch {position} or of any after it can be loaded.")
         self._stand_ins[position] = tries + 1
-        self._scheduler.redo(job._replace(keys=keys))
+        self._scheduler.retry(job._replace(keys=keys, resume=None))
         return True
 
     def _note_skip(self, reason: str) -> None:
-        self._meter.skipped += 1
-        if self._meter.skipped > self._config.max_skipped:
+        self._stats.skipped += 1
+        if self._stats.skipped > self._config.max_skipped:
             raise TooManySkipped(
                 f"more than max_skipped={self._config.max_skipped} samples of this epoch cannot be "
                 f"loaded. The latest is {reason}. Mend the data, or raise max_skipped."
             )
-        if self._meter.skipped <= _WARNED_SKIPS:
-            more = " Any more are only counted." * (self._meter.skipped == _WARNED_SKIPS)
+        if self._stats.skipped <= _WARNED_SKIPS:
+            more = " Any more are only counted." * (self._stats.skipped == _WARNED_SKIPS)
             warnings.warn(f"skipped {reason}.{more}", RuntimeWarning, stacklevel=2)
-
-
-class TooManySkipped(RunError):
-    """The data is worse than `on_error="skip"` was allowed to hide."""

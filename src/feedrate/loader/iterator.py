@@ -1,48 +1,95 @@
-"""What `iter(loader)` returns."""
+"""What `iter(loader)` returns, and what a loader keeps from one iterator to the next."""
 
 import weakref
-from dataclasses import dataclass, field
 from typing import Any
 
 from feedrate.loader.autoscaler import Autoscaler
 from feedrate.loader.config import LoaderConfig
 from feedrate.loader.epoch import Epoch
-from feedrate.loader.inspection.fingerprint import Fingerprint
-from feedrate.loader.order.checkpoint import Progress
+from feedrate.loader.interrupts import interrupts_deferred
 from feedrate.loader.order.epoch_order import EpochOrder
+from feedrate.loader.order.indexed import IndexedOrder
+from feedrate.loader.order.progress import Progress
+from feedrate.loader.order.streamed import StreamOrder
+from feedrate.loader.placement import place
+from feedrate.loader.scheduler import Obstacle, Scheduler
 from feedrate.loader.stats import EpochStats
+from feedrate.loader.workers.isolation import TorchModes
 from feedrate.loader.workers.pool import WorkerPool
 from feedrate.torch_internals import LoaderIterator
 
 
-@dataclass
-class History:
-    """What a loader keeps from one iterator to the next."""
+class LoaderRuntime:
+    """A copy or a pickle of it starts afresh, as `Progress.for_a_copy` says."""
 
-    progress: Progress = field(default_factory=Progress)
-    meter: EpochStats = field(default_factory=EpochStats)
-    autoscaler: Autoscaler | None = None
+    def __init__(self, progress: Progress | None = None) -> None:
+        self.progress = progress or Progress()
+        self.stats = EpochStats()
+        self.autoscaler: Autoscaler | None = None
+        self.obstacle: Obstacle | None = None
+        self._idle_pools: list[WorkerPool] = []
+        weakref.finalize(self, _close_all, self._idle_pools)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """What was learnt of this machine does not travel."""
-        return History, (self.progress,)
+        return LoaderRuntime, (self.progress.for_a_copy(),)
+
+    def note_obstacle(self, obstacle: Obstacle) -> None:
+        self.obstacle = obstacle
+
+    def take_pool(self) -> WorkerPool:
+        return self._idle_pools.pop() if self._idle_pools else WorkerPool()
+
+    def keep_pool(self, pool: WorkerPool) -> None:
+        _close_all(self._idle_pools)
+        self._idle_pools.append(pool)
+
+
+class _PoolLease:
+    """An iterator's hold on its workers. It refers to no iterator, so a finalizer can have it."""
+
+    def __init__(self, runtime: LoaderRuntime) -> None:
+        self._runtime = weakref.ref(runtime)
+        self._pool: WorkerPool | None = None
+
+    def acquire(self) -> WorkerPool:
+        if self._pool is None:
+            runtime = self._runtime()
+            self._pool = runtime.take_pool() if runtime else WorkerPool()
+        return self._pool
+
+    def release(self) -> None:
+        """Leave the workers to the loader's next epoch if they can serve it, or else end them."""
+        pool, runtime = self._pool, self._runtime()
+        if pool and runtime and pool.is_worth_keeping:
+            self._pool = None
+            runtime.keep_pool(pool)
+        else:
+            self.close()
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close()
 
 
 class DataLoaderIterator(LoaderIterator):
     """It shares only its base class with torch's iterators, because Lightning looks for that."""
 
-    def __init__(self) -> None:
-        self._crew = WorkerPool()
-        self._epoch: Epoch | None = None
-        self._dataset_as_sent: Fingerprint | None = None
-        weakref.finalize(self, self._crew.dismiss)
+    def __init__(self, config: LoaderConfig, runtime: LoaderRuntime) -> None:
+        self._runtime, self._lease = runtime, _PoolLease(runtime)
+        weakref.finalize(self, self._lease.release)
+        self.restart(config)
 
-    def restart(self, config: LoaderConfig, history: History) -> None:
-        self._config, self._history, self._epoch = config, history, None
+    def restart(self, config: LoaderConfig) -> None:
+        """Go on to the loader's next epoch, with the same workers if they are persistent."""
+        self._config = config
+        self._order: EpochOrder | None = None
+        self._epoch: Epoch | None = None
         # With "auto", an epoch begins at its first batch. Lightning calls `iter` before it has
         # told the sampler which epoch this is.
-        if not config.auto:
+        if not config.auto or (config.stock_order and config.stock_order.has_workers):
             self._begin()
+        elif config.stock_order:
+            self._draw_order()
 
     def __next__(self) -> Any:
         return (self._epoch or self._begin()).next()
@@ -57,29 +104,52 @@ class DataLoaderIterator(LoaderIterator):
 
     def _shutdown_workers(self) -> None:
         """torch's iterator has this, and programs call it."""
-        self._crew.dismiss()
+        self._lease.close()
+
+    def _draw_order(self) -> EpochOrder:
+        config, runtime, pool = self._config, self._runtime, self._lease.acquire()
+        in_caller, saved_workers = runtime.obstacle is not None, runtime.progress.saved_workers
+        self._placement = place(config, in_caller=in_caller, saved_workers=saved_workers)
+        self._modes = TorchModes.now()
+        if runtime.progress.loaded and self._placement.takes_turns:
+            pool.close()  # Persistent workers have the dataset as it was before the load.
+        pool.close_if_stale(config, self._placement, self._modes)
+        kind = StreamOrder if config.is_stream else IndexedOrder
+        with interrupts_deferred():  # Opening a sampler twice could give another order.
+            self._order = kind(
+                config, self._placement, runtime.progress, has_workers=pool.is_running
+            )
+        return self._order
 
     def _begin(self) -> Epoch:
-        config, history = self._config, self._history
+        config, runtime, lease = self._config, self._runtime, self._lease
+        order = self._order or self._draw_order()
         if config.auto:
-            history.autoscaler = history.autoscaler or Autoscaler(config)
-            if config.persistent:
-                self._dismiss_stale_workers()
-        order = EpochOrder(config, history.progress, new_workers=self._crew.pool is None)
-        history.meter = EpochStats()
-        autoscaler = history.autoscaler if config.auto else None
-        try:
-            self._epoch = Epoch(config, order, self._crew, autoscaler, history.meter)
-        except BaseException:
-            self._crew.dismiss()
-            if config.auto:  # So that the next call begins this epoch, and not the one after.
-                history.progress.epoch, history.progress.resuming = order.cursor.epoch, True
-            raise
-        return self._epoch
+            runtime.autoscaler = runtime.autoscaler or Autoscaler(config)
+        autoscaler = runtime.autoscaler if config.auto else None
 
-    def _dismiss_stale_workers(self) -> None:
-        spec = self._config.spec
-        now = Fingerprint(spec.dataset, spec.collate, spec.init)
-        if now != self._dataset_as_sent:
-            self._crew.dismiss()
-        self._dataset_as_sent = now
+        def on_end(is_complete: bool) -> None:
+            if not is_complete:
+                lease.close()
+            elif not config.persistent:
+                lease.release()
+
+        try:
+            scheduler = Scheduler(
+                *(config, self._placement, self._modes, order, lease.acquire(), autoscaler),
+                *(runtime.obstacle, runtime.note_obstacle),
+            )
+            runtime.stats = stats = EpochStats()
+            epoch = Epoch(config, order, scheduler, autoscaler, stats, on_end)
+            scheduler.start()
+            self._epoch = epoch
+        except BaseException:
+            lease.close()
+            order.rewind(self._placement)  # The next call begins this epoch, and not the one after.
+            raise
+        return epoch
+
+
+def _close_all(pools: list[WorkerPool]) -> None:
+    while pools:
+        pools.pop().close()

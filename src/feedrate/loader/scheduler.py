@@ -1,240 +1,325 @@
-"""Keeps jobs under way, and comes up with the result that is due next.
+"""Keeps an epoch's jobs under way, and comes up with the result that is due next.
 
-`sent` has every job that is drawn and not yet delivered. That is enough to start afresh, so after
-Ctrl-C, wherever it struck, the workers are dismissed and the next call hires others.
+The scheduler alone holds the jobs and their results, and it alone starts and stops workers. It asks
+the order for jobs, and the autoscaler for numbers. All that it holds can be rebuilt from the
+order's cursor, so every mishap has one remedy: end the workers, rewind, and draw the jobs again.
 """
 
 import time
 import warnings
-from collections import Counter
+from collections.abc import Callable
+from typing import Literal
 
 from feedrate.errors import RunError
-from feedrate.loader.autoscaler import Autoscaler
+from feedrate.loader.autoscaler import Autoscaler, Target
 from feedrate.loader.config import LoaderConfig
 from feedrate.loader.order.epoch_order import EpochOrder
 from feedrate.loader.order.keys import SamplerError
+from feedrate.loader.order.progress import Delivered
+from feedrate.loader.placement import Placement
+from feedrate.loader.workers.dispatcher import Completed
 from feedrate.loader.workers.fetch import expect, samples_ahead
 from feedrate.loader.workers.inline import InlineWorker
-from feedrate.loader.workers.pool import WorkerDied, WorkerPool
+from feedrate.loader.workers.isolation import TorchModes
+from feedrate.loader.workers.pool import Lost, WorkerPool
 from feedrate.loader.workers.process import CannotSend
-from feedrate.loader.workers.protocol import Job, NoBatch, Result
+from feedrate.loader.workers.protocol import Job, NoBatch, Result, TimedOut, WorkerDied
 
 STALL_SECONDS = 60.0
+_NO_WORKERS = Target(0, 0, 0)
 
-
-class TimedOut(RunError):
-    """The batch may still come."""
+Obstacle = Literal["needs CUDA", "cannot be sent"]
+"""Why a dataset turned out not to load in workers."""
 
 
 class Scheduler:
+    """Runs one epoch.
+
+    Args:
+        autoscaler: With "auto".
+        obstacle: What an earlier epoch has found.
+        report_obstacle: Is told of one that this epoch finds.
+    """
+
     def __init__(
         self,
         config: LoaderConfig,
+        placement: Placement,
+        modes: TorchModes,
         order: EpochOrder,
-        crew: WorkerPool,
+        pool: WorkerPool,
         autoscaler: Autoscaler | None,
+        obstacle: Obstacle | None,
+        report_obstacle: Callable[[Obstacle], None],
     ) -> None:
-        self.sent: dict[int, Job] = {}
-        self.arrived: dict[int, Result] = {}
-        self.waited_seconds = 0.0
-        self.workers, self.depth = config.workers, config.workers * config.prefetch_factor
-        self._config, self._order, self._crew, self._autoscaler = config, order, crew, autoscaler
-        self._next = 0 if config.is_stream else order.cursor.mark.position
-        self._exhausted = False
+        self._config, self._placement, self._modes = config, placement, modes
+        self._order, self._pool, self._autoscaler = order, pool, autoscaler
+        self._obstacle, self._report_obstacle = obstacle, report_obstacle
+        self._pending: dict[int, Job] = {}  # Drawn and not yet delivered, in the order of drawing.
+        self._results: dict[int, Result] = {}
+        self._deadly: dict[int, RunError] = {}
         self._inline: InlineWorker | None = None
-        self._owners: dict[int, int] = {}
-        self._ended: set[int] = set()
-        self._abandoned = False
+        prefetch = config.prefetch_factor
+        self._target = Target(config.workers, config.workers * prefetch, prefetch)
         self._samples_ahead = samples_ahead(config.spec)
+        self._waited_seconds = 0.0
+        self._is_interrupted = False
+        self._batches_in_caller = self._backoff = 0
+        most, is_short = config.workers, False
         if autoscaler:
-            autoscaler.begin(config)
-        crew.begin(config, order.seed, autoscaler.most if autoscaler else config.workers)
-        if autoscaler:
-            self._obey(autoscaler)
-        elif config.workers:
-            crew.staff(config.workers)
-        elif config.is_stream and not order.by_position:
-            self._inline = InlineWorker(config)  # torch opens a stream now, on the caller's seeds.
-            self._inline.fetcher.open_stream(order.run)
+            is_short = autoscaler.expects_short_epoch(config)
+            keeps_workers = config.persistent or pool.is_running
+            most = autoscaler.begin(config, placement, keeps_workers=keeps_workers)
+        pool.begin(config, placement, modes, seed=order.seed, most=most, is_short=is_short)
+
+    @property
+    def target(self) -> Target:
+        return self._target
+
+    @property
+    def replaced_workers(self) -> int:
+        return self._pool.replaced
+
+    def start(self) -> None:
+        self._rescale()
+        is_as_torch = not (self._order.is_midway or self._order.is_seeded)
+        if self._config.is_stream and not self._target.workers and is_as_torch:
+            self._inline_worker().open_stream(self._order.run)
         self.fill()
 
-    def take(self) -> int | None:
-        """The position of the next result, which stays in `arrived`. None at the end."""
-        if self._abandoned:
-            self._start_afresh()
-        if (autoscaler := self._autoscaler) and time.perf_counter() >= autoscaler.due:
-            autoscaler.steer(self._crew.pool)
-            self._obey(autoscaler)
-        if self.workers:
-            self.fill()
-        elif not self.sent:
-            self._load_here()
-        if not self.sent:
-            return None
-        if self._crew.pool:
-            self._collect(wait=False)
-        due = self.due()
-        return self._await() if due is None else due
+    def next_result(self) -> tuple[Job, Result] | None:
+        """The batch that is due. It stays due until `deliver` or `retry`. None at the end."""
+        if self._is_interrupted:
+            self._recover()
+        elif self._placement.is_movable and self._pool.has_outdated_copies():
+            self._follow_change()
+        while True:
+            if self._autoscaler and self._autoscaler.is_due:
+                self._rescale()
+            if self._target.workers:
+                self.fill()
+            else:
+                self._load_in_caller()
+            if not self._pending:
+                return None
+            if self._pool.is_running:
+                self._collect(wait=False)
+            if (position := self._due()) is None:
+                self._wait()
+                continue
+            job, result = self._pending[position], self._results[position]
+            if result.batch is NoBatch.NEEDS_CUDA:
+                self._move_to_caller("needs CUDA")
+            elif self._order.absorb(job, result):
+                del self._pending[position], self._results[position]
+            else:
+                return job, result
 
-    def due(self, besides: int | None = None) -> int | None:
-        for position in self.sent if self._config.in_order else self.arrived:
+    def following(self, job: Job) -> Result | None:
+        """The result that is due after this job's, if it has arrived."""
+        position = self._due(besides=job.position)
+        return None if position is None else self._results[position]
+
+    def fill(self, *, delivering: bool = False) -> None:
+        """Draw jobs until the queue is full, not counting one that is being delivered."""
+        while self._target.workers and len(self._pending) - delivering < self._target.depth:
+            if (job := self._draw()) is None:
+                if len(self._pending) == delivering:
+                    self._pool.mark_drained()
+                return
+            if job.position not in self._results:
+                self._pool.submit(job)
+
+    def retry(self, job: Job) -> None:
+        """Replace the result that is due by that of another job for the same position."""
+        self._pending[job.position] = job
+        del self._results[job.position]
+        if self._pool.is_running:
+            self._pool.submit(job)
+
+    def deliver(self, position: int, delivered: Delivered) -> None:
+        # Python acts on Ctrl-C only as a function begins, in a loop, or after a call into C. There
+        # is none of those after the commit, so a batch that counts as delivered has been.
+        self._order.commit(delivered)
+        del self._pending[position], self._results[position]
+
+    def take_waited_seconds(self) -> float:
+        """The time that the caller has waited for batches since the last call."""
+        waited, self._waited_seconds = self._waited_seconds, 0.0
+        return waited
+
+    def interrupt(self) -> None:
+        """After Ctrl-C, wherever it struck: end the workers. The next call starts others."""
+        self._is_interrupted = True
+        self._pool.close()
+
+    def clear(self) -> None:
+        self._results.clear()
+        self._inline = None
+
+    def _due(self, besides: int | None = None) -> int | None:
+        for position in self._pending if self._config.in_order else self._results:
             if position != besides:
-                return position if position in self.arrived else None
+                return position if position in self._results else None
         return None
 
-    def fill(self, leaving: int | None = None) -> None:
-        """Draw jobs until the queue is full, not counting one that is being delivered."""
-        if not self.workers:
-            return
-        if self._config.is_stream:
-            self._fill_streams(leaving)
-            return
-        while len(self.sent) - (leaving is not None) < self.depth and (job := self._draw()):
-            if job.position not in self.arrived:
-                self._submit(job)
+    def _draw(self) -> Job | None:
+        if (job := self._order.draw(self._pending.values())) is None:
+            return None
+        self._pending[job.position] = job
+        if type(job.keys) is SamplerError:
+            self._results[job.position] = Result(error=job.keys.error)
+        elif job.position in self._deadly:
+            self._results[job.position] = Result(error=self._deadly[job.position])
+        elif self._samples_ahead:
+            for later in self._order.upcoming(job, self._samples_ahead):
+                if self._pool.is_running and not self._config.threads:
+                    self._pool.announce(later.position, later.keys, later.worker)
+                else:
+                    expect(self._config.spec, later.keys)
+        return job
 
-    def redo(self, job: Job) -> None:
-        self.sent[job.position] = job
-        del self.arrived[job.position]
-        if self._crew.pool:
-            self._submit(job)
-        else:
-            self._run_here(job)
+    def _load_in_caller(self) -> None:
+        if self._pool.is_running:
+            if self._pending:  # The last worker stays until the jobs under way are in.
+                return
+            self._pool.close()
+        job = next(iter(self._pending.values()), None) or self._draw()
+        if job is None or job.position in self._results:
+            return
+        self._results[job.position] = result = self._inline_worker().load(job)
+        self._batches_in_caller = max(0, self._batches_in_caller - 1)
+        assert result.cost
+        self._waited_seconds += result.cost.seconds
+        if self._autoscaler:
+            self._autoscaler.record_load(result.cost)
 
-    def abandon(self) -> None:
-        self._abandoned = True
-        if not self._config.is_stream:
+    def _inline_worker(self) -> InlineWorker:
+        copies = self._obstacle != "needs CUDA"
+        self._inline = self._inline or InlineWorker(self._config, self._modes, copies=copies)
+        return self._inline
+
+    def _rescale(self, *, blocked: bool = False) -> None:
+        if self._autoscaler:
+            status, most = self._pool.status(measure_memory=blocked), self._order.most_ahead
+            target = self._autoscaler.decide(status, most=most, blocked=blocked)
+            self._target = _NO_WORKERS if self._batches_in_caller else target
+        self._resize()
+
+    def _resize(self) -> None:
+        count = self._target.workers or int(self._pool.is_running and bool(self._pending))
+        if not count:
+            return
+        was_running = self._pool.is_running
+        if count > self._pool.size and not self._pool.can_grow():
+            count = max(self._pool.size, self._placement.fewest)
+            self._target = self._target._replace(workers=count)
+        try:
+            self._pool.resize(count, max(self._target.jobs_per_worker, 1))
+        except (CannotSend, OSError) as error:
+            self._go_on_with_fewer(error)
+            return
+        if not was_running:  # The caller may hold a job that it has not done.
             self._inline = None
-        self._crew.dismiss()
+            self._submit_again([*self._pending.values()])
 
-    def _start_afresh(self) -> None:
-        if self._config.is_stream and self.sent:
+    def _go_on_with_fewer(self, error: Exception) -> None:
+        count, placement = self._pool.size, self._placement
+        is_unsendable = isinstance(error, CannotSend) and not count
+        is_enough = placement.is_movable or count >= placement.fewest
+        if self._autoscaler is None or not (is_unsendable or is_enough):
+            raise error
+        warnings.warn(f"going on with {count} workers: {error}", RuntimeWarning, stacklevel=2)
+        self._autoscaler.cap(count)
+        if count:
+            self._target = self._target._replace(workers=count)
+        else:
+            self._move_to_caller("cannot be sent" if is_unsendable else None)
+
+    def _move_to_caller(self, obstacle: Obstacle | None) -> None:
+        """For good. Batches that workers made past this point are made again."""
+        self._pool.close()
+        self._placement, self._target = Placement.fixed(0), _NO_WORKERS
+        if self._autoscaler:
+            self._autoscaler.begin(self._config, self._placement, keeps_workers=False)
+        if obstacle:
+            self._obstacle = obstacle
+            self._report_obstacle(obstacle)
+        self._rewind()
+
+    def _follow_change(self) -> None:
+        """The loop has changed a dataset that the caller may load itself, and would see at once.
+
+        So that a change at every step does not restart the workers at every step, the caller
+        loads more batches itself after each one.
+        """
+        self._pool.close()
+        self._batches_in_caller, self._backoff = self._backoff, 2 * self._backoff + 8
+        self._restart()
+
+    def _recover(self) -> None:
+        if self._config.is_stream and not (self._config.auto and self._placement.fewest):
             raise WorkerDied(
                 "the epoch was interrupted, and its stream cannot go on where it was. Start "
                 "a new epoch, or resume this one with state_dict() and load_state_dict()."
             )
-        if self.workers:
-            self._crew.staff(self.workers)
-        for job in [job for job in self.sent.values() if job.position not in self.arrived]:
-            (self._submit if self.workers else self._run_here)(job)
-        self._abandoned = False
+        self._restart()
+        self._is_interrupted = False
 
-    def _draw(self) -> Job | None:
-        while self._next in self._order.cursor.mark.beyond:
-            self._next += 1
-        position = self._next
-        job = None if self._exhausted else self._order.job(position)
-        if job is None:
-            self._exhausted = True
-            return None
-        if isinstance(job, SamplerError):
-            self.arrived[position] = Result(error=job.error)
-            job = Job(self._order.run, position, None, None)
-        elif self._samples_ahead:
-            self._announce(job)
-        self.sent[position], self._next = job, position + 1
-        return job
+    def _restart(self) -> None:
+        self._pool.kill_workers()
+        self._rewind()
+        self._rescale()
 
-    def _announce(self, job: Job) -> None:
-        for position, keys in self._order.upcoming(job, self._samples_ahead):
-            if self._crew.pool and not self._config.threads:
-                self._crew.pool.assign(position, keys, self._fixed_worker(position))
-            else:
-                expect(self._config.spec, keys)
+    def _rewind(self) -> None:
+        self._pending.clear()
+        self.clear()
+        self._order.rewind(self._placement)
 
-    def _submit(self, job: Job) -> None:
-        assert self._crew.pool
-        number = self._owners.get(job.position, self._fixed_worker(job.position))
-        self._crew.pool.submit(job, number)
-
-    def _fixed_worker(self, position: int) -> int | None:
-        """torch's workers each have their own random stream, so each must get the same batches."""
-        config = self._config
-        return position % config.workers if config.in_order and not config.auto else None
-
-    def _fill_streams(self, leaving: int | None) -> None:
-        """Each worker has a stream of its own. Equal shares make the workers take turns."""
-        self._owners = {at: self._owners[at] for at in self.sent if at != leaving}
-        shares = Counter(self._owners.values())
-        while going := [number for number in range(self.workers) if number not in self._ended]:
-            number = min(going, key=shares.__getitem__)
-            if shares[number] >= self.depth // self.workers or not (job := self._draw()):
-                return
-            shares[number] += 1
-            self._owners[job.position] = number
-            self._submit(job)
-
-    def _load_here(self) -> None:
-        if self._crew.pool:
-            self._crew.dismiss()
-        if (job := self._draw()) and job.position not in self.arrived:
-            self._run_here(job)
-
-    def _run_here(self, job: Job) -> None:
-        self._inline = self._inline or InlineWorker(self._config)
-        result = self._inline.load(job)
-        assert result.cost
-        self.waited_seconds += result.cost.seconds
-        if autoscaler := self._autoscaler:
-            autoscaler.record(result.cost)
-            if (result.error or result.skipped) and self._try_a_worker(autoscaler):
-                self._submit(job)
-                return
-        self._exhausted |= result.batch is NoBatch.ENDED
-        self.arrived[job.position] = result
-
-    def _try_a_worker(self, autoscaler: Autoscaler) -> bool:
-        """After a failure here, since some data sets work only in a worker."""
-        if not (self._inline and self._inline.fetcher.gather):
-            autoscaler.needs_worker = True
-            autoscaler.steer(None)
-            self._obey(autoscaler)
-        return self.workers > 0
-
-    def _obey(self, autoscaler: Autoscaler) -> None:
-        self.workers, self.depth = autoscaler.controller.workers, autoscaler.controller.depth
-        # With no workers wanted, one stays until the jobs under way are in.
-        count = self.workers or int(self._crew.pool is not None and bool(self.sent))
-        if not count:
-            return
-        if self.workers:
-            self._inline = None
-        before, started = self._crew.size, time.perf_counter()
-        try:
-            self._crew.staff(count)
-        except (CannotSend, OSError) as error:
-            self._stop_hiring(autoscaler, error)
-        else:
-            if (hired := self._crew.size - before) > 0:  # Ending one takes about as long again.
-                autoscaler.start_seconds = 2 * (time.perf_counter() - started) / hired
-
-    def _stop_hiring(self, autoscaler: Autoscaler, error: Exception) -> None:
-        autoscaler.cap = count = self._crew.size
-        warnings.warn(f"going on with {count} workers: {error}", RuntimeWarning, stacklevel=2)
-        autoscaler.steer(self._crew.pool)
-        self.workers, self.depth = autoscaler.controller.workers, autoscaler.controller.depth
-        if not count:
-            self._crew.dismiss()
-            self._start_afresh()
+    def _submit_again(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            if job.position in self._deadly:
+                self._results[job.position] = Result(error=self._deadly[job.position])
+            elif job.position not in self._results:
+                self._pool.submit(job)
 
     def _collect(self, *, wait: bool) -> bool:
-        arrivals = self._crew.collect(wait=wait)
-        for job, result in arrivals:
-            if self.sent.get(job.position) is not job:  # From an epoch that was cut short.
-                continue
-            self.arrived[job.position] = result
-            if result.batch is NoBatch.ENDED:
-                self._ended.add(self._owners.get(job.position, 0))
-            elif (autoscaler := self._autoscaler) and result.cost:
-                autoscaler.record(result.cost)
-                autoscaler.needs_worker |= result.left_traces
-        return bool(arrivals)
+        """Return whether anything has arrived."""
+        events = self._pool.collect(wait=wait)
+        for event in events:
+            if isinstance(event, Lost):
+                self._replace_worker(event)
+            elif self._is_pending(event.job):  # Or it is from an epoch that was cut short.
+                self._take_in(event)
+        return any(isinstance(event, Completed) for event in events)
 
-    def _await(self) -> int:
+    def _is_pending(self, job: Job) -> bool:
+        return self._pending.get(job.position) is job
+
+    def _take_in(self, event: Completed) -> None:
+        job, result = event
+        if result.batch is NoBatch.STALE:
+            self._restart()
+            return
+        self._results[job.position] = result
+        if self._autoscaler and result.cost and result.batch is not NoBatch.ENDED:
+            self._autoscaler.record_load(result.cost)
+
+    def _replace_worker(self, lost: Lost) -> None:
+        if lost.error and self._is_pending(lost.jobs[0]):
+            self._deadly[lost.jobs[0].position] = lost.error
+        if self._placement.takes_turns:  # Its successor must go on from its last delivered batch.
+            self._restart()
+        elif self._pool.is_running:
+            self._submit_again(list(filter(self._is_pending, lost.jobs)))
+            self._resize()
+
+    def _wait(self) -> None:
+        """Until a result is due, or no job is under way any more."""
         started = quiet_since = time.perf_counter()
         warn_at, unblock_at = started + STALL_SECONDS, started + 1
         timeout, autoscaler = self._config.timeout, self._autoscaler
-        while (position := self.due()) is None:
+        while self._pending and self._pool.is_running and self._due() is None:
             if self._collect(wait=True):
                 quiet_since = time.perf_counter()
             now = time.perf_counter()
@@ -244,16 +329,13 @@ class Scheduler:
                 warn_at = now + 4 * (now - started)
                 message = f"no batch for {now - started:.0f} s. {self._stall()}"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
-            if autoscaler and now >= autoscaler.due:
-                slow = now - quiet_since > max(1, 4 * autoscaler.controller.recent.load)
-                if blocked := slow and now >= unblock_at:
+            if autoscaler and autoscaler.is_due:
+                if blocked := autoscaler.is_overdue(now - quiet_since) and now >= unblock_at:
                     unblock_at = now + 1
-                autoscaler.steer(self._crew.pool, blocked=blocked)
-                self._obey(autoscaler)
+                self._rescale(blocked=blocked)
                 self.fill()
-        self.waited_seconds += time.perf_counter() - started
-        return position
+        self._waited_seconds += time.perf_counter() - started
 
     def _stall(self) -> str:
-        awaited = next(job for job in self.sent.values() if job.position not in self.arrived)
-        return self._crew.describe_stall(awaited)
+        awaited = (job for job in self._pending.values() if job.position not in self._results)
+        return self._pool.describe_stall(next(awaited, None))

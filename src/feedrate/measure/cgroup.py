@@ -10,20 +10,17 @@ from pathlib import Path, PurePosixPath
 from feedrate.records.machine import Limit
 
 _UNLIMITED = 1 << 60  # Version 1 says "no limit" with a number near 2**63.
-_MEMORY_FILES = {
-    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-    2: ("memory.max", "memory.current", ""),
-}
+_MEMORY_FILES = {1: ("memory.usage_in_bytes", "total_"), 2: ("memory.current", "")}
 
 
 class ControlGroups:
     def __init__(self, root: Path = Path("/")) -> None:
         self._cpu = list(_groups(root, "cpu"))
+        self._pids = list(_groups(root, "pids"))
         self._memory = [
             (version, folder, limit)
             for version, folder in _groups(root, "memory")
-            for limit in _numbers(folder / _MEMORY_FILES[version][0])
-            if limit < _UNLIMITED
+            if (limit := _memory_limit(version, folder)) < _UNLIMITED
         ]
 
     def cpu_limits(self) -> list[Limit]:
@@ -42,12 +39,32 @@ class ControlGroups:
         """The bytes left under each memory limit. The page cache counts as free: it gives way."""
         free = []
         for version, folder, limit in self._memory:
-            _, usage, prefix = _MEMORY_FILES[version]
-            cached = (f"{prefix}active_file", f"{prefix}inactive_file")
-            counters = (line.split() for line in _read(folder / "memory.stat").splitlines())
-            cache = sum(int(fields[1]) for fields in counters if fields and fields[0] in cached)
+            usage, prefix = _MEMORY_FILES[version]
+            cache = sum(_statistics(folder, f"{prefix}active_file", f"{prefix}inactive_file"))
             free.append(limit - sum(_numbers(folder / usage)) + cache)
         return free
+
+    def free_tasks(self) -> list[int]:
+        """How many more processes and threads each limit on their number allows."""
+        return [
+            limit - sum(_numbers(folder / "pids.current"))
+            for _, folder in self._pids
+            for limit in _numbers(folder / "pids.max")
+        ]
+
+
+def _memory_limit(version: int, folder: Path) -> int:
+    if version == 2:  # Past `memory.high`, the group is throttled until it all but stops.
+        limits = _numbers(folder / "memory.max") + _numbers(folder / "memory.high")
+    else:  # The statistic includes the ancestors that a container cannot see.
+        limits = _numbers(folder / "memory.limit_in_bytes")
+        limits += _statistics(folder, "hierarchical_memory_limit")
+    return min(limits, default=_UNLIMITED)
+
+
+def _statistics(folder: Path, *names: str) -> list[int]:
+    lines = (line.split() for line in _read(folder / "memory.stat").splitlines())
+    return [int(fields[1]) for fields in lines if fields and fields[0] in names]
 
 
 def _groups(root: Path, controller: str) -> Iterator[tuple[int, Path]]:

@@ -1,6 +1,7 @@
 """What this process may really use, which is seldom what `os.cpu_count()` says."""
 
 import contextlib
+import multiprocessing
 import os
 import platform
 import shutil
@@ -88,7 +89,27 @@ def _slurm_tasks(environ: Mapping[str, str]) -> int:
 
 
 def local_ranks(environ: Mapping[str, str]) -> int:
-    return max(_slurm_tasks(environ), *(_count(environ, name) for name in _LOCAL_RANKS))
+    """How many ranks share this node."""
+    stated = [_count(environ, name) for name in _LOCAL_RANKS]
+    if any(stated) or _slurm_tasks(environ) > 1:
+        return max(_slurm_tasks(environ), *stated)
+    return _unstated_local_ranks(environ)
+
+
+def _unstated_local_ranks(environ: Mapping[str, str]) -> int:
+    """Lightning's launcher and `mp.spawn` start a rank for each device, and do not say how many."""
+    torch = sys.modules.get("torch")
+    in_group = torch and torch.distributed.is_available() and torch.distributed.is_initialized()
+    world = torch.distributed.get_world_size() if torch and in_group else 0
+    world = world or _count(environ, "WORLD_SIZE")
+    if world <= 1 or not ("LOCAL_RANK" in environ or multiprocessing.parent_process()):
+        return 1
+    address = environ.get("MASTER_ADDR", "localhost")
+    if address in ("localhost", "::1") or address.startswith("127."):
+        return world
+    per_node = world // (_count(environ, "NODE_RANK") + 1)
+    gpus = torch.cuda.device_count() if torch else 0  # This does not start CUDA.
+    return max(min(per_node, gpus or per_node), _count(environ, "LOCAL_RANK") + 1)
 
 
 def _affinity_limit(environ: Mapping[str, str]) -> list[Limit]:

@@ -52,7 +52,7 @@ def end_processes(processes: Iterable[psutil.Process], group: int | None = None)
         with contextlib.suppress(OSError):
             os.killpg(group, signal.SIGKILL)
     for process in processes:
-        for segment in named_segments(process.pid) if not _is_alive(process) else ():
+        for segment in named_segments(process.pid) if not is_alive(process) else ():
             segment.unlink(missing_ok=True)
 
 
@@ -69,11 +69,11 @@ def kill_when_closed(pipe: int, victim: int) -> None:
 def _await_end(processes: list[psutil.Process], seconds: float) -> None:
     # psutil's own wait would reap a child, and take its exit status from its owner.
     deadline = time.monotonic() + seconds
-    while any(map(_is_alive, processes)) and time.monotonic() < deadline:
+    while any(map(is_alive, processes)) and time.monotonic() < deadline:
         time.sleep(0.005)
 
 
-def _is_alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except GONE:

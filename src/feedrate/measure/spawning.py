@@ -104,10 +104,17 @@ class _Parcel:
             def reducer_override(self, value: Any) -> Any:
                 if _is_code(value) and _can_import(value):
                     return NotImplemented
+                if is_torch_generator(value):
+                    return pickle.loads, (pickle.dumps(value),)
                 return super().reducer_override(value)
 
         Packer(buffer).dump(self._content)
         return pickle.loads, (buffer.getvalue(),)
+
+
+def is_torch_generator(value: object) -> bool:
+    """multiprocessing shares the memory of its state, which is freed before the worker starts."""
+    return (type(value).__module__, type(value).__name__) == ("torch._C", "Generator")
 
 
 def _is_code(value: object) -> bool:

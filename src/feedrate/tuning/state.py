@@ -4,7 +4,6 @@ import collections
 import contextlib
 import io
 import itertools
-import os
 import pickle
 import random
 import types
@@ -69,17 +68,6 @@ def private_copy(thing: Thing) -> Thing:
     except Exception:  # Classes that pickle themselves raise whatever they like.
         return thing
     return copied
-
-
-def reopen_files(dataset: object) -> None:
-    """In a fork, stop sharing with the parent the position in each file that a data set reads."""
-    for file in getattr(dataset, "__dict__", {}).values():
-        with contextlib.suppress(OSError, ValueError):
-            if isinstance(file, io.IOBase) and file.readable() and not file.writable():
-                position = os.lseek(number := file.fileno(), 0, os.SEEK_CUR)
-                with open(f"/proc/self/fd/{number}", "rb", buffering=0) as own:
-                    own.seek(position)
-                    os.dup2(own.fileno(), number)
 
 
 def _is_shared(value: Any) -> bool:

@@ -12,9 +12,10 @@ from feedrate.diagnosis.checks.inspection import Inspection, inspect
 from feedrate.diagnosis.subjects import plain_loader, session
 from feedrate.diagnosis.watcher import name_of
 from feedrate.errors import RunError
+from feedrate.measure.forking import unshare_file_positions
 from feedrate.records.check import Checked, Finding
 from feedrate.records.codec import from_data
-from feedrate.tuning.state import private_copy, reopen_files
+from feedrate.tuning.state import private_copy
 from feedrate.tuning.stock.subject import as_subject
 
 
@@ -36,7 +37,7 @@ def check(loader: DataLoader[Any], *, budget: float | str = 30, progress: bool =
         def job() -> Inspection:
             if os.getpid() == caller:
                 return inspect(private_copy(loader), seconds, ranks.size)
-            reopen_files(loader.dataset)
+            unshare_file_positions()
             return inspect(loader, seconds, ranks.size)
 
         request.progress.update("Loading the samples", left)

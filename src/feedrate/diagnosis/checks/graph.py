@@ -1,45 +1,30 @@
-"""Finds what a data set holds, each thing under the name that its owner would write."""
+"""Finds the generators, handles and long containers that a dataset holds, each under its name."""
 
 import contextlib
 import io
-import random
 import socket
 import sqlite3
 import sys
-import types
-from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
 import numpy as np
-import torch
 
-from feedrate.errors import is_library
-from feedrate.loader.order.rng import state_ref
+from feedrate.loader.inspection import graph
+from feedrate.loader.order.rng import is_generator, is_global, state_ref
 
-_MOST_OBJECTS, _MOST_DEPTH, _MOST_ITEMS = 5000, 8, 50
-_SAMPLED = 200
-_LEAVES = (str, bytes, int, float, type, types.ModuleType, np.ndarray, torch.Tensor, random.Random)
+_MOST_ITEMS, _SAMPLED = 50, 200
 _HANDLES = {"File", "Dataset", "Group", "Environment", "Transaction", "Cursor"}
 
 
 def walk(dataset: Any) -> Iterator[tuple[str, Any]]:
-    """Attributes, short containers, closures, and the globals that the user's own code names."""
-    waiting: deque[tuple[str, Any, int]] = deque([("dataset", dataset, 0)])
-    seen: dict[int, Any] = {}
-    while waiting and len(seen) < _MOST_OBJECTS:
-        name, value, depth = waiting.popleft()
-        if id(value) in seen and not isinstance(value, int | float | str):
-            continue
-        seen[id(value)] = value
-        yield name, value
-        if depth < _MOST_DEPTH and not isinstance(value, _LEAVES) and not is_handle(value):
-            waiting += [(inner, each, depth + 1) for inner, each in _parts(name, value)]
+    return ((node.name, node.value) for node in graph.walk({"dataset": dataset}))
 
 
 def generator_states(dataset: Any) -> dict[str, str]:
-    return {name: repr(cell.get()) for name, each in walk(dataset) if (cell := state_ref(each))}
+    own = ((n, each) for n, each in walk(dataset) if is_generator(each) and not is_global(each))
+    return {name: repr(state_ref(each).get()) for name, each in own}
 
 
 def plain_values(dataset: Any) -> dict[str, Any]:
@@ -99,33 +84,3 @@ def _is_open(ask: Any) -> bool:
     except Exception as error:
         return "closed" not in str(error)
     return True
-
-
-def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, list | tuple):
-        yield from ((f"{name}[{n}]", each) for n, each in enumerate(value[:_MOST_ITEMS]))
-    elif isinstance(value, dict):
-        yield from ((f"{name}[{key!r}]", each) for key, each in islice(value.items(), _MOST_ITEMS))
-    elif isinstance(value, types.MethodType):
-        yield name, value.__self__
-    elif isinstance(value, types.FunctionType):
-        yield from _named_by(value)
-    else:
-        yield from ((f"{name}.{key}", each) for key, each in getattr(value, "__dict__", {}).items())
-        for kind in type(value).__mro__:
-            for key, each in vars(kind).items():
-                if isinstance(each, types.FunctionType) and key != "__init__":
-                    yield from _named_by(each)
-                elif state_ref(each):
-                    yield f"{kind.__name__}.{key}", each
-
-
-def _named_by(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    code = function.__code__
-    if not is_library(code.co_filename):
-        yield from (
-            (n, function.__globals__[n]) for n in code.co_names if n in function.__globals__
-        )
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # It is not bound yet.
-                yield name, cell.cell_contents

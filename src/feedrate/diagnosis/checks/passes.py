@@ -17,8 +17,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from feedrate.diagnosis.checks import copies
 from feedrate.errors import summarise
-from feedrate.loader.scheduler import TimedOut
-from feedrate.loader.workers.pool import WorkerDied
+from feedrate.loader.workers.protocol import TimedOut, WorkerDied
 from feedrate.measure.spawning import start_method
 from feedrate.measure.usage import own_bytes
 

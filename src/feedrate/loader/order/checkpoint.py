@@ -1,186 +1,301 @@
-"""Where a loader stands, from epoch to epoch, and that as a checkpoint."""
+"""`state_dict` and `load_state_dict`: a loader's progress as plain values, and back.
 
-import operator
-import weakref
-import zlib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, NamedTuple
+A state is a `LoaderState`, with its format, and with what the dataset and the sampler saved under
+"own". Those values are theirs, and pass through unchanged.
+"""
 
-import numpy as np
-import torch.distributed
+import contextlib
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
 
 from feedrate.errors import InputError
-from feedrate.loader.order.rng import (
-    GLOBALS,
-    StateRef,
-    States,
-    capture,
-    pack,
-    preserved,
-    restore,
-    torch_ref,
-    unpack,
-)
-from feedrate.measure.ranks import rank
+from feedrate.loader.order import hooks, rng, samplers
+from feedrate.loader.order.keys import SamplerHabits, checksum
+from feedrate.loader.order.progress import Checkpoint, Cursor, Origin, Progress
+from feedrate.loader.order.resharding import Sharding, is_same_cut
+from feedrate.loader.order.rng import GLOBALS, States
+from feedrate.loader.order.sampler_state import SamplerHooks, SamplerState, restore_indices
+from feedrate.loader.transport import serialization
+from feedrate.loader.workers.fetch import state_holder
+from feedrate.loader.workers.protocol import WorkerProgress
+from feedrate.measure.ranks import rank, ranks
 from feedrate.records.codec import from_data, to_data
-from feedrate.records.loader import LoaderState
+from feedrate.records.loader import Layout, LoaderState, WorkerRecord
 
-FORMAT = 1
-
-
-class Delivered(NamedTuple):
-    """What has been delivered. It is replaced whole, so that Ctrl-C finds it true."""
-
-    position: int = 0
-    beyond: frozenset[int] = frozenset()
-    last_keys: Any = None
+FORMAT = 2
 
 
-@dataclass
-class Cursor:
-    """An epoch that has begun."""
+@dataclass(frozen=True)
+class Subject:
+    """The parts of a loader that a checkpoint describes."""
 
-    epoch: int
-    before: States
-    """The sampler's own generators before it did."""
-    moments: list[States]
-    mark: Delivered = field(default_factory=Delivered)
-    saved_checksum: int | None = None
-    """Of the last keys, in a cursor that comes from this rank's checkpoint."""
-    finished: bool = False
+    dataset: Any
+    sampler: Any
+    generator: torch.Generator | None
+    is_stream: bool
+    batched: bool
+    batch_size: int | None
+    offset: int
+    workers: int | None
+    """None for "auto"."""
+    persistent: bool
 
     @property
-    def is_midway(self) -> bool:
-        return bool(self.mark.position or self.mark.beyond)
-
-    @cached_property
-    def packed_moments(self) -> str:
-        """Accelerate asks for a checkpoint at every batch."""
-        return pack(self.moments)
-
-
-@dataclass(eq=False)
-class Origin:
-    """The global generators at the start of the first epoch with "auto"."""
-
-    states: States
-
-    @classmethod
-    def now(cls, *, plain_shuffle: bool) -> "Origin":
-        """Such a shuffle takes each epoch's seed from torch's stream. Two must not share one."""
-        origin = cls(capture(GLOBALS))
-        if plain_shuffle:
-            first = origin.seeds[0]
-            if any(first in other.seeds[1:] for other in _ORIGINS):
-                origin.states[_APART] = True
-            _ORIGINS.add(origin)
-        return origin
+    def refs(self) -> dict[str, rng.StateRef]:
+        return samplers.state_refs(self.sampler, self.generator)
 
     @property
-    def is_apart(self) -> bool:
-        """Whether it lies in the stream that another loader follows."""
-        return _APART in self.states
-
-    @property
-    def seeds(self) -> np.ndarray[Any, Any]:
-        generator = torch.Generator()
-        restore({"torch": torch_ref(generator)}, self.states)
-        return torch.empty(20_000, dtype=torch.int64).random_(generator=generator).numpy()
-
-    @cached_property
-    def packed(self) -> str:
-        return pack(self.states)
-
-
-_APART = "apart"
-_ORIGINS: weakref.WeakSet[Origin] = weakref.WeakSet()
-
-
-@dataclass
-class Progress:
-    epoch: int = 0
-    """The one that the next iterator runs."""
-    announced_epoch: int | None = None
-    seed: int | None = None
-    origin: Origin | None = None
-    cursor: Cursor | None = None
-    resuming: bool = False
-    """Whether the next iterator takes up `cursor`."""
-
-    def set_epoch(self, epoch: int) -> None:
-        if not (self.resuming and epoch == self.epoch):
-            self.cursor, self.resuming = None, False
-        self.epoch = self.announced_epoch = epoch
-
-    def save(
-        self, own: Mapping[str, StateRef], batches: int | None, *, auto: bool, eager_end: bool
-    ) -> dict[str, Any]:
-        """With `eager_end`, an epoch is over at its last batch, and not at the request after it."""
-        cursor = self.cursor
-        if cursor is None or cursor.finished or (eager_end and cursor.mark.position == batches):
-            cursor = Cursor(cursor.epoch + 1 if cursor else self.epoch, capture(own), [])
-        origin = self.origin or (Origin(capture(GLOBALS)) if auto else None)
-        state = LoaderState(
-            epoch=cursor.epoch,
-            position=cursor.mark.position,
-            beyond=tuple(sorted(cursor.mark.beyond)),
-            announced_epoch=self.announced_epoch,
-            seed=self.seed,
-            origin=origin.packed if origin else None,
-            moments=cursor.packed_moments if cursor.is_midway else pack([cursor.before]),
-            batches=batches,
-            rank=rank(),
-            last_keys=cursor.saved_checksum if self.resuming else checksum(cursor.mark.last_keys),
-        )
-        return {"format": FORMAT, **to_data(state)}
-
-    @classmethod
-    def load(
-        cls,
-        saved: object,
-        own: Mapping[str, StateRef],
-        batches_in: Callable[[int | None], int | None],
-    ) -> "Progress":
-        """Changes nothing. The cursor's `before` has the states for the sampler's generators."""
-        if not isinstance(saved, Mapping) or "format" not in saved:
-            raise InputError("this is not what the state_dict() of a feedrate.DataLoader returns.")
-        if saved["format"] != FORMAT:
-            raise InputError(
-                f"this loader state has format {saved['format']!r}, and this feedrate reads "
-                f"{FORMAT}. Upgrade feedrate."
-            )
+    def batches(self) -> int | None:
         try:
-            state = from_data(dict(saved), LoaderState)
-            origin = Origin(unpack(state.origin)) if state.origin else None
-            moments = unpack(state.moments)
-            mark = Delivered(state.position, frozenset(state.beyond))
-            known = state.last_keys if state.rank == rank() else None
-            cursor = Cursor(state.epoch, moments[0], moments, mark, known)
-            if min(state.epoch, state.position, *state.beyond) < 0:
-                raise ValueError("it has a negative position")
-            if cursor.is_midway and (len(moments) != 2 or state.seed is None):
-                raise ValueError("it lacks the start of its epoch")
-            with preserved(refs := GLOBALS | dict(own)):
-                for states in [*moments, origin.states if origin else {}]:
-                    restore(refs, states)
-        except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
-            raise InputError(f"this state is damaged, or another loader's: {error}") from None
-        batches = batches_in(state.announced_epoch) if cursor.is_midway else None
-        if None not in (batches, state.batches) and batches != state.batches:
+            return None if self.is_stream else len(self.sampler) + self.offset
+        except (TypeError, NotImplementedError):
+            return None
+
+    @property
+    def sharding(self) -> Sharding | None:
+        return None if self.is_stream else Sharding.of(self.sampler, batched=self.batched)
+
+
+def save(progress: Progress, subject: Subject, *, eager_end: bool) -> dict[str, Any]:
+    """With `eager_end`, an epoch is over at its last batch, and not at the request after it."""
+    if loaded := progress.loaded:
+        state = replace(loaded.state, announced_epoch=progress.announced_epoch)
+        return _as_dict(state, *copy.deepcopy((loaded.sampler, loaded.dataset)), loaded.workers)
+    cursor, batches = progress.cursor, subject.batches
+    is_over = cursor is None or cursor.finished
+    is_over |= bool(
+        cursor and eager_end and cursor.delivered.position == (cursor.length or batches)
+    )
+    dataset = _dataset_state(subject)
+    workers = _worker_progress(cursor, subject, dataset, is_over=is_over)
+    state = LoaderState(
+        epoch=cursor.epoch + is_over if cursor else progress.epoch,
+        position=0,
+        beyond=(),
+        announced_epoch=progress.announced_epoch,
+        seed=progress.seed,
+        origin=progress.origin.packed if progress.origin else None,
+        moments="",
+        batches=batches,
+        rank=rank(),
+        last_keys=None,
+        shuffle_rule=progress.origin.rule if progress.origin else "by epoch",
+        ranks=ranks(),
+        batch_size=subject.batch_size,
+        workers=cursor.workers if cursor else progress.fixed_workers,
+        worker_records=tuple(
+            WorkerRecord(w.batches, w.ended, w.digest, w.start_rng) for w in workers
+        ),
+        sampler_counts=progress.habits.counts,
+    )
+    if cursor is None or is_over:
+        state = replace(state, moments=rng.pack([rng.capture(subject.refs)]))
+        sampler = _sampler_between_epochs(subject.sampler, progress.habits)
+    else:
+        state, sampler = _within(state, cursor, subject)
+    return _as_dict(state, sampler, dataset, workers)
+
+
+def parse(saved: object, subject: Subject) -> Checkpoint:
+    """Check that a state is whole and fits the loader. This changes nothing."""
+    if not isinstance(saved, Mapping) or "format" not in saved:
+        raise InputError("this is not what the state_dict() of a feedrate.DataLoader returns.")
+    if saved["format"] not in (1, FORMAT):
+        raise InputError(
+            f"this loader state has format {saved['format']!r}, and this feedrate reads up to "
+            f"{FORMAT}. Upgrade feedrate."
+        )
+    try:
+        checkpoint = _read(saved if saved["format"] == FORMAT else _migrate(saved, subject))
+        state = checkpoint.state
+        if min(state.epoch, state.position, *state.beyond) < 0:
+            raise ValueError("it has a negative position")
+        if state.is_midway and (len(checkpoint.moments) != 2 or state.seed is None):
+            raise ValueError("it lacks the start of its epoch")
+        with rng.preserved(refs := GLOBALS | subject.refs):
+            for states in [*checkpoint.moments, rng.unpack(state.origin) if state.origin else {}]:
+                rng.restore(refs, states)
+    except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
+        raise InputError(f"this state is damaged, or another loader's: {error}") from None
+    if subject.workers is not None:
+        check_workers(checkpoint, subject.workers, is_stream=subject.is_stream)
+    if state.is_midway:
+        (_check_stream if subject.is_stream else _check_indexed)(checkpoint, subject)
+    return checkpoint
+
+
+def apply(checkpoint: Checkpoint, subject: Subject) -> Progress:
+    """Give the dataset and the sampler their states. The next iterator does the rest."""
+    state, sampler = checkpoint.state, checkpoint.sampler
+    hooks.load_states([state_holder(subject.dataset)], [copy.deepcopy(checkpoint.dataset)])
+    rng.restore(subject.refs, checkpoint.moments[0])
+    restore_indices(subject.sampler, sampler.indices, same_rank=checkpoint.is_from_this_rank)
+    own, counts = copy.deepcopy(sampler.own), state.sampler_counts
+    if not state.is_midway:
+        SamplerHooks(subject.sampler).load_between_epochs(own, counts=counts)
+    elif not counts:  # A position must wait for the pass that it belongs to.
+        SamplerHooks(subject.sampler).load(own)
+    return Progress(
+        state.epoch,
+        state.announced_epoch,
+        state.seed,
+        Origin(rng.unpack(state.origin), state.shuffle_rule) if state.origin else None,
+        SamplerHabits(frozenset(sampler.indices), counts),
+        max(state.workers, 1) if state.origin and state.workers is not None else None,
+        loaded=checkpoint,
+    )
+
+
+def check_workers(checkpoint: Checkpoint, workers: int, *, is_stream: bool) -> None:
+    """The caller counts as one worker, since it also reads the whole dataset."""
+    state = checkpoint.state
+    matters = checkpoint.workers or (is_stream and state.is_midway and state.ranks is not None)
+    if matters and max(state.workers or 0, 1) != max(workers, 1):
+        what = "stream" if is_stream else "dataset's state"
+        raise InputError(
+            f"this state was saved with {state.workers} workers, but the loader has {workers}. "
+            f"Each worker has its own part of the {what}, so resume with the same number."
+        )
+
+
+def _check_stream(checkpoint: Checkpoint, subject: Subject) -> None:
+    state = checkpoint.state
+    for name, then, now in [
+        ("number of ranks", state.ranks, ranks()),
+        ("batch size", state.batch_size, subject.batch_size),
+    ]:
+        if state.ranks is not None and then != now:
             raise InputError(
-                f"this state is from batch {state.position:,} of an epoch of {state.batches:,}, "
-                f"but the loader has {batches:,}. Resume with the same data set, batch size and "
-                "number of ranks, or from the end of an epoch."
+                f"this state is from batch {state.position:,} of a stream, whose {name} was {then} "
+                f"and is now {now}. Resume with the same {name}, or from the end of an epoch."
             )
-        return cls(state.epoch, state.announced_epoch, state.seed, origin, cursor, resuming=True)
 
 
-def checksum(keys: Any) -> int | None:
-    """None for keys that may look different in another process."""
-    listed = keys if isinstance(keys, list | tuple) else [keys]
-    if not all(isinstance(key, int | np.integer | str) for key in listed):
+def _check_indexed(checkpoint: Checkpoint, subject: Subject) -> None:
+    state = checkpoint.state
+    with rng.preserved(subject.refs):
+        # A sampler that batches by length may have another count in each epoch.
+        if state.announced_epoch is not None:
+            announce(samplers.layers(subject.sampler), state.announced_epoch)
+        batches, sharding = subject.batches, subject.sharding
+    if (
+        state.layout
+        and sharding
+        and (state.stages or not is_same_cut(state.layout, sharding.layout))
+    ):
+        first = state.stages[0].layout if state.stages else state.layout
+        if not sharding.can_continue(first):
+            raise InputError(
+                f"this state is from the middle of an epoch of {_describe(first)}, but the loader "
+                f"has {_describe(sharding.layout)}. Resume with the same dataset and sampler, or "
+                "from the end of an epoch."
+            )
+        return
+    has_other_ranks = sharding is None and state.ranks not in (None, ranks())
+    if has_other_ranks or (None not in (batches, state.batches) and batches != state.batches):
+        raise InputError(
+            f"this state is from batch {state.position:,} of an epoch of {state.batches}, but the "
+            f"loader has {batches}{f' on {ranks()} ranks' * has_other_ranks}. Resume with the same "
+            "dataset, batch size and number of ranks, or from the end of an epoch."
+        )
+
+
+def announce(listeners: list[Any], epoch: int) -> None:
+    """Call `set_epoch` on those that have it."""
+    for listener in listeners:
+        if callable(set_epoch := getattr(listener, "set_epoch", None)):
+            set_epoch(epoch)
+
+
+def _describe(layout: Layout) -> str:
+    return f"{layout.samples:,} samples ({layout.order})"
+
+
+def _within(
+    state: LoaderState, cursor: Cursor, subject: Subject
+) -> tuple[LoaderState, SamplerState]:
+    delivered, keys = cursor.delivered, cursor.keys
+    if not cursor.is_midway:
+        return replace(state, moments=rng.pack([keys.before])), keys.state(0, with_queue=False)
+    sharding = subject.sharding
+    state = replace(
+        state,
+        position=delivered.position,
+        beyond=tuple(sorted(delivered.beyond)),
+        moments=cursor.packed_moments,
+        last_keys=checksum(delivered.last_keys),
+        layout=sharding.layout if sharding else None,
+        stages=cursor.stages,
+    )
+    count = 0 if cursor.stages or subject.is_stream else delivered.position - cursor.offset
+    return state, keys.state(count, with_queue=cursor.saves_queue)
+
+
+def _sampler_between_epochs(sampler: Any, habits: SamplerHabits) -> SamplerState:
+    own = SamplerHooks(sampler).read()
+    indices = samplers.read_indices(sampler) if habits.changed_indices else {}
+    changed = {name: each for name, each in indices.items() if name in habits.changed_indices}
+    return SamplerState(serialization.decode(own) if own else None, indices=changed)
+
+
+def _dataset_state(subject: Subject) -> Any:
+    holder = state_holder(subject.dataset)
+    if holder is None or not hooks.carries_over(holder):
         return None
-    plain = [key if isinstance(key, str) else operator.index(key) for key in listed]
-    return zlib.crc32(ascii(plain).encode())
+    # A stream that only workers read may have no state to give, since it was never opened here.
+    with contextlib.suppress(AttributeError) if subject.is_stream else contextlib.nullcontext():
+        return copy.deepcopy(holder.state_dict())
+    return None
+
+
+def _worker_progress(
+    cursor: Cursor | None, subject: Subject, dataset_state: Any, *, is_over: bool
+) -> tuple[WorkerProgress, ...]:
+    """Leave it out where new workers would start in the same state, so any number can resume."""
+    workers = cursor.delivered.workers if cursor else ()
+    if cursor and subject.is_stream and cursor.is_midway and not is_over:
+        return workers
+    if is_over:
+        outlive = subject.persistent and hooks.carries_over(subject.dataset)
+        workers = tuple(WorkerProgress(state=each.state) for each in workers if outlive)
+    unchanged = (None, serialization.encode([dataset_state])[0])
+    return () if all(each.state in unchanged for each in workers) else workers
+
+
+def _as_dict(
+    state: LoaderState, sampler: SamplerState, dataset: Any, workers: tuple[WorkerProgress, ...]
+) -> dict[str, Any]:
+    states = [each.state and serialization.decode(each.state) for each in workers]
+    own = {"dataset": dataset, "workers": states, "sampler": vars(sampler).copy()}
+    return {"format": FORMAT, **to_data(state), "own": own}
+
+
+def _read(saved: Mapping[str, Any]) -> Checkpoint:
+    state = from_data({name: saved[name] for name in saved if name != "own"}, LoaderState)
+    own = copy.deepcopy(saved["own"])
+    workers = tuple(
+        WorkerProgress(**vars(record), state=each and serialization.encode(each)[0])
+        for record, each in zip(state.worker_records, own["workers"], strict=True)
+    )
+    sampler = SamplerState(**own["sampler"])
+    return Checkpoint(state, rng.unpack(state.moments), sampler, own["dataset"], workers)
+
+
+def _migrate(saved: Mapping[str, Any], subject: Subject) -> dict[str, Any]:
+    """From format 1, which numbered the sampler's generators, and gave a stream one worker."""
+    names = {str(number): name for number, name in enumerate(subject.refs)}
+    moments: list[States] = rng.unpack(saved["moments"])
+    origin: States = rng.unpack(saved["origin"]) if saved["origin"] else {}
+    rule = "apart" if origin.pop("apart", False) else "torch's stream"
+    return {
+        **saved,
+        "moments": rng.pack([{names.get(k, k): v for k, v in each.items()} for each in moments]),
+        "origin": rng.pack(origin) if origin else None,
+        "shuffle_rule": rule,
+        "workers": 1 if subject.is_stream else None,
+        "own": {"dataset": None, "workers": [], "sampler": {}},
+    }

@@ -7,11 +7,14 @@ reaches the real ones at `commit`, so how far the loader had read never shows.
 """
 
 import contextlib
+import operator
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 
 from feedrate.loader.order import samplers
@@ -20,10 +23,13 @@ from feedrate.loader.order.rng import (
     StateRef,
     States,
     capture,
+    differing,
     preserved,
     reseed_from,
     restore,
 )
+from feedrate.loader.order.sampler_state import SamplerHooks, SamplerState
+from feedrate.loader.transport import serialization
 
 END = object()
 
@@ -35,99 +41,216 @@ class SamplerError:
     error: Exception
 
 
+@dataclass
+class SamplerHabits:
+    """What passes over a sampler have shown. It lasts from epoch to epoch."""
+
+    changed_indices: frozenset[str] = frozenset()
+    """The attributes that a pass changes."""
+    counts: bool | None = None
+    """Whether its `state_dict` moves on with each batch."""
+
+
 class SamplerPass:
-    def __init__(self, sampler: Any, generator: torch.Generator | None) -> None:
-        self.sampler = sampler
+    def __init__(
+        self, sampler: Any, generator: torch.Generator | None, habits: SamplerHabits
+    ) -> None:
         self.own = samplers.state_refs(sampler, generator)
+        self.before = capture(self.own)
         self.moments: list[States] = [{}, {}]
-        self.start: States = {}
-        """The global generators that the pass began on, where the loader chose them."""
-        self.shares_callers_stream = False
-        self.is_isolated = False
         self.drawn = 0
+        self._sampler, self._habits, self._hooks = sampler, habits, SamplerHooks(sampler)
         self._iterator: Iterator[Any] = iter(())
         self._batches: dict[int, Any] = {}
+        self._end: int | None = None
+        self._interrupted = False
+        self._start: States = {}
+        self._hooks_at_start = self._hooks.read()
+        self._hooks_after: dict[int, bytes | None] = {}
+        self._indices_at_start = {} if self._hooks else samplers.read_indices(sampler)
+        self._queued: dict[int, Any] = {}
+        self._isolated: dict[str, StateRef] | None = None
+        self._shares_callers_stream = False
         self._effects: dict[int, States] = {}
-        self._isolated: dict[str, StateRef] = {}
         self._private: States = {}
         self._committed: States = {}
-        self._interrupted = False
 
-    def open(self) -> None:
+    def open(self, start: States | None = None) -> None:
+        """`start` has the global generators to begin on, if the loader chooses them."""
+        self._start = start or {}
+        restore(GLOBALS, self._start)
         with self._moment(0):
-            self._iterator = iter(self.sampler)
+            self._iterator = self._hooks.open()
 
-    def isolate(self) -> None:
-        self._isolated = (
-            self.own if samplers.avoids_global_rng(self.sampler) else GLOBALS | self.own
-        )
-        self._private, self.is_isolated = capture(self._isolated), True
-        self._committed = {name: self._private[name] for name in self.own}
+    def isolate(self, *, shares_callers_stream: bool = False) -> None:
+        """With `shares_callers_stream`, the caller's generators move on if the private ones do."""
+        if self._isolated is None:
+            avoids = samplers.avoids_global_rng(self._sampler)
+            self._isolated = self.own if avoids else GLOBALS | self.own
+            self._shares_callers_stream = shares_callers_stream
+            self._private = capture(self._isolated)
+            self._committed = {name: self._private[name] for name in self.own}
 
-    def replay(self, count: int, *, isolate: bool) -> Any:
-        """Draw the first batches again, as they were drawn at `moments`. Returns the last."""
-        refs, last = GLOBALS | self.own, END
-        with preserved(GLOBALS):
-            restore(refs, self.start | self.moments[0])
-            self._iterator = iter(self.sampler)
-            restore(refs, self.moments[1])
-            if count:
-                last = next(islice(self._iterator, count - 1, None), END)
-            if isolate:
-                self.isolate()
-        self.drawn = count
-        return last
-
-    def get(self, position: int) -> Any:
-        """The keys of a batch, `END` or `SamplerError`."""
-        while self.drawn <= position:
-            if self._interrupted and not samplers.is_one_shot(self.sampler):
-                with preserved(self.own):  # Ctrl-C inside a generator function has finished it.
-                    self.replay(self.drawn, isolate=self.is_isolated)
+    def get(self, index: int) -> Any:
+        """The keys of a batch, `END` or a `SamplerError`."""
+        while self.drawn <= index and self._end is None:
+            if self._interrupted and not samplers.is_one_shot(self._sampler):
+                self._recover()
             self._interrupted = True
-            if not self.drawn:
-                with self._moment(1):
-                    self._batches[0] = self._next()
-            else:
-                self._batches[self.drawn] = self._next_apart() if self._isolated else self._next()
-            self.drawn += 1
+            self._draw()
             self._interrupted = False
-        return self._batches[position]
+        return END if self._end is not None and index >= self._end else self._batches[index]
 
-    def commit(self, position: int) -> None:
-        for name, state in self._effects.pop(position, {}).items():
+    def commit(self, index: int) -> None:
+        """Let the draws for that batch take effect."""
+        for name, state in self._effects.pop(index, {}).items():
             if name in self.own:
                 self.own[name].set(state)
                 self._committed[name] = state
-            elif self.shares_callers_stream:
+            elif self._shares_callers_stream:
                 # Or the next loader to be built would draw much the same numbers again.
-                reseed_from(name, GLOBALS[name].get(), position)
+                reseed_from(name, GLOBALS[name].get(), index)
 
-    def forget(self, position: int) -> None:
-        self._batches.pop(position, None)
+    def forget(self, index: int) -> None:
+        self._batches.pop(index, None)
+        self._hooks_after.pop(index, None)
+
+    def state(self, delivered: int, *, with_queue: bool) -> SamplerState:
+        """For a checkpoint, once so many batches have been delivered."""
+        changed, at_start = self._habits.changed_indices, _decoded(self._hooks_at_start)
+        indices = {name: each for name, each in self._indices_at_start.items() if name in changed}
+        if not delivered:
+            return SamplerState(at_start, indices=indices)
+        own = self._hooks_after.get(delivered - 1) if self._habits.counts else self._hooks.read()
+        ahead = range(delivered, self.drawn if self._end is None else self._end)
+        queued = [_plain_keys(self._batches[index]) for index in ahead] if with_queue else []
+        return SamplerState(_decoded(own), at_start, indices, [] if None in queued else queued)
+
+    def resume(
+        self,
+        count: int,
+        moments: list[States],
+        start: States,
+        saved: SamplerState,
+        *,
+        may_seek: bool,
+        isolate: bool,
+    ) -> Any:
+        """Stand where the checkpoint's pass stood after `count` batches.
+
+        Returns the last of them if it was drawn again, and otherwise `END`.
+        """
+        self.moments, self._start = moments, start
+        self._hooks_at_start = _encoded(saved.own_at_start)
+        self._queued = dict(enumerate(saved.queued, start=count))
+        with preserved(GLOBALS):
+            if may_seek and saved.own and self._habits.counts and self._hooks.can_seek:
+                last = END
+                self._seek(count, saved.own)
+            else:
+                last = self._replay(count)
+                if saved.own and self._hooks.read() != _encoded(saved.own):
+                    self._hooks.load(saved.own)  # What the loop had told it since the start.
+            if isolate:
+                self.isolate()
+        if saved.own:
+            self._hooks_after[count - 1] = _encoded(saved.own)
+        return last
+
+    def replay_whole(self, moments: list[States], start: States, saved: SamplerState) -> list[Any]:
+        """Draw all of the checkpoint's pass again."""
+        self.moments, self._start = moments, start
+        self._hooks_at_start = _encoded(saved.own_at_start or saved.own)
+        with preserved(GLOBALS):
+            self._replay(0)
+            return list(self._iterator)
+
+    def _replay(self, count: int) -> Any:
+        refs, last = GLOBALS | self.own, END
+        self._hooks.load_between_epochs(_decoded(self._hooks_at_start), counts=self._habits.counts)
+        restore(refs, self._start | self.moments[0])
+        self._iterator = self._hooks.open()
+        restore(refs, self.moments[1])
+        if count:
+            last = next(islice(self._iterator, count - 1, None), END)
+        self.drawn = count
+        return last
+
+    def _seek(self, count: int, states: list[Any]) -> None:
+        """It may still draw its order as it begins, so that happens on the same generators."""
+        refs = GLOBALS | self.own
+        restore(refs, self._start | self.moments[0])
+        before = capture(self.own)
+        self._hooks.load(states)
+        self._iterator = self._hooks.open(states)
+        loaded = differing(capture(self.own), before)
+        restore(refs, {name: each for name, each in self.moments[1].items() if name not in loaded})
+        self.drawn = count
+        self._store(self._next())
+
+    def _recover(self) -> None:
+        """Ctrl-C inside a generator function has finished it, so draw up to here again."""
+        names = self._habits.changed_indices | self._changed_indices(counters=not self.drawn)
+        changed = {name: each for name, each in self._indices_at_start.items() if name in names}
+        with preserved(GLOBALS | self.own):
+            samplers.write_indices(self._sampler, changed)
+            self._replay(self.drawn)
+            if self._isolated is not None:
+                self._private = capture(self._isolated)
+
+    def _draw(self) -> None:
+        if self.drawn:
+            self._store(self._next_apart() if self._isolated else self._next())
+            return
+        with self._moment(1):
+            keys = self._next()
+        self._habits.changed_indices |= self._changed_indices(counters=True)
+        self._store(keys)
+
+    def _store(self, keys: Any) -> None:
+        index = self.drawn
+        self._batches[index] = keys = self._queued.get(index, keys)
+        if keys is END:
+            self._habits.changed_indices |= self._changed_indices(counters=False)
+            self._end = index
+        self.drawn = index + 1
+
+    def _changed_indices(self, *, counters: bool) -> frozenset[str]:
+        """Once the loop has run, a changed counter may be its doing. A list is the sampler's."""
+        before = {n: v for n, v in self._indices_at_start.items() if counters or type(v) is not int}
+        now = samplers.read_indices(self._sampler) if before else {}
+        return frozenset(name for name in now if name in before and now[name] != before[name])
 
     def _next(self) -> Any:
+        # The first draw may change a state for other reasons, such as shuffling.
+        is_test = self._habits.counts is None and self.drawn > 0 and bool(self._hooks)
+        before = self._hooks.read() if is_test else None
         try:
             keys = next(self._iterator, END)
         except Exception as error:
             return SamplerError(error)
+        if self._habits.counts is not False and self._hooks:
+            self._hooks_after[self.drawn] = after = self._hooks.read()
+            if is_test and keys is not END:
+                self._habits.counts = after != before
         return keys.copy() if type(keys) is list else keys  # A sampler may fill one list again.
 
     def _next_apart(self) -> Any:
-        refs, real = self._isolated, capture(self._isolated)
+        refs = self._isolated or {}
+        real = capture(refs)
         # A sampler that never ends gets its `set_epoch` in the middle of a pass.
-        changed = _differing({name: real[name] for name in self.own}, self._committed)
+        changed = differing({name: real[name] for name in self.own}, self._committed)
         self._committed |= changed
         before = self._private = self._private | changed
         try:
-            restore(refs, _differing(before, real))
+            restore(refs, differing(before, real))
             keys = self._next()
             self._private = capture(refs)
         except BaseException:
             restore(refs, real)
             raise
-        restore(refs, _differing(real, self._private))
-        if effects := _differing(self._private, before):
+        restore(refs, differing(real, self._private))
+        if effects := differing(self._private, before):
             self._effects[self.drawn] = effects
         return keys
 
@@ -137,8 +260,31 @@ class SamplerPass:
         try:
             yield
         finally:
-            self.moments[number] = own | _differing(before, capture(GLOBALS))
+            self.moments[number] = own | differing(before, capture(GLOBALS))
 
 
-def _differing(states: States, others: States) -> States:
-    return {name: state for name, state in states.items() if state != others[name]}
+def checksum(keys: Any) -> int | None:
+    """None for keys that may look different in another process."""
+    listed = keys if isinstance(keys, list | tuple) else [keys]
+    if not all(isinstance(key, int | np.integer | str) for key in listed):
+        return None
+    plain = [key if isinstance(key, str) else operator.index(key) for key in listed]
+    return zlib.crc32(ascii(plain).encode())
+
+
+def _plain_keys(keys: Any) -> Any:
+    """Keys as a checkpoint can hold them, or None."""
+    if isinstance(keys, np.integer):
+        return int(keys)
+    if type(keys) is not list:
+        return keys if type(keys) in (int, str) else None
+    plain = keys.copy() if set(map(type, keys)) <= {int, str} else list(map(_plain_keys, keys))
+    return None if None in plain else plain
+
+
+def _encoded(states: list[Any] | None) -> bytes | None:
+    return serialization.encode(states)[0] if states else None
+
+
+def _decoded(states: bytes | None) -> list[Any] | None:
+    return serialization.decode(states) if states else None

@@ -15,33 +15,62 @@ import torch
 
 States = dict[str, Any]
 """Each generator's state by name, as values that can be compared and written as JSON."""
-Seeds = tuple[int, int, int]
-"""For the global generators of torch, NumPy and `random`."""
 
 _MOST_PACKED_BYTES = 10_000_000  # One generator takes about 10 kB.
+_GENERATORS = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
+
+
+class Seeds(NamedTuple):
+    """An epoch's seeds, from which each batch's follow."""
+
+    torch: int
+    numpy: int
+    python: int
+    epoch: int
+    all_workers: int | None
+    """For generators that all workers must agree on. None if other ranks must agree too."""
 
 
 class StateRef(NamedTuple):
-    """One piece of state."""
+    """Reads and sets one piece of state."""
 
     get: Callable[[], Any]
     set: Callable[[Any], object]
 
 
-def state_ref(value: object) -> StateRef | None:
-    if isinstance(value, torch.Generator):
-        return torch_ref(value)
-    if isinstance(value, np.random.RandomState):
-        return _legacy_numpy_ref(value)
-    if isinstance(value, np.random.Generator):
-        bits = value.bit_generator
+def is_generator(value: object) -> bool:
+    kind = type(value)
+    return issubclass(kind, _GENERATORS) and not issubclass(kind, random.SystemRandom)
+
+
+def is_global(generator: object) -> bool:
+    """Whether it is the object behind `torch.rand`, `np.random.rand` or `random.random`."""
+    functions: list[Any] = [np.random.rand, random.random]
+    return generator is torch.default_generator or any(generator is f.__self__ for f in functions)
+
+
+def state_ref(generator: Any) -> StateRef:
+    if isinstance(generator, torch.Generator):
+        return _torch_ref(generator)
+    if isinstance(generator, np.random.RandomState):
+        return _legacy_numpy_ref(generator)
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
         return StateRef(lambda: _listed(bits.state), partial(setattr, bits, "state"))
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return _python_ref(value)
-    return None
+    return _python_ref(generator)
 
 
-def torch_ref(generator: torch.Generator) -> StateRef:
+def reseed(generator: Any, seed: int) -> None:
+    seed &= 0xFFFFFFFF
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(seed)
+
+
+def _torch_ref(generator: torch.Generator) -> StateRef:
     return StateRef(
         lambda: generator.get_state().numpy().tobytes().hex(),
         lambda text: generator.set_state(
@@ -67,7 +96,7 @@ def _listed(state: Any) -> Any:
 
 
 GLOBALS = {
-    "torch": torch_ref(torch.default_generator),
+    "torch": _torch_ref(torch.default_generator),
     "numpy": _legacy_numpy_ref(np.random),
     "python": _python_ref(random),
 }
@@ -87,6 +116,10 @@ def restore(refs: Mapping[str, StateRef], states: States) -> None:
     for name, state in states.items():
         if name in refs:
             refs[name].set(state)
+
+
+def differing(states: States, others: States) -> States:
+    return {name: state for name, state in states.items() if state != others[name]}
 
 
 @contextlib.contextmanager
@@ -112,15 +145,16 @@ def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(json.dumps(parts).encode(), digest_size=4).digest())
 
 
-def epoch_seeds(seed: int, epoch: int, rank: int) -> Seeds:
+def epoch_seeds(seed: int, epoch: int, rank: int, ranks: int) -> Seeds:
     """All three libraries use the Mersenne Twister, so equal seeds would give equal draws."""
     first, second, third = (derive_seed(name, seed, epoch, rank) for name in GLOBALS)
-    return first, second, third
+    all_workers = derive_seed("all workers", seed, epoch) if ranks == 1 else None
+    return Seeds(first, second, third, epoch, all_workers)
 
 
-def seed_batch(seeds: Seeds, position: int) -> None:
+def seed_globals(seeds: Seeds, position: int) -> None:
     """A seed has 32 bits. Counting up, unlike hashing, never repeats one within an epoch."""
-    for set_seed, seed in zip(_SEEDERS.values(), seeds, strict=True):
+    for set_seed, seed in zip(_SEEDERS.values(), seeds[:3], strict=True):
         set_seed((seed + position) & 0xFFFFFFFF)
 
 

@@ -3,23 +3,29 @@
 import contextlib
 import os
 import pickle
+import select
 import socket
 import sys
 import threading
 import weakref
+from collections import deque
 from typing import Any
 
 PASSES_FILES = sys.platform != "win32"
+# Linux calls a socket writable while three quarters of its buffer of 208 kB are free.
+_SURE_TO_FIT = 65_536 if sys.platform == "linux" else 1024
 
 _OPEN: "weakref.WeakSet[Channel]" = weakref.WeakSet()
 
 
 class Channel:
-    """Any thread may send, and one receives."""
+    """Any thread may send or post, and one receives."""
 
     def __init__(self, connection: Any) -> None:
         self._connection = connection
         self._sending = threading.Lock()
+        self._posting = threading.RLock()
+        self._outbox: deque[bytes] = deque()
         self._socket: socket.socket | None = None
         if PASSES_FILES:
             os.set_inheritable(connection.fileno(), False)
@@ -34,6 +40,41 @@ class Channel:
             self._connection.send_bytes(data)
             if descriptor is not None and self._socket:
                 socket.send_fds(self._socket, [b"f"], [descriptor])
+
+    def post(self, *message: Any) -> None:
+        """Send in order, without ever waiting for the other side, which may be stopped or gone."""
+        data = pickle.dumps(message, protocol=5)
+        with self._posting:
+            if not self._outbox and self._takes_at_once(len(data)):
+                self._write(data)
+                return
+            self._outbox.append(data)
+            if len(self._outbox) == 1:
+                threading.Thread(target=self._drain, name="feedrate outbox", daemon=True).start()
+
+    def _takes_at_once(self, size: int) -> bool:
+        if self._socket is None or size > _SURE_TO_FIT or self._connection.closed:
+            return False
+        writable = select.poll()
+        writable.register(self._connection.fileno(), select.POLLOUT)
+        return bool(writable.poll(0))
+
+    def _drain(self) -> None:
+        while True:
+            self._write(self._outbox[0])
+            with self._posting:
+                self._outbox.popleft()
+                if not self._outbox:
+                    return
+
+    def _write(self, data: bytes) -> None:
+        # Whoever receives will find that the other side has ended.
+        with self._sending, contextlib.suppress(OSError):
+            self._connection.send_bytes(data)
+
+    def poll(self, seconds: float) -> bool:
+        """Wait that long at most for `receive` to have something to return or to raise."""
+        return bool(self._connection.poll(seconds))
 
     def receive(self) -> tuple[Any, ...]:
         """Raises EOFError once the other side has gone."""
@@ -63,7 +104,7 @@ class Channel:
 
     def close(self) -> None:
         self.hang_up()
-        with self._sending:
+        with self._posting, self._sending:
             self._drop()
 
     def _drop(self) -> None:

@@ -69,6 +69,14 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and tensor.layout is torch.strided and not special
 
 
+def bytes_of(values: torch.Tensor | np.ndarray[Any, Any] | np.generic) -> memoryview:
+    """The items of a plain tensor or of an array, in row-major order."""
+    if isinstance(values, torch.Tensor):
+        dense = values.detach().resolve_conj().resolve_neg().contiguous()
+        return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
+    return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
+
+
 def _reduce(value: Any) -> Any:
     if type(value) is np.ndarray and not (value.flags.writeable and value.flags.forc):
         return value.copy().__reduce_ex__(5)

@@ -1,23 +1,21 @@
-"""Workers and their jobs.
+"""Hands jobs to workers, and queues their results.
 
 Each worker has a thread here that waits for its results and gives it its next job, so work goes on
 while the caller is busy with a step. Only the caller's thread starts workers, and it alone reads
 `events`. Nothing here refers to the iterator, so dropping that can close the pool.
 """
 
-import contextlib
 import heapq
 import itertools
-import os
 import queue
-import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from feedrate.loader.interrupts import interrupts_deferred
 from feedrate.loader.workers.failures import annotate
 from feedrate.loader.workers.protocol import Job, Result, Worker
 
@@ -31,6 +29,8 @@ class Completed(NamedTuple):
 
 
 class WorkerExit(NamedTuple):
+    """A worker has ended without being told to."""
+
     name: str
     exit_code: int | None
     jobs: tuple[Job, ...]
@@ -51,7 +51,7 @@ class WorkerSlot:
     assigned: dict[int, Any] = field(default_factory=dict)
     """The keys of the batches that it reads ahead for, by position, until it has their jobs."""
     turn: int = -1
-    """Of its latest promise. They go round, since only neighbouring batches are made at once."""
+    """Of its latest assignment. Workers take turns, since neighbouring batches are made at once."""
     ready: bool = False
     retiring: bool = False
     memory_bytes: int | None = None
@@ -69,32 +69,27 @@ class Dispatcher:
         make_pin_fn: Callable[[], Callable[[Result], None]],
         measures_memory: bool,
     ) -> None:
-        """`attend` is called in each worker's thread, and gives what to do there with a result."""
+        """Each worker's receiver thread calls `make_pin_fn`, and applies that to its results."""
         self.events: queue.SimpleQueue[Completed | WorkerExit] = queue.SimpleQueue()
-        self.jobs_per_worker = 1
-        """The jobs that a worker holds at once, of those that are for any worker."""
+        self._jobs_per_worker = 1
         self.ready_seconds = 0.0
         """How long the latest worker took to start."""
         self.handovers: deque[float] = deque([0.0], maxlen=15)
         """The CPU time of this process for each of the latest results."""
-        self._start_worker, self._make_pin_fn, self._measures_memory = (
-            start_worker,
-            make_pin_fn,
-            measures_memory,
-        )
+        self._start_worker, self._make_pin_fn = start_worker, make_pin_fn
+        self._measures_memory = measures_memory
         self._lock = threading.RLock()
         self._slots: dict[int, WorkerSlot] = {}
         self._threads: list[threading.Thread] = []
         self._waiting: list[tuple[int, int, Job]] = []
         self._tickets = itertools.count()
-        self._owner = os.getpid()
 
     def slots(self) -> list[WorkerSlot]:
         with self._lock:
             return list(self._slots.values())
 
     def resize(self, count: int, most: int) -> None:
-        """Numbers stay under `most`. A worker that is let go first finishes its jobs."""
+        """Numbers stay under `most`. A worker that retires first finishes its jobs."""
         with self._lock:
             staying = [slot for slot in self._slots.values() if not slot.retiring]
             for slot in self._slots.values():
@@ -106,11 +101,11 @@ class Dispatcher:
                 slot.retiring = True
                 if not slot.backlog:
                     slot.worker.stop()
-            # One that is leaving still has its memory, so it counts.
+            # One that is retiring still has its memory, so it counts.
             missing = max(0, count - len(self._slots))
             numbers = [number for number in range(most) if number not in self._slots][:missing]
         for number in numbers:
-            with _interrupts_deferred():
+            with interrupts_deferred():  # Or we could lose track of the process.
                 started_at = time.perf_counter()
                 slot = WorkerSlot(number, self._start_worker(number), started_at)
                 thread = threading.Thread(target=self._serve, args=(slot,), daemon=True)
@@ -120,8 +115,9 @@ class Dispatcher:
                     self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
                 thread.start()
 
-    def submit(self, job: Job, number: int | None = None) -> None:
-        """To one worker; or to the one that it was promised to, or the next that is free."""
+    def submit(self, job: Job) -> None:
+        """Send it to the worker that it names or was assigned to, or else to the next free one."""
+        number = job.worker
         with self._lock:
             for each in self._slots.values():
                 if job.position in each.assigned:
@@ -158,16 +154,19 @@ class Dispatcher:
                 if had_assigned and slot.retiring and not slot.backlog:
                     slot.worker.stop()
 
-    def close(self) -> None:
-        if os.getpid() != self._owner:  # A fork has inherited us.
-            return
-        with _interrupts_deferred():
+    def set_jobs_per_worker(self, count: int) -> None:
+        """How many a worker holds at once, of the jobs that are for any worker."""
+        self._jobs_per_worker = count
+
+    def close(self, *, grace: bool) -> None:
+        """With `grace`, each worker may finish the sample at hand, and exits by itself."""
+        with interrupts_deferred():
             with self._lock:
                 self._waiting.clear()
                 slots, threads = self.slots(), self._threads
                 for slot in slots:
                     slot.retiring = True
-                    (slot.worker.stop if slot.ready else slot.worker.kill)()
+                    (slot.worker.stop if slot.ready and grace else slot.worker.kill)()
             # The garbage collector may call this in one of our threads, which may hold the lock.
             if threading.current_thread() not in threads:
                 _join(threads, _GRACE_SECONDS)
@@ -180,7 +179,7 @@ class Dispatcher:
         while self._waiting:
             open_slots = (slot for slot in self._slots.values() if slot.ready and not slot.retiring)
             slot = min(open_slots, key=lambda slot: len(slot.jobs), default=None)
-            if slot is None or len(slot.jobs) >= self.jobs_per_worker:
+            if slot is None or len(slot.jobs) >= self._jobs_per_worker:
                 return
             self._send(slot, heapq.heappop(self._waiting)[2])
 
@@ -231,6 +230,7 @@ class Dispatcher:
                 slot.worker.stop()
             self._dispatch()
         self.handovers.append(time.thread_time() - cpu)
+        result.worker = slot.number
         finish(result)
         self.events.put(Completed(job, result))
         del result
@@ -246,20 +246,3 @@ def _join(threads: list[threading.Thread], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     for thread in threads:
         thread.join(max(0.0, deadline - time.monotonic()))
-
-
-@contextlib.contextmanager
-def _interrupts_deferred() -> Iterator[None]:
-    """A Ctrl-C in the middle of starting or ending a process would lose track of it."""
-    usual = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(usual):
-        yield
-        return
-    caught = []
-    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, usual)
-        if caught:
-            usual(*caught[0])

@@ -145,7 +145,9 @@ def _pickled(value: object) -> bytes | None:
 
 
 def _full_name(kind: type) -> str:
-    return f"{kind.__module__.replace('__mp_main__', '__main__')}.{kind.__qualname__}"
+    """A local class that was sent whole to a worker has lost the rest of its qualified name."""
+    name = kind.__name__ if "<locals>" in kind.__qualname__ else kind.__qualname__
+    return f"{kind.__module__.replace('__mp_main__', '__main__')}.{name}"
 
 
 def _descendants(kind: type[Exception]) -> Iterator[type[Exception]]:

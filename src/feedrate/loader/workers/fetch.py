@@ -1,6 +1,6 @@
 """Makes one batch, in a worker or in the caller's own thread.
 
-Our own data sets have two private hooks. `_fill_batch(keys, allocate)` returns a collated batch
+Our own datasets have two private hooks. `_fill_batch(keys, allocate)` returns a collated batch
 whose tensors it got from `allocate(shape, dtype)`, or None to leave the batch to `__getitem__`.
 The place that its latest loop over `keys` has reached names the sample after a crash or a stall.
 `_expect_keys(keys)` is told of each batch `_samples_ahead` samples early, in the process that will
@@ -15,16 +15,24 @@ import torch
 
 from feedrate.errors import Outage, summarise
 from feedrate.loader.config import FetchSpec
-from feedrate.loader.order.rng import GLOBALS, preserved, seed_batch
+from feedrate.loader.order import hooks, rng
+from feedrate.loader.order.rng import GLOBALS, Seeds
+from feedrate.loader.transport import serialization
 from feedrate.loader.transport.buffers import Arena
 from feedrate.loader.transport.collate import BufferCollator
 from feedrate.loader.workers.failures import annotate, name_batch, name_sample
 from feedrate.loader.workers.gather import Gather, collates_by_default, unwrap
-from feedrate.loader.workers.protocol import NO_SAMPLE, Job, NoBatch, Result
+from feedrate.loader.workers.protocol import NO_SAMPLE, Job, NoBatch, Result, WorkerProgress
+from feedrate.loader.workers.seeding import OwnedGenerators, RowBackup
+from feedrate.loader.workers.stream import StreamReader
+from feedrate.torch_internals import set_worker_seed
+
+_UNSEEDED = object()
+_REMEDY = 'Mend it, or pass on_error="skip".'
 
 
 def samples_ahead(spec: FetchSpec) -> int:
-    """Asked of the class, since a wrapper that passes attributes on may have other keys."""
+    """Look the hook up on the class: a wrapper that forwards attributes may remap indices."""
     dataset = unwrap(spec.dataset)[0]
     return int(dataset._samples_ahead) if hasattr(type(dataset), "_expect_keys") else 0
 
@@ -39,44 +47,59 @@ def expect(spec: FetchSpec, keys: Any) -> None:
         dataset._expect_keys(keys)
 
 
+def state_holder(dataset: Any) -> Any:
+    """The dataset, or the one under its subsets, if it has `state_dict`. Otherwise None."""
+    return next(filter(hooks.has_hooks, (dataset, unwrap(dataset)[0])), None)
+
+
 class Stopped(BaseException):
     """The loader has no more use for this batch."""
 
 
-class _Followed(list[Any]):
-    """Keys that tell how far a loop over them has come."""
-
-    def __init__(self, keys: Iterable[Any], reach: Callable[[int], None]) -> None:
-        super().__init__(keys)
-        self._reach = reach
-
-    def __iter__(self) -> Iterator[Any]:
-        for place, key in enumerate(super().__iter__()):
-            self._reach(place)
-            yield key
-
-
 class Fetcher:
-    def __init__(
-        self, spec: FetchSpec, arena: Arena | None, place: MutableSequence[int] | memoryview
-    ) -> None:
-        """`place[0]` follows the sample at hand. With no arena, torch collates as it would."""
-        self.stopping = False
-        self.gather = Gather.of(spec)
-        self._spec, self._arena, self._place = spec, arena, place
-        self._dataset, self._maps = unwrap(spec.dataset) if spec.batched else (spec.dataset, [])
-        by_default = collates_by_default(spec)
-        self._collator = BufferCollator(arena) if arena and by_default else None
-        self._fill = getattr(type(self._dataset), "_fill_batch", None) if by_default else None
-        self._allocate = arena.empty if arena else _allocate
-        self._skipped: list[str] = []
-        self._stream: Iterator[Any] | None = None
-        self._run: int | None = None
-        self._streamed = 0
+    """Makes the batches of one copy of a dataset.
 
-    def open_stream(self, run: int) -> None:
-        self._run, self._stream, self._streamed = run, None, 0
-        self._stream = iter(self._spec.dataset)
+    Args:
+        arena: Where to put large tensors. With none, torch collates as it would.
+        place: Its first item follows the sample at hand.
+        has_own_copy: Whether the dataset is a worker's copy, whose state the caller cannot read.
+    """
+
+    def __init__(
+        self,
+        spec: FetchSpec,
+        arena: Arena | None,
+        place: MutableSequence[int] | memoryview,
+        *,
+        has_own_copy: bool = False,
+    ) -> None:
+        self.stopping = False
+        self._spec, self._arena, self._place = spec, arena, place
+        self._by_default = collates_by_default(spec)
+        self._collator = BufferCollator(arena) if arena and self._by_default else None
+        self._allocate = arena.empty if arena else _allocate
+        self._stateful = state_holder(spec.dataset) if has_own_copy else None
+        self._generators: OwnedGenerators | None = None
+        self._has_loaded = self._has_collated = False
+        self._skipped: list[str] = []
+        self._stream: StreamReader | None = None
+        self._gather = Gather.of(spec)
+
+    @property
+    def gathers(self) -> bool:
+        """Whether the next batch is one gather from tensors, which draws no random number."""
+        if self._gather and not self._gather.is_current(self._spec.dataset):
+            self._gather = Gather.of(self._spec)
+        return self._gather is not None
+
+    def generators(self, seeds: Seeds) -> OwnedGenerators:
+        self._generators = self._generators or OwnedGenerators(self._spec, seeds)
+        return self._generators
+
+    def open_stream(self, job: Job) -> StreamReader:
+        self._stream = StreamReader(self._spec.dataset, job.run, job.resume)
+        self._stream.open(is_seeded=job.seeds is not None)
+        return self._stream
 
     def attempt(self, job: Job) -> Result:
         if probe := self._spec.probe:
@@ -87,24 +110,80 @@ class Fetcher:
 
     def _attempt(self, job: Job) -> Result:
         self._skipped = []
+        result = Result()
         try:
-            batch = self.gather.load(job.keys, self._arena) if self.gather else None
-            if batch is None:
-                if job.seeds and not self.gather:
-                    seed_batch(job.seeds, job.position)
-                is_stream = self._spec.is_stream
-                batch = self._from_stream(job) if is_stream else self._from_keys(job.keys)
-            return Result(batch, skipped=tuple(self._skipped))
+            result.batch = self._from_stream(job) if self._spec.is_stream else self._from_keys(job)
+            result.skipped = tuple(self._skipped)
         except Exception as error:
-            return Result(error=error)
+            result.error = error
         finally:
             self._place[0] = NO_SAMPLE
+        try:
+            result.progress = self._progress(result)
+        except Exception as error:
+            annotate(error, "while reading the dataset's state_dict().")
+            result.error = result.error or error
+        try:
+            return result
+        finally:
+            del result  # An error's traceback refers to this frame, which would make a cycle.
 
-    def _from_keys(self, keys: Any) -> Any:
-        if not self._spec.batched:
+    def _progress(self, result: Result) -> WorkerProgress | None:
+        if self._stream:
+            return self._stream.progress(result.batch)
+        if self._stateful is None:
+            return None
+        return WorkerProgress(state=serialization.encode(hooks.read_states([self._stateful]))[0])
+
+    def _seed(self, job: Job, position: int | None = None) -> None:
+        if job.seeds:
+            position = job.position if position is None else position
+            rng.seed_globals(job.seeds, position)
+            self.generators(job.seeds).seed(job.seeds, position)
+
+    def _has_new_generators(self, job: Job) -> bool:
+        return job.seeds is not None and self.generators(job.seeds).find_new()
+
+    def _from_keys(self, job: Job) -> Any:
+        if self.gathers and self._gather:
+            if (batch := self._gather.load(job.keys, self._arena)) is not None:
+                return batch
+            job = job._replace(seeds=None)
+        if job.resume and job.resume.state:
+            holder = state_holder(self._spec.dataset)
+            hooks.load_states([holder], serialization.decode(job.resume.state))
+        if job.seeds:  # A dataset may seed itself from it.
+            set_worker_seed(job.seeds.torch + job.position)
+        # Looked up for each batch, since with no workers the loop may replace a subset's indices.
+        spec = self._spec
+        self._dataset, self._maps = unwrap(spec.dataset) if spec.batched else (spec.dataset, [])
+        backup = self._back_up(job)
+        batch = self._load(job, checks_generators=True)
+        if batch is not _UNSEEDED and not self._has_new_generators(job):
+            return batch
+        # It drew from a generator that was made after the others were seeded.
+        if backup:
+            backup.restore()
+        return self._load(job, checks_generators=False)
+
+    def _back_up(self, job: Job) -> RowBackup | None:
+        """Before the first batch, in which a generator is most likely to be made."""
+        is_first, self._has_loaded = not self._has_loaded, True
+        if not (is_first and job.seeds and self.generators(job.seeds).may_make_one):
+            return None
+        keys = job.keys if self._spec.batched else [job.keys]
+        with contextlib.suppress(LookupError, TypeError):  # Loading will name the key.
+            return RowBackup(self._dataset, [self._inner(key) for key in keys])
+        return None
+
+    def _load(self, job: Job, *, checks_generators: bool) -> Any:
+        self._seed(job)
+        self._skipped, keys, spec = [], job.keys, self._spec
+        if not spec.batched:
             samples = self._each([keys], self._item)
         else:
-            if self._fill and (batch := self._filled(keys, self._fill)) is not None:
+            fill = getattr(type(self._dataset), "_fill_batch", None) if self._by_default else None
+            if fill and (batch := self._filled(keys, fill)) is not None:
                 return batch
             if getattr(self._dataset, "__getitems__", None):
                 samples = self._all_at_once(keys)
@@ -113,7 +192,9 @@ class Fetcher:
                 samples = self._each(keys, self._item, self._collator)
         if self._skipped and not samples:
             return NoBatch.ALL_SKIPPED
-        return self._collate(samples, lambda: name_batch(keys))
+        if checks_generators and self._has_new_generators(job):
+            return _UNSEEDED
+        return self._collate_seeded(job, samples, lambda: name_batch(keys))
 
     def _inner(self, key: Any) -> Any:
         for indices in self._maps:
@@ -124,9 +205,9 @@ class Fetcher:
         return self._dataset[self._inner(key) if self._maps else key]
 
     def _filled(self, keys: Any, fill: Callable[..., Any]) -> Any:
-        """After a failure, the plain way finds the sample that is to blame."""
+        """After a failure, loading sample by sample finds the one that is to blame."""
         try:
-            inner = _Followed(map(self._inner, keys), self._reach)
+            inner = _FollowedKeys(map(self._inner, keys), self._reach)
             return fill(self._dataset, inner, self._allocate)
         except Exception:
             return None
@@ -146,9 +227,9 @@ class Fetcher:
             self._reach(place)
             try:
                 sample = load(key)
-            except Outage:
-                raise
             except Exception as error:
+                if _is_no_fault_of_the_sample(error):
+                    raise
                 name = name_sample(self._spec.dataset, key)
                 if not self._spec.skip_errors:
                     annotate(error, f"while loading {name}. {_REMEDY}")
@@ -164,20 +245,19 @@ class Fetcher:
 
         try:
             return load(keys)
-        except Outage:
-            raise
         except Exception as error:
+            if _is_no_fault_of_the_sample(error):
+                raise
             bad = []
-            with preserved(GLOBALS):  # The search must not show in later batches.
+            with rng.preserved(GLOBALS):  # The search must not show in later batches.
                 for key in keys:
                     try:
                         load([key])
                     except Outage:
                         raise
                     except Exception as own:
-                        bad.append(
-                            (key, f"{name_sample(self._spec.dataset, key)}: {summarise(own)}")
-                        )
+                        name = name_sample(self._spec.dataset, key)
+                        bad.append((key, f"{name}: {summarise(own)}"))
                         if not self._spec.skip_errors:
                             break
             if not (bad and self._spec.skip_errors):
@@ -189,27 +269,54 @@ class Fetcher:
         return load(good) if good else []
 
     def _from_stream(self, job: Job) -> Any:
-        if job.run != self._run:
-            self.open_stream(job.run)
-        size, samples, first = self._spec.batch_size or 1, list[Any](), self._streamed
-        if self._collator:
-            self._collator.begin(size)
-        while self._stream is not None and len(samples) < size:
+        stream = self._stream if self._stream and self._stream.run == job.run else None
+        if not job.seeds:
+            return self._read_batch(job, stream or self.open_stream(job), [])
+        generators = self.generators(job.seeds)
+        if stream is None:
+            generators.begin_stream(job.seeds)
+        with generators.streaming():
+            self._seed(job)
+            if stream:
+                return self._read_batch(job, stream, [])
+            if not StreamReader.redraws_order(self._spec.dataset, job.resume):
+                return self._read_batch(job, self.open_stream(job), [])
+            # It must draw the same order as when it was first opened, by this worker's first job.
+            self._seed(job, job.worker)
+            stream = self.open_stream(job)
+            sample = stream.take()
+            self._seed(job)
+            return self._read_batch(job, stream, [] if sample is NoBatch.ENDED else [sample])
+
+    def _read_batch(self, job: Job, stream: StreamReader, samples: list[Any]) -> Any:
+        size, first, collator = self._spec.batch_size or 1, stream.samples, self._collator
+        if collator:
+            collator.begin(size)
+            samples = [collator.place(sample) for sample in samples]
+        while len(samples) < size and (sample := stream.take()) is not NoBatch.ENDED:
             if self.stopping:
                 raise Stopped
-            try:
-                sample = next(self._stream)
-            except StopIteration:
-                self._stream = None
-            except Exception as error:
-                annotate(error, f"while loading sample {self._streamed} of the stream.")
-                raise
-            else:
-                samples.append(self._collator.place(sample) if self._collator else sample)
-                self._streamed += 1
+            samples.append(collator.place(sample) if collator else sample)
         if not samples or (self._spec.drop_last and len(samples) < size):
             return NoBatch.ENDED
-        return self._collate(samples, lambda: f"the stream's samples from {first} on")
+        # A stream cannot be read again, so a generator made just now is seeded from the next batch.
+        self._has_new_generators(job)
+        return self._collate_seeded(job, samples, lambda: f"the stream's samples from {first} on")
+
+    def _collate_seeded(self, job: Job, samples: Any, name: Callable[[], str]) -> Any:
+        """A collate function may make its generator in its first call. If so, call it again."""
+        if self._has_collated or self._by_default or not job.seeds:
+            return self._collate(samples, name)
+        generators = self.generators(job.seeds)
+        refs = GLOBALS | generators.refs()
+        before = rng.capture(refs)
+        batch = self._collate(_copy_containers(samples), name)
+        self._has_collated = True
+        if not generators.find_new():
+            return batch
+        generators.seed(job.seeds, job.position)
+        rng.restore(refs, before)
+        return self._collate(samples, name)
 
     def _collate(self, samples: Any, name: Callable[[], str]) -> Any:
         self._place[0] = NO_SAMPLE
@@ -222,7 +329,40 @@ class Fetcher:
             raise
 
 
-_REMEDY = 'Mend it, or pass on_error="skip".'
+def needs_cuda(error: BaseException | None) -> bool:
+    """Whether an error comes from using CUDA in a worker. torch has no type for that."""
+    signs = ("Cannot re-initialize CUDA", "CUDA error: initialization", "ErrorInitializationError")
+    seen: list[BaseException] = []
+    while error is not None and error not in seen:
+        seen.append(error)
+        error = error.__cause__ or error.__context__
+    return any(sign in str(each.args) for each in seen for sign in signs)
+
+
+def _is_no_fault_of_the_sample(error: Exception) -> bool:
+    return isinstance(error, Outage) or needs_cuda(error)
+
+
+class _FollowedKeys(list[Any]):
+    """Keys that tell how far a loop over them has come."""
+
+    def __init__(self, keys: Iterable[Any], reach: Callable[[int], None]) -> None:
+        super().__init__(keys)
+        self._reach = reach
+
+    def __iter__(self) -> Iterator[Any]:
+        for place, key in enumerate(super().__iter__()):
+            self._reach(place)
+            yield key
+
+
+def _copy_containers(value: Any, depth: int = 3) -> Any:
+    """Collate functions often pop from their samples."""
+    if type(value) is dict and depth:
+        return {name: _copy_containers(item, depth - 1) for name, item in value.items()}
+    if type(value) in (list, tuple) and depth:
+        return type(value)([_copy_containers(item, depth - 1) for item in value])
+    return value
 
 
 def _allocate(shape: Any, dtype: torch.dtype) -> torch.Tensor:

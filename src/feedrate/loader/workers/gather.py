@@ -1,5 +1,6 @@
 """Loads a whole batch of an in-memory tensor data set with one gather for each tensor."""
 
+import operator
 from array import array
 from dataclasses import dataclass
 from typing import Any
@@ -44,6 +45,13 @@ class Gather:
             return None
         suits = tensors and collates_by_default(spec) and all(map(_can_gather, tensors))
         return cls(tensors, maps, bare) if suits else None
+
+    def is_current(self, dataset: Any) -> bool:
+        """Whether the dataset still has these tensors and indices. The loop may replace them."""
+        inner, maps = unwrap(dataset)
+        now = (*maps, *((inner,) if self.bare else getattr(inner, "tensors", ())))
+        then = (*self.maps, *self.tensors)
+        return len(now) == len(then) and all(map(operator.is_, now, then))
 
     def load(self, keys: Any, arena: Arena | None) -> Any:
         """None for keys that only the data set can judge: negative, too large, or no numbers."""

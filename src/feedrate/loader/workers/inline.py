@@ -1,42 +1,81 @@
-"""Loading with no workers, in the caller's own thread."""
+"""Loading with no workers, in the caller's own process."""
 
 import contextlib
+import queue
+import threading
 import time
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+
+import torch
 
 from feedrate.loader.config import LoaderConfig
 from feedrate.loader.costs import BatchCost
 from feedrate.loader.device import pin
-from feedrate.loader.order.rng import GLOBALS, preserved
+from feedrate.loader.order import rng
+from feedrate.loader.order.rng import GLOBALS, Seeds
 from feedrate.loader.transport import serialization
 from feedrate.loader.transport.buffers import Arena
 from feedrate.loader.workers import threadlimits
+from feedrate.loader.workers.failures import name_work
 from feedrate.loader.workers.fetch import Fetcher
 from feedrate.loader.workers.gather import collates_by_default
-from feedrate.loader.workers.protocol import NO_SAMPLE, Job, Result
+from feedrate.loader.workers.isolation import TorchModes
+from feedrate.loader.workers.protocol import NO_SAMPLE, Job, Result, TimedOut, WorkerProgress
+from feedrate.loader.workers.server import stack_of
+from feedrate.loader.workers.stream import StreamReader
 from feedrate.measure.batches import count_bytes
 
 
 class InlineWorker:
-    """With a number of workers it does what torch does. With "auto", what a worker would."""
+    """Without seeds in its jobs, it does what torch does. With them, what a worker would.
 
-    def __init__(self, config: LoaderConfig) -> None:
-        self._config = config
+    Args:
+        copies: Whether to copy a batch that may share memory with the dataset.
+    """
+
+    def __init__(self, config: LoaderConfig, modes: TorchModes, *, copies: bool) -> None:
+        self._config, self._modes = config, modes
         self._arena = Arena.private() if config.auto else None
-        self.fetcher = Fetcher(config.spec, self._arena, [NO_SAMPLE])
-        self._libraries = (
-            threadlimits.libraries() if config.auto and not self.fetcher.gather else []
-        )
-        self._stacks = collates_by_default(config.spec)
+        self._place = [NO_SAMPLE]
+        self._fetcher = Fetcher(config.spec, self._arena, self._place)
+        is_limited = config.auto and not self._fetcher.gathers
+        self._libraries = threadlimits.libraries() if is_limited else []
+        self._copies = copies and not collates_by_default(config.spec)
         self._size_bytes: int | None = None
+        self._replay: _RewoundGlobals | None = None
+        self._helper = _HelperThread() if config.timeout else None
+        self._awaited: Future[Result] | None = None
+
+    def open_stream(self, run: int) -> None:
+        """torch opens a stream in `iter(loader)`, on the caller's generators."""
+        self._fetcher.open_stream(Job(run, 0, None, None))
 
     def load(self, job: Job) -> Result:
+        """After `TimedOut`, call it again with the same job to wait some more."""
+        if self._helper is None:
+            return self._load(job)
+        self._awaited = future = self._awaited or self._helper.submit(lambda: self._load(job))
+        if not wait([future], self._config.timeout).done:
+            work = name_work(self._config.spec, job, self._place[0])
+            raise TimedOut(
+                f"DataLoader timed out after {self._config.timeout} seconds. The main process is "
+                f"stuck at {work}:\n{stack_of(self._helper.thread)}"
+            )
+        self._awaited = None
+        return future.result()
+
+    def _load(self, job: Job) -> Result:
         started, cpu = time.perf_counter(), time.thread_time()
-        if job.seeds is None or self.fetcher.gather:
-            result = self.fetcher.attempt(job)
+        if job.seeds is None:
+            result = self._load_on_callers_rng(job)
+        elif self._fetcher.gathers:
+            result = self._fetcher.attempt(job)
         else:
-            with preserved(GLOBALS), threadlimits.limited(self._libraries):
-                result = self.fetcher.attempt(job)
-            if not self._stacks and result.error is None:
+            with self._isolated(job.seeds, job.position):
+                result = self._fetcher.attempt(job)
+            if self._copies and result.error is None:
                 # A worker's batch is a copy, so a step that works in place cannot reach the data.
                 with contextlib.suppress(Exception):
                     result.batch = serialization.decode(serialization.encode(result.batch)[0])
@@ -49,3 +88,71 @@ class InlineWorker:
         seconds = time.perf_counter() - started
         result.cost = BatchCost(seconds, time.thread_time() - cpu, 0.0, self._size_bytes)
         return result
+
+    @contextlib.contextmanager
+    def _isolated(self, seeds: Seeds, position: int) -> Iterator[None]:
+        """Leave every generator as it was, since `torch.manual_seed` in a sample sets the GPUs'."""
+        gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+        refs = GLOBALS | self._fetcher.generators(seeds).refs()
+        refs |= {f"cuda:{index}": rng.state_ref(each) for index, each in enumerate(gpus)}
+        with rng.preserved(refs), threadlimits.limited(self._libraries), self._modes.applied():
+            for generator in gpus:
+                rng.reseed(generator, seeds.torch + position)
+            yield
+
+    def _load_on_callers_rng(self, job: Job) -> Result:
+        if job.resume and StreamReader.rewinds_rng(self._config.dataset, job.resume):
+            self._replay = _RewoundGlobals(job.resume)
+        result = self._fetcher.attempt(job)
+        if self._replay and self._replay.hand_back(result.progress):
+            self._replay = None
+        return result
+
+
+class _RewoundGlobals:
+    """The caller's generators, while a stream is replayed on the states that it first had."""
+
+    def __init__(self, target: WorkerProgress) -> None:
+        self._target, self._callers = target, rng.capture(GLOBALS)
+        with rng.preserved(GLOBALS):
+            rng.restore(GLOBALS, rng.unpack(target.start_rng or ""))
+            self._baseline = rng.capture(GLOBALS)
+
+    def hand_back(self, progress: WorkerProgress | None) -> bool:
+        """At the replay's end, restore those that the stream does not go on drawing from."""
+        if progress and not progress.ended and progress.batches < self._target.batches:
+            if progress.batches == 1:
+                self._baseline = rng.capture(GLOBALS)
+            return False
+        in_use = () if self._target.state else rng.differing(rng.capture(GLOBALS), self._baseline)
+        rng.restore(GLOBALS, {name: s for name, s in self._callers.items() if name not in in_use})
+        return True
+
+
+_Task = tuple[Callable[[], Result], "Future[Result]"]
+
+
+class _HelperThread:
+    """Lets the caller stop waiting. An executor's thread would keep a stuck program from ending."""
+
+    def __init__(self) -> None:
+        self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
+        device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        self.thread = threading.Thread(target=_work, args=(self._tasks, device), daemon=True)
+        self.thread.start()
+        weakref.finalize(self, self._tasks.put, None)
+
+    def submit(self, task: Callable[[], Result]) -> "Future[Result]":
+        self._tasks.put((task, future := Future[Result]()))
+        return future
+
+
+def _work(tasks: "queue.SimpleQueue[_Task | None]", device: int | None) -> None:
+    if device is not None:
+        torch.cuda.set_device(device)
+    while task := tasks.get():
+        try:
+            task[1].set_result(task[0]())
+        except BaseException as error:
+            task[1].set_exception(error)
+        del task

@@ -1,20 +1,36 @@
-"""The workers of one iterator: hiring them, waiting for them, and what to do when one dies."""
+"""A loader's workers: starting them, keeping them across epochs, and handling their deaths."""
 
+import functools
+import math
+import os
 import queue
 import signal
+import statistics
+import sys
 import threading
+import time
 import warnings
 from collections import Counter
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from PIL import Image, ImageFile
 
 from feedrate.errors import RunError
 from feedrate.loader.config import LoaderConfig
 from feedrate.loader.device import make_pin_fn
+from feedrate.loader.inspection import graph
+from feedrate.loader.inspection.graph import Watch
+from feedrate.loader.inspection.snapshot import Snapshot
+from feedrate.loader.placement import Placement
 from feedrate.loader.workers import threadlimits
 from feedrate.loader.workers.dispatcher import Completed, Dispatcher, WorkerExit
 from feedrate.loader.workers.failures import name_exit, name_work
-from feedrate.loader.workers.process import ProcessWorker
-from feedrate.loader.workers.protocol import Job, Result, Worker
-from feedrate.loader.workers.server import WorkerSpec
+from feedrate.loader.workers.isolation import TorchModes
+from feedrate.loader.workers.process import ProcessWorker, start_process
+from feedrate.loader.workers.protocol import Job, Worker, WorkerDied
+from feedrate.loader.workers.server import CopyCheck, WorkerSpec
+from feedrate.loader.workers.template import Template, TemplateGone
 from feedrate.loader.workers.thread import ThreadWorker
 from feedrate.measure.spawning import start_method
 
@@ -22,72 +38,184 @@ _POLL_SECONDS = 0.1
 _KILLED = -getattr(signal, "SIGKILL", 9)
 _MOST_FAILED_STARTS = 5
 _MOST_DEATHS_A_BATCH = 8
+# Past these, restarting workers is quicker than looking for a change. The second is for a dataset
+# that each worker must hash too.
+_MOST_HASH_SECONDS, _MOST_HASH_SECONDS_A_WORKER = 0.5, 0.03
 
 
-class WorkerDied(RunError):
-    """The epoch cannot go on."""
+class Lost(NamedTuple):
+    """The jobs of a worker that died, which can safely be done again."""
+
+    jobs: tuple[Job, ...]
+    error: RunError | None
+    """For the first of them instead, if it has killed workers before."""
+
+
+class PoolStatus(NamedTuple):
+    workers: int = 0
+    is_starting: bool = False
+    memory_bytes: tuple[int, ...] = ()
+    """Of each worker that has been measured."""
+    start_seconds: float = 0.0
+    """What starting and ending one worker costs the caller."""
+    ready_seconds: float = 0.0
+    """How long the latest worker took to be ready."""
+    handover_seconds: float = 0.0
+    """The caller's usual CPU time for receiving a batch."""
 
 
 class WorkerPool:
     def __init__(self) -> None:
-        self.pool: Dispatcher | None = None
         self.replaced = 0
+        """The workers that died in this epoch."""
+        self._dispatcher: Dispatcher | None = None
+        self._template: Template | None = None
+        self._snapshot: Snapshot | None = None
+        self._watch: Watch | None = None
+        self._forks_from_caller, self._is_drained = True, False
+        self._start_seconds = 0.0
         self._strikes: Counter[tuple[int, ...]] = Counter()
-        self._hires: Counter[int] = Counter()
+        self._starts: Counter[int] = Counter()
         self._failed_starts = 0
+        self._owner = os.getpid()
 
-    def begin(self, config: LoaderConfig, seed: int, most: int) -> None:
-        self._config, self._seed, self._most = config, seed, most
-        self.replaced = 0
-        self._strikes.clear()
-        self._hires.clear()
-        if self.pool:
-            self.pool.cancel_waiting()
+    @property
+    def is_running(self) -> bool:
+        return self._dispatcher is not None
 
     @property
     def size(self) -> int:
-        return len(self.pool.slots()) if self.pool else 0
+        return len(self._dispatcher.slots()) if self._dispatcher else 0
 
-    def staff(self, count: int) -> None:
-        if self.pool is None:
-            config = self._config
-            self.pool = Dispatcher(
-                self._start_worker,
-                make_pin_fn(config.pin, config.device),
-                measures_memory=config.auto,
-            )
-            self.pool.jobs_per_worker = 1 if config.auto else config.prefetch_factor
-        self.pool.resize(count, self._most)
+    @property
+    def is_worth_keeping(self) -> bool:
+        """Whether its epoch is over, and the next could not tell these workers from new ones."""
+        return (
+            self._is_drained
+            and self.is_running
+            and self._snapshot is not None
+            and not self._config.persistent
+        )
 
-    def dismiss(self) -> None:
-        pool, self.pool = self.pool, None
-        if pool:
-            pool.close()
+    def mark_drained(self) -> None:
+        """The epoch has no more jobs. A framework that counts batches never asks for its end."""
+        self._is_drained = True
 
-    def collect(self, *, wait: bool) -> list[Completed]:
-        """What has arrived, perhaps after a short wait."""
-        arrivals: list[Completed] = []
-        while (pool := self.pool) and (wait or not pool.events.empty()):
+    def close_if_stale(self, config: LoaderConfig, placement: Placement, modes: TorchModes) -> None:
+        """Before an epoch: end the workers if new ones could give other batches.
+
+        A number of persistent workers stay whatever has changed, as torch's do.
+        """
+        if not self.is_running:
+            return
+        if self._config.auto and config.auto and not (self._config.threads and config.threads):
+            same_probe = config.spec.probe is self._config.spec.probe
+            inputs = _inputs(config, placement, modes)
+            is_current = same_probe and self._snapshot and self._snapshot.matches(inputs)
+        else:
+            is_current = self._config.auto == config.auto
+        if not is_current:
+            self.close()
+
+    def begin(
+        self,
+        config: LoaderConfig,
+        placement: Placement,
+        modes: TorchModes,
+        *,
+        seed: int,
+        most: int,
+        is_short: bool,
+    ) -> None:
+        """Prepare for an epoch. A short one is spared a template, and keeps its first workers."""
+        # The receiver threads keep us alive, and a sampler may refer to the loader.
+        self._config = replace(config, sampler=None)
+        self._placement, self._modes, self._seed, self._most = placement, modes, seed, most
+        if not self.is_running and placement.is_self_contained and not config.persistent:
+            self._snapshot = self._take_snapshot()  # Workers check their copies only if it worked.
+        is_copied = config.auto and not (config.threads or placement.is_movable)
+        can_fork = sys.platform == "linux" and start_method(config.context) == "fork"
+        may_stay = config.persistent or self._snapshot is not None
+        self._is_frozen = is_copied and can_fork and is_short and not may_stay
+        self._wants_template = is_copied and can_fork and not self._is_frozen
+        self.replaced, self._is_drained = 0, False
+        self._strikes.clear()
+        self._starts.clear()
+        if self._dispatcher:
+            self._dispatcher.cancel_waiting()
+            self._watch = self._make_watch()
+
+    def resize(self, count: int, jobs_per_worker: int) -> None:
+        config, is_new = self._config, self._dispatcher is None
+        if self._dispatcher is None:
+            pin_fn = make_pin_fn(config.pin, config.device)
+            self._dispatcher = Dispatcher(self._start_worker, pin_fn, measures_memory=config.auto)
+        self._dispatcher.set_jobs_per_worker(jobs_per_worker)
+        self._forks_from_caller = is_new and self._template is None
+        before, started = self.size, time.perf_counter()
+        self._dispatcher.resize(count, self._most)
+        if (added := self.size - before) > 0:  # Ending one takes about as long again.
+            self._start_seconds = 2 * (time.perf_counter() - started) / added
+        if self._forks_from_caller:
+            self._watch = self._make_watch()
+            if not self._placement.is_self_contained or config.persistent:
+                # Now, since sending a tensor to a worker that is not forked moves its memory.
+                self._snapshot = self._take_snapshot()
+
+    def has_outdated_copies(self) -> bool:
+        """Whether a new worker, or the caller, would see the dataset otherwise than ours do."""
+        return self._watch is not None and self._watch.has_changed()
+
+    def can_grow(self) -> bool:
+        """Whether a new worker would give the same batches as those that there are."""
+        if not self.is_running or self._placement.is_movable:
+            return True
+        return not (self._is_frozen or self.has_outdated_copies())
+
+    def submit(self, job: Job) -> None:
+        assert self._dispatcher
+        self._dispatcher.submit(job)
+
+    def announce(self, position: int, keys: Any, worker: int | None) -> None:
+        """Assign a later batch to a worker now, so that it can read ahead."""
+        assert self._dispatcher
+        self._dispatcher.assign(position, keys, worker)
+
+    def collect(self, *, wait: bool) -> list[Completed | Lost]:
+        """Return what has happened, perhaps after a short wait. Raise if a death is fatal."""
+        events: list[Completed | Lost] = []
+        while (dispatcher := self._dispatcher) and (wait or not dispatcher.events.empty()):
             try:
-                event = pool.events.get(timeout=_POLL_SECONDS)
+                event = dispatcher.events.get(timeout=_POLL_SECONDS)
             except queue.Empty:
-                for slot in pool.slots():
+                for slot in dispatcher.slots():
                     slot.worker.check()
                 break
             if isinstance(event, Completed):
                 self._failed_starts = 0
-                arrivals.append(event)
-            else:
-                arrivals += self._mourn(event, pool)
+            events.append(event if isinstance(event, Completed) else self._handle_exit(event))
             wait = False
-        return arrivals
+        return events
 
-    def describe_stall(self, awaited: Job) -> str:
-        slots = self.pool.slots() if self.pool else []
+    def status(self, *, measure_memory: bool = False) -> PoolStatus:
+        """Memory is otherwise as of each worker's latest batch."""
+        if (dispatcher := self._dispatcher) is None:
+            return PoolStatus()
+        slots = dispatcher.slots()
+        sizes = [s.worker.memory_bytes() if measure_memory else s.memory_bytes for s in slots]
+        return PoolStatus(
+            len(slots),
+            not all(slot.ready for slot in slots),
+            tuple(size for size in sizes if size is not None),
+            self._start_seconds,
+            dispatcher.ready_seconds,
+            statistics.median(dispatcher.handovers.copy()),
+        )
+
+    def describe_stall(self, awaited: Job | None) -> str:
+        slots = self._dispatcher.slots() if self._dispatcher else []
         # If no worker has the batch yet, those that are in its way are to blame.
-        for slot in sorted(
-            slots, key=lambda slot: not any(job is awaited for job in list(slot.jobs))
-        ):
+        for slot in sorted(slots, key=lambda s: not any(job is awaited for job in list(s.jobs))):
             for job in list(slot.jobs)[:1]:
                 work = name_work(self._config.spec, job, slot.worker.sample())
                 return f"{slot.worker.name} is stuck at {work}:\n{slot.worker.stack()}"
@@ -96,27 +224,104 @@ class WorkerPool:
                 return f"{slot.worker.name} has not finished starting:\n{slot.worker.stack()}"
         return "No worker has the batch."
 
-    def _start_worker(self, number: int) -> Worker:
-        config = self._config
-        if config.threads:
-            return ThreadWorker(number, config.spec)
-        threadlimits.libraries()
-        self._hires[number] += 1
-        role = WorkerSpec(
-            number,
-            self._most,
-            # One that takes another's place must not repeat its draws.
-            self._seed + self._most * (self._hires[number] - 1 if config.auto else 0),
-            auto=config.auto,
-            scout=config.auto and number == 0 and not config.is_stream,
-            dies_with_thread=threading.current_thread() is threading.main_thread()
-            and start_method(config.context) != "forkserver",
-        )
-        return ProcessWorker(config.context, role, config.spec)
+    def kill_workers(self) -> None:
+        """The next ones still get the dataset as the epoch's start found it."""
+        dispatcher, self._dispatcher = self._dispatcher, None
+        if dispatcher:
+            dispatcher.close(grace=False)
 
-    def _mourn(self, death: WorkerExit, pool: Dispatcher) -> list[Completed]:
-        """Have its jobs done again if that is safe. A job that kills again fails."""
-        config, jobs = self._config, list(death.jobs)
+    def close(self) -> None:
+        if os.getpid() != self._owner:  # A fork has inherited us.
+            return
+        dispatcher, template = self._dispatcher, self._template
+        self._dispatcher = self._template = self._snapshot = self._watch = None
+        try:
+            if template:
+                template.stop()
+        finally:
+            if dispatcher:
+                dispatcher.close(grace=True)
+            if template:
+                template.close()
+
+    def _take_snapshot(self) -> Snapshot | None:
+        """None if the workers cannot be kept."""
+        config, placement = self._config, self._placement
+        if not config.auto or config.threads:
+            return None
+        if config.persistent:
+            most = math.inf
+        elif placement.is_movable:
+            most = _MOST_HASH_SECONDS
+        elif placement.is_self_contained:
+            most = _MOST_HASH_SECONDS_A_WORKER
+        else:
+            return None
+        snapshot = Snapshot(_inputs(config, placement, self._modes), most_seconds=most)
+        return snapshot if snapshot.is_complete else None
+
+    def _make_watch(self) -> Watch | None:
+        """Where there is a template, all workers have the same copy whatever the caller does."""
+        config = self._config
+        is_needed = config.auto and not (config.threads or self._wants_template or self._is_frozen)
+        return Watch(graph.walk(self._config.spec.parts)) if is_needed else None
+
+    def _start_worker(self, number: int) -> Worker:
+        if self._config.threads:
+            return ThreadWorker(number, self._config.spec)
+        threadlimits.libraries()
+        worker = self._worker_spec(number)
+        return ProcessWorker(number, functools.partial(self._start_process, worker))
+
+    def _start_process(self, worker: WorkerSpec, connection: Any) -> Any:
+        config, template = self._config, self._template
+        if template and not self._forks_from_caller:
+            try:
+                return template.start_worker(connection, replace(worker, dies_with_thread=True))
+            except TemplateGone:
+                template.close()
+                template = None
+        if template or not self._wants_template:
+            return start_process(config.context, connection, worker, config.spec)
+        self._template = template = Template()
+        with template.far_end:
+            return start_process(config.context, connection, worker, config.spec, template.far_end)
+
+    def _worker_spec(self, number: int) -> WorkerSpec:
+        config, placement, method = (
+            self._config,
+            self._placement,
+            start_method(self._config.context),
+        )
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        worker = WorkerSpec(
+            number, self._most, self._seed, in_main_thread and method != "forkserver"
+        )
+        if not config.auto:
+            return worker
+        # One that takes another's place must not repeat its draws, unless it replays its stream.
+        earlier = 0 if placement.takes_turns else self._starts[number]
+        self._starts[number] += 1
+        return replace(
+            worker,
+            seed=self._seed + self._most * earlier,
+            modes=self._modes,
+            is_forked=method == "fork",
+            # Whoever passes a context may have chosen it in order to use CUDA in workers.
+            forbids_cuda=config.context is None,
+            checks_copy=self._copy_check(),
+        )
+
+    def _copy_check(self) -> CopyCheck | None:
+        """Workers that take turns may change their copies, since each gets the same batches."""
+        if self._placement.is_movable or self._placement.takes_turns:
+            return None
+        if self._config.persistent:
+            return "but for lazy attributes"
+        return "exactly" if self._snapshot else None
+
+    def _handle_exit(self, death: WorkerExit) -> Lost:
+        config, jobs = self._config, death.jobs
         if death.cause:
             raise WorkerDied(f"lost contact with {death.name}: {death.cause}") from death.cause
         what = f"{death.name} exited unexpectedly, {name_exit(death.exit_code)}"
@@ -126,20 +331,17 @@ class WorkerPool:
         elif jobs:
             what += f", while loading {name_work(config.spec, jobs[0], death.sample)}"
         hint = " It may have run out of memory." if death.exit_code == _KILLED else ""
-        if not config.auto or config.is_stream or self._failed_starts >= _MOST_FAILED_STARTS:
+        if not config.auto or self._failed_starts >= _MOST_FAILED_STARTS:
             raise WorkerDied(f"{what}.{hint}")
-        failed = []
-        if jobs and self._is_deadly(jobs[0], death):
-            error = RunError(f"{what}. It has ended a worker before.{hint} Mend or remove it.")
-            failed.append(Completed(jobs.pop(0), Result(error=error)))
-        for job in jobs:
-            pool.submit(job)
         self.replaced += 1
-        if not failed:
-            warnings.warn(
-                f"{what}. It is replaced, and no batch is lost.", RuntimeWarning, stacklevel=2
-            )
-        return failed
+        if jobs and death.was_ready and self._is_deadly(jobs[0], death):
+            message = f"{what}. It has ended a worker before.{hint} Mend or remove it."
+            if config.is_stream:
+                raise WorkerDied(message)
+            return Lost(jobs, RunError(message))
+        message = f"{what}. It is replaced, and no batch is lost."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return Lost(jobs, None)
 
     def _is_deadly(self, job: Job, death: WorkerExit) -> bool:
         """SIGKILL mostly comes from outside, and may hit one slow sample twice by chance."""
@@ -147,3 +349,12 @@ class WorkerPool:
         self._strikes.update([batch, sample])
         allowed = 3 if death.exit_code == _KILLED else 1
         return self._strikes[sample] > allowed or self._strikes[batch] >= _MOST_DEATHS_A_BATCH
+
+
+def _inputs(config: LoaderConfig, placement: Placement, modes: TorchModes) -> Any:
+    """Everything that a worker takes from the caller as it starts."""
+    options = (config.threads, start_method(config.context), config.pin, str(config.device))
+    settings = (dict(os.environ), os.getcwd(), modes.grad_enabled, str(modes.default_dtype))
+    pillow = (ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS)
+    spec = vars(config.spec) | {"probe": None}
+    return spec, vars(placement), config.persistent, options, settings, pillow

@@ -1,4 +1,4 @@
-"""The loader's side of a worker process. `worker.py` has the protocol."""
+"""The loader's side of a worker process. `server.py` has the protocol."""
 
 import contextlib
 import multiprocessing
@@ -7,6 +7,7 @@ import queue
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from multiprocessing.context import BaseContext
 from typing import Any
 
@@ -15,6 +16,7 @@ import psutil
 from feedrate.errors import InputError
 from feedrate.loader.config import FetchSpec
 from feedrate.loader.costs import BatchCost
+from feedrate.loader.inspection import graph
 from feedrate.loader.transport import serialization
 from feedrate.loader.transport.buffers import Bytes, Leases, map_file
 from feedrate.loader.transport.channel import Channel
@@ -23,6 +25,7 @@ from feedrate.loader.workers.server import PLACE_BLOCK, WorkerSpec, serve
 from feedrate.measure.processes import GONE
 from feedrate.measure.spawning import (
     SendingCode,
+    is_torch_generator,
     start_method,
     unguarded_script,
     unimportable,
@@ -36,11 +39,12 @@ _forks = 0
 
 
 class CannotSend(InputError):
-    """The data set cannot reach a worker that is not forked."""
+    """The dataset cannot reach a worker that is not forked."""
 
 
 class ProcessWorker:
-    def __init__(self, context: BaseContext | None, role: WorkerSpec, spec: FetchSpec) -> None:
+    def __init__(self, number: int, start: Callable[[Any], Any]) -> None:
+        """`start` takes the worker's end of a socket, and returns the running process."""
         self._blocks: dict[int, Bytes] = {}
         self._place: Any = [NO_SAMPLE]
         self._leases = Leases()
@@ -49,23 +53,23 @@ class ProcessWorker:
         ours, theirs = multiprocessing.Pipe()
         self._channel = Channel(ours)
         try:
-            self._process = _start(context, (theirs, role, spec))
+            self._process = start(theirs)
         except BaseException:
             self._channel.close()
             raise
         finally:
             theirs.close()
-        self.name = f"DataLoader worker process {role.number} (pid {self._process.pid})"
+        self.name = f"DataLoader worker process {number} (pid {self._process.pid})"
 
     def send(self, job: Job) -> None:
         payload, _ = serialization.encode(job)
         # A fork may still be reading a batch that it inherited, so its block is not written again.
         returned = [(number, forks == _forks) for number, forks in self._leases.ended()]
-        self._tell("job", payload, returned)
+        self._channel.post("job", payload, returned)
 
     def expect(self, keys: Any) -> None:
         with contextlib.suppress(Exception):  # Sending the job will say what is wrong with them.
-            self._tell("expect", serialization.encode(keys)[0])
+            self._channel.post("expect", serialization.encode(keys)[0])
 
     def await_ready(self) -> bool:
         return self._next() is not None
@@ -73,17 +77,16 @@ class ProcessWorker:
     def receive(self) -> Result | None:
         if (message := self._next()) is None:
             return None
-        _, payload, places, given_up, cost = message
+        _, payload, places, given_up, cost, progress = message
         buffers = [self._borrow(*place) for place in places]
         for number in given_up:
             del self._blocks[number]
         try:
-            batch, failure, skipped, left_traces = serialization.decode(payload, buffers)
+            batch, failure, skipped = serialization.decode(payload, buffers)
         except Exception as error:
             return Result(error=error)
-        return Result(
-            batch, failure and failure.rebuild(self.name), skipped, BatchCost(*cost), left_traces
-        )
+        error_of_worker = failure and failure.rebuild(self.name)
+        return Result(batch, error_of_worker, skipped, progress, BatchCost(*cost))
 
     def sample(self) -> int:
         return int(self._place[0])
@@ -91,7 +94,7 @@ class ProcessWorker:
     def stack(self) -> str:
         while not self._stacks.empty():
             self._stacks.get()
-        self._tell("stack")
+        self._channel.post("stack")
         try:
             return self._stacks.get(timeout=1)
         except queue.Empty:
@@ -109,7 +112,7 @@ class ProcessWorker:
                 self._channel.hang_up()
 
     def stop(self) -> None:
-        self._tell("stop")
+        self._channel.post("stop")
 
     def kill(self) -> None:
         with self._reaping:
@@ -128,10 +131,6 @@ class ProcessWorker:
         self._channel.close()
         self._blocks.clear()
         return code
-
-    def _tell(self, *message: Any) -> None:
-        with contextlib.suppress(OSError):  # Whoever receives will find that it has ended.
-            self._channel.send(*message)
 
     def _next(self) -> tuple[Any, ...] | None:
         with contextlib.suppress(EOFError):
@@ -161,33 +160,40 @@ class ProcessWorker:
         return data if len(_MAPPINGS) <= _MOST_MAPPINGS else data.copy()
 
 
-def _start(context: BaseContext | None, arguments: tuple[Any, WorkerSpec, FetchSpec]) -> Any:
-    method, (_, role, spec) = start_method(context), arguments
-    if method != "fork" and role.auto and (script := unguarded_script()):
+def start_process(
+    context: BaseContext | None,
+    connection: Any,
+    worker: WorkerSpec,
+    spec: FetchSpec,
+    template_end: Any = None,
+) -> Any:
+    """Start a worker as a child of this process."""
+    method = start_method(context)
+    if method != "fork" and worker.modes and (script := unguarded_script()):
         raise CannotSend(
             f"a worker that starts by {method} would run {script} again. Put its training under "
             "`if __name__ == '__main__'`."
         )
     maker: Any = context or multiprocessing.get_context(method)
-    if method != "fork" and unimportable(spec):
+    if method != "fork" and _needs_our_pickler(spec):
         maker = SendingCode(method)
-    process = maker.Process(target=serve, args=arguments)
+    process = maker.Process(target=serve, args=(connection, worker, spec, template_end))
     process.daemon = True
     try:
         process.start()
     except Exception as error:
-        parts = {
-            "dataset": spec.dataset,
-            "collate_fn": spec.collate,
-            "worker_init_fn": spec.init,
-        }
-        if method == "fork" or isinstance(error, OSError) or not (name := unpicklable(parts)):
+        if method == "fork" or isinstance(error, OSError) or not (name := unpicklable(spec.parts)):
             raise
         raise CannotSend(
             f"`{name}` cannot be sent to a worker that starts by {method}: {error}. Make it in "
             "the worker, at its first use or in worker_init_fn."
         ) from error
     return process
+
+
+def _needs_our_pickler(spec: FetchSpec) -> bool:
+    has_generator = any(is_torch_generator(node.value) for node in graph.walk(spec.parts))
+    return has_generator or bool(unimportable(spec))
 
 
 def _count_fork() -> None:

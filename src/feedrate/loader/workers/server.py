@@ -6,7 +6,7 @@ The protocol, over one `Channel`:
                      ("stack",)   ("stop",)
     from it          ("block", number, size) and then its descriptor
                      ("ready",)   ("stack", text)
-                     ("result", pickled result, places, blocks given up, cost)
+                     ("result", pickled result, places, blocks given up, cost, progress)
 
 Each job gets one result, in order. Block -1 holds the place of the sample at hand, so that the
 loader can name it after a crash. A second thread reads the channel, so sending to a worker never
@@ -15,6 +15,7 @@ waits for a batch, and the worker ends as soon as the loader's process has.
 
 import contextlib
 import ctypes
+import functools
 import gc
 import multiprocessing
 import os
@@ -26,25 +27,29 @@ import threading
 import traceback
 from collections import deque
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-import psutil
 import torch
 
 from feedrate.loader.config import FetchSpec
-from feedrate.loader.inspection.fingerprint import Fingerprint
+from feedrate.loader.inspection.snapshot import Snapshot
 from feedrate.loader.transport import serialization
 from feedrate.loader.transport.buffers import Arena, Bytes, map_file, nameless_file
 from feedrate.loader.transport.channel import PASSES_FILES, Channel
 from feedrate.loader.transport.collate import BufferCollator
 from feedrate.loader.workers import threadlimits
 from feedrate.loader.workers.failures import Failure, annotate
-from feedrate.loader.workers.fetch import Fetcher, Stopped, expect
-from feedrate.loader.workers.protocol import NO_SAMPLE, Result
+from feedrate.loader.workers.fetch import Fetcher, Stopped, expect, needs_cuda
+from feedrate.loader.workers.isolation import TorchModes, files_of
+from feedrate.loader.workers.protocol import NO_SAMPLE, Job, NoBatch, Result
 from feedrate.loader.workers.stopwatch import Stopwatch
+from feedrate.loader.workers.template import fork_template
+from feedrate.measure.forking import unshare_file_positions
 from feedrate.measure.processes import kill_when_closed
 from feedrate.measure.stacks import frames_of
-from feedrate.torch_internals import COLLATE_TABLE, become_worker, collate_tensors
+from feedrate.torch_internals import COLLATE_TABLE, become_worker, collate_tensors, forbid_cuda
+
+CopyCheck = Literal["exactly", "but for lazy attributes"]
 
 PLACE_BLOCK = -1
 _SMALLEST_SHARED = 32_768  # A smaller tensor is quicker through the socket.
@@ -56,84 +61,113 @@ class WorkerSpec:
     number: int
     count: int
     seed: int
-    auto: bool
-    scout: bool
-    """Whether to report if loading leaves traces."""
     dies_with_thread: bool
+    modes: TorchModes | None = None
+    """With "auto". A worker without them is set up exactly as torch's are."""
+    is_forked: bool = False
+    forbids_cuda: bool = False
+    checks_copy: CopyCheck | None = None
+    """Has it refuse a new epoch if loading has changed the dataset."""
 
 
-def serve(connection: Any, role: WorkerSpec, spec: FetchSpec) -> None:
+def serve(connection: Any, worker: WorkerSpec, spec: FetchSpec, template_end: Any = None) -> None:
+    """With a `template_end`, first fork the template that later workers come from."""
     gc.freeze()  # A collection would copy the parent's pages, and finalise the parent's objects.
-    _settle_signals(role)
-    with contextlib.suppress(Stopped, ConnectionError):
-        _Server(Channel(connection), role, spec).run()
+    _settle_signals(worker)
+    template = template_end and fork_template(
+        template_end, connection, functools.partial(serve, spec=spec)
+    )
+    with contextlib.suppress(Stopped, ConnectionError), contextlib.ExitStack() as stack:
+        if worker.modes:
+            stack.enter_context(worker.modes.applied())
+        _Server(Channel(connection), worker, spec).run()
+    if template:  # An orphan stays a zombie in a container whose first process reaps none.
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(template, 0)
 
 
 class _Server:
-    def __init__(self, channel: Channel, role: WorkerSpec, spec: FetchSpec) -> None:
-        self._channel, self._role, self._spec = channel, role, spec
+    def __init__(self, channel: Channel, worker: WorkerSpec, spec: FetchSpec) -> None:
+        self._channel, self._worker, self._spec = channel, worker, spec
         self._jobs: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._returned: deque[tuple[int, bool]] = deque()
         self._fetcher: Fetcher | None = None
-        self._stopping, self._is_cold = False, True
+        self._init_error: Exception | None = None
+        self._copy_at_start: Snapshot | None = None
+        self._run: int | None = None
+        self._stopping, self._is_cold, self._is_stale = False, True, False
         self._arena = Arena(self._share, _SMALLEST_SHARED) if PASSES_FILES else Arena.private()
         self._stopwatch = Stopwatch(whole_process=True)
 
     def run(self) -> None:
         place: Any = self._share(PLACE_BLOCK, 8).data.cast("q") if PASSES_FILES else [0]
         place[0] = NO_SAMPLE
+        if self._worker.modes and self._worker.is_forked:
+            unshare_file_positions(files_of(self._spec.parts))
         threading.Thread(target=self._listen, daemon=True).start()
-        broken = self._set_up(place)
-        before = self._traces() if self._role.scout else None
+        self._set_up(place)
         self._channel.send("ready")
         while (message := self._jobs.get()) is not None and not self._stopping:
             self._stopwatch.start()
             while self._returned:
                 self._arena.release(*self._returned.popleft())
-            result = (
-                self._fetcher.attempt(serialization.decode(message))
-                if self._fetcher
-                else Result(error=broken)
-            )
-            if before is not None:
-                result.left_traces, before = self._traces() != before, None
-            self._answer(result)
-            del result
+            self._answer(self._do(serialization.decode(message)))
 
-    def _set_up(self, place: Any) -> Exception | None:
-        role, spec = self._role, self._spec
+    def _set_up(self, place: Any) -> None:
+        worker, spec = self._worker, self._spec
         torch.set_num_threads(1)
-        if role.auto:
+        if worker.modes:
             threadlimits.limit_process()
+        if worker.forbids_cuda:
+            forbid_cuda()
         _keep_freed_memory()
-        become_worker(role.number, role.count, role.seed, spec.dataset)
+        become_worker(
+            worker.number, worker.count, worker.seed, spec.dataset, cpu_only=worker.forbids_cuda
+        )
         try:
             if spec.init:
-                spec.init(role.number)
-            self._fetcher = Fetcher(spec, self._arena, place)
+                spec.init(worker.number)
+            self._fetcher = Fetcher(spec, self._arena, place, has_own_copy=True)
         except Exception as error:
             annotate(error, "in worker_init_fn.")
-            return error
+            self._init_error = error
+            return
+        if worker.checks_copy:
+            is_lenient = worker.checks_copy != "exactly"
+            self._copy_at_start = Snapshot(
+                spec.parts, ignores_generators=True, ignores_unset=is_lenient
+            )
         # A collate_fn that calls default_collate would otherwise stack into /dev/shm.
         if COLLATE_TABLE[torch.Tensor] is collate_tensors:
             COLLATE_TABLE[torch.Tensor] = BufferCollator(self._arena).stack
-        return None
+
+    def _do(self, job: Job) -> Result:
+        if self._copy_at_start and self._run not in (None, job.run):
+            self._is_stale = self._is_stale or not self._copy_at_start.matches(self._spec.parts)
+        self._run = job.run
+        if self._is_stale:
+            return Result(NoBatch.STALE)
+        result = self._fetcher.attempt(job) if self._fetcher else Result(error=self._init_error)
+        if self._worker.modes and self._fetcher and needs_cuda(result.error):
+            return Result(NoBatch.NEEDS_CUDA)
+        return result
 
     def _answer(self, result: Result) -> None:
         failure = Failure.of(result.error) if result.error else None
-        content = (result.batch, failure, result.skipped, result.left_traces)
+        content = (result.batch, failure, result.skipped)
         try:
             payload, places = serialization.encode(content, self._arena if PASSES_FILES else None)
         except Exception as error:
-            annotate(error, "while sending a batch from a worker.")
-            payload, places = serialization.encode((None, Failure.of(error), (), False))
+            if self._worker.modes and needs_cuda(error):  # A view of a tensor on the GPU.
+                content = (NoBatch.NEEDS_CUDA, None, ())
+            else:
+                annotate(error, "while sending a batch from a worker.")
+                content = (None, Failure.of(error), ())
+            payload, places = serialization.encode(content)
         cost = self._stopwatch.read(len(payload) + sum(size for _, _, size in places))
         cost, self._is_cold = cost._replace(is_cold=self._is_cold), False
-        self._channel.send("result", payload, places, self._arena.end_batch(), tuple(cost))
-
-    def _traces(self) -> tuple[Fingerprint, int]:
-        files = psutil.Process().num_fds() if PASSES_FILES else 0
-        return Fingerprint(self._spec.dataset, self._spec.collate), files
+        given_up = self._arena.end_batch()
+        self._channel.send("result", payload, places, given_up, tuple(cost), result.progress)
 
     def _share(self, number: int, size: int) -> Bytes:
         self._is_cold = True
@@ -165,9 +199,8 @@ def stack_of(thread: threading.Thread) -> str:
     """From our last frame on. A forked worker's stack begins with all of its parent's."""
     inside_out = frames_of(thread.ident or 0)[::-1]
     frames = traceback.StackSummary.extract((each, each.f_lineno) for each in inside_out)[::-1]
-    ours = [
-        at for at, each in enumerate(frames) if each.filename.startswith(os.path.dirname(__file__))
-    ]
+    engine = os.path.dirname(os.path.dirname(__file__))
+    ours = [at for at, each in enumerate(frames) if each.filename.startswith(engine)]
     return "".join(traceback.format_list(frames[ours[-1] if ours else 0 :]))
 
 
@@ -179,12 +212,12 @@ def _keep_freed_memory() -> None:
         mallopt(-1, 64 * 2**20)  # M_TRIM_THRESHOLD
 
 
-def _settle_signals(role: WorkerSpec) -> None:
+def _settle_signals(worker: WorkerSpec) -> None:
     signal.set_wakeup_fd(-1)
     # Ctrl-C is for the caller to act on. SIG_IGN would pass on to the programs that a sample runs.
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    if sys.platform == "linux" and role.dies_with_thread:
+    if sys.platform == "linux" and worker.dies_with_thread:
         # PR_SET_PDEATHSIG, for a worker stuck in code that never lets the second thread run.
         ctypes.CDLL(None).prctl(1, signal.SIGKILL)
     if (caller := multiprocessing.parent_process()) and caller.pid != os.getppid():

@@ -26,7 +26,7 @@ class ThreadWorker:
         self._thread = threading.current_thread()
 
     def send(self, job: Job) -> None:
-        self._jobs.put(job._replace(seeds=None))  # The global generators are the caller's too.
+        self._jobs.put(_unseeded(job))
 
     def expect(self, keys: Any) -> None:
         """Threads share the caller's data set, which the caller tells itself."""
@@ -69,3 +69,8 @@ class ThreadWorker:
 
     def exit_code(self) -> int | None:
         return 0
+
+
+def _unseeded(job: Job) -> Job:
+    """The global generators are the caller's too, so a thread must not set them."""
+    return job._replace(seeds=None, resume=job.resume and job.resume._replace(start_rng=None))

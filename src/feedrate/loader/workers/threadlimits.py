@@ -27,6 +27,9 @@ def _libraries(_loaded_modules: int) -> list[Any]:
 def limit_process() -> None:
     for library in libraries():
         library.set_num_threads(1)
+        # In a fork, that call starts OpenBLAS's threads, and each would spin for 0.1 s.
+        if stop_threads := getattr(library.dynlib, "blas_thread_shutdown_", None):
+            stop_threads()
     if opencv := sys.modules.get("cv2"):
         opencv.setNumThreads(1)
 

@@ -11,11 +11,12 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from feedrate.measure.batches import arrays_in, count_samples
+from feedrate.measure.forking import unshare_file_positions
 from feedrate.measure.processes import end_processes, family
 from feedrate.measure.rate import whole_epoch_rate
 from feedrate.measure.spawning import start_method
 from feedrate.records.timing import Settings, Timing
-from feedrate.tuning.state import private_copy, reopen_files
+from feedrate.tuning.state import private_copy
 from feedrate.tuning.stock.dataloader import batch_size_of, epoch_batches, own_settings, rebuild
 from feedrate.tuning.subject import Subject, queued_batches
 
@@ -58,7 +59,7 @@ def for_trial(loader: DataLoader[Any], settings: Settings, caller: int) -> DataL
     """A rebuilt loader that can be used without changing the one in the process `caller`."""
     rebuilt = rebuild(loader, settings)
     if os.getpid() != caller:
-        reopen_files(loader.dataset)  # In all else, a fork is a copy already.
+        unshare_file_positions()  # In all else, a fork is a copy already.
         _reshuffle(rebuilt, spare=None)
         return rebuilt
     rebuilt = private_copy(rebuilt)

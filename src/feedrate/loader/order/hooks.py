@@ -1,0 +1,53 @@
+"""The `state_dict` and `load_state_dict` of datasets, samplers and their iterators."""
+
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+from feedrate.loader.inspection import graph
+from feedrate.loader.inspection.traits import is_hugging_face
+
+
+def has_hooks(value: Any) -> bool:
+    """Some libraries have a `state_dict` that needs arguments, which only their loader knows."""
+    kind = type(value)
+    if not (hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")):
+        return False
+    try:
+        inspect.signature(value.state_dict).bind()
+    except TypeError:
+        return False
+    return not _drops_its_buffer(value)
+
+
+def read_states(holders: Iterable[Any]) -> list[Any]:
+    """None stands for an object without hooks, so that places stay the same."""
+    return [None if each is None else each.state_dict() for each in holders]
+
+
+def load_states(holders: Iterable[Any], states: Iterable[Any]) -> None:
+    for holder, state in zip(holders, states, strict=False):
+        if holder is not None and state is not None:
+            holder.load_state_dict(state)
+
+
+def carries_over(dataset: Any) -> bool:
+    """Whether its state at the end of an epoch bears on the next.
+
+    A Hugging Face stream's state is only a position. Loaded at the end, it gives an empty epoch.
+    """
+    return not is_hugging_face(dataset, "IterableDataset")
+
+
+def forget_loaded_state(dataset: Any) -> None:
+    """A Hugging Face stream would start every later pass at the position that was loaded."""
+    if is_hugging_face(dataset, "IterableDataset"):
+        dataset.load_state_dict(None)
+
+
+def _drops_its_buffer(dataset: Any) -> bool:
+    """The state of a shuffled Hugging Face stream leaves out the rows in its shuffle buffer."""
+    return is_hugging_face(dataset, "IterableDataset") and any(
+        type(node.value).__name__ == "BufferShuffledExamplesIterable"
+        for node in graph.walk({"dataset": dataset})
+    )
