@@ -72,7 +72,7 @@ def run(workload: Workload, settings: Settings) -> Row:
         }
 
     outcome = run_forked(job, Guard(900))
-    if outcome.status != "ok":
+    if not outcome.ok:
         sys.exit(f"{settings}: {outcome.reason}")
     return summary(from_data(outcome.value["timing"], Timing), outcome.value["choices"], workers)
 
@@ -129,7 +129,7 @@ def run_epochs(workload: Workload, settings: Settings, batches: int) -> float:
         return round(TIMED_EPOCHS * batches * workload.batch_size / (ends[-1] - ends[0]), 1)
 
     outcome = run_forked(job, Guard(900))
-    if outcome.status != "ok":
+    if not outcome.ok:
         sys.exit(f"{settings}: {outcome.reason}")
     return float(outcome.value)
 

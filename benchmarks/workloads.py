@@ -52,9 +52,9 @@ class Workload:
             )
 
         outcome = run_forked(job, Guard(900, self.max_memory))
-        timing = outcome.timing()
-        speed = timing.samples_per_second if timing else None
-        return Trial(settings, outcome.status, timing, outcome.reason, speed)
+        if (timing := outcome.timing()) is None:
+            return Trial.failed(settings, outcome.code, outcome.reason)
+        return Trial(settings, "ok", timing, samples_per_second=timing.samples_per_second)
 
 
 class Ready:

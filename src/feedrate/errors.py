@@ -4,6 +4,20 @@ import os
 import re
 import traceback
 from itertools import dropwhile
+from typing import Literal
+
+FailureCode = Literal[
+    "exception",  # The job raised.
+    "crash",  # Its process ended without an answer.
+    "time-limit",  # It ran past its time limit, and is taken to hang.
+    "budget",  # It was cut off because the whole call ran out of time.
+    "memory-limit",  # The watchdog stopped it.
+    "out-of-memory",  # An allocation failed.
+    "device-memory",  # An allocation on the accelerator failed.
+    "shm",  # It was not started, since its batches would not fit into /dev/shm.
+    "other-rank",  # It was stopped because another rank's job had ended.
+]
+"""Why a job gave no result. Programs branch on this, and never on the message beside it."""
 
 _LOGIN = re.compile(r"(://|\bhttps?:/)[^/\s:@]*:[^/\s]*@|(\bhttps?://?)[^/\s]+@", re.IGNORECASE)
 _QUERY = re.compile(r"""\?[^\s"<>]*[^\s"'<>.,:;)\]}]""")  # The sentence keeps its punctuation.
@@ -44,9 +58,22 @@ class InputError(_RedactedError, ValueError):
 class RunError(_RedactedError, RuntimeError):
     """Something that was asked for correctly could not be done. Commands exit with status 1."""
 
+    def __init__(self, *args: object, code: FailureCode = "exception") -> None:
+        super().__init__(*args)
+        self.code = code
+
 
 class Outage(ConnectionError):
     """A store has failed for too long. That is no fault of a sample, so none is skipped for it."""
+
+
+def failure_code(error: BaseException) -> FailureCode:
+    if isinstance(error, RunError):
+        return error.code
+    if isinstance(error, MemoryError):
+        return "out-of-memory"
+    # torch's class is known by its name, since this module must not import torch.
+    return "device-memory" if type(error).__name__ == "OutOfMemoryError" else "exception"
 
 
 def summarise(error: BaseException) -> str:

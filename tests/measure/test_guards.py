@@ -62,7 +62,7 @@ def hoard():
 
 def test_a_value_comes_back(run):
     outcome = run(in_workers(lambda: None), Guard(60))
-    assert (outcome.status, outcome.value) == ("ok", 4), outcome.reason
+    assert (outcome.code, outcome.value) == (None, 4), outcome.reason
 
 
 def test_with_an_old_openmp_the_workers_of_a_fork_exit_cleanly(monkeypatch):
@@ -78,27 +78,27 @@ def test_with_an_old_openmp_the_workers_of_a_fork_exit_cleanly(monkeypatch):
 
 def test_an_exception_in_a_worker_gives_its_cause(run):
     outcome = run(in_workers(lambda: {}["colour"]), Guard(60))
-    assert outcome.status == "failed"
+    assert outcome.code == "exception"
     assert outcome.reason.startswith("KeyError: 'colour' (test_guards.py, line ")
 
 
 def test_a_worker_that_dies_is_a_failure(run):
     outcome = run(in_workers(lambda: os._exit(7)), Guard(60))
-    assert outcome.status == "failed"
+    assert outcome.code in ("crash", "exception")
     assert "exited unexpectedly" in outcome.reason
 
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_hang_is_stopped(run, workers):
     outcome = run(in_workers(lambda: time.sleep(600), workers), Guard(0.5))
-    assert (outcome.status, outcome.reason) == ("timeout", "stopped at the time limit of 500 ms")
+    assert (outcome.code, outcome.reason) == ("time-limit", "stopped at the time limit of 500 ms")
 
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_growing_memory_is_stopped_near_the_limit(run, workers):
     limit = memory_bytes(family(os.getpid())[:1]) + 400_000_000
     outcome = run(in_workers(hoard, workers), Guard(60, limit))
-    assert outcome.status == "memory"
+    assert outcome.code == "memory-limit"
     assert limit - 300_000_000 < outcome.peak_memory_bytes < limit + 300_000_000
 
 

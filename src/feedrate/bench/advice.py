@@ -96,7 +96,7 @@ def cautions(ranked: list[Result]) -> Iterator[Notice]:
         if odd := [loader for loader, state in states if state not in (wanted, "unknown")]:
             message = f"The page cache was not {wanted} in some runs of {join_names(odd)}."
             yield Notice(f"not-{wanted}", message, remedy)
-    cramped = [(r.loader, t.reason) for r in timed for t in r.trials if "/dev/shm" in t.reason]
+    cramped = [(r.loader, t.reason) for r in timed for t in r.trials if t.code == "shm"]
     if cramped:
         message = f"A setting of {join_names(name for name, _ in cramped)} was {cramped[-1][1]}."
         yield Notice("shm", message, "In Docker, --shm-size sets its size.")

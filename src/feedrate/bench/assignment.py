@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from feedrate.bench.workload import Workload
+from feedrate.errors import FailureCode
 from feedrate.records.bench import Conversion, Fault, Shuffle
 from feedrate.records.timing import Link, Settings, Trial
 from feedrate.units import format_seconds
@@ -92,5 +93,6 @@ class Prepared:
     batch_trials: tuple[Trial, ...] = ()
     faults: tuple[Fault, ...] = ()
     reason: str = ""
+    code: FailureCode | None = None
     shuffle: Shuffle | None = None
     space: tuple[Settings, ...] = ()

@@ -146,7 +146,7 @@ def _ask_child(target: str, workload: Path, guard: Guard, log: Path) -> Contende
     outcome = run_command(
         child_command(sys.executable), request, guard, log=log, environ=os.environ
     )
-    if outcome.status != "ok":
+    if not outcome.ok:
         return Contender(target.rpartition(":")[2], target, broken=outcome.reason)
     if isinstance(outcome.value, str):
         raise InputError(outcome.value)

@@ -98,7 +98,7 @@ class Entrant:
                 )
             if settings is None:
                 worst = min(done.trials, key=lambda trial: trial.status == "memory")
-                raise RunError(worst.reason)
+                raise RunError(worst.reason, code=worst.code or "exception")
             done = replace(done, settings=settings)
             if self._assignment.group:
                 return done
@@ -115,7 +115,7 @@ class Entrant:
                     return replace(done, faults=from_data(found, tuple[Fault, ...]))
             return replace(done, batch_trials=self._sweep(settings, report))
         except RunError as error:
-            return replace(done, reason=str(error))
+            return replace(done, reason=str(error), code=error.code)
 
     def verify_ranks(self, settings: Settings) -> list[Fault]:
         """Each check has ranks of its own, since some libraries allow a process one data set."""
@@ -219,8 +219,8 @@ class Entrant:
 
     def _one_pass(self, doing: str, job: Callable[[], object]) -> Any:
         outcome = self._guarded(job, self._assignment.pass_seconds)
-        if outcome.status != "ok":
-            raise RunError(f"while {doing}: {outcome.reason}")
+        if outcome.code:
+            raise RunError(f"while {doing}: {outcome.reason}", code=outcome.code)
         return outcome.value
 
     def _guarded(self, job: Callable[[], object], seconds: float) -> Outcome:

@@ -17,7 +17,7 @@ from feedrate.bench.job import Job, Report, Starting, invocation
 from feedrate.bench.plan import Plan
 from feedrate.bench.warmth import page_cache_in, set_page_cache
 from feedrate.bench.workload import Workload
-from feedrate.errors import RunError
+from feedrate.errors import FailureCode, RunError
 from feedrate.measure.outcome import Guard, Outcome
 from feedrate.measure.supervisor import start_command
 from feedrate.records.bench import (
@@ -98,7 +98,7 @@ class Entry:
         )
         if done.faults:
             return _wrong(result, done.faults)
-        return self._failed(result, done.reason) if done.reason else result
+        return self._failed(result, done.reason, done.code) if done.reason else result
 
     def features(self, report: Report, settings: Settings) -> Features:
         seconds = 3 * self.plan.options.timeout_seconds
@@ -127,7 +127,9 @@ class Entry:
             return self._failed(result, f"cannot read {error.filename}: {error.strerror}")
         outcome = job.finish()
         if (timing := outcome.timing()) is None:
-            return self._failed(result, f"in run {len(result.runs) + 1}: {outcome.reason}")
+            return self._failed(
+                result, f"in run {len(result.runs) + 1}: {outcome.reason}", outcome.code
+            )
         state = page_cache_in(timing, size, len(self._data), evicted=cold)
         if self.scenario in FILTERED and timing.epoch_ends:  # Much of a filter's cost is set-up.
             speed = timing.epoch_samples[0] / (timing.setup_seconds + timing.epoch_seconds[0])
@@ -173,7 +175,9 @@ class Entry:
                 if not is_complete(folder):
                     shutil.rmtree(folder, ignore_errors=True)
         return (
-            from_data(outcome.value, Prepared) if outcome.value else Prepared(reason=outcome.reason)
+            from_data(outcome.value, Prepared)
+            if outcome.value
+            else Prepared(reason=outcome.reason, code=outcome.code)
         )
 
     def _verified_on_ranks(self, done: Prepared) -> Prepared:
@@ -183,8 +187,8 @@ class Entry:
             if complaint := nodes.complaint(INSTALL_SECONDS + 2 * seconds):
                 return replace(done, reason=complaint)
         outcome = self._do("verify", {"settings": done.settings}, seconds)
-        if outcome.status != "ok":
-            return replace(done, reason=f"while verifying: {outcome.reason}")
+        if not outcome.ok:
+            return replace(done, reason=f"while verifying: {outcome.reason}", code=outcome.code)
         return replace(done, faults=from_data(outcome.value, tuple[Fault, ...]))
 
     def _set_page_cache(self) -> int:
@@ -212,8 +216,8 @@ class Entry:
             return "unavailable", str(error), f"{contender.install_hint} {self._see_log()}".strip()
         return None
 
-    def _failed(self, result: Result, reason: str) -> Result:
-        advice = "Raise --timeout if it is only slow. " if "time limit" in reason else ""
+    def _failed(self, result: Result, reason: str, code: FailureCode | None = None) -> Result:
+        advice = "Raise --timeout if it is only slow. " if code == "time-limit" else ""
         return replace(result, status="failed", reason=reason, remedy=advice + self._see_log())
 
     def _see_log(self) -> str:

@@ -90,7 +90,7 @@ class Environment:
                 log=log,
                 environ=os.environ,
             )
-            if outcome.status != "ok" or outcome.value:
+            if not outcome.ok or outcome.value:
                 raise RunError(outcome.reason or _pip_complaint(log))
             cost = Installation(time.monotonic() - started, self._size_bytes() - before)
             (self.folder / "installation.json").write_text(to_json(cost), encoding="ascii")

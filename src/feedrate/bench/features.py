@@ -61,9 +61,9 @@ class Probe:
         with tempfile.TemporaryDirectory() as name:
             build = partial(self.adapter.build, data, Path(name), **settings)
             outcome = self._convert(data, Path(name), self.seconds)
-            if outcome.status == "ok":
+            if outcome.ok:
                 outcome = self.guarded(lambda: verify_marked(repeatable(build), data), self.seconds)
-        return "failed" if outcome.status != "ok" else "wrong" if outcome.value else "yes"
+        return "failed" if not outcome.ok else "wrong" if outcome.value else "yes"
 
     def _resume(self, data: Workload) -> str:
         """It stops in the second epoch, and a new process goes on from the saved state."""
@@ -110,14 +110,14 @@ class Probe:
             folder.mkdir()
             data = replace(good, samples=replace(good.samples, storage=LocalStorage(str(files))))
             doing, outcome = "converting", self._convert(data, folder, seconds)
-            if outcome.status == "ok":
+            if outcome.ok:
                 build = partial(self.adapter.build, data, folder, **self.settings)
                 doing, outcome = "loading", self.guarded(lambda: _epoch(build(), data), seconds)
-        if outcome.status == "ok":
+        if outcome.ok:
             return "skips it" if len(outcome.value) < len(data) else "gives other pixels"
-        if outcome.status == "timeout":
+        if outcome.code == "time-limit":
             return f"hangs {doing}"
-        if outcome.reason.startswith("the process "):
+        if outcome.code == "crash":
             return f"crashes {doing}"
         named = good.samples.keys[_BAD_SAMPLE] in outcome.reason
         return f"raises {doing}" + ", names it" * named
@@ -132,6 +132,6 @@ def _epoch(batches: Iterable[Any], data: Workload) -> list[int]:
 
 
 def _value(outcome: Outcome) -> Any:
-    if outcome.status != "ok":
+    if not outcome.ok:
         raise RunError(outcome.reason)
     return outcome.value

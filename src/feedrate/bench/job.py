@@ -31,8 +31,8 @@ class Job:
         self.call_others()
         outcome = self.process.finish(report)
         # Also after a failure here, so that no node is still in this job when the next begins.
-        if (complaint := self.hear_others()) and outcome.status in ("ok", "timeout"):
-            return replace(outcome, status="failed", value=None, reason=complaint)
+        if (complaint := self.hear_others()) and outcome.code in (None, "time-limit"):
+            return replace(outcome, code="other-rank", value=None, reason=complaint)
         return outcome
 
 

@@ -15,6 +15,7 @@ from feedrate.diagnosis.subjects import plain_loader, session
 from feedrate.diagnosis.watcher import counters_of, name_of
 from feedrate.errors import InputError, RunError
 from feedrate.measure.loop import Step
+from feedrate.measure.outcome import Outcome
 from feedrate.measure.steps import EmulatedStep
 from feedrate.records.diagnosis import Advice, Cost, Diagnosis
 from feedrate.records.notice import Notice
@@ -153,7 +154,7 @@ def _race(
                 break
             if isinstance(pace := lab.pace(other, seconds, most), Pace):
                 its_gains.append(pace.batches_per_second / paces[-1].batches_per_second)
-            elif "budget" not in pace:
+            elif pace.code != "budget":
                 its_gains.append(0)
         round_seconds = (left - lab.seconds_left()) * (1 + (not number) / len(tried))
     return gains
@@ -174,8 +175,10 @@ def _earned(tried: list[Remedy], gains: list[list[float]]) -> list[Advice]:
     return earned
 
 
-def _sure(pace: Pace | str) -> Pace:
-    if isinstance(pace, str):
-        remedy = "Raise the budget." if "budget" in pace else "`feedrate check` looks for faults."
-        raise RunError(f"the loader could not be timed: {pace.rstrip('.?')}. {remedy}")
+def _sure(pace: Pace | Outcome) -> Pace:
+    if isinstance(pace, Outcome):
+        remedy = (
+            "Raise the budget." if pace.code == "budget" else "`feedrate check` looks for faults."
+        )
+        raise RunError(f"the loader could not be timed: {pace.reason.rstrip('.?')}. {remedy}")
     return pace

@@ -21,12 +21,15 @@ from feedrate.diagnosis.watching import watched_by
 from feedrate.errors import RunError
 from feedrate.measure import pagecache
 from feedrate.measure.loop import Span, Step, time_batches
+from feedrate.measure.outcome import Outcome
 from feedrate.measure.steps import EmulatedStep
 from feedrate.records.codec import from_data
 from feedrate.records.diagnosis import Caching
 from feedrate.tuning.request import Request
 from feedrate.tuning.stock.subject import as_subject, for_trial
 from feedrate.tuning.subject import Subject
+
+_OUT_OF_TIME = Outcome(code="budget", reason="it gave too few batches within the budget")
 
 
 class Pace(NamedTuple):
@@ -65,11 +68,11 @@ class Experiments:
     def seconds_left(self) -> float:
         return min(self._request.ranks.gather(self._request.seconds_left))
 
-    def pace(self, loader: DataLoader[Any], seconds: float, most: float) -> Pace | str:
+    def pace(self, loader: DataLoader[Any], seconds: float, most: float) -> Pace | Outcome:
         """Or what went wrong. It goes on for up to `most` seconds if batches are slow."""
         return self._pace(as_subject(loader, 0), Span(seconds, max_seconds=most))
 
-    def replay(self, loader: DataLoader[Any], seconds: float) -> Pace | str:
+    def replay(self, loader: DataLoader[Any], seconds: float) -> Pace | Outcome:
         """With one batch again and again, as from a perfect loader."""
         subject = as_subject(loader, 0)
 
@@ -92,9 +95,9 @@ class Experiments:
             return b64encode(pickle.dumps(watcher.observe()))
 
         outcome = trials.guarded(lambda: job().decode(), max(self.seconds_left(), 1))
-        for reason in self._request.ranks.gather(outcome.reason):
-            if reason:
-                remedy = " Raise the budget." * ("time limit" in reason)
+        for code, reason in self._request.ranks.gather((outcome.code, outcome.reason)):
+            if code:
+                remedy = " Raise the budget." if code in ("budget", "time-limit") else ""
                 raise RunError(f"the loader could not be profiled: {reason.rstrip('.')}.{remedy}")
         seen: Observation = pickle.loads(b64decode(outcome.value))
         return seen
@@ -110,12 +113,14 @@ class Experiments:
         value = trials.guarded(job, 3 * seconds).value
         return from_data(value, Caching) if value else None
 
-    def _pace(self, subject: Subject, span: Span) -> Pace | str:
+    def _pace(self, subject: Subject, span: Span) -> Pace | Outcome:
         step = self._request.step
         if isinstance(step, TimedStep):
             step.seconds.clear()
         trial = self._request.trials(subject).run({}, span, max(self.seconds_left(), 1))
-        pace: Pace | str = trial.reason if trial else "it gave too few batches within the budget"
+        pace: Pace | Outcome = (
+            Outcome(code=trial.code, reason=trial.reason) if trial else _OUT_OF_TIME
+        )
         if trial and (timing := trial.timing):
             size, took = statistics.fmean(timing.batch_sizes), 0.0
             if isinstance(step, TimedStep):
@@ -127,5 +132,5 @@ class Experiments:
         paces = self._request.ranks.gather(pace)
         # The ranks that wait for a slow one do so inside their steps.
         return max(
-            paces, key=lambda p: (math.inf,) if isinstance(p, str) else (p.wait_share, -p[0])
+            paces, key=lambda p: (math.inf,) if isinstance(p, Outcome) else (p.wait_share, -p[0])
         )

@@ -2,8 +2,8 @@
 
 The protocol: the supervisor makes a scratch folder, and the child appends one JSON object a line to
 the file `messages` in it. `{"progress": ...}` may come any number of times, and then one of
-`{"value": ...}` and `{"error": "..."}`. A child that ends with neither has crashed. A child that
-has to wait for its turn makes the file `ready`, and goes on when the supervisor makes `go`.
+`{"value": ...}` and `{"error": [code, message]}`. A child that ends with neither has crashed. One
+that has to wait for its turn makes the file `ready`, and goes on when the supervisor makes `go`.
 
 The child leads a process group of its own, and holds the reading end of a pipe whose writing end
 only the supervisor has. When the supervisor dies, even by `kill -9`, the group dies with it.
@@ -22,7 +22,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from feedrate.errors import summarise
+from feedrate.errors import failure_code, summarise
 from feedrate.measure.processes import kill_when_closed
 from feedrate.records.codec import to_data
 
@@ -42,7 +42,7 @@ def serve(job: Callable[[], object], scratch: Path, lifeline: int) -> NoReturn:
     except BaseException as error:
         if os.environ.get(LOGGED):
             traceback.print_exc()
-        kind, content = "error", summarise(error)
+        kind, content = "error", [failure_code(error), summarise(error)]
     try:
         if os.getpid() == pid:  # Not a process that the job forked and let run on.
             flush_output()

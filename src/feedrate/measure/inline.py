@@ -19,7 +19,6 @@ from typing import Any
 
 import psutil
 
-from feedrate.errors import summarise
 from feedrate.measure.outcome import Guard, Outcome
 from feedrate.measure.processes import (
     GONE,
@@ -30,7 +29,6 @@ from feedrate.measure.processes import (
 )
 from feedrate.measure.watchdog import POLL_SECONDS, Watchdog
 from feedrate.records.codec import to_data
-from feedrate.units import format_seconds
 
 _BREAK = signal.SIGTERM if sys.platform == "win32" else signal.SIGUSR2
 
@@ -46,7 +44,7 @@ def run_inline(job: Callable[[], object], guard: Guard, *, only_workers: bool = 
         try:
             with sentry:
                 value = job()
-            return Outcome("ok", to_data(value), peak_memory_bytes=sentry.watchdog.peak_bytes)
+            return Outcome(to_data(value), peak_memory_bytes=sentry.watchdog.peak_bytes)
         except BaseException as error:
             if sys.platform != "win32":
                 # torch answers a worker's death with an exception, wherever we happen to be. Keep
@@ -56,7 +54,7 @@ def run_inline(job: Callable[[], object], guard: Guard, *, only_workers: bool = 
             sentry.end_workers()
             if not isinstance(error, Exception | _Stopped):
                 raise
-            return sentry.verdict or Outcome("failed", reason=summarise(error))
+            return sentry.verdict or Outcome.of_error(error)
 
 
 @contextlib.contextmanager
@@ -118,10 +116,9 @@ class _Sentry:
             if self._done.wait(POLL_SECONDS):
                 return
             if overflow := self.watchdog.check():
-                self.verdict = Outcome("memory", None, overflow, self.watchdog.peak_bytes)
+                self.verdict = Outcome(None, "memory-limit", overflow, self.watchdog.peak_bytes)
             elif time.monotonic() > deadline:
-                limit = format_seconds(self._guard.timeout_seconds)
-                self.verdict = Outcome("timeout", reason=f"stopped at the time limit of {limit}")
+                self.verdict = Outcome.of_timeout(self._guard)
         while True:
             self._break_off()
             if self._done.wait(1):  # The signal may have landed in a finaliser, which drops it.

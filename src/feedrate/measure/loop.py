@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 Step = Callable[[Any], object]
 
 
-class EnoughSteps(Exception):
+class EnoughSteps(RunError):
     """Raised by a step in place of running, to end the timing there."""
 
 

@@ -1,15 +1,17 @@
-"""How a guarded job ended. A crash, a hang and an overflow are outcomes like any other."""
+"""How a guarded job ended. A crash, a hang and running out of memory are ordinary outcomes."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
+from feedrate.errors import FailureCode, failure_code, summarise
 from feedrate.records.codec import from_data
-from feedrate.records.timing import Timing, TrialStatus
+from feedrate.records.timing import Timing
+from feedrate.units import format_seconds
 
 
 @dataclass(frozen=True)
 class Guard:
-    """The bounds that a job is held to. The machine's own memory is always guarded too."""
+    """The limits that a job is held to. The machine's own memory is always guarded too."""
 
     timeout_seconds: float
     max_memory_bytes: int | None = None
@@ -17,15 +19,29 @@ class Guard:
 
 @dataclass(frozen=True)
 class Outcome:
-    status: TrialStatus
     value: Any = None
     """What the job returned, as plain data."""
+    code: FailureCode | None = None
+    """None if the job succeeded."""
     reason: str = ""
     peak_memory_bytes: int = 0
 
+    @classmethod
+    def of_error(cls, error: BaseException) -> Self:
+        return cls(code=failure_code(error), reason=summarise(error))
+
+    @classmethod
+    def of_timeout(cls, guard: Guard) -> Self:
+        limit = format_seconds(guard.timeout_seconds)
+        return cls(code="time-limit", reason=f"stopped at the time limit of {limit}")
+
+    @property
+    def ok(self) -> bool:
+        return self.code is None
+
     def timing(self) -> Timing | None:
         """The value of a job that ran the timing loop, with the peak that the watchdog saw."""
-        if self.status != "ok":
+        if not self.ok:
             return None
         timing = from_data(self.value, Timing)
         peak = max(timing.peak_memory_bytes, self.peak_memory_bytes)

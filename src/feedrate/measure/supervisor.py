@@ -24,7 +24,6 @@ from feedrate.measure.outcome import Guard, Outcome
 from feedrate.measure.processes import end_processes, family, is_forkserver
 from feedrate.measure.scratch import scratch_folder
 from feedrate.measure.watchdog import POLL_SECONDS, Watchdog
-from feedrate.units import format_seconds
 
 
 def can_fork() -> bool:
@@ -171,18 +170,17 @@ def _supervise(
             status = process.poll()  # Before the messages, so that last words are not missed.
             for message in inbox.take():
                 if "value" in message:
-                    return Outcome("ok", message["value"], peak_memory_bytes=watchdog.peak_bytes)
+                    return Outcome(message["value"], peak_memory_bytes=watchdog.peak_bytes)
                 if "error" in message:
-                    return Outcome("failed", reason=message["error"])
+                    return Outcome(None, *message["error"])
                 deadline = time.monotonic() + guard.timeout_seconds
                 on_progress(message["progress"])
             if status is not None:
-                return Outcome("failed", reason=_describe_exit(status))
+                return Outcome(code="crash", reason=_describe_exit(status))
             if overflow := watchdog.check():
-                return Outcome("memory", reason=overflow, peak_memory_bytes=watchdog.peak_bytes)
+                return Outcome(None, "memory-limit", overflow, watchdog.peak_bytes)
             if time.monotonic() > deadline:
-                limit = format_seconds(guard.timeout_seconds)
-                return Outcome("timeout", reason=f"stopped at the time limit of {limit}")
+                return Outcome.of_timeout(guard)
             time.sleep(POLL_SECONDS)
     finally:
         tree.end()

@@ -4,6 +4,7 @@ from dataclasses import astuple, dataclass
 from itertools import pairwise
 from typing import Any, Literal
 
+from feedrate.errors import FailureCode
 from feedrate.units import format_bytes, format_seconds
 
 Settings = dict[str, Any]
@@ -103,6 +104,14 @@ class Timing:
 
 
 TrialStatus = Literal["ok", "memory", "timeout", "failed"]
+_STATUS_OF: dict[FailureCode, TrialStatus] = {
+    "time-limit": "timeout",
+    "budget": "timeout",
+    "memory-limit": "memory",
+    "out-of-memory": "memory",
+    "device-memory": "memory",
+    "shm": "memory",
+}
 
 
 @dataclass(frozen=True)
@@ -116,3 +125,8 @@ class Trial:
     samples_per_second: float | None = None
     """The score. When a DataLoader is tuned, it counts the start of each epoch."""
     stage: Literal["search", "confirm"] = "search"
+    code: FailureCode | None = None
+
+    @classmethod
+    def failed(cls, settings: Settings, code: FailureCode, reason: str) -> "Trial":
+        return cls(settings, _STATUS_OF.get(code, "failed"), reason=reason, code=code)

@@ -84,9 +84,7 @@ def relapse_notice(trial: Trial) -> Notice:
 
 
 def shm_notices(taken: Sequence[Trial]) -> list[Notice]:
-    messages = [
-        f"{format_settings(t.settings)} was {t.reason}." for t in taken if "/dev/shm" in t.reason
-    ]
+    messages = [f"{format_settings(t.settings)} was {t.reason}." for t in taken if t.code == "shm"]
     return [
         Notice("shm", message, "In Docker, --shm-size sets its size.") for message in messages[:1]
     ]

@@ -41,7 +41,7 @@ class _Team:
         trials = self.ranks.gather(self.runner.run(settings, span, max_seconds))
         finished = [trial for trial in trials if trial]
         if failed := [trial for trial in finished if trial.status != "ok"]:
-            causes = [trial for trial in failed if EnoughSteps.__name__ not in trial.reason]
+            causes = [trial for trial in failed if trial.code != "other-rank"]
             if causes or len(finished) == len(trials):
                 return (causes or failed)[0]
         if len(finished) < len(trials):
@@ -63,7 +63,7 @@ class Lockstep:
         with uninterrupted():
             self._agreed = self._agreed and all(self._ranks.gather(True))
             if not self._agreed:
-                raise EnoughSteps("another rank has stopped")
+                raise EnoughSteps("another rank has stopped", code="other-rank")
             self._step(batch)
 
     @contextlib.contextmanager

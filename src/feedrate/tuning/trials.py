@@ -16,8 +16,6 @@ from feedrate.records.timing import Settings, Timing, Trial
 from feedrate.tuning.subject import Subject
 from feedrate.units import format_bytes
 
-_OUT_OF_MEMORY = ("OutOfMemoryError", "MemoryError")
-
 
 @dataclass(frozen=True)
 class Trials:
@@ -41,21 +39,22 @@ class Trials:
     def run(self, settings: Settings, span: Span, max_seconds: float = math.inf) -> Trial | None:
         """None if it was cut off at `max_seconds`, before it would have counted as hung."""
         if reason := self.shm_refusal(settings):
-            return Trial(settings, "memory", reason=reason)
+            return Trial.failed(settings, "shm", reason)
         # Slow batches end the timing early, well before they would be taken for a hang.
         patience = min(span.max_seconds, self.guard.timeout_seconds / 3, max_seconds / 2)
         queue, workers = self.subject.queue(settings), self.subject.workers(settings)
         span = replace(span, queue=queue, workers=workers, max_seconds=patience)
         forked = self.forks
         outcome = self.guarded(lambda: self.time(settings, span, forked=forked), max_seconds)
-        if outcome.status == "timeout" and max_seconds < self.guard.timeout_seconds:
+        if outcome.code == "budget":
             return None
-        if outcome.reason.startswith(_OUT_OF_MEMORY):
+        if outcome.code == "device-memory":
             _release_device_memory()
-            outcome = replace(outcome, status="memory")
-        timing = outcome.timing()
-        score = self.subject.score(timing, settings) if timing else None
-        return Trial(settings, outcome.status, timing, outcome.reason, score)
+        if (timing := outcome.timing()) is None:
+            return Trial.failed(settings, outcome.code or "exception", outcome.reason)
+        return Trial(
+            settings, "ok", timing, samples_per_second=self.subject.score(timing, settings)
+        )
 
     def shm_refusal(self, settings: Settings) -> str:
         needed, free = self.subject.shm_bytes(settings) * self.local_ranks, free_shm_bytes()
@@ -72,8 +71,11 @@ class Trials:
         guard = replace(self.guard, timeout_seconds=min(self.guard.timeout_seconds, max_seconds))
         with self.around():
             if self.forks:
-                return run_forked(job, guard)
-            return run_inline(job, guard, only_workers=self.own_step)
+                outcome = run_forked(job, guard)
+            else:
+                outcome = run_inline(job, guard, only_workers=self.own_step)
+        is_cut_off = outcome.code == "time-limit" and max_seconds < self.guard.timeout_seconds
+        return replace(outcome, code="budget") if is_cut_off else outcome
 
     def time(self, settings: Settings, span: Span, *, forked: bool = False) -> Timing:
         """One timing, here and now."""

@@ -42,7 +42,7 @@ def check(loader: DataLoader[Any], *, budget: float | str = 30, progress: bool =
 
         request.progress.update("Loading the samples", left)
         outcome = request.trials(as_subject(loader, 0)).guarded(job, left)
-        if outcome.status == "failed":
+        if outcome.code not in (None, "budget", "time-limit", "memory-limit"):
             raise RunError(f"the loader could not be checked: {outcome.reason}")
         own = Inspection(not_covered=[f"Everything: it was {outcome.reason}."])
         everyone = ranks.gather(from_data(outcome.value, Inspection) if outcome.value else own)

@@ -36,9 +36,10 @@ def inspect(loader: data.DataLoader[Any], seconds: float, ranks: int) -> Inspect
         found.not_covered.append("What only worker processes would cause: this loader has none.")
     elif copies.forks_workers(loader):
         found.not_covered.append("Sending it to workers that are not forked, as on macOS.")
-    elif unsendable := workers.unsendable(loader):
-        found.findings += unsendable
-        if any("cannot be sent" in each.message for each in unsendable):
+    else:
+        unpicklable = workers.unpicklable_parts(loader)
+        found.findings += unpicklable + workers.unimportable_code(loader)
+        if unpicklable:
             found.not_covered.append("Everything else, since its workers cannot start.")
             return found
     if copies.has_processes(loader):

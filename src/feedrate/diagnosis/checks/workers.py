@@ -140,20 +140,34 @@ def _positions_kept(handles: dict[str, Any]) -> Iterator[set[str]]:
                 os.lseek(descriptor, place, os.SEEK_SET)
 
 
-def unsendable(loader: DataLoader[Any]) -> list[Finding]:
-    """Our own loader sends lambdas too."""
-    parts = {name: getattr(loader, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
-    how = f"workers that start by {start_method(loader.multiprocessing_context)}"
-    found = []
-    if name := unpicklable(parts):
-        fix = "Make it in the worker: at its first use, or in worker_init_fn."
-        found.append(Finding("unpicklable", f"`{name}` cannot be sent to {how}.", fix))
-    for part, value in parts.items() if not isinstance(loader, dataloader.DataLoader) else ():
-        if names := unimportable(value):
-            message = f"`{part}` needs `{names[0]}`, which {how} cannot import."
-            fix = "Define it at the top of a module, or use feedrate.DataLoader, which sends it."
-            found.append(Finding("unpicklable", message, fix))
-    return found
+def unpicklable_parts(loader: DataLoader[Any]) -> list[Finding]:
+    if not (name := unpicklable(_sent_parts(loader))):
+        return []
+    fix = "Make it in the worker: at its first use, or in worker_init_fn."
+    return [Finding("unpicklable", f"`{name}` cannot be sent to {_name_workers(loader)}.", fix)]
+
+
+def unimportable_code(loader: DataLoader[Any]) -> list[Finding]:
+    if isinstance(loader, dataloader.DataLoader):  # Our own loader sends lambdas too.
+        return []
+    fix = "Define it at the top of a module, or use feedrate.DataLoader, which sends it."
+    return [
+        Finding(
+            "unpicklable",
+            f"`{part}` needs `{names[0]}`, which {_name_workers(loader)} cannot import.",
+            fix,
+        )
+        for part, value in _sent_parts(loader).items()
+        if (names := unimportable(value))
+    ]
+
+
+def _sent_parts(loader: DataLoader[Any]) -> dict[str, Any]:
+    return {name: getattr(loader, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
+
+
+def _name_workers(loader: DataLoader[Any]) -> str:
+    return f"workers that start by {start_method(loader.multiprocessing_context)}"
 
 
 def memory_growth(loader: DataLoader[Any], done: Pass) -> list[Finding]:

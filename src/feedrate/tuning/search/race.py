@@ -141,7 +141,7 @@ class Race:
         if key_of(point) == key_of(failure.settings):
             return True
         if failure.status == "memory":
-            if self._model and failure.reason.startswith("OutOfMemoryError"):  # The device's.
+            if self._model and failure.code == "device-memory":
                 own = self._model.profile.batch_size
                 return bool(point.get("batch_size", own) >= failure.settings.get("batch_size", own))
             return _needs_no_less(point, failure.settings)

@@ -37,7 +37,7 @@ def profile_loader(
         if isinstance(profile, Profile) and request.own_step:
             profile = replace(profile, step_seconds=signature.step_seconds)
     # Its collate function may need the full size.
-    if profile is None or (isinstance(profile, Outcome) and profile.status == "failed"):
+    if profile is None or (isinstance(profile, Outcome) and profile.code in ("exception", "crash")):
         profile = _probe(loader, first := workers(1), signature, request)
     if isinstance(profile, Outcome) or is_iterable_style(loader):
         return profile
@@ -66,9 +66,9 @@ def _probe(
         return probe(rebuilt, as_subject(rebuilt, 0).count, trials.make_step(), scale)
 
     if refusal := trials.shm_refusal(settings):
-        return Outcome("memory", reason=refusal)
+        return Outcome(code="shm", reason=refusal)
     outcomes = request.ranks.gather(trials.guarded(job, max(request.seconds_left, 1)))
-    if failed := [outcome for outcome in outcomes if outcome.status != "ok"]:
+    if failed := [outcome for outcome in outcomes if not outcome.ok]:
         return failed[0]
     profiles = [from_data(outcome.value, Profile) for outcome in outcomes]
     return replace(

@@ -74,7 +74,7 @@ def _tune_automatically(
     profile = profile_loader(loader, signature, request, resources)
     candidates = Candidates(loader, wishes, machine, request.own_step)
     if isinstance(profile, Outcome):
-        field = candidates.unprobed(with_workers=profile.status != "memory")
+        field = candidates.unprobed(with_workers=profile.code not in ("shm", "memory-limit"))
         message = f"The probe with one worker failed, so few settings were tried: {profile.reason}."
         notices = [Notice("no-profile", message)]
     else:
@@ -109,7 +109,7 @@ def _find_signature(loader: DataLoader[Any], request: Request) -> DatasetSignatu
         # A step of one's own may be slow.
         math.inf if step else min(_KIND_SECONDS, max(request.budget / 3, 1)),
     )
-    return from_data(outcome.value, DatasetSignature) if outcome.status == "ok" else outcome.reason
+    return from_data(outcome.value, DatasetSignature) if outcome.ok else outcome.reason
 
 
 def _key(loader: DataLoader[Any], wishes: Wishes, request: Request) -> str:
