@@ -18,15 +18,15 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 import rivals
-from feedrate.measure import pagecache
-from feedrate.measure.loop import Span, time_batches
-from feedrate.measure.machine import describe_machine
-from feedrate.measure.outcome import Guard
-from feedrate.measure.supervisor import run_forked
-from feedrate.records.timing import Settings
-from feedrate.storage.cache import cache_folder, files_in
+from feedrate.measure.loop import TimingSpec, time_batches
+from feedrate.measure.timing import Settings, timing_of
+from feedrate.measure.torch_loader import worker_settings
+from feedrate.system import pagecache
+from feedrate.system.jobs.outcome import JobLimits
+from feedrate.system.jobs.supervisor import run_forked
+from feedrate.system.machine import describe_machine
+from feedrate.system.own_folder import cache_folder, files_in
 from feedrate.tuning.search.space import distinct, key_of
-from feedrate.tuning.stock.dataloader import workers
 from workloads import photos
 
 FILE = Path(__file__).parents[1] / "docs" / "results" / "dpt-experiment.json"
@@ -43,12 +43,12 @@ def copy_photos(source: Path, folder: Path) -> None:
 
 def two_epochs(dataset: Any, batch_size: int, settings: Settings) -> dict[str, float]:
     pagecache.evict(files_in(Path(dataset.root)))
-    span = Span(float("inf"), max_epochs=2)
+    span = TimingSpec(float("inf"), max_epochs=2)
     outcome = run_forked(
         lambda: time_batches(lambda: DataLoader(dataset, batch_size, True, **settings), span),
-        Guard(600),
+        JobLimits(600),
     )
-    if not (timing := outcome.timing()):
+    if not (timing := timing_of(outcome)):
         sys.exit(outcome.reason)
     first, second = (timing.arrivals[end - 1] for end in timing.epoch_ends)
     return {
@@ -64,8 +64,8 @@ def one_cell(folder: Path, resolution: int, batch_size: int) -> dict[str, Any]:
     chosen = rivals.fastest(rivals.dpt(rivals.trials_of(loader)))
     names = {
         "DPT": chosen,
-        "half": workers(max(describe_machine().cpus // 2, 1)),
-        "none": workers(0),
+        "half": worker_settings(max(describe_machine().cpus // 2, 1)),
+        "none": worker_settings(0),
     }
     runs: dict[str, list[Any]] = {key_of(each): [] for each in names.values()}
     for number in range(ROUNDS):

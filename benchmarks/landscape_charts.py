@@ -9,8 +9,8 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from feedrate.records.bench import Benchmark, Result, Scenario
-from feedrate.records.codec import from_json
+from feedrate.bench.result import Benchmark, Result, Scenario
+from feedrate.report.json_format import from_json
 from feedrate.units import format_rate
 
 RESULTS = Path(__file__).parent.parent / "docs" / "results"

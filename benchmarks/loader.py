@@ -29,15 +29,15 @@ from torch.utils.data import DataLoader
 
 import feedrate
 import tuner
-from feedrate.measure.loop import Span, time_batches
-from feedrate.measure.outcome import Guard
+from feedrate.measure.loop import TimingSpec, time_batches
 from feedrate.measure.rate import sustained_rate
-from feedrate.measure.stats import differs, speed_ratio
+from feedrate.measure.stats import speed_ratio
 from feedrate.measure.steps import EmulatedStep
-from feedrate.measure.supervisor import run_forked
-from feedrate.records.codec import from_data
-from feedrate.records.timing import Settings, Timing
-from feedrate.storage.cache import write_atomically
+from feedrate.measure.timing import Settings, Timing
+from feedrate.system.jobs.outcome import JobLimits
+from feedrate.system.jobs.supervisor import run_forked
+from feedrate.system.own_folder import write_atomically
+from feedrate.system.plain_data import from_data
 from workloads import WORKLOADS, Workload
 
 FILE = tuner.FILE.with_name("loader.json")
@@ -64,14 +64,14 @@ def run(workload: Workload, settings: Settings) -> Row:
                 choices.append((now, loader.stats.workers))
             return workload.batch_size
 
-        span = Span(seconds, queue, workers, min_batches=max(3 * queue, 2), max_batches=10**6)
+        span = TimingSpec(seconds, queue, workers, min_batches=max(3 * queue, 2), max_batches=10**6)
         step = EmulatedStep(workload.step) if workload.step else None
         return {
             "timing": time_batches(lambda: loader, span, step=step, count=count),
             "choices": choices,
         }
 
-    outcome = run_forked(job, Guard(900))
+    outcome = run_forked(job, JobLimits(900))
     if not outcome.ok:
         sys.exit(f"{settings}: {outcome.reason}")
     return summary(from_data(outcome.value["timing"], Timing), outcome.value["choices"], workers)
@@ -97,7 +97,7 @@ def best_stock(timed: Row) -> Settings:
     best = tuner.reference(timed)
     fastest = max(timed["rows"].values(), key=lambda row: statistics.median(row["speeds"]))
     gain = speed_ratio(fastest["speeds"], best["speeds"])
-    settings: Settings = (fastest if gain.value > 1.02 and differs(gain) else best)["settings"]
+    settings: Settings = (fastest if gain.value > 1.02 and gain.differs else best)["settings"]
     return settings
 
 
@@ -128,7 +128,7 @@ def run_epochs(workload: Workload, settings: Settings, batches: int) -> float:
             ends.append(time.perf_counter())
         return round(TIMED_EPOCHS * batches * workload.batch_size / (ends[-1] - ends[0]), 1)
 
-    outcome = run_forked(job, Guard(900))
+    outcome = run_forked(job, JobLimits(900))
     if not outcome.ok:
         sys.exit(f"{settings}: {outcome.reason}")
     return float(outcome.value)

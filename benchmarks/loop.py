@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from feedrate.measure.loop import Span, time_batches
+from feedrate.measure.loop import TimingSpec, time_batches
 from feedrate.measure.steps import EmulatedStep
 
 ROUNDS = 5
@@ -34,7 +34,7 @@ def cost_per_batch(count: int = 50_000) -> float:
     for batch in batches:
         id(batch)
     bare = time.perf_counter() - started
-    timing = time_batches(lambda: batches, Span(3600, max_epochs=1), step=id)
+    timing = time_batches(lambda: batches, TimingSpec(3600, max_epochs=1), step=id)
     return (timing.total_seconds - bare) / count
 
 
@@ -91,7 +91,7 @@ def main() -> int:
         costs.append(cost_per_batch())
         helps.append(help_seconds())
         for name, (truth, build, options) in KNOWN.items():
-            measured = time_batches(build, Span(2), **options).samples_per_second
+            measured = time_batches(build, TimingSpec(2), **options).samples_per_second
             errors[name].append(abs(measured / truth - 1))
     cost, answer = statistics.median(costs), statistics.median(helps)
     print(f"loop cost: {cost * 1e6:.1f} microseconds a batch (target: under 20)")

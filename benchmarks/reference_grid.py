@@ -13,7 +13,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from feedrate.storage.cache import write_atomically
+from feedrate.system.own_folder import write_atomically
 from workloads import WORKLOADS
 
 FILE = Path(__file__).parents[1] / "docs" / "results" / "reference-grid.json"

@@ -17,15 +17,21 @@ from unittest import mock
 
 from torch.utils.data import DataLoader
 
-from feedrate.measure.machine import describe_machine
-from feedrate.records.timing import Settings, Trial
-from feedrate.records.tuning import Profile, Tuning
+from feedrate.measure.throughput import most_workers
+from feedrate.measure.timing import Settings, Trial
+from feedrate.measure.torch_loader import worker_settings
+from feedrate.system.machine import describe_machine
 from feedrate.tuning.auto import tune_by_racing
-from feedrate.tuning.search.model import Model
-from feedrate.tuning.session import Session
-from feedrate.tuning.stock.candidates import Candidates, Wishes, most_workers
-from feedrate.tuning.stock.dataloader import workers
-from feedrate.tuning.stock.resources import Bounds, FreeResources
+from feedrate.tuning.candidates import (
+    CandidateBuilder,
+    FreeResources,
+    ResourceLimits,
+    SearchOptions,
+)
+from feedrate.tuning.result import Tuning
+from feedrate.tuning.search.prior import Prior
+from feedrate.tuning.search.profile import Profile
+from feedrate.tuning.trials import BudgetedTrials
 
 CORES, NOISE, TRIALS, BATCH = (8, 16, 32, 64, 128), 0.1, 12, 64
 
@@ -96,7 +102,10 @@ class Simulated:
 
     def best_speed(self) -> float:
         counts = range(1, min(most_workers(self.cores), self.batches) + 1)
-        points = [workers(0), *(workers(n, depth) for n in counts for depth in (1, 2, 4, 8))]
+        points = [
+            worker_settings(0),
+            *(worker_settings(n, depth) for n in counts for depth in (1, 2, 4, 8)),
+        ]
         return max(map(self.speed, points))
 
     def profile(self, rng: random.Random) -> Profile:
@@ -138,12 +147,12 @@ def tune(
 
     machine = replace(describe_machine(), cpus=simulated.cores, gpus=())
     loader = DataLoader(range(simulated.batches * BATCH), BATCH, num_workers=own_workers)
-    model = Model(simulated.profile(rng), {}, simulated.cores, simulated.batches)
-    bounds = Bounds(FreeResources(10**12, math.inf, math.inf), model)
-    field, _ = Candidates(loader, Wishes(), machine, own_step=True).field(bounds)
+    prior = Prior(simulated.profile(rng), {}, simulated.cores, simulated.batches)
+    bounds = ResourceLimits(FreeResources(10**12, math.inf, math.inf), prior)
+    field, _ = CandidateBuilder(loader, SearchOptions(), machine, own_step=True).within(bounds)
     with (
         mock.patch("time.monotonic", side_effect=lambda: now),
-        mock.patch.object(Session, "seconds_for", return_value=1),
+        mock.patch.object(BudgetedTrials, "seconds_for", return_value=1),
     ):
         field = replace(field, offers={})  # A simulated machine knows workers and prefetch only.
         return tune_by_racing(
@@ -159,7 +168,7 @@ def losses(cores: int, machines: int) -> tuple[list[float], list[float], int]:
         simulated = Simulated.drawn(rng, cores)
         found, best = tune(simulated, rng, own_workers=rng.choice([0, 2])), simulated.best_speed()
         ours.append(1 - simulated.speed(found.settings) / best)
-        rule.append(1 - simulated.speed(workers(cores - 1)) / best)
+        rule.append(1 - simulated.speed(worker_settings(cores - 1)) / best)
         most = max(most, len(found.trials))
     return ours, rule, most
 

@@ -23,13 +23,13 @@ from typing import Any
 import feedrate
 import reference_grid
 import rivals
-from feedrate.measure.machine import describe_machine
-from feedrate.measure.stats import differs, speed_ratio
-from feedrate.records.timing import Trial
-from feedrate.storage.cache import write_atomically
+from feedrate.measure.stats import speed_ratio
+from feedrate.measure.timing import Trial
+from feedrate.measure.torch_loader import worker_settings
+from feedrate.measure.trials import TrialRunner
+from feedrate.system.machine import describe_machine
+from feedrate.system.own_folder import write_atomically
 from feedrate.tuning.search.space import distinct, key_of
-from feedrate.tuning.stock.dataloader import workers
-from feedrate.tuning.trials import Trials
 from workloads import WORKLOADS, Workload
 
 FILE = reference_grid.FILE.with_name("tuner.json")
@@ -59,7 +59,7 @@ def with_feedrate(workload: Workload, own: int, budget: float) -> Row:
     }
 
 
-def with_rival(workload: Workload, search: Callable[[Trials], Sequence[Trial]]) -> Row:
+def with_rival(workload: Workload, search: Callable[[TrialRunner], Sequence[Trial]]) -> Row:
     started = time.monotonic()
     taken = search(rivals.trials_of(workload.loader(), workload.step, workload.max_memory))
     return {
@@ -77,13 +77,13 @@ def measure(workload: Workload, grid: list[Row]) -> Row:
     rows = {f"auto from {own}": with_feedrate(workload, own, budget) for own in OWN}
     rows["DPT"] = with_rival(workload, rivals.dpt)
     rows["TPE"] = with_rival(workload, lambda trials: rivals.tpe(trials, budget))
-    rows["cores - 1"] = {"settings": workers(describe_machine().cpus - 1)}
-    rows |= {f"own {own}": {"settings": workers(own)} for own in OWN}
+    rows["cores - 1"] = {"settings": worker_settings(describe_machine().cpus - 1)}
+    rows |= {f"own {own}": {"settings": worker_settings(own)} for own in OWN}
     # Of the points within 1% of the top, the smallest come first, as they do in the grid.
     near_top = 0.99 * max(point["samples_per_second"] for point in fitting)
     fitting.sort(key=lambda point: -min(point["samples_per_second"], near_top))
     for place, point in enumerate(fitting[:3], start=1):
-        rows[f"grid {place}"] = {"settings": workers(0) | point["settings"]}
+        rows[f"grid {place}"] = {"settings": worker_settings(0) | point["settings"]}
 
     contenders = distinct(row["settings"] for row in rows.values())
     speeds: dict[str, list[float]] = {key_of(each): [] for each in contenders}
@@ -107,9 +107,9 @@ def misses(result: Row) -> list[str]:
         to_grid = speed_ratio(row["speeds"], reference(result)["speeds"])
         to_own = speed_ratio(row["speeds"], result["rows"][f"own {own}"]["speeds"])
         checks = {
-            "behind the grid": to_grid.value < 0.95 and differs(to_grid),
+            "behind the grid": to_grid.value < 0.95 and to_grid.differs,
             "took too long": row["seconds"] > result["grid_seconds"] / 10,
-            "slower than the user's own": to_own.value < 1 and differs(to_own),
+            "slower than the user's own": to_own.value < 1 and to_own.differs,
             "not remembered within a second": (row["remembered_seconds"] or 1) >= 1,
             "passed its memory limit": row["overflows"]
             or row["peak_bytes"] > (result["limit"] or 1e18),
@@ -131,7 +131,7 @@ def cell(row: Row, best: Row) -> str:
         return f"{text}: failed"
     ratio = speed_ratio(row["speeds"], best["speeds"])
     took = f", {row['seconds']:.0f} s" if "seconds" in row else ""
-    return f"{text}: {ratio.value:.2f}{'' if differs(ratio) else ' ='}{took}"
+    return f"{text}: {ratio.value:.2f}{'' if ratio.differs else ' ='}{took}"
 
 
 def report(results: dict[str, Row]) -> int:

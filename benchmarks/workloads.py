@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
-from feedrate.measure.loop import Span, time_batches
-from feedrate.measure.outcome import Guard
+from feedrate.measure.loop import TimingSpec, time_batches
 from feedrate.measure.steps import EmulatedStep
-from feedrate.measure.supervisor import run_forked
-from feedrate.records.timing import Settings, Trial
-from feedrate.tuning.stock.dataloader import rebuild
+from feedrate.measure.timing import Settings, Trial, timing_of
+from feedrate.measure.torch_loader import rebuild
+from feedrate.system.jobs.outcome import JobLimits
+from feedrate.system.jobs.supervisor import run_forked
 
 EPOCH_BATCHES = 4096  # Indices repeat, so that the longest timing fits into one epoch.
 
@@ -40,7 +40,7 @@ class Workload:
         """In a process of its own, for 3 s or three queue lengths, whichever is longer."""
         workers = settings["num_workers"]
         queue = workers * (settings.get("prefetch_factor") or 0)
-        span = Span(3, queue=queue, workers=workers, min_batches=max(3 * queue, 2))
+        span = TimingSpec(3, queue=queue, workers=workers, min_batches=max(3 * queue, 2))
 
         def job() -> Any:
             torch.seed()  # Each fork would otherwise draw the same samples.
@@ -51,8 +51,8 @@ class Workload:
                 count=lambda _: self.batch_size,
             )
 
-        outcome = run_forked(job, Guard(900, self.max_memory))
-        if (timing := outcome.timing()) is None:
+        outcome = run_forked(job, JobLimits(900, self.max_memory))
+        if (timing := timing_of(outcome)) is None:
             return Trial.failed(settings, outcome.code, outcome.reason)
         return Trial(settings, "ok", timing, samples_per_second=timing.samples_per_second)
 

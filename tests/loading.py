@@ -99,7 +99,7 @@ def _stored(dataset, **options):
     return feedrate.DataLoader(dataset, 2, num_workers="auto", **options)
 
 
-# The loaders whose states are kept in records/formats. Never change them.
+# The loaders whose states are kept in formats. Never change them.
 STORED_LOADERS = {
     "generator": lambda: _stored(Noisy(6), shuffle=True, generator=torch.Generator()),
     "second of two": lambda: _stored(Noisy(6), shuffle=True),

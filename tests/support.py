@@ -11,8 +11,8 @@ import psutil
 import pytest
 from PIL import Image
 
-from feedrate.records.bench import Result, Run
-from feedrate.records.timing import Timing
+from feedrate.bench.result import Result, Run
+from feedrate.measure.timing import Timing
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 needs_fork = pytest.mark.skipif(

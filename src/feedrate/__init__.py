@@ -7,20 +7,20 @@ feedrate does not import torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from feedrate.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from feedrate.bench.adapter import Adapter
+    from feedrate.checks.api import check
     from feedrate.datasets.files import FileDataset
     from feedrate.datasets.images import ImageDataset
     from feedrate.datasets.packing import pack
     from feedrate.datasets.reuse import ReuseSampler
-    from feedrate.diagnosis.api import diagnose
-    from feedrate.diagnosis.checks.api import check
-    from feedrate.diagnosis.watching import watch
+    from feedrate.diagnosis.diagnose import diagnose
+    from feedrate.diagnosis.watch import watch
     from feedrate.loader.dataloader import DataLoader
     from feedrate.loader.integrations.api import prepare
     from feedrate.tuning.api import tune
-
-__version__ = "0.1.0"
 __all__ = [
     "Adapter",
     "DataLoader",
@@ -41,12 +41,12 @@ _MODULES = {
     "FileDataset": "feedrate.datasets.files",
     "ImageDataset": "feedrate.datasets.images",
     "ReuseSampler": "feedrate.datasets.reuse",
-    "check": "feedrate.diagnosis.checks.api",
-    "diagnose": "feedrate.diagnosis.api",
+    "check": "feedrate.checks.api",
+    "diagnose": "feedrate.diagnosis.diagnose",
     "pack": "feedrate.datasets.packing",
     "prepare": "feedrate.loader.integrations.api",
     "tune": "feedrate.tuning.api",
-    "watch": "feedrate.diagnosis.watching",
+    "watch": "feedrate.diagnosis.watch",
 }
 
 

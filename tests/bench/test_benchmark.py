@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from feedrate.measure.processes import family
+from feedrate.system.processes import process_tree
 from support import COMMAND, QUICK, alive, feedrate, linux_only, wait_for, write_classes, write_coco
 
 OWN = Path(__file__).with_name("own_adapters.py")
@@ -115,8 +115,8 @@ def test_an_interrupted_benchmark_leaves_nothing_running_and_resumes(bench, tmp_
         command, stderr=subprocess.PIPE, text=True, preexec_fn=default_interrupt
     ) as first:
         next(line for line in first.stderr if "run 2" in line)
-        wait_for(lambda: len(family(first.pid)) > 1)
-        processes = family(first.pid)
+        wait_for(lambda: len(process_tree(first.pid)) > 1)
+        processes = process_tree(first.pid)
         first.send_signal(getattr(signal, how))
         assert first.wait() == {"SIGINT": 130, "SIGKILL": -9}[how]
     wait_for(lambda: not alive(processes), seconds=10)

@@ -1,7 +1,7 @@
 import subprocess
 import sys
 
-from feedrate.measure.processes import family
+from feedrate.system.processes import process_tree
 from support import alive, linux_only
 
 # As with Ray: the first rank starts a server, and a rank that loses it exits at once.
@@ -9,7 +9,7 @@ WITH_A_SERVER = """
 import multiprocessing, os, subprocess, threading, time
 import psutil
 from feedrate.bench.assignment import Group
-from feedrate.bench.ranks.collective import from_all
+from feedrate.system.ranks import process_group_ranks
 from feedrate.bench.ranks.launch import on_all_ranks
 
 def depend_on(server):
@@ -20,7 +20,8 @@ def depend_on(server):
 def job(rank):
     worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
     worker.start()
-    server = from_all(None if rank else subprocess.Popen(["sleep", "600"]).pid)[0]
+    own = None if rank else subprocess.Popen(["sleep", "600"]).pid
+    server = process_group_ranks().broadcast(own)
     threading.Thread(target=depend_on, args=(server,), daemon=True).start()
     return f"{server} {worker.pid}"
 
@@ -34,4 +35,4 @@ def test_a_server_outlives_its_ranks_and_nothing_outlives_the_launch():
     done = subprocess.run(command, capture_output=True, text=True, timeout=90, check=True)
     pids = set(map(int, done.stdout.split()))
     assert len(pids) == 3
-    assert not alive(process for pid in pids for process in family(pid))
+    assert not alive(process for pid in pids for process in process_tree(pid))

@@ -4,8 +4,8 @@ import numpy as np
 
 from feedrate.bench.advice import cautions, recommend
 from feedrate.bench.ranking import in_doubt, rank
-from feedrate.measure.stats import differs, speed_ratio
-from feedrate.records.bench import Conversion, Result, Run
+from feedrate.bench.result import Conversion, Result, Run
+from feedrate.measure.stats import speed_ratio
 from support import result, timing
 
 
@@ -41,7 +41,7 @@ def test_a_long_chain_of_ties_gets_a_short_note():
 
 def test_medians_that_are_close_tie_whatever_the_pairs_say():
     a, b = result("a", [90, 100, 103, 125, 130]), result("b", [82, 92, 100, 112, 118])
-    assert differs(speed_ratio(a.speeds, b.speeds))
+    assert speed_ratio(a.speeds, b.speeds).low > 1
     assert places(a, b) == [("a", 1), ("b", 1)]
 
 

@@ -11,7 +11,7 @@ import pytest
 from feedrate.bench.contenders import describe
 from feedrate.bench.plan import Options, make_plan
 from feedrate.cli.source import conditions
-from feedrate.measure.processes import family
+from feedrate.system.processes import process_tree
 from support import COMMAND, QUICK, alive, feedrate, linux_only, wait_for, write_classes, write_coco
 
 OWN = Path(__file__).with_name("own_adapters.py")
@@ -94,7 +94,7 @@ def test_no_rank_outlives_a_killed_benchmark(tmp_path, monkeypatch):
     monkeypatch.setenv("STUCK", str(tmp_path / "stuck"))
     with subprocess.Popen([*COMMAND, *arguments(tmp_path, "StuckRank", "--ranks", 2)]) as bench:
         wait_for((tmp_path / "stuck").exists)
-        started = family(bench.pid)
+        started = process_tree(bench.pid)
         bench.kill()
     assert len(started) >= 4
     wait_for(lambda: not alive(started), 10)

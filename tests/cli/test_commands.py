@@ -120,7 +120,7 @@ def test_a_mistake_exits_with_2_and_names_the_cause(call, tmp_path, arguments, m
 
 @pytest.mark.parametrize(("patience", "told"), [(0.01, True), (600, False)])
 def test_a_script_that_trains_on_import_is_told_so(call, tmp_path, monkeypatch, patience, told):
-    monkeypatch.setattr("feedrate.tuning.named._SLOW_IMPORT_SECONDS", patience)
+    monkeypatch.setattr("feedrate.cli.user_code._SLOW_IMPORT_SECONDS", patience)
     (tmp_path / "unguarded.py").write_text("import time\ntime.sleep(0.5)\n")
     _, _, err = call("check", "unguarded.py:loader")
     assert ("Still importing unguarded.py. If it trains" in err) == told

@@ -10,15 +10,15 @@ import pytest
 
 from feedrate.bench.compare import compare
 from feedrate.bench.ranking import rank
+from feedrate.bench.result import Result
+from feedrate.cli.saved import open_saved
 from feedrate.errors import InputError
 from feedrate.measure.stats import holm, welch
-from feedrate.records.bench import Result
-from feedrate.records.codec import to_json
-from feedrate.records.saved import open_saved
-from feedrate.report.pages import page
+from feedrate.report.json_format import to_json
+from feedrate.report.views import page
 from support import feedrate, result
 
-FORMATS = Path(__file__).parents[1] / "records" / "formats"
+FORMATS = Path(__file__).parents[1] / "formats"
 BASE = open_saved(FORMATS / "bench-1.json")
 STEADY = np.array([100, 101, 99, 100.5, 99.5])
 

@@ -22,7 +22,7 @@ from feedrate.storage.local import LocalStorage
 from pictures import by_pillow
 from support import write_classes, write_coco, write_image
 
-STORED = Path(__file__).parents[1] / "records" / "formats" / "pack-1"
+STORED = Path(__file__).parents[1] / "formats" / "pack-1"
 SMALL = {"shard_size": 20_000, "progress": False}
 
 

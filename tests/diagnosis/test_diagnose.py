@@ -13,15 +13,23 @@ from torch.utils import data
 
 import feedrate
 from feedrate.diagnosis import advice, verdict
-from feedrate.diagnosis.caching import time_cold_and_warm
-from feedrate.diagnosis.costs import Costs
-from feedrate.diagnosis.observation import Observation, Setup, Tally, Totals, Work
+from feedrate.diagnosis.breakdown import Breakdown
+from feedrate.diagnosis.observation import (
+    ConsumerTotals,
+    LoaderFacts,
+    Observation,
+    ProfiledBatches,
+    WorkerTotals,
+)
+from feedrate.diagnosis.page_cache import time_cold_and_warm
 from feedrate.diagnosis.stages import Site
 from feedrate.errors import InputError, RunError
-from feedrate.measure.machine import describe_machine
-from feedrate.measure.outcome import Guard
-from feedrate.measure.supervisor import run_forked
-from feedrate.records.machine import Limit
+from feedrate.loader.controller import ResourceBudget
+from feedrate.measure.costs import CostTotals
+from feedrate.system.cgroup import Limit
+from feedrate.system.jobs.outcome import JobLimits
+from feedrate.system.jobs.supervisor import run_forked
+from feedrate.system.machine import describe_machine
 from planted import ByHand, Made, make_files, pipelines
 from support import feedrate as command
 from support import linux_only, torchrun
@@ -111,24 +119,25 @@ def test_mistakes_and_failures_are_told():
 def observed(cpus, workers, cpu=0.0, wait=0.0, step=0.01, **setup):
     """A run of 1,000 batches on a machine that we do not have."""
     site = Site("decode" if cpu else "read", "", "")
-    tally = Tally(10, 320, 10 * (cpu + wait), 10 * cpu, 10 * wait, {(site, not cpu): 9})
+    costs = CostTotals(loads=10, load_seconds=10 * (cpu + wait), cpu_seconds=10 * cpu)
+    tally = ProfiledBatches(costs, 320, {(site, bool(wait)): 9})
     period = max(step, (cpu + wait) / workers) if workers else step + cpu + wait
-    totals = Totals(1, 1000, 1000, 1000 * (period - step), 1000 * step)
+    totals = ConsumerTotals(1, 1000, 1000, 1000 * (period - step), 1000 * step)
     seen = Observation(
-        Setup("x", workers, 32, 1000, **setup), totals=totals, work=Work(later=tally)
+        LoaderFacts("x", workers, 32, 1000, **setup), totals=totals, work=WorkerTotals(later=tally)
     )
     machine = replace(describe_machine(), cpu_limits=(Limit("host", cpus),))
-    return seen, verdict.judge_run(seen, machine)
+    return seen, verdict.diagnose_observation(seen, machine)
 
 
 @pytest.mark.parametrize(
     ("run", "gains"),
     [
-        ({"cpus": 16, "workers": 2, "cpu": 0.06}, {"num_workers=6": 3}),
+        ({"cpus": 16, "workers": 2, "cpu": 0.06}, {"num_workers=7": 3}),
         ({"cpus": 4, "workers": 2, "cpu": 0.2}, {"num_workers=4": 2}),
-        (  # Starting that many takes 7% of an epoch.
+        (  # Starting that many takes 8% of an epoch.
             {"cpus": 2, "workers": 2, "wait": 0.2},
-            {"num_workers=20": 9.3, "num_workers=20, persistent_workers=True": 10},
+            {"num_workers=22": 9.3, "num_workers=22, persistent_workers=True": 10},
         ),
         ({"cpus": 16, "workers": 0, "wait": 0.2, "is_stream": True}, {}),
         ({"cpus": 2, "workers": 2, "cpu": 0.2}, {}),
@@ -136,26 +145,37 @@ def observed(cpus, workers, cpu=0.0, wait=0.0, step=0.01, **setup):
 )
 def test_the_model_advises_the_workers_that_would_help(run, gains):
     seen, found = observed(**run)
-    changes = [each.advice() for each in advice.changes(Costs.of(seen), found)]
+    changes = [each.advice() for each in advice.changes(Breakdown.of(seen), found)]
     assert {each.change: each.gain for each in changes} == pytest.approx(gains, rel=0.05)
     assert found.cores_needed == (pytest.approx(run["cpu"] / 0.01) if "cpu" in run else None)
     assert found.advice[0].gain == pytest.approx(found.ceiling)
+
+
+@pytest.mark.parametrize(("cpus", "cpu", "wait"), [(16, 0.06, 0), (4, 0.2, 0), (8, 0.02, 0.1)])
+def test_the_advice_is_what_auto_would_choose(cpus, cpu, wait):
+    seen, found = observed(cpus, 2, cpu, wait)
+    totals = replace(seen.work.later.costs, steps=10, step_seconds=0.1)
+    auto = ResourceBudget(cpus, handover_seconds=0).useful_workers(totals)
+    assert advice.changes(Breakdown.of(seen), found)[0].settings == {"num_workers": auto}
 
 
 @pytest.mark.parametrize(("startup", "advised"), [(20, [{"persistent_workers": True}]), (0.1, [])])
 def test_auto_is_advised_persistence_alone_and_only_if_workers_start_slowly(startup, advised):
     seen, found = observed(cpus=16, workers=2, cpu=0.06, is_auto=True)
     found = replace(found, batches_per_second=1 / (0.03 + startup / 1000))
-    changes = advice.changes(replace(Costs.of(seen), startup=startup), found)
+    breakdown = Breakdown.of(seen)
+    changes = advice.changes(
+        replace(breakdown, costs=replace(breakdown.costs, ready=startup)), found
+    )
     assert [each.settings for each in changes] == advised
 
 
 def test_compiling_the_kernels_leaves_the_budget_to_the_remedies(monkeypatch):
     late_by = [0]
     clock = SimpleNamespace(monotonic=lambda: time.monotonic() + late_by[0])
-    monkeypatch.setattr("feedrate.tuning.request.time", clock)
+    monkeypatch.setattr("feedrate.measure.session.time", clock)
     monkeypatch.setattr(
-        "feedrate.diagnosis.api.prepare", lambda _: late_by.insert(0, 600) or late_by[0]
+        "feedrate.diagnosis.diagnose.load_kernels", lambda _: late_by.insert(0, 600) or late_by[0]
     )
     found = feedrate.diagnose(data.DataLoader(Made(late), 4), step="2ms", budget=10, progress=False)
     assert late_by[0]
@@ -167,16 +187,16 @@ def test_cold_is_reported_only_when_the_disk_was_read(tmp_path, planted):
     paths = planted["large JPEGs by hand"].build().dataset.paths[:1]
 
     def caching(dataset):
-        return run_forked(lambda: time_cold_and_warm(data.DataLoader(dataset), 1), Guard(60))
+        return run_forked(lambda: time_cold_and_warm(data.DataLoader(dataset), 1), JobLimits(60))
 
-    assert (caching(Made(int)).status, caching(Made(int)).value) == ("ok", None)
+    assert (caching(Made(int)).code, caching(Made(int)).value) == (None, None)
     if "tmpfs" not in subprocess.check_output(["stat", "-f", paths[0]], text=True):
         assert min(caching(ByHand(paths, 0)).value.values()) > 0
 
 
 SLOW_RANK = """
 import os, sys, time, torch, feedrate
-from feedrate.records.codec import to_json
+from feedrate.report.json_format import to_json
 torch.distributed.init_process_group("gloo")
 rank = int(os.environ["RANK"])
 

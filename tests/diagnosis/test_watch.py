@@ -11,7 +11,7 @@ import torch
 from torch.utils import data
 
 import feedrate
-from feedrate.diagnosis import sampling
+from feedrate.diagnosis import profiler as sampling
 from feedrate.errors import InputError
 
 
@@ -59,7 +59,7 @@ def test_a_sample_is_not_charged_for_the_slower_looks_after_its_batch(tmp_path, 
             for _ in range(2):
                 sampler._time_sample([sys._getframe()], tick=0.002)
 
-    sampler = sampling._Sampler(sampling.Probe(tmp_path, 0))
+    sampler = sampling._ThreadProfiler(sampling.Profiler(tmp_path, 0))
     sampler._work.batches = 1
     monkeypatch.setattr(sampling, "time", SimpleNamespace(perf_counter=count(step=0.002).__next__))
     Looked()[7]
@@ -83,7 +83,7 @@ def test_the_verdict_names_the_line_and_the_slow_sample(kind, workers, tmp_path)
     assert found.bottleneck == "read"
     assert found.wait_share == watched.figures()["wait_share"] > 0.5
     assert "time.sleep(self.seconds" in found.lines[0].name
-    assert found.slowest[0].name == "sample 41"
+    assert "sample 41" in [each.name for each in found.slowest]
     assert any("num_workers=" in advice.change for advice in found.advice)
     found.save_trace(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]

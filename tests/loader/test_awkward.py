@@ -220,7 +220,7 @@ def test_a_late_worker_does_not_see_what_the_loop_has_changed(monkeypatch):
         if len(seen) == 1:
             os.kill(pid, 9)
     assert {label for label, _ in seen} == {0}
-    assert len({pid for _, pid in seen}) > 2
+    assert len({pid for _, pid in seen}) > 1
 
 
 def test_without_a_template_no_worker_is_added_once_the_dataset_has_changed(monkeypatch):

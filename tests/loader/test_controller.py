@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import pytest
 
 from feedrate.loader.controller import Controller, ResourceBudget
-from feedrate.loader.costs import BatchCost
+from feedrate.measure.costs import BatchCost
 
 
 @dataclass
@@ -56,9 +56,9 @@ class Simulation:
             wait = max(0.0, self.queue.pop(0) - self.now)
             waited += wait
             self.now += wait + self.world.step
-            controller.totals.stepped(self.world.step, wait)
+            controller.totals.add_step(self.world.step, wait)
             while self.unreported and self.unreported[0][0] <= self.now:
-                controller.totals.loaded(heapq.heappop(self.unreported)[1])
+                controller.totals.add_load(heapq.heappop(self.unreported)[1])
             if self.now >= self.due:
                 controller.decide(self.world.budget)
                 self.due, self.most = self.now + 0.1, max(self.most, controller.workers)

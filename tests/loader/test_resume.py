@@ -23,7 +23,7 @@ from loading import (
     steer_at_random,
 )
 
-FORMATS = Path(__file__).parents[1] / "records" / "formats"
+FORMATS = Path(__file__).parents[1] / "formats"
 
 
 class Lazy(data.Sampler):

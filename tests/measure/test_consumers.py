@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from feedrate.measure.device import Device, move
-from feedrate.measure.loop import Span, time_batches
+from feedrate.measure.device import DeviceTimer, move_batch
+from feedrate.measure.loop import TimingSpec, time_batches
 from feedrate.measure.models import FasterRCNNStep, ResNet18Step
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -31,7 +31,8 @@ def test_faster_rcnn_really_trains_and_takes_empty_boxes():
 
 
 def test_moving_reaches_every_tensor():
-    moved = move((torch.ones(2), [{"boxes": torch.ones(1), "name": "a"}]), torch.device("meta"))
+    batch = torch.ones(2), [{"boxes": torch.ones(1), "name": "a"}]
+    moved = move_batch(batch, torch.device("meta"), non_blocking=False)
     assert moved[0].is_meta
     assert moved[1][0]["boxes"].is_meta
     assert moved[1][0]["name"] == "a"
@@ -52,7 +53,7 @@ def test_queued_gpu_work_is_not_charged_to_the_loader():
         for _ in range(10):
             weights @ weights
 
-    timing = time_batches(batches, Span(0.3), step=step, device=Device())
+    timing = time_batches(batches, TimingSpec(0.3), step=step, device=DeviceTimer())
     assert all(idle[1:])
     assert timing.device.transfer_seconds > 0
     assert 0 < timing.device.utilisation <= 1

@@ -9,7 +9,7 @@ import torch
 
 from feedrate.errors import RunError
 from feedrate.measure.batches import count_samples
-from feedrate.measure.loop import Span, time_batches
+from feedrate.measure.loop import TimingSpec, time_batches
 from feedrate.measure.steps import EmulatedStep
 
 
@@ -43,7 +43,7 @@ class Loader:
 
 
 def test_each_phase_is_timed_apart(clock):
-    timing = time_batches(lambda: Loader(clock), Span(1), step=lambda _: clock.pass_(0.01))
+    timing = time_batches(lambda: Loader(clock), TimingSpec(1), step=lambda _: clock.pass_(0.01))
     assert timing.setup_seconds == pytest.approx(2)
     assert timing.first_batch_seconds == pytest.approx(0.13)
     assert timing.arrivals[:2] == pytest.approx((2.13, 2.17))
@@ -54,7 +54,9 @@ def test_each_phase_is_timed_apart(clock):
 
 def test_a_slow_first_step_does_not_count(clock):
     steps = iter([5.0] + [0.01] * 1000)
-    timing = time_batches(lambda: Loader(clock), Span(1), step=lambda _: clock.pass_(next(steps)))
+    timing = time_batches(
+        lambda: Loader(clock), TimingSpec(1), step=lambda _: clock.pass_(next(steps))
+    )
     assert timing.utilisation == pytest.approx(0.25)
     assert timing.samples_per_second == pytest.approx(200, rel=1e-4)
 
@@ -62,11 +64,11 @@ def test_a_slow_first_step_does_not_count(clock):
 @pytest.mark.parametrize(
     ("span", "batches", "epochs"),
     [
-        (Span(0.001), 8, []),
-        (Span(0.001, queue=10), 30, []),
-        (Span(0.001, min_epochs=2), 101, [400, 400]),
-        (Span(0.001, queue=10, max_seconds=0.1), 5, []),
-        (Span(1000, max_epochs=1), 50, [400]),
+        (TimingSpec(0.001), 8, []),
+        (TimingSpec(0.001, queue=10), 30, []),
+        (TimingSpec(0.001, min_epochs=2), 101, [400, 400]),
+        (TimingSpec(0.001, queue=10, max_seconds=0.1), 5, []),
+        (TimingSpec(1000, max_epochs=1), 50, [400]),
     ],
 )
 def test_when_timing_ends(clock, span, batches, epochs):
@@ -76,13 +78,13 @@ def test_when_timing_ends(clock, span, batches, epochs):
 
 
 def test_a_generator_is_built_again_for_each_epoch(clock):
-    timing = time_batches(lambda: iter(Loader(clock, 3)), Span(0.001))
+    timing = time_batches(lambda: iter(Loader(clock, 3)), TimingSpec(0.001))
     assert timing.epoch_samples == [24, 24]
 
 
 def test_an_empty_loader_is_an_error():
     with pytest.raises(RunError, match="no batch"):
-        time_batches(list, Span(1))
+        time_batches(list, TimingSpec(1))
 
 
 def test_an_emulated_step_makes_up_for_oversleeping(clock, monkeypatch):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from feedrate.measure.stats import differs, median_interval, speed_ratio
+from feedrate.measure.stats import median_interval, speed_ratio
 
 
 @pytest.mark.parametrize(("n", "low", "high"), [(1, 1, 1), (5, 1, 5), (9, 2, 8), (20, 6, 15)])
@@ -19,17 +19,17 @@ def test_the_interval_of_a_ratio_holds_the_truth_95_times_in_100(n):
 
 def test_drift_that_hits_both_alike_cancels():
     machine = np.array([100, 60, 140, 80, 120])
-    assert differs(speed_ratio(1.1 * machine, machine))
+    assert speed_ratio(1.1 * machine, machine).differs
 
 
 def test_a_sure_but_small_difference_is_a_tie():
-    assert not differs(speed_ratio([102, 102.1, 102], [100, 100, 100]))
+    assert not speed_ratio([102, 102.1, 102], [100, 100, 100]).differs
 
 
 def test_one_disturbed_run_does_not_hide_a_difference():
-    assert differs(speed_ratio([125, 126, 40, 124, 125, 127, 123], [100] * 7))
+    assert speed_ratio([125, 126, 40, 124, 125, 127, 123], [100] * 7).differs
 
 
 def test_single_runs_differ_only_by_a_lot():
-    assert not differs(speed_ratio([120], [100]))
-    assert differs(speed_ratio([200], [100]))
+    assert not speed_ratio([120], [100]).differs
+    assert speed_ratio([200], [100]).differs

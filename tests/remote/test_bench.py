@@ -4,8 +4,8 @@ import urllib.request
 
 import pytest
 
+from feedrate.bench.link import Link
 from feedrate.bench.remote.link import open_link
-from feedrate.records.timing import Link
 from stores import Server
 from support import QUICK, feedrate, write_classes
 

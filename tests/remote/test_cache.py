@@ -187,7 +187,7 @@ def test_mistakes_are_named(source):
 
 
 def test_a_cache_of_the_first_format_still_serves(tmp_path):
-    stored = Path(__file__).parents[1] / "records/formats/samples-1"
+    stored = Path(__file__).parents[1] / "formats/samples-1"
     contents = Contents(np.array([7, 8, 9], np.uint64), np.array([3, 3, 5]))
     directory = CacheDirectory(shutil.copytree(stored, tmp_path / "directory"))
     assert SampleCache(directory, "0" * 16, "", contents, 1000).get(range(3)) == [

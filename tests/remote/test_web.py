@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import feedrate
+from feedrate.bench.link import Link
 from feedrate.bench.remote.link import open_link
 from feedrate.errors import InputError
-from feedrate.records.timing import Link
 from stores import write_certificate
 from support import write_classes
 

@@ -8,19 +8,18 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import sync_playwright
 
-from feedrate.records.bench import Benchmark, Result
-from feedrate.records.check import Checked
-from feedrate.records.codec import from_json
-from feedrate.records.diagnosis import Diagnosis, Watched
-from feedrate.records.notice import Notice
-from feedrate.records.timing import DeviceUse
-from feedrate.records.tuning import Tuning
-from feedrate.report.bench import show_benchmark
-from feedrate.report.pages import benchmark_page
-from feedrate.report.pages import page as page_of
+from feedrate.bench.result import Benchmark, Result
+from feedrate.bench.views.benchmark import show_benchmark
+from feedrate.checks.result import Checked
+from feedrate.diagnosis.result import Diagnosis, Watched
+from feedrate.measure.timing import DeviceUse
+from feedrate.notices import Notice
+from feedrate.report.json_format import from_json
 from feedrate.report.text import as_plain_text
+from feedrate.report.views import page as page_of
+from feedrate.tuning.result import Tuning
 
-FORMATS = Path(__file__).parents[1] / "records" / "formats"
+FORMATS = Path(__file__).parents[1] / "formats"
 HOSTILE = "</text><img src=x onerror=alert(1)>"
 ODD = r"$\bad{$ [red]é猫"
 
@@ -69,7 +68,7 @@ def visit(tmp_path_factory):
 
 
 def test_the_page_stands_alone_and_draws_every_chart(visit, benchmark):
-    page = visit(benchmark_page(benchmark))
+    page = visit(page_of(benchmark))
     for chart in ("ranking-local", "scaling", "tuning", "timelines"):
         box = page.locator(f"#{chart} svg").bounding_box()
         assert box["width"] > 300
@@ -80,7 +79,7 @@ def test_the_page_stands_alone_and_draws_every_chart(visit, benchmark):
 
 
 def test_names_stay_text_in_the_page(visit, benchmark):
-    page = visit(benchmark_page(benchmark))
+    page = visit(page_of(benchmark))
     assert page.locator("img, script").count() == 0
     assert HOSTILE in page.title()
     for place in ("h1", ".notices", "#unranked", "#code", "#classes"):
@@ -89,12 +88,12 @@ def test_names_stay_text_in_the_page(visit, benchmark):
 
 
 def test_the_page_fits_a_phone(visit, benchmark):
-    page = visit(benchmark_page(benchmark), width=390)
+    page = visit(page_of(benchmark), width=390)
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
 
 
 def test_a_page_with_nothing_ranked_says_why(visit, benchmark):
-    page = visit(benchmark_page(replace(benchmark, results=benchmark.results[2:])))
+    page = visit(page_of(replace(benchmark, results=benchmark.results[2:])))
     assert page.locator("svg").count() == 0
     assert "broken (failed)" in page.locator("#unranked").text_content()
 
@@ -142,8 +141,8 @@ def test_names_stay_text_in_the_terminal(benchmark):
 
 
 def test_gpu_figures_are_shown_when_there_are_any(benchmark):
-    assert "GPU busy" not in benchmark_page(benchmark)
+    assert "GPU busy" not in page_of(benchmark)
     first = benchmark.results[0]
     timing = replace(first.runs[0].timing, device=DeviceUse("H100", 0.5, 0.87, 10**9))
     on_gpu = replace(first, runs=(replace(first.runs[0], timing=timing),))
-    assert "<td>87%</td>" in benchmark_page(replace(benchmark, results=(on_gpu,)))
+    assert "<td>87%</td>" in page_of(replace(benchmark, results=(on_gpu,)))

@@ -5,12 +5,12 @@ import time
 import pytest
 
 from feedrate.errors import RunError
-from feedrate.measure.machine import describe_machine
-from feedrate.records.timing import Trial
+from feedrate.measure.timing import Trial
+from feedrate.measure.torch_loader import worker_settings
+from feedrate.measure.torch_trials import epoch_rate
+from feedrate.system.machine import describe_machine
 from feedrate.tuning.dpt import tune_on_grid
 from feedrate.tuning.search.grid import dpt_space
-from feedrate.tuning.stock.dataloader import workers
-from feedrate.tuning.stock.subject import epoch_rate
 from support import timing
 
 
@@ -20,7 +20,7 @@ def simulate(monkeypatch):
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
 
     def simulate(speed_of, cpus=8, budget=600):
-        class Trials:
+        class TrialRunner:
             def run(self, settings, span, _):
                 now[0] += span.seconds + 0.2
                 if not (speed := speed_of(**settings)):
@@ -29,9 +29,9 @@ def simulate(monkeypatch):
                     settings, "ok", timing(speed, total_seconds=span.seconds + 0.1), "", speed
                 )
 
-        baselines = {"none": workers(0), "half": workers(cpus // 2)}
+        baselines = {"none": worker_settings(0), "half": worker_settings(cpus // 2)}
         return tune_on_grid(
-            Trials(),
+            TrialRunner(),
             dpt_space(cpus, 1),
             baselines,
             machine=describe_machine(),
@@ -47,7 +47,7 @@ def test_the_fastest_pair_wins_and_is_timed_again_against_both_baselines(simulat
         return 700 - 100 * abs(num_workers - 6) + 5 * (prefetch_factor == 3)
 
     found = simulate(speed)
-    assert (found.settings, found.samples_per_second) == (workers(6, 3), 705)
+    assert (found.settings, found.samples_per_second) == (worker_settings(6, 3), 705)
     assert [round(each.gain, 2) for each in found.comparisons] == [7.05, 1.41]
     assert [trial.stage for trial in found.trials] == ["search"] * 32 + ["confirm"] * 12
     assert found.notices == ()
@@ -67,7 +67,9 @@ def test_a_baseline_that_beats_the_grid_is_recommended(simulate):
 
 
 def test_if_only_a_baseline_works_it_is_the_answer(simulate):
-    assert simulate(lambda num_workers, **_: 0 if num_workers else 50).settings == workers(0)
+    assert simulate(lambda num_workers, **_: 0 if num_workers else 50).settings == worker_settings(
+        0
+    )
 
 
 def test_a_leader_that_fails_when_timed_again_is_not_recommended(simulate):
@@ -77,7 +79,7 @@ def test_a_leader_that_fails_when_timed_again_is_not_recommended(simulate):
         return next(flaky, 0) if (num_workers, prefetch_factor) == (8, 4) else 100 + num_workers
 
     found = simulate(speed)
-    assert (found.settings, found.notices[0].code) == (workers(4), "unreliable")
+    assert (found.settings, found.notices[0].code) == (worker_settings(4), "unreliable")
 
 
 def test_if_nothing_works_the_cause_is_raised(simulate):

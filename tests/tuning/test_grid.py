@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from feedrate.errors import InputError
-from feedrate.records.timing import Trial
+from feedrate.measure.timing import Trial
 from feedrate.tuning.search.grid import Grid, dpt_space
 
 

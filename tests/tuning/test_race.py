@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 import simulated
 from feedrate.errors import RunError
-from feedrate.records.timing import Trial
+from feedrate.measure.timing import Trial
+from feedrate.measure.torch_loader import worker_settings
 from feedrate.tuning.search.race import Race
 from feedrate.tuning.search.space import points_of
-from feedrate.tuning.stock.dataloader import workers
 
 PLAIN = simulated.Simulated(
     cores=16,
@@ -61,7 +61,7 @@ def test_storage_that_serves_few_at_once_is_found_out():
 
 
 def test_cheap_batches_take_no_workers():
-    assert tune(replace(PLAIN, cpu=0.0005)).settings == workers(0)
+    assert tune(replace(PLAIN, cpu=0.0005)).settings == worker_settings(0)
 
 
 def test_a_step_takes_the_fewest_workers_that_keep_up():
@@ -81,8 +81,8 @@ def test_trials_outvote_a_wrong_model():
 
 
 def test_own_settings_that_beat_all_others_stay():
-    found = tune(own_workers=3, speed=lambda each: 5000 if each == workers(3) else 100)
-    assert found.settings == workers(3)
+    found = tune(own_workers=3, speed=lambda each: 5000 if each == worker_settings(3) else 100)
+    assert found.settings == worker_settings(3)
     assert "already fine" in repr(found)
 
 

@@ -14,11 +14,11 @@ from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler,
 
 import feedrate
 from feedrate.errors import InputError, RunError
-from feedrate.measure.usage import memory_bytes
-from feedrate.tuning import dpt, trials
-from feedrate.tuning.memory import DatasetSignature
-from feedrate.tuning.stock.signature import describe_source
-from feedrate.tuning.stock.subject import as_subject
+from feedrate.measure import trials
+from feedrate.measure.torch_trials import under_test
+from feedrate.system.usage import memory_bytes
+from feedrate.tuning import dpt
+from feedrate.tuning.signature import DatasetSignature, describe_source
 from support import linux_only, new_children
 
 TWO = {"num_workers": [1, 2], "prefetch_factor": [2]}
@@ -235,9 +235,9 @@ def test_a_kind_allows_for_noise():
 
 
 def test_samples_are_counted_whatever_the_collate_function_makes():
-    count = as_subject(DataLoader(range(37), batch_size=16), 0).count
+    count = under_test(DataLoader(range(37), batch_size=16), 0).count
     assert [count(object()) for _ in range(4)] == [16, 16, 5, 16]
-    count = as_subject(DataLoader(Unsharded(), batch_size=16), 0).count
+    count = under_test(DataLoader(Unsharded(), batch_size=16), 0).count
     assert [count(torch.zeros(shape)) for shape in [(300, 16), (9, 16), (5, 300)]] == [16, 16, 5]
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from feedrate.bench.workload import Workload
-from feedrate.records.timing import Settings
+from feedrate.measure.timing import Settings
+from feedrate.measure.torch_loader import queued_batches
 from feedrate.tuning.search.space import Space
-from feedrate.tuning.subject import queued_batches
 
 __all__ = ["Adapter", "Settings", "Space", "Workload"]
 

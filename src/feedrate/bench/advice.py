@@ -4,10 +4,11 @@ import statistics
 from collections.abc import Iterator
 
 from feedrate.bench.ranking import in_doubt
+from feedrate.bench.result import Result
 from feedrate.measure.stats import speed_ratio
-from feedrate.records.bench import Result
-from feedrate.records.notice import Notice
-from feedrate.report.text import format_settings, join_names
+from feedrate.measure.timing import format_settings
+from feedrate.notices import Notice
+from feedrate.report.text import join_names
 from feedrate.units import format_bytes, format_rate, format_seconds
 
 _FED = 0.9  # MLPerf Storage's bar for an accelerator's utilisation.

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from feedrate.bench.link import Link
+from feedrate.bench.result import Conversion, Fault, Shuffle
 from feedrate.bench.workload import Workload
 from feedrate.errors import FailureCode
-from feedrate.records.bench import Conversion, Fault, Shuffle
-from feedrate.records.timing import Link, Settings, Trial
+from feedrate.measure.timing import Settings, Trial
 from feedrate.units import format_seconds
 
 Model = Literal["resnet18", "fasterrcnn"]

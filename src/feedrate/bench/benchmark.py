@@ -11,10 +11,10 @@ from feedrate.bench.entry import Entry
 from feedrate.bench.plan import Options, make_plan
 from feedrate.bench.ranks.follower import follow
 from feedrate.bench.ranks.nodes import Nodes, under_torchrun
+from feedrate.bench.result import Benchmark
 from feedrate.bench.schedule import OnProgress, Schedule
 from feedrate.errors import InputError
-from feedrate.records.bench import Benchmark
-from feedrate.storage.cache import cache_folder, size_limit, trim
+from feedrate.system.own_folder import cache_folder, size_limit, trim
 
 _MTIME_TICK_SECONDS = 2  # The coarsest that file systems have.
 

@@ -1,4 +1,4 @@
-"""The program that runs in a contender's environment. `feedrate.measure.child` has the protocol."""
+"""The program that runs in a contender's environment. `system.jobs.child` has the protocol."""
 
 import gc
 import json
@@ -14,8 +14,8 @@ from feedrate.bench.contenders import describe
 from feedrate.bench.environments import raise_loopback
 from feedrate.bench.workload import Workload
 from feedrate.errors import InputError
-from feedrate.measure import child
-from feedrate.records.codec import from_data
+from feedrate.system.jobs import child
+from feedrate.system.plain_data import from_data
 
 
 def answer(request: dict[str, Any], scratch: Path) -> object:

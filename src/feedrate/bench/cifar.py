@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from feedrate.errors import InputError, RunError
-from feedrate.storage.cache import cache_folder, digest, filling, is_complete
+from feedrate.system.own_folder import cache_folder, digest, filling, is_complete
 
 URL = "https://www.cs.toronto.edu/~kriz/cifar-10-python.tar.gz"
 MD5 = "c58f30108f718f92721af3b95e74349a"

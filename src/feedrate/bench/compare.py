@@ -5,11 +5,11 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import replace
 
+from feedrate.bench.changes import Change, Changes, Verdict
+from feedrate.bench.result import Benchmark, Result
 from feedrate.errors import InputError
 from feedrate.measure.stats import holm, welch
-from feedrate.records.bench import Benchmark, Result
-from feedrate.records.comparison import Change, Changes, Verdict
-from feedrate.records.notice import Notice
+from feedrate.notices import Notice
 
 _FALSE_ALARMS = 0.05
 _BROKEN = ("wrong", "failed", "unavailable")

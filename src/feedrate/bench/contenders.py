@@ -15,14 +15,14 @@ from packaging.requirements import InvalidRequirement, Requirement
 from feedrate.bench.adapter import Adapter
 from feedrate.bench.adapters import BUILT_IN
 from feedrate.bench.environments import child_command
+from feedrate.bench.result import FILTERED, WITH_RANKS, Scenario
 from feedrate.bench.workload import Remote, Workload
 from feedrate.errors import InputError
-from feedrate.measure.outcome import Guard
-from feedrate.measure.supervisor import run_command
-from feedrate.records.bench import FILTERED, WITH_RANKS, Scenario
-from feedrate.records.codec import from_data
-from feedrate.storage.cache import digest
-from feedrate.targets import load_target, split_target
+from feedrate.system.importing import load_target, split_target
+from feedrate.system.jobs.outcome import JobLimits
+from feedrate.system.jobs.supervisor import run_command
+from feedrate.system.own_folder import digest
+from feedrate.system.plain_data import from_data
 
 if TYPE_CHECKING:
     from feedrate.bench.plan import Plan
@@ -130,7 +130,11 @@ def describe(target: str, data: Workload | None = None) -> Contender:
 def gather(targets: Sequence[str], plan: "Plan") -> list[Contender]:
     """A user's file is read in a child, since it may hang or crash. A repeated name is numbered."""
     (log := plan.log("adapters")).write_bytes(b"")
-    data, workload, guard = plan.data, plan.workload_file, Guard(plan.options.timeout_seconds + 30)
+    data, workload, guard = (
+        plan.data,
+        plan.workload_file,
+        JobLimits(plan.options.timeout_seconds + 30),
+    )
     contenders, seen = [], Counter[str]()
     for target in targets:
         built_in = target.startswith(_BUILT_IN_PACKAGE)
@@ -141,7 +145,7 @@ def gather(targets: Sequence[str], plan: "Plan") -> list[Contender]:
     return contenders
 
 
-def _ask_child(target: str, workload: Path, guard: Guard, log: Path) -> Contender:
+def _ask_child(target: str, workload: Path, guard: JobLimits, log: Path) -> Contender:
     request = {"job": "describe", "target": target, "workload": str(workload)}
     outcome = run_command(
         child_command(sys.executable), request, guard, log=log, environ=os.environ

@@ -1,7 +1,7 @@
 """The one check of delivered data that costs nothing, so that timed runs make it too."""
 
+from feedrate.bench.result import Fault
 from feedrate.bench.workload import Workload
-from feedrate.records.bench import Fault
 
 
 def slack(data: Workload) -> tuple[int, int]:

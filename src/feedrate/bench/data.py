@@ -22,7 +22,7 @@ from feedrate.catalog.texts import Integers
 from feedrate.datasets.reading import Reader
 from feedrate.errors import InputError, Outage, RunError
 from feedrate.images import pillow
-from feedrate.records.notice import Notice
+from feedrate.notices import Notice
 from feedrate.storage.location import is_url
 from feedrate.units import format_bytes, format_count
 

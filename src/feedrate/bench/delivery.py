@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from feedrate.bench.result import Fault
 from feedrate.bench.workload import Workload
 from feedrate.errors import RunError
-from feedrate.records.bench import Fault
 
 _ROUNDING = 0.02  # Of the range from black to white.
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from feedrate.bench.checkup import Checkup, LoaderStatus
 from feedrate.bench.contenders import describe, resolve_names
 from feedrate.bench.environments import Environment
-from feedrate.measure.machine import describe_machine
-from feedrate.records.machine import Checkup, LoaderState, Machine
-from feedrate.records.notice import Notice
-from feedrate.storage.cache import cache_root
+from feedrate.notices import Notice
+from feedrate.system.machine import Machine, describe_machine
+from feedrate.system.own_folder import cache_root
 from feedrate.units import format_bytes
 
 _PHOTO_BATCH_BYTES = 64 * 3 * 224 * 224 * 4
@@ -19,14 +19,14 @@ def examine() -> Checkup:
     return Checkup(machine, loaders, str(cache_root()), tuple(_notices(machine)))
 
 
-def _state(target: str) -> LoaderState:
+def _state(target: str) -> LoaderStatus:
     contender = describe(target)
     environment = Environment(contender.requires)
     if environment.python is None:
         install = f"feedrate bench --install --loaders {contender.name}"
-        return LoaderState(contender.name, False, f"{install}\n{contender.install_hint}".strip())
+        return LoaderStatus(contender.name, False, f"{install}\n{contender.install_hint}".strip())
     name, version = next(iter(environment.versions().items()))
-    return LoaderState(contender.name, True, f"{name} {version}")
+    return LoaderStatus(contender.name, True, f"{name} {version}")
 
 
 def _notices(machine: Machine) -> Iterator[Notice]:

@@ -21,27 +21,27 @@ from feedrate.bench import marked, transforms  # noqa: F401  # Imported before a
 from feedrate.bench.assignment import Assignment, Prepared
 from feedrate.bench.contenders import load_adapter
 from feedrate.bench.features import Probe
-from feedrate.bench.ranks.collective import all_agree
 from feedrate.bench.ranks.launch import joined, on_all_ranks
 from feedrate.bench.remote.visit import Visit
+from feedrate.bench.result import Conversion, Fault, Features, Shuffle
 from feedrate.bench.verify import grade_shuffle, verify_marked, verify_real
 from feedrate.bench.workload import Workload
 from feedrate.errors import RunError
-from feedrate.measure.loop import Span, Step, repeatable
-from feedrate.measure.machine import allowed_cpus
+from feedrate.measure.loop import Step, TimingSpec, repeatable
 from feedrate.measure.models import FasterRCNNStep, ResNet18Step
-from feedrate.measure.outcome import Guard, Outcome
 from feedrate.measure.steps import EmulatedStep
-from feedrate.records.bench import Conversion, Fault, Features, Shuffle
-from feedrate.records.codec import from_data, from_json, to_json
-from feedrate.records.timing import Settings, Timing, Trial
-from feedrate.storage.cache import files_in, filling, is_complete
+from feedrate.measure.timing import Settings, Timing, Trial
+from feedrate.measure.trials import LoaderUnderTest, TrialRunner
+from feedrate.report.json_format import from_json, to_json
+from feedrate.system.jobs.outcome import JobLimits, Outcome
+from feedrate.system.machine import allowed_cpus
+from feedrate.system.own_folder import files_in, filling, is_complete
+from feedrate.system.plain_data import from_data
+from feedrate.system.ranks import process_group_ranks
 from feedrate.tuning.auto import run_race
 from feedrate.tuning.search.race import Race
 from feedrate.tuning.search.space import points_of
-from feedrate.tuning.session import Session
-from feedrate.tuning.subject import Subject
-from feedrate.tuning.trials import Trials
+from feedrate.tuning.trials import BudgetedTrials
 
 Report = Callable[[str], None]
 
@@ -55,8 +55,8 @@ class Entrant:
         self._marked = replace(self._marked, where=marked.WHERE if assignment.where else ())
         self._folder, self._marked_folder = Path(assignment.folder), Path(assignment.marked_folder)
         patience = min(assignment.timeout_seconds / 4, 10 * assignment.run_seconds)
-        self._run_span = Span(assignment.run_seconds, min_epochs=1, max_seconds=patience)
-        self._trial_span = Span(0.4 * assignment.run_seconds, max_seconds=patience / 3)
+        self._run_span = TimingSpec(assignment.run_seconds, min_epochs=1, max_seconds=patience)
+        self._trial_span = TimingSpec(0.4 * assignment.run_seconds, max_seconds=patience / 3)
 
     def import_library(self) -> None:
         """Ranks do it for themselves, as a library may start threads that no fork would have."""
@@ -75,14 +75,14 @@ class Entrant:
                 span, seconds=math.inf, max_seconds=math.inf, max_batches=batches or 10**9
             )
         if group := self._assignment.group:
-            span = replace(span, agree=all_agree)
+            span = replace(span, agree=lambda enough: process_group_ranks().all_agree(enough))
             timings = self._on_ranks(lambda own: self._trials(own(self._data)).time(settings, span))
             return joined(timings, group.per_node)
         subject, trials = self._subject(self._data), self._trials(self._data)
         if (visit := self._visit) is None:
             return trials.time(settings, span)
         counted = replace(subject, build=lambda each: visit.counted(partial(subject.build, each)))
-        return visit.completed(replace(trials, subject=counted).time(settings, span))
+        return visit.completed(replace(trials, loader=counted).time(settings, span))
 
     def prepare(self, report: Report, settings: Settings | None = None) -> Prepared:
         """Given settings, it does not tune. Ranks are verified apart, since all nodes take part."""
@@ -144,7 +144,7 @@ class Entrant:
 
         def on_rank(rank: int) -> Any:
             self._import()
-            all_agree(True)  # Their clocks start together.
+            process_group_ranks().all_agree(True)  # Their clocks start together.
             return job(partial(replace, rank=rank, ranks=group.size))
 
         return on_all_ranks(replace(group, name=group.name + name), on_rank, gpu=self._data.gpu)
@@ -191,7 +191,7 @@ class Entrant:
         if self._assignment.group and hasattr(os, "sched_setaffinity"):
             os.sched_setaffinity(0, sorted(allowed_cpus())[: self._data.cpus])  # One rank's share.
         trials, span = self._trials(self._data), self._trial_span
-        session = Session(trials, lambda _: span, on_trial=lambda *_: report())
+        session = BudgetedTrials(trials, lambda _: span, on_trial=lambda *_: report())
         race = Race(points_of(self._adapter.space(self._data)))
 
         def always_hangs() -> bool:
@@ -213,8 +213,8 @@ class Entrant:
             if size != self._data.batch_size:
                 report(f"batch size {size}")
                 data = replace(self._data, batch_size=size)
-                if trial := self._trials(data).run(settings, self._trial_span):
-                    trials.append(replace(trial, settings={**settings, "batch_size": size}))
+                trial = self._trials(data).run(settings, self._trial_span)
+                trials.append(replace(trial, settings={**settings, "batch_size": size}))
         return tuple(trials)
 
     def _one_pass(self, doing: str, job: Callable[[], object]) -> Any:
@@ -224,20 +224,22 @@ class Entrant:
         return outcome.value
 
     def _guarded(self, job: Callable[[], object], seconds: float) -> Outcome:
-        return replace(self._trials(self._data), guard=Guard(seconds)).guarded(job)
+        return replace(self._trials(self._data), limits=JobLimits(seconds)).guarded(job)
 
-    def _trials(self, data: Workload) -> Trials:
-        guard = Guard(self._assignment.timeout_seconds)
-        return Trials(self._subject(data), guard, partial(self._make_step, data), gpu=data.gpu)
+    def _trials(self, data: Workload) -> TrialRunner:
+        limits = JobLimits(self._assignment.timeout_seconds)
+        return TrialRunner(
+            self._subject(data), limits, partial(self._make_step, data), gpu=data.gpu
+        )
 
-    def _subject(self, data: Workload) -> Subject:
+    def _subject(self, data: Workload) -> LoaderUnderTest:
         adapter = self._adapter
 
         def shm_bytes(settings: Settings) -> int:
             held = adapter.queue(data, settings) + 1
             return held * data.batch_bytes if adapter.uses_processes(settings) else 0
 
-        return Subject(
+        return LoaderUnderTest(
             build=lambda settings: adapter.build(data, self._folder / "data", **settings),
             queue=lambda settings: adapter.queue(data, settings),
             shm_bytes=shm_bytes,
@@ -256,5 +258,5 @@ class Entrant:
             step = FasterRCNNStep(classes, data.recipe.size, device)
         if data.ranks > 1:
             step.model = DistributedDataParallel(step.model)
-            all_agree(True)
+            process_group_ranks().all_agree(True)
         return step

@@ -8,19 +8,13 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from feedrate import __version__
 from feedrate.bench.assignment import Assignment, Consumer, Faraway, Group, Prepared
 from feedrate.bench.contenders import Contender
 from feedrate.bench.counts import count_faults
 from feedrate.bench.environments import INSTALL_SECONDS, Environment
 from feedrate.bench.job import Job, Report, Starting, invocation
 from feedrate.bench.plan import Plan
-from feedrate.bench.warmth import page_cache_in, set_page_cache
-from feedrate.bench.workload import Workload
-from feedrate.errors import FailureCode, RunError
-from feedrate.measure.outcome import Guard, Outcome
-from feedrate.measure.supervisor import start_command
-from feedrate.records.bench import (
+from feedrate.bench.result import (
     FILTERED,
     WITH_RANKS,
     Fault,
@@ -30,9 +24,15 @@ from feedrate.records.bench import (
     Scenario,
     Status,
 )
-from feedrate.records.codec import from_data, to_data
-from feedrate.records.timing import Settings
-from feedrate.storage.cache import cache_folder, digest, is_complete, mark_used
+from feedrate.bench.warmth import page_cache_in, set_page_cache
+from feedrate.bench.workload import Workload
+from feedrate.errors import FailureCode, RunError
+from feedrate.measure.timing import Settings, timing_of
+from feedrate.system.jobs.outcome import JobLimits, Outcome
+from feedrate.system.jobs.supervisor import start_command
+from feedrate.system.own_folder import cache_folder, digest, is_complete, mark_used
+from feedrate.system.plain_data import from_data, to_data
+from feedrate.version import __version__
 
 _START_SECONDS = 30  # Allowed on top of a time limit, for importing torch.
 
@@ -126,7 +126,7 @@ class Entry:
         except OSError as error:
             return self._failed(result, f"cannot read {error.filename}: {error.strerror}")
         outcome = job.finish()
-        if (timing := outcome.timing()) is None:
+        if (timing := timing_of(outcome)) is None:
             return self._failed(
                 result, f"in run {len(result.runs) + 1}: {outcome.reason}", outcome.code
             )
@@ -268,7 +268,7 @@ class Entry:
         with start_command(
             command,
             {**request, "assignment": to_data(assignment)},
-            Guard(seconds + _START_SECONDS),
+            JobLimits(seconds + _START_SECONDS),
             log=self._log,
             environ=environ,
         ) as process:

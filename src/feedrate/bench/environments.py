@@ -25,13 +25,20 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from feedrate.bench.result import Installation
 from feedrate.errors import InputError, RunError
-from feedrate.measure.machine import installed_versions
-from feedrate.measure.outcome import Guard
-from feedrate.measure.supervisor import run_command
-from feedrate.records.bench import Installation
-from feedrate.records.codec import from_json, to_json
-from feedrate.storage.cache import cache_folder, cache_root, digest, files_in, filling, is_complete
+from feedrate.report.json_format import from_json, to_json
+from feedrate.system.jobs.outcome import JobLimits
+from feedrate.system.jobs.supervisor import run_command
+from feedrate.system.machine import installed_versions
+from feedrate.system.own_folder import (
+    cache_folder,
+    cache_root,
+    digest,
+    files_in,
+    filling,
+    is_complete,
+)
 
 _SHARED = ("torch", "torchvision")
 INSTALL_SECONDS = 1800
@@ -86,7 +93,7 @@ class Environment:
             outcome = run_command(
                 child_command(sys.executable),
                 {"job": "install", "command": [*pip, *self.requires]},
-                Guard(INSTALL_SECONDS),
+                JobLimits(INSTALL_SECONDS),
                 log=log,
                 environ=os.environ,
             )

@@ -15,14 +15,14 @@ import cloudpickle
 
 from feedrate.bench import marked, recipe
 from feedrate.bench.adapter import Adapter
+from feedrate.bench.result import Features
 from feedrate.bench.verify import read_epoch, verify_marked
 from feedrate.bench.workload import Workload
 from feedrate.errors import RunError
 from feedrate.measure.loop import repeatable
-from feedrate.measure.outcome import Outcome
-from feedrate.records.bench import Features
-from feedrate.records.timing import Settings
+from feedrate.measure.timing import Settings
 from feedrate.storage.local import LocalStorage
+from feedrate.system.jobs.outcome import Outcome
 from feedrate.tuning.search.space import points_of
 
 Guarded = Callable[[Callable[[], object], float], Outcome]

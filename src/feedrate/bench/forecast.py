@@ -7,7 +7,7 @@ from typing import Literal
 from feedrate.bench import paper
 from feedrate.bench.entry import Entry
 from feedrate.bench.plan import Plan
-from feedrate.records.bench import Cell, Result, Scenario
+from feedrate.bench.result import Cell, Result, Scenario
 
 Key = tuple[str, Scenario]
 Stage = Literal["prepare", "run", "cell", "model"]

@@ -5,8 +5,8 @@ from PIL import Image
 
 from feedrate.bench.samples import Samples
 from feedrate.catalog.texts import Texts
-from feedrate.storage.cache import cache_folder, filling, is_complete
 from feedrate.storage.local import LocalStorage
+from feedrate.system.own_folder import cache_folder, filling, is_complete
 
 PAPER_SAMPLES = 45_000
 _CLASSES = 20

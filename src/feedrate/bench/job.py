@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from feedrate.bench.contenders import Contender
 from feedrate.bench.environments import child_command, offline_prefix
 from feedrate.bench.remote.objects import UsersBucket
-from feedrate.measure.outcome import Outcome
-from feedrate.measure.supervisor import Started
-from feedrate.storage.cache import cache_folder
+from feedrate.system.jobs.outcome import Outcome
+from feedrate.system.jobs.supervisor import StartedJob
+from feedrate.system.own_folder import cache_folder
 
 Report = Callable[[str], None]
 
@@ -22,7 +22,7 @@ _QUIET = {"AWS_EC2_METADATA_DISABLED": "true", "DO_NOT_TRACK": "1", "HF_HUB_DISA
 class Job:
     """A child that has been started."""
 
-    process: Started
+    process: StartedJob
     call_others: Callable[[], None] = lambda: None
     hear_others: Callable[[], str] = lambda: ""
     """Other nodes that take part are told to start theirs, and say what went wrong there."""

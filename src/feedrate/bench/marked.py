@@ -14,8 +14,8 @@ from PIL import Image
 from feedrate.bench.samples import Boxes, Samples
 from feedrate.bench.workload import Workload
 from feedrate.catalog.texts import Texts
-from feedrate.storage.cache import cache_folder, filling, is_complete
 from feedrate.storage.local import LocalStorage
+from feedrate.system.own_folder import cache_folder, filling, is_complete
 
 COUNT = 499  # A prime, so that a dropped last batch shows at any batch size.
 CLASSES = 11

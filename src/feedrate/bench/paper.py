@@ -9,8 +9,8 @@ from feedrate.bench.assignment import Consumer
 from feedrate.bench.entry import Entry
 from feedrate.bench.job import Job, Starting
 from feedrate.bench.plan import Plan
-from feedrate.records.bench import Cell, Result, Scenario
-from feedrate.records.timing import Settings
+from feedrate.bench.result import Cell, Result, Scenario
+from feedrate.measure.timing import Settings
 
 WORKERS = (0, 1, 2)
 BATCHES = 10

@@ -9,22 +9,21 @@ from pathlib import Path
 from feedrate.bench.assignment import Consumer, Group
 from feedrate.bench.data import BATCHES_PER_CPU, Source, open_source, select
 from feedrate.bench.generated import PAPER_SAMPLES
+from feedrate.bench.link import Link
 from feedrate.bench.marked import marked_twin
 from feedrate.bench.ranks.nodes import Nodes
 from feedrate.bench.recipe import for_validation
 from feedrate.bench.remote.objects import UsersBucket
+from feedrate.bench.result import Scenario, WorkloadFacts
 from feedrate.bench.shuffling import sorted_twin
 from feedrate.bench.workload import Workload
 from feedrate.catalog.labels import refuse_unknown
 from feedrate.catalog.request import Request
 from feedrate.errors import InputError
-from feedrate.measure import pagecache
-from feedrate.measure.machine import describe_machine
-from feedrate.records.bench import Scenario, WorkloadFacts
-from feedrate.records.machine import Machine
-from feedrate.records.notice import Notice
-from feedrate.records.timing import Link
-from feedrate.storage.cache import cache_folder
+from feedrate.notices import Notice
+from feedrate.system import pagecache
+from feedrate.system.machine import Machine, describe_machine
+from feedrate.system.own_folder import cache_folder
 from feedrate.units import format_count
 
 _PAPER_FILTERS = (("pizza", "couch", "cat"), ("dog", "truck"), ("0", "13"))

@@ -1,13 +1,12 @@
 """From raw runs to ranks. A loader is ahead of another only by a difference that is real."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import combinations
 from typing import get_args
 
-from feedrate.measure.stats import SMALLEST_DIFFERENCE, differs, median_interval, speed_ratio
-from feedrate.records.bench import Result, Scenario
+from feedrate.bench.result import Result, Scenario
+from feedrate.measure.stats import median_interval, speed_ratio
 
 _WIDEST_TIE = 1.2
 _DECISIVE = 1.7  # Times the 95% margin. From five runs on, chance gives that once in a hundred.
@@ -43,9 +42,7 @@ def in_doubt(ranked: list[Result]) -> set[tuple[str, str]]:
     for a, b in combinations(ranked, 2):
         if a.rank and b.rank and a.scenario == b.scenario:
             ratio = speed_ratio(a.speeds, b.speeds)
-            decisive = abs(math.log(ratio.value)) > _DECISIVE * math.log(ratio.high / ratio.value)
-            wide = max(ratio.high, 1 / ratio.low) > _WIDEST_TIE
-            if not decisive if _differ(a, b) else wide:
+            if not ratio.is_settled(widest_tie=_WIDEST_TIE, certainty=_DECISIVE):
                 doubtful |= {(a.loader, a.scenario), (b.loader, b.scenario)}
     return doubtful
 
@@ -64,9 +61,7 @@ def _groups(ordered: list[Result]) -> list[list[Result]]:
 
 
 def _differ(a: Result, b: Result) -> bool:
-    """The medians, which are what the reader sees, must lie apart as well as the paired runs."""
-    low, high = sorted((a.samples_per_second or 0, b.samples_per_second or 0))
-    return high >= low * (1 + SMALLEST_DIFFERENCE) and differs(speed_ratio(a.speeds, b.speeds))
+    return speed_ratio(a.speeds, b.speeds).differs
 
 
 def _summarised(result: Result) -> Result:

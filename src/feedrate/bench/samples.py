@@ -12,8 +12,8 @@ from feedrate.catalog.columns import Coded, Column, Lists, Numbers
 from feedrate.catalog.request import TargetChoice
 from feedrate.catalog.texts import Integers, Texts, offsets_of
 from feedrate.datasets.reading import Reader
-from feedrate.storage.cache import cache_folder, filling, is_complete
 from feedrate.storage.local import LocalStorage
+from feedrate.system.own_folder import cache_folder, filling, is_complete
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,12 +15,12 @@ from feedrate.bench.job import Job, Starting
 from feedrate.bench.plan import Plan
 from feedrate.bench.ranking import in_doubt, rank
 from feedrate.bench.remote.experiment import run_remote
+from feedrate.bench.result import Benchmark, Cell, Result, Scenario
 from feedrate.errors import InputError
-from feedrate.measure.watchdog import free_memory_bytes
-from feedrate.records.bench import Benchmark, Cell, Result, Scenario
-from feedrate.records.codec import from_json, to_json
-from feedrate.records.notice import Notice
-from feedrate.storage.cache import cache_folder, digest, write_atomically
+from feedrate.notices import Notice
+from feedrate.report.json_format import from_json, to_json
+from feedrate.system.own_folder import cache_folder, digest, write_atomically
+from feedrate.system.watchdog import free_memory_bytes
 from feedrate.units import format_count, format_seconds
 
 OnProgress = Callable[[str, float | None], None]

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from feedrate.bench.result import Shuffle
 from feedrate.bench.samples import Boxes
 from feedrate.bench.workload import Workload
 from feedrate.catalog.texts import Integers
-from feedrate.records.bench import Shuffle
 
 Epoch = Sequence[Integers]
 """The positions in each batch."""

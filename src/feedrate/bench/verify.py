@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from feedrate.bench import marked, shuffling
 from feedrate.bench.counts import count_faults, slack
 from feedrate.bench.delivery import BadBatchError, checked_epoch
-from feedrate.bench.ranks.collective import from_all
+from feedrate.bench.result import Fault, Shuffle
 from feedrate.bench.workload import Workload
-from feedrate.records.bench import Fault, Shuffle
+from feedrate.system.ranks import process_group_ranks
 
 _LEVEL_ERROR = 4  # Of 255. Lossy encoding moves a flat colour by less.
 _BOX_ERROR = 8
@@ -31,7 +31,7 @@ def verify_real(loader: Iterable[Any], data: Workload) -> list[Fault]:
             steps += 1
     except BadBatchError as error:
         return error.faults(data)
-    seen = sum(from_all(seen), Counter[object]())
+    seen = sum(process_group_ranks().gather(seen), Counter[object]())
     if faults := _step_faults(steps) or count_faults([seen.total()], data):
         return faults
     targets = [data.target(index) for index in data.kept()]
@@ -51,7 +51,7 @@ def verify_marked(loader: Iterable[Any], data: Workload) -> list[Fault]:
         return error.faults(data)
     if faults := _step_faults(own[0].steps) or _step_faults(own[1].steps):
         return faults
-    epochs = [_joined(from_all(epoch)) for epoch in own]
+    epochs = [_joined(process_group_ranks().gather(epoch)) for epoch in own]
     if not all(len(epoch.ids) for epoch in epochs):
         return [Fault("missing", "an epoch has no samples")]
     # Ids mean nothing if the values are off, and order means nothing if ids repeat.
@@ -121,7 +121,7 @@ def _joined(parts: list[_Epoch]) -> _Epoch:
 
 def _step_faults(own: int) -> list[Fault]:
     """A rank with a step more would wait in its all-reduce for ever."""
-    if len(set(steps := from_all(own))) == 1:
+    if len(set(steps := process_group_ranks().gather(own))) == 1:
         return []
     return [Fault("uneven-ranks", f"ranks take from {min(steps)} to {max(steps)} steps an epoch")]
 

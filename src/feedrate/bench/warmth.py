@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from feedrate.bench.result import PageCache
 from feedrate.bench.workload import Workload
-from feedrate.measure import pagecache
-from feedrate.records.bench import PageCache
-from feedrate.records.timing import Timing
-from feedrate.storage.cache import files_in
+from feedrate.measure.timing import Timing
+from feedrate.system import pagecache
+from feedrate.system.own_folder import files_in
 
 
 def set_page_cache(data: Workload, converted: Path, *, cold: bool) -> int:

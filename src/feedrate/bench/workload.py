@@ -17,9 +17,9 @@ from feedrate.bench.samples import Boxes, Samples
 from feedrate.catalog.catalog import Catalog
 from feedrate.catalog.columns import any_in_row
 from feedrate.catalog.texts import Texts
-from feedrate.records.codec import from_data, to_data
 from feedrate.storage.local import LocalStorage
 from feedrate.storage.remote import RemoteStorage
+from feedrate.system.plain_data import from_data, to_data
 
 if TYPE_CHECKING:
     import torch
@@ -192,10 +192,10 @@ class _InStep:
     loader: Iterable[Any]
 
     def __iter__(self) -> Iterator[Any]:
-        from feedrate.bench.ranks.collective import all_agree
+        from feedrate.system.ranks import process_group_ranks
 
         for batch in self.loader:
-            if not all_agree(True):
+            if not process_group_ranks().all_agree(True):
                 return
             yield batch
-        all_agree(False)
+        process_group_ranks().all_agree(False)

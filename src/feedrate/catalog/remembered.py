@@ -15,13 +15,14 @@ from typing import Any
 
 import psutil
 
-from feedrate import __version__
 from feedrate.catalog import stored
 from feedrate.catalog.catalog import Catalog
 from feedrate.errors import InputError
 from feedrate.storage.base import Stamp, Storage
 from feedrate.storage.bundle import Unreadable
-from feedrate.storage.cache import (
+from feedrate.storage.inventory import NO_VERSION
+from feedrate.storage.local import LocalStorage
+from feedrate.system.own_folder import (
     cache_folder,
     cache_root,
     digest,
@@ -29,8 +30,7 @@ from feedrate.storage.cache import (
     trim,
     write_atomically,
 )
-from feedrate.storage.inventory import NO_VERSION
-from feedrate.storage.local import LocalStorage
+from feedrate.version import __version__
 
 FEWEST_SAMPLES = 1000
 

@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from feedrate import __version__
 from feedrate.cli import bench, cache, check, compare, diagnose, doctor, pack, report, run, tune
 from feedrate.errors import InputError, RunError
+from feedrate.version import __version__
 
 app = typer.Typer(
     help="Keep the accelerator fed: benchmark, tune and diagnose PyTorch data loaders.",

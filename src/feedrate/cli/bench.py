@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
+from feedrate.bench.link import Link
 from feedrate.cli.output import HtmlPath, JsonPath, check_writable, save, show
 from feedrate.cli.source import conditions, reads_a_source
 from feedrate.errors import InputError
-from feedrate.records.timing import Link
 from feedrate.units import parse_bytes, parse_count, parse_counts, parse_seconds
 
 MAX_SAMPLES = 100_000_000
@@ -116,12 +116,12 @@ def bench(
     from feedrate.bench.assignment import Consumer
     from feedrate.bench.benchmark import run_benchmark
     from feedrate.bench.plan import Options
+    from feedrate.bench.result import Benchmark
+    from feedrate.bench.views.benchmark import show_benchmark
     from feedrate.catalog.request import Request
-    from feedrate.records.bench import Benchmark
-    from feedrate.records.codec import to_json
-    from feedrate.report.bench import show_benchmark
+    from feedrate.report.json_format import to_json
     from feedrate.report.progress import Progress
-    from feedrate.storage.cache import write_atomically
+    from feedrate.system.own_folder import write_atomically
 
     if step and model:
         raise InputError("--step and --model are both consumers. Give one of them.")

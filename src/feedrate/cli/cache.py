@@ -28,9 +28,9 @@ def _default(context: typer.Context) -> None:
 @app.command("list")
 def list_(folder: Folder = None) -> None:
     """Show what is stored, and its size."""
-    from feedrate.report.text import Sheet, plain
-    from feedrate.storage import cache
+    from feedrate.report.text import TextTable, plain
     from feedrate.storage.cache_directory import CacheDirectory
+    from feedrate.system import own_folder as cache
 
     directory = CacheDirectory.at(folder)
     rows = [["samples", format_bytes(each.size_bytes), each.source] for each in directory.sources()]
@@ -39,7 +39,7 @@ def list_(folder: Folder = None) -> None:
             rows.append([kind, format_bytes(sum(map(cache.size_of, paths))), about.description])
     where = directory.folder.parent
     if rows:
-        show(plain(f"In {where}:"), Sheet(["kind", "size", ""], rows, left=(0, 2)))
+        show(plain(f"In {where}:"), TextTable(["kind", "size", ""], rows, left=(0, 2)))
     else:
         show(plain(f"feedrate has stored nothing in {where}."))
 
@@ -67,7 +67,7 @@ def warm(
     from feedrate.datasets.files import FileDataset
     from feedrate.report.progress import Progress
     from feedrate.report.text import plain
-    from feedrate.storage.cache import cache_root
+    from feedrate.system.own_folder import cache_root
 
     endings = {None: IMAGE_SUFFIXES, "all": ()}.get(extensions, str(extensions).split(","))
     place = folder or cache_root()
@@ -96,8 +96,8 @@ def clear(
 ) -> None:
     """Remove what feedrate wrote, and nothing else. Running jobs read on without it."""
     from feedrate.report.text import plain
-    from feedrate.storage import cache
     from feedrate.storage.cache_directory import CacheDirectory
+    from feedrate.system import own_folder as cache
 
     directory, kinds = CacheDirectory.at(folder), [] if folder else list(cache.KINDS)
     held, names, freed = directory.sources(), {name.rstrip("/") for name in what}, 0

@@ -6,16 +6,16 @@ import sys
 
 import typer
 
-from feedrate.cli.loaders import BatchSize, Budget, Target
+from feedrate.cli.loaders import BatchSizeOption, BudgetOption, TargetArgument
 from feedrate.cli.output import HtmlPath, JsonPath, check_writable, save, show
-from feedrate.targets import split_target
+from feedrate.system.importing import split_target
 from feedrate.units import parse_seconds
 
 
 def check(
-    target: Target,
-    budget: Budget = "30s",
-    batch_size: BatchSize = None,
+    target: TargetArgument,
+    budget: BudgetOption = "30s",
+    batch_size: BatchSizeOption = None,
     json: JsonPath = None,
     html: HtmlPath = None,
 ) -> None:
@@ -23,8 +23,8 @@ def check(
     check_writable(json, html, inputs=(split_target(target)[0],))
     seconds = parse_seconds(budget, "--budget")
 
-    from feedrate.diagnosis.checks import api
-    from feedrate.tuning.named import named_loader
+    from feedrate.checks import api
+    from feedrate.cli.user_code import named_loader
 
     with contextlib.redirect_stdout(sys.stderr):  # Standard output is for the result alone.
         checked = api.check(named_loader(target, batch_size), budget=seconds)

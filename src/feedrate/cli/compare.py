@@ -26,9 +26,9 @@ def compare(
 ) -> None:
     """Flag the changes between two benchmarks that are significant and large."""
     from feedrate.bench.compare import compare
-    from feedrate.records.bench import Benchmark
-    from feedrate.records.saved import open_saved
-    from feedrate.report.comparison import show_changes
+    from feedrate.bench.result import Benchmark
+    from feedrate.bench.views.changes import show_changes
+    from feedrate.cli.saved import open_saved
 
     check_writable(json, html, inputs=(str(old), str(new)))
     before, after = open_saved(old), open_saved(new)

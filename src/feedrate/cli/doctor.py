@@ -6,9 +6,9 @@ from feedrate.cli.output import JsonPath, check_writable, show
 def doctor(json: JsonPath = None) -> None:
     """Show this machine's real limits, and which loaders are usable."""
     from feedrate.bench.doctor import examine
-    from feedrate.records.codec import to_json
-    from feedrate.report.machine import show_checkup
-    from feedrate.storage.cache import write_atomically
+    from feedrate.bench.views.checkup import show_checkup
+    from feedrate.report.json_format import to_json
+    from feedrate.system.own_folder import write_atomically
 
     check_writable(json)
     checkup = examine()

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from feedrate.units import parse_seconds
 
-Target = Annotated[
+TargetArgument = Annotated[
     str,
     Argument(
         metavar="TARGET",
@@ -15,7 +15,7 @@ Target = Annotated[
         "returns one.",
     ),
 ]
-Step = Annotated[
+StepOption = Annotated[
     str | None,
     Option(
         metavar="TIME|TARGET",
@@ -23,8 +23,8 @@ Step = Annotated[
         "which really runs.",
     ),
 ]
-Budget = Annotated[str, Option(metavar="TIME", help="The longest that it may take.")]
-BatchSize = Annotated[
+BudgetOption = Annotated[str, Option(metavar="TIME", help="The longest that it may take.")]
+BatchSizeOption = Annotated[
     int | None, Option(min=1, metavar="N", help="For a bare data set. By default 64.")
 ]
 
@@ -34,7 +34,7 @@ def step_of(step: str | None) -> Callable[[], Any]:
     if step and ":" in step:
 
         def load() -> Any:
-            from feedrate.tuning.named import named_step
+            from feedrate.cli.user_code import named_step
 
             return named_step(step)
 

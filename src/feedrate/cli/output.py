@@ -29,17 +29,17 @@ def check_writable(*paths: Path | None, inputs: tuple[str | None, ...] = ()) -> 
 
 
 def save(record: Any, json: Path | None, html: Path | None, trace: Path | None = None) -> None:
-    from feedrate.records.codec import to_json
-    from feedrate.storage.cache import write_atomically
+    from feedrate.report.json_format import to_json
+    from feedrate.system.own_folder import write_atomically
 
     if json:
         write_atomically(json, to_json(record))
     if html:
-        from feedrate.report.pages import page
+        from feedrate.report.views import page
 
         write_atomically(html, page(record))
     if trace:
-        from feedrate.report.trace import trace_json
+        from feedrate.diagnosis.result import trace_json
 
         write_atomically(trace, trace_json(getattr(record, "diagnoses", [record])))
 

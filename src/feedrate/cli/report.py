@@ -17,9 +17,9 @@ def report(
     html: HtmlPath = None,
 ) -> None:
     """Show saved results again, or several benchmarks side by side."""
-    from feedrate.records.bench import Benchmark, Collection
-    from feedrate.records.saved import open_saved
-    from feedrate.report import views
+    from feedrate.bench.result import Benchmark, Collection
+    from feedrate.cli.saved import open_saved
+    from feedrate.report.views import for_terminal
 
     check_writable(json, html, inputs=tuple(map(str, files)))
     records = [open_saved(file) for file in files]
@@ -31,5 +31,5 @@ def report(
         elif len(files) > 1:
             raise InputError(f"{file} is no benchmark, so it cannot be merged. Give it alone.")
     record = Collection(tuple(benchmarks)) if len(benchmarks) > 1 else records[0]
-    show(views.show(record))
+    show(for_terminal(record))
     save(record, json, html)

@@ -27,8 +27,8 @@ def run(
     """Watch every DataLoader of an unedited program, and give a verdict at its end."""
     check_writable(json, html, trace, inputs=tuple(command))
 
-    from feedrate.diagnosis import running
-    from feedrate.measure.foreground import exit_like
+    from feedrate.diagnosis import run as running
+    from feedrate.system.foreground import exit_like
 
     if auto:
         print(_AUTO, file=sys.stderr, flush=True)

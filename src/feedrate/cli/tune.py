@@ -6,15 +6,15 @@ from typing import Annotated
 
 from typer import Option
 
-from feedrate.cli.loaders import BatchSize, Step, Target, step_of
+from feedrate.cli.loaders import BatchSizeOption, StepOption, TargetArgument, step_of
 from feedrate.cli.output import HtmlPath, JsonPath, check_writable, save, show
-from feedrate.targets import split_target
+from feedrate.system.importing import split_target
 from feedrate.units import parse_bytes, parse_counts, parse_seconds
 
 
 def tune(
-    target: Target,
-    step: Step = None,
+    target: TargetArgument,
+    step: StepOption = None,
     budget: Annotated[str, Option(metavar="TIME|none", help="How long to take.")] = "60s",
     strategy: Annotated[
         str,
@@ -32,7 +32,7 @@ def tune(
             "persistent_workers, in_order, and an IterableDataset's num_workers.",
         ),
     ] = "",
-    batch_size: BatchSize = None,
+    batch_size: BatchSizeOption = None,
     max_memory: Annotated[
         str | None, Option(metavar="SIZE", help="Stop any trial that needs more, such as 8GB.")
     ] = None,
@@ -51,8 +51,8 @@ def tune(
     patience = parse_seconds(timeout, "--timeout") if timeout else None
     sizes = None if batch_sizes is None else parse_counts(batch_sizes, "--batch-sizes")
 
+    from feedrate.cli.user_code import named_loader
     from feedrate.tuning import api
-    from feedrate.tuning.named import named_loader
 
     with contextlib.redirect_stdout(sys.stderr):  # Standard output is for the result alone.
         best = api.tune(

@@ -31,9 +31,9 @@ from feedrate.datasets.reading import Reader
 from feedrate.datasets.sampling import BlockShuffle
 from feedrate.errors import InputError, redact
 from feedrate.images import pillow
-from feedrate.records.traffic import Traffic
 from feedrate.report.text import printable
 from feedrate.storage.location import StorageOptions, is_url
+from feedrate.storage.traffic import Traffic
 from feedrate.units import format_count
 
 Location = str | os.PathLike[str]

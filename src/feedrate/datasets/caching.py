@@ -9,11 +9,11 @@ import numpy as np
 
 from feedrate.catalog.catalog import Catalog
 from feedrate.errors import InputError
-from feedrate.storage.cache import digest
 from feedrate.storage.cache_directory import CacheDirectory
 from feedrate.storage.inventory import NO_VERSION, number_of
 from feedrate.storage.location import is_url
 from feedrate.storage.samples import Contents, SampleCache
+from feedrate.system.own_folder import digest
 from feedrate.units import format_bytes, parse_bytes
 
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)  # Odd, so different offsets stay different.

@@ -23,16 +23,16 @@ from feedrate.catalog.skipping import MOST_SKIPPED, allowed_skips
 from feedrate.catalog.targets import Detections, Values, targets_of
 from feedrate.catalog.texts import Integers
 from feedrate.datasets.base import Location, open_samples
+from feedrate.datasets.pack_result import Pack
 from feedrate.datasets.shards import Job, Shard, kept_shards, loading, write_shard
 from feedrate.errors import InputError, RunError
-from feedrate.measure.machine import describe_machine
-from feedrate.records.codec import from_data, to_data
-from feedrate.records.pack import Pack
 from feedrate.report.progress import Progress
 from feedrate.storage import bundle
-from feedrate.storage.cache import digest, write_atomically
 from feedrate.storage.local import LocalStorage
 from feedrate.storage.location import StorageOptions
+from feedrate.system.machine import describe_machine
+from feedrate.system.own_folder import digest, write_atomically
+from feedrate.system.plain_data import from_data, to_data
 from feedrate.units import format_count, parse_bytes
 
 _NAMED_PROBLEMS = 20

@@ -8,7 +8,7 @@ from torch.utils.data import Sampler
 
 from feedrate.catalog.texts import Integers
 from feedrate.errors import InputError
-from feedrate.measure.ranks import rank, ranks
+from feedrate.system.ranks import rank, world_size
 
 
 class RankSampler(Sampler[int]):
@@ -18,7 +18,7 @@ class RankSampler(Sampler[int]):
 
     def __init__(self, count: int, seed: int) -> None:
         self._count, self.seed = count, whole_number(seed, "seed", 0)
-        self.epoch, self.rank, self.num_replicas = 0, rank(), ranks()
+        self.epoch, self.rank, self.num_replicas = 0, rank(), world_size()
 
     def __len__(self) -> int:
         return math.ceil(self._count / self.num_replicas)

@@ -23,7 +23,7 @@ from feedrate.images.decoding import TILED
 from feedrate.images.encoding import Record, encode, encode_mask
 from feedrate.images.pillow import BadImage
 from feedrate.storage import bundle
-from feedrate.storage.cache import write_atomically
+from feedrate.system.own_folder import write_atomically
 
 
 class Encoded(NamedTuple):

@@ -1,4 +1,3 @@
-"""Watching loaders, naming what slows them, and finding faults in their samples."""
+"""`watch`, `run` and `diagnose`: whether training waits for data, why, and what would help."""
 
-FOLDER, AUTO = "FEEDRATE_RUN_FOLDER", "FEEDRATE_RUN_AUTO"
-"""The variables by which `feedrate run` reaches the programs that it starts."""
+from feedrate.diagnosis import view  # noqa: F401  # Registers how a result prints.

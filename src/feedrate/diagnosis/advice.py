@@ -1,18 +1,21 @@
-"""What to change, with the gain that the model predicts."""
+"""What to change, with the gain that the throughput model predicts."""
 
-import math
 from dataclasses import dataclass
 
-from feedrate.diagnosis.costs import Costs
-from feedrate.records.diagnosis import Advice, Cost, Diagnosis
-from feedrate.records.timing import Settings
+from feedrate.diagnosis.breakdown import Breakdown
+from feedrate.diagnosis.observation import LoaderFacts
+from feedrate.diagnosis.result import Advice, Cost, Diagnosis
+from feedrate.measure import throughput
+from feedrate.measure.costs import Costs
+from feedrate.measure.timing import Settings
 
 LEAST_GAIN = 1.07
+_LOSS_WORTH_WORKERS = 0.04
 _PERSISTENCE = "Workers then miss what you change in the data set between epochs"
 
 
 @dataclass(frozen=True)
-class Change:
+class SettingsChange:
     settings: Settings
     gain: float
     is_auto: bool = False
@@ -26,47 +29,55 @@ class Change:
         return Advice(pairs, self.gain, "predicted", caveat)
 
 
-def changes(costs: Costs, found: Diagnosis) -> list[Change]:
-    """The best settings, and the best without persistence if they need that."""
-    setup, step, cpus = costs.seen.setup, found.step_seconds or 0, found.machine.cpus
-    if not setup.is_dataloader or (setup.is_auto and not setup.workers):
+def changes(breakdown: Breakdown, found: Diagnosis) -> list[SettingsChange]:
+    """Propose the best settings, and before those the best without persistent workers."""
+    loader, cpus, batches = breakdown.seen.loader, found.machine.cpus, breakdown.epoch_batches
+    if not loader.is_dataloader or (loader.is_auto and not loader.workers):
         return []
-    most = min(max(32, 2 * cpus), math.ceil(costs.epoch_batches))
-    # A stream that does not shard itself would be read once by each worker.
-    counts = [0, 1] if setup.is_stream else list(range(most + 1))
-    counts = [setup.workers] if setup.is_auto or (setup.is_stream and setup.workers > 1) else counts
-    proposed: list[Change] = []
-    for persistent in dict.fromkeys([setup.persistent, True]):
-        periods = {n: costs.period(step, cpus, n, persistent=persistent) for n in counts}
-        count = next(n for n, period in periods.items() if period <= 1.04 * min(periods.values()))
-        settings: Settings = {"num_workers": count} if count != setup.workers else {}
-        if count and persistent != setup.persistent:
+    proposed: list[SettingsChange] = []
+    for persistent in dict.fromkeys([loader.persistent, True]):
+        costs = breakdown.for_prediction(found.step_seconds or 0, persistent=persistent)
+        count = _best_workers(loader, costs, cpus, batches)
+        settings: Settings = {"num_workers": count} if count != loader.workers else {}
+        if count and persistent != loader.persistent:
             settings["persistent_workers"] = True
-        elif setup.persistent and not count:
+        elif loader.persistent and not count:
             settings["persistent_workers"] = False
-        gain = 1 / (found.batches_per_second * max(periods[count], 1e-9))
+        gain = 1 / (
+            found.batches_per_second * max(throughput.period(costs, count, cpus, batches), 1e-9)
+        )
         if settings and gain >= LEAST_GAIN * max((each.gain for each in proposed), default=1):
-            proposed.append(Change(settings, gain, setup.is_auto))
+            proposed.append(SettingsChange(settings, gain, loader.is_auto))
     return proposed
 
 
-def bound(costs: Costs, found: Diagnosis) -> list[Advice]:
-    """What the dearest part of the bottleneck is worth, at the settings that there are."""
+def _best_workers(loader: LoaderFacts, costs: Costs, cpus: int, batches: float) -> int:
+    if loader.is_auto or (loader.is_stream and loader.workers > 1):
+        return loader.workers
+    # A stream that does not shard itself would be read once by each worker.
+    most = 1 if loader.is_stream else throughput.most_workers(cpus)
+    count = throughput.choose_workers(costs, cpus, most, batches)
+    loss = throughput.loss_without_workers(costs, count, cpus, batches)
+    return count if loss > _LOSS_WORTH_WORKERS else 0
+
+
+def bound(breakdown: Breakdown, found: Diagnosis) -> list[Advice]:
+    """Say how much faster training would be if the bottleneck's costliest part were free."""
     stage = next((each for each in found.stages if each.stage == found.bottleneck), None)
     if stage is None or stage.stage == "transfer":
         return []
     parts = [each for each in found.parts if each.stage == stage.stage]
     named = stage.stage in ("transform", "other") and parts and parts[0].seconds > stage.seconds / 2
-    dearest: Cost = parts[0] if named else stage
-    share = dearest.seconds / sum(each.seconds for each in found.stages)
+    costliest: Cost = parts[0] if named else stage
+    share = costliest.seconds / sum(each.seconds for each in found.stages)
     period, step = 1 / found.batches_per_second, found.step_seconds or 0
-    fixed = costs.startup / costs.epoch_batches
-    if found.workers and dearest.name != "the sampler":
-        then = max(step + costs.receive, (period - fixed) * (1 - share)) + fixed
+    fixed = breakdown.costs.ready / breakdown.epoch_batches
+    if found.workers and costliest.name != "the sampler":
+        then = max(step + breakdown.costs.receive, (period - fixed) * (1 - share)) + fixed
     else:
         then = period - (period - step - fixed) * share
     gain = period / max(then, 1e-9)
-    name = dearest.name if named else f"the {stage.stage} stage"
+    name = costliest.name if named else f"the {stage.stage} stage"
     return [Advice(name, gain, "bound")] if gain >= LEAST_GAIN else []
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch.utils import data
 
-from feedrate.diagnosis import AUTO
-from feedrate.diagnosis.watcher import Watcher, name_of
+from feedrate.diagnosis.observation import AUTO
+from feedrate.diagnosis.watcher import Watcher
 from feedrate.errors import is_library
 from feedrate.loader.dataloader import DataLoader
 from feedrate.loader.integrations.stock import (
@@ -20,6 +20,7 @@ from feedrate.loader.integrations.stock import (
     make_auto,
     why_workers_are_unsafe,
 )
+from feedrate.measure.torch_loader import name_of
 
 _MOST_WATCHERS = 32
 
@@ -74,7 +75,7 @@ def _watcher_of(loader: Any) -> Watcher:
         name = name_of(loader) + _place()
         held = [(each.dataset, watcher) for each, watcher in _known.items()]
         busy = [watcher for dataset, watcher in held if dataset is not loader.dataset]
-        free = [w for w in _watchers if w.seen.setup.name == name and w not in busy]
+        free = [w for w in _watchers if w.seen.loader.name == name and w not in busy]
         if not free and len(_watchers) <= _MOST_WATCHERS:
             crowded = len(_watchers) == _MOST_WATCHERS
             _watchers.append(Watcher("all other loaders" if crowded else name))

@@ -9,53 +9,53 @@ from pathlib import Path
 from typing import Any
 
 from feedrate.diagnosis.stages import Site
-from feedrate.records.traffic import Traffic
+from feedrate.measure.costs import CostTotals, wait_share
+from feedrate.storage.traffic import Traffic
 
+FOLDER, AUTO = "FEEDRATE_RUN_FOLDER", "FEEDRATE_RUN_AUTO"
+"""The environment variables by which `feedrate run` reaches the programs that it starts."""
 MOST_SITES, SLOWEST = 500, 5
-Spans = deque[tuple[str, float, float]]
+Intervals = deque[tuple[str, float, float]]
 """Each has a name, a start and a length."""
 
 
 @dataclass
-class Tally:
-    """The batches that were sampled where they were made."""
+class ProfiledBatches:
+    """The batches whose stacks were sampled while they were made."""
 
-    batches: int = 0
+    costs: CostTotals = field(default_factory=CostTotals)
     samples: int = 0
-    seconds: float = 0
-    cpu_seconds: float = 0
-    wait_seconds: float = 0
-    """Neither computing nor queueing for a CPU."""
     ticks: dict[tuple[Site, bool], int] = field(default_factory=dict)
     """How often the stack was at a site, by whether it was waiting there."""
 
-    def add(self, other: "Tally") -> None:
-        _add_numbers(self, other)
+    def add(self, other: "ProfiledBatches") -> None:
+        self.costs.add(other.costs)
+        self.samples += other.samples
         for key, count in other.ticks.items():
             if key in self.ticks or len(self.ticks) < MOST_SITES:
                 self.ticks[key] = self.ticks.get(key, 0) + count
 
 
 @dataclass
-class Work:
+class WorkerTotals:
     """What one worker did, or several."""
 
-    first: Tally = field(default_factory=Tally)
+    first: ProfiledBatches = field(default_factory=ProfiledBatches)
     """A worker's first batch, which also pays for whatever is opened lazily."""
-    later: Tally = field(default_factory=Tally)
+    later: ProfiledBatches = field(default_factory=ProfiledBatches)
     batches: int = 0
     send_seconds: float = 0
     """The CPU time for pickling all those batches."""
     starts: int = 0
     start_cpu_seconds: float = 0
     slowest: dict[str, float] = field(default_factory=dict)
-    tracks: dict[str, Spans] = field(default_factory=dict)
+    tracks: dict[str, Intervals] = field(default_factory=dict)
 
     @property
-    def usual(self) -> Tally:
+    def usual(self) -> ProfiledBatches:
         return self.later if self.later.ticks else self.first if self.first.ticks else self.later
 
-    def add(self, other: "Work") -> None:
+    def add(self, other: "WorkerTotals") -> None:
         _add_numbers(self, other)
         self.first.add(other.first)
         self.later.add(other.later)
@@ -71,7 +71,7 @@ class Work:
 
 
 @dataclass
-class Totals:
+class ConsumerTotals:
     """The consumer's side."""
 
     epochs: int = 0
@@ -80,21 +80,20 @@ class Totals:
     waited_seconds: float = 0
     step_seconds: float = 0
     step_cpu_seconds: float = 0
-    turn_seconds: float = 0
+    epoch_change_seconds: float = 0
     """The part of the waiting that was for first batches, and for the ends of epochs."""
-    first_turn_seconds: float = 0
+    first_start_seconds: float = 0
     receive_seconds: float = 0
     """The consumer's CPU time in getting the other batches from workers."""
     sampler_seconds: float = 0
 
     @property
     def wait_share(self) -> float | None:
-        whole = self.waited_seconds + self.step_seconds
-        return self.waited_seconds / whole if self.steps and whole else None
+        return wait_share(self.waited_seconds, self.step_seconds) if self.steps else None
 
 
 @dataclass(frozen=True)
-class Setup:
+class LoaderFacts:
     """What advice has to know of a loader."""
 
     name: str
@@ -110,12 +109,12 @@ class Setup:
 
 @dataclass
 class Observation:
-    setup: Setup
+    loader: LoaderFacts
     rank: int = 0
     local_ranks: int = 1
-    totals: Totals = field(default_factory=Totals)
-    work: Work = field(default_factory=Work)
-    """Of the workers that have ended. The others each have a file beside this one's."""
+    totals: ConsumerTotals = field(default_factory=ConsumerTotals)
+    work: WorkerTotals = field(default_factory=WorkerTotals)
+    """Summed over the workers that have ended. Each running worker has a file of its own."""
     stale_epoch: bool = False
     """Whether a sampler that shuffles by its epoch was not told of a new one."""
     traffic: Traffic | None = None
@@ -123,8 +122,8 @@ class Observation:
     """Why `run --auto` gave the loader none."""
 
 
-def save(value: Work | Observation, path: Path) -> None:
-    """To a private temporary folder. Watching must never be the cause of an error."""
+def save(value: WorkerTotals | Observation, path: Path) -> None:
+    """Write to a private temporary folder. A failure is ignored: watching must not raise."""
     try:
         partial = path.with_suffix(".partial")
         partial.write_bytes(pickle.dumps(value))
@@ -141,7 +140,7 @@ def load(path: Path) -> Any:
 
 
 def with_workers(seen: Observation, folder: Path) -> Observation:
-    """A copy, with all that workers have written."""
+    """Return a copy that includes what the workers have written."""
     seen = copy.deepcopy(seen)
     for work in filter(None, map(load, folder.glob("*.work"))):
         seen.work.add(work)

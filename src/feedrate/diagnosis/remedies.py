@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader
 
 from feedrate.diagnosis import advice
-from feedrate.diagnosis.costs import Costs
+from feedrate.diagnosis.breakdown import Breakdown
+from feedrate.diagnosis.result import Advice, Diagnosis
 from feedrate.errors import InputError
 from feedrate.loader.integrations.stock import adopt, can_adopt
-from feedrate.records.diagnosis import Advice, Diagnosis
-from feedrate.records.timing import Settings
-from feedrate.tuning.stock.dataloader import rebuild
+from feedrate.measure.timing import Settings
+from feedrate.measure.torch_loader import rebuild
 
 
 class Remedy(NamedTuple):
@@ -33,7 +33,7 @@ class Remedy(NamedTuple):
         return changed
 
 
-def prepare(loader: DataLoader[Any]) -> float:
+def load_kernels(loader: DataLoader[Any]) -> float:
     """Load the kernels that a remedy needs, and return the seconds. The first time compiles."""
     started = time.monotonic()
     if can_adopt(loader) and _is_image_folder(loader.dataset):
@@ -41,14 +41,14 @@ def prepare(loader: DataLoader[Any]) -> float:
     return time.monotonic() - started
 
 
-def remedies(loader: DataLoader[Any], costs: Costs, found: Diagnosis) -> Iterator[Remedy]:
-    """From the smallest change to the largest."""
-    changes = advice.changes(costs, found)
+def remedies(loader: DataLoader[Any], breakdown: Breakdown, found: Diagnosis) -> Iterator[Remedy]:
+    """Yield the changes that are worth trying, from the smallest to the largest."""
+    changes = advice.changes(breakdown, found)
     yield from (Remedy(change.advice(), change.settings) for change in changes)
     if not can_adopt(loader):
         return
     with_workers = (each for each in changes[::-1] if each.settings.get("num_workers", 1))
-    change = next(with_workers, advice.Change({}, 1))
+    change = next(with_workers, advice.SettingsChange({}, 1))
     base = change.advice()
     rest = f", {base.change}" if base.change else ""
     if _is_image_folder(loader.dataset) and _image_dataset(loader.dataset):
@@ -68,7 +68,7 @@ def _is_image_folder(dataset: Any) -> bool:
 
 
 def _image_dataset(folder: Any) -> Any:
-    """None unless it has the very same samples."""
+    """Return an ImageDataset with the same samples as an ImageFolder, or None."""
     from feedrate.datasets.images import ImageDataset
 
     try:

@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from feedrate.diagnosis.result import Stage
 from feedrate.errors import is_library
-from feedrate.measure.stacks import locals_of
-from feedrate.records.diagnosis import Stage
+from feedrate.system.stacks import locals_of
 
 _ROLES = {
     "stack": r"feedrate\.loader\.transport\.(collate|buffers)\b|torch\..*:collate_tensor_fn",

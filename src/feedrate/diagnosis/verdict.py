@@ -1,15 +1,15 @@
-"""Names the bottleneck."""
+"""Turns a breakdown into a diagnosis, and names the bottleneck."""
 
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
 from feedrate.diagnosis import advice
-from feedrate.diagnosis.costs import Costs
+from feedrate.diagnosis.breakdown import Breakdown
 from feedrate.diagnosis.observation import Observation
-from feedrate.records.diagnosis import Bottleneck, Diagnosis, Interval, SlowSample
-from feedrate.records.machine import Machine, tightest
-from feedrate.records.notice import Notice
+from feedrate.diagnosis.result import Bottleneck, Diagnosis, Interval, SlowSample
+from feedrate.notices import Notice
+from feedrate.system.machine import Machine, tightest
 
 FINE = 0.05
 """A share of waiting below this is no bottleneck."""
@@ -23,32 +23,32 @@ _STALE = Notice(
 )
 
 
-def judge_run(seen: Observation, machine: Machine) -> Diagnosis:
-    """From real training, where the shares are those of the run so far."""
-    totals, costs = seen.totals, Costs.of(seen)
+def diagnose_observation(seen: Observation, machine: Machine) -> Diagnosis:
+    """Diagnose real training from what was watched so far. Its advice is predicted, not tried."""
+    totals, breakdown = seen.totals, Breakdown.of(seen)
     cpus = max(1, int(tightest(machine.cpu_limits).value / seen.local_ranks))
     share, whole = totals.wait_share, totals.waited_seconds + totals.step_seconds
     found = Diagnosis(
-        seen.setup.name,
+        seen.loader.name,
         "none",
         share,
         ceiling=None if share is None else 1 / max(1 - share, 1e-4),
         batches_per_second=totals.batches / (whole or 1),
-        batch_size=costs.batch_size,
+        batch_size=breakdown.batch_size,
         step_seconds=totals.step_seconds / totals.steps if totals.steps else None,
-        workers=seen.setup.workers,
+        workers=seen.loader.workers,
         machine=replace(machine, cpus=cpus, local_ranks=seen.local_ranks),
         rank=seen.rank,
         notices=_run_notices(seen),
         traffic=seen.traffic,
         waited_seconds=totals.waited_seconds,
     )
-    starting = costs.first_startup + costs.startup * max(totals.epochs - 1, 0)
-    found = explain(found, costs, starting / max(totals.batches, 1))
+    starting = breakdown.first_startup + breakdown.costs.ready * max(totals.epochs - 1, 0)
+    found = explain(found, breakdown, starting / max(totals.batches, 1))
     if found.bottleneck == "none" or not totals.batches:
         return found
-    changes = [change.advice() for change in advice.changes(costs, found)]
-    return replace(found, advice=advice.in_order(changes + advice.bound(costs, found)))
+    changes = [change.advice() for change in advice.changes(breakdown, found)]
+    return replace(found, advice=advice.in_order(changes + advice.bound(breakdown, found)))
 
 
 def _run_notices(seen: Observation) -> tuple[Notice, ...]:
@@ -63,18 +63,18 @@ def _run_notices(seen: Observation) -> tuple[Notice, ...]:
     return tuple(notices)
 
 
-def explain(found: Diagnosis, costs: Costs, starting: float) -> Diagnosis:
+def explain(found: Diagnosis, breakdown: Breakdown, starting: float) -> Diagnosis:
     """Fill in the causes. `starting` is each batch's share of an epoch's start."""
-    work, step = costs.seen.work, found.step_seconds
-    usual = (costs.cpu + costs.wait) / costs.batch_size
-    usual = max(usual, work.usual.seconds / max(work.usual.samples, 1))
+    work, costs, step = breakdown.seen.work, breakdown.costs, found.step_seconds
+    usual = costs.load / breakdown.batch_size
+    usual = max(usual, work.usual.costs.load_seconds / max(work.usual.samples, 1))
     found = replace(
         found,
-        startup_seconds=costs.startup,
+        startup_seconds=costs.ready,
         startup_cpu_seconds=work.start_cpu_seconds / max(work.starts, 1),
-        stages=costs.by(lambda site: site.stage),
-        parts=costs.by(lambda site: site.part),
-        lines=costs.by(lambda site: site.line)[:_LINES],
+        stages=breakdown.by(lambda site: site.stage),
+        parts=breakdown.by(lambda site: site.part),
+        lines=breakdown.by(lambda site: site.line)[:_LINES],
         slowest=tuple(
             SlowSample(n, s) for n, s in work.slowest.items() if s > _SLOW_SAMPLE * usual + 0.02
         ),
@@ -85,11 +85,11 @@ def explain(found: Diagnosis, costs: Costs, starting: float) -> Diagnosis:
             Interval(track, *span) for track, spans in work.tracks.items() for span in spans
         ),
     )
-    return replace(found, bottleneck=_bottleneck(found, costs, starting))
+    return replace(found, bottleneck=_bottleneck(found, breakdown, starting))
 
 
 def slow_ranks(seconds: Sequence[tuple[int, float]]) -> list[Notice]:
-    """From each rank's time to load a batch."""
+    """Name a rank that is much slower than the others, from each one's time to load a batch."""
     if len(seconds) < 2:
         return []
     rank, slowest = max(seconds, key=lambda pair: pair[1])
@@ -104,13 +104,16 @@ def slow_ranks(seconds: Sequence[tuple[int, float]]) -> list[Notice]:
     ]
 
 
-def _bottleneck(found: Diagnosis, costs: Costs, starting: float) -> Bottleneck:
-    if not costs.seen.totals.batches or (found.wait_share is not None and found.wait_share < FINE):
+def _bottleneck(found: Diagnosis, breakdown: Breakdown, starting: float) -> Bottleneck:
+    if not breakdown.seen.totals.batches or (
+        found.wait_share is not None and found.wait_share < FINE
+    ):
         return "none"
     waiting = (found.wait_share or 1) / found.batches_per_second
     if starting > waiting / 2:
         return "startup"
     # What the consumer's own thread does counts in full, and workers share the rest.
+    costs = breakdown.costs
     if max(costs.receive, costs.sampler) > (waiting - starting) / 2:
         return "transfer" if costs.receive > costs.sampler else "other"
     return found.stages[0].stage if found.stages else "other"

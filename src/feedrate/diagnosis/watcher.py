@@ -13,32 +13,34 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler
 
-from feedrate.diagnosis import FOLDER, observation
-from feedrate.diagnosis.gpu import Overlap
-from feedrate.diagnosis.observation import Observation, Setup, Totals
-from feedrate.diagnosis.sampling import Probe
+from feedrate.diagnosis import observation
+from feedrate.diagnosis.gpu_overlap import GpuOverlap
+from feedrate.diagnosis.observation import FOLDER, ConsumerTotals, LoaderFacts, Observation
+from feedrate.diagnosis.profiler import Profiler
 from feedrate.loader import dataloader
 from feedrate.loader.order import samplers
 from feedrate.loader.workers.gather import unwrap
-from feedrate.measure.machine import local_ranks
-from feedrate.measure.ranks import rank
-from feedrate.measure.scratch import scratch_folder
+from feedrate.measure.costs import wait_share
+from feedrate.measure.torch_loader import is_auto, is_stream
 from feedrate.storage.counters import Counters
+from feedrate.system.machine import local_ranks
+from feedrate.system.ranks import rank
+from feedrate.system.scratch import scratch_folder
 from feedrate.torch_internals import LoaderIterator, follow_fetcher, follow_fetchers, follow_sampler
 
-_CLOSE_SECONDS = 2.0
+_DENSE_SECONDS = 2.0
 _SPANS, _RECENT_STEPS = 600, 100
 
 
 class Watcher:
-    def __init__(self, name: str, *, closely: bool = False) -> None:
-        """`closely` samples every batch, whatever that costs."""
-        self.seen = Observation(Setup(name))
+    def __init__(self, name: str, *, every_batch: bool = False) -> None:
+        """`every_batch` profiles every batch, whatever that costs."""
+        self.seen = Observation(LoaderFacts(name))
         self.spans = self.seen.work.tracks["training"] = deque(maxlen=_SPANS)
-        self._closely, self._owner = closely, os.getpid()
-        self._shared = None if closely else os.environ.get(FOLDER)
+        self._every_batch, self._owner = every_batch, os.getpid()
+        self._shared = None if every_batch else os.environ.get(FOLDER)
         keeping = contextlib.ExitStack()
         if self._shared and os.path.isdir(self._shared):
             self._folder = Path(tempfile.mkdtemp(dir=self._shared))
@@ -46,22 +48,28 @@ class Watcher:
         else:
             self._folder = keeping.enter_context(scratch_folder())
         weakref.finalize(self, keeping.close)
-        self.probe = Probe(self._folder, *((1e9, 0.1) if closely else (_CLOSE_SECONDS,)))
+        self.probe = Profiler(self._folder, *((1e9, 0.1) if every_batch else (_DENSE_SECONDS,)))
         self.save_at = 0.0
-        self.peeks = deque[tuple[float, float]](maxlen=2)
-        """When the latest iterators gave their one batch, by the clock and in CPU time."""
+        self.first_batches = deque[tuple[float, float]](maxlen=2)
+        """When the latest iterators gave their first batch, in wall and CPU time.
+
+        Two in a row with no second batch show a loop around `next(iter(loader))`.
+        """
         self._counters: Counters | None = None
         self._epochs_told: list[int] | None = None
 
-    def batches(self, loader: Any, begin: Callable[[], Iterator[Any]]) -> "Timed":
-        self.seen.setup = describe(loader, self.seen.setup.name)
+    def batches(self, loader: Any, begin: Callable[[], Iterator[Any]]) -> "TimedIterator":
+        self.seen.loader = describe(loader, self.seen.loader.name)
         self.seen.rank, self._counters = rank(), counters_of(loader)
         self.seen.local_ranks = local_ranks(os.environ)
         totals = self.seen.totals
-        if totals.waited_seconds + totals.step_seconds > 5 * _CLOSE_SECONDS and not self._closely:
-            self.probe.close_seconds = 0  # For the workers that are yet to start.
+        if (
+            totals.waited_seconds + totals.step_seconds > 5 * _DENSE_SECONDS
+            and not self._every_batch
+        ):
+            self.probe.dense_seconds = 0  # For the workers that are yet to start.
         self._absorb_ended_workers()
-        return Timed(self, loader, begin)
+        return TimedIterator(self, loader, begin)
 
     def start_workers(self, loader: DataLoader[Any], start: Callable[[], Any]) -> Any:
         """Make torch's iterator with our probe in it. Frameworks must not see the init function."""
@@ -69,7 +77,7 @@ class Watcher:
             follow_fetcher(iterator := start(), self.probe)
             return iterator
         init = vars(loader).get("worker_init_fn")
-        vars(loader)["worker_init_fn"] = _Init(self.probe, init)
+        vars(loader)["worker_init_fn"] = _ProfilingInit(self.probe, init)
         try:
             return start()
         finally:
@@ -88,7 +96,7 @@ class Watcher:
         waited = sum(seconds for name, _, seconds in recent if name != "step")
         return {
             "wait_share": totals.wait_share or 0.0,
-            "recent_wait_share": waited / (sum(span[2] for span in recent) or 1),
+            "recent_wait_share": wait_share(waited, sum(span[2] for span in recent) - waited),
             "waited_seconds": totals.waited_seconds,
             "step_seconds": totals.step_seconds,
             "batches": totals.batches,
@@ -118,17 +126,17 @@ class Watcher:
                 self.save_at = 0
 
 
-class Timed(LoaderIterator):
+class TimedIterator(LoaderIterator):
     """Stands in for a loader's iterator. Lightning looks for that base class."""
 
     def __init__(self, watcher: Watcher, loader: Any, begin: Callable[[], Iterator[Any]]) -> None:
-        self._watcher, self._loader, self._overlap = watcher, loader, Overlap()
+        self._watcher, self._loader, self._overlap = watcher, loader, GpuOverlap()
         self._left_at: float | None = None
         self._cpu, self._is_first, self._is_over = 0.0, True, False
         watcher.seen.totals.epochs += 1
         start = time.perf_counter()
-        if len(watcher.peeks) == 2:  # So the loop is around `next(iter(loader))`.
-            self._left_at, self._cpu = watcher.peeks.pop()
+        if len(watcher.first_batches) == 2:  # So the loop is around `next(iter(loader))`.
+            self._left_at, self._cpu = watcher.first_batches.pop()
             self._end_step(start)
         self._inner = begin()
         self._wait(start, time.perf_counter(), "start")
@@ -138,7 +146,7 @@ class Timed(LoaderIterator):
         watcher, start, cpu = self._watcher, time.perf_counter(), time.thread_time()
         totals, made = watcher.seen.totals, watcher.probe.batches_made_here()
         if self._left_at is not None:
-            watcher.peeks.clear()
+            watcher.first_batches.clear()
             self._end_step(start)
         self._overlap.ask()
         try:
@@ -159,10 +167,10 @@ class Timed(LoaderIterator):
         totals.waited_seconds -= overlapped
         totals.step_seconds += overlapped
         if end >= watcher.save_at:
-            watcher.seen.setup = _with_workers_now(watcher.seen.setup, self._loader)
+            watcher.seen.loader = _with_workers_now(watcher.seen.loader, self._loader)
             watcher.save()
         if self._is_first:
-            watcher.peeks.append((end, time.process_time()))
+            watcher.first_batches.append((end, time.process_time()))
         self._is_first, self._cpu, self._left_at = False, time.process_time(), end
         return batch
 
@@ -187,13 +195,13 @@ class Timed(LoaderIterator):
         totals = self._watcher.seen.totals
         totals.waited_seconds += end - start
         if name != "wait":
-            totals.turn_seconds += end - start
-            totals.first_turn_seconds += (end - start) * (totals.epochs == 1)
+            totals.epoch_change_seconds += end - start
+            totals.first_start_seconds += (end - start) * (totals.epochs == 1)
         self._watcher.spans.append((name, start, end - start))
 
 
 class _TimedKeys:
-    def __init__(self, totals: Totals) -> None:
+    def __init__(self, totals: ConsumerTotals) -> None:
         self._totals = totals
 
     def __call__(self, keys: Iterator[Any]) -> Any:
@@ -204,8 +212,8 @@ class _TimedKeys:
             self._totals.sampler_seconds += time.perf_counter() - start
 
 
-class _Init:
-    def __init__(self, probe: Probe, init: Callable[[int], None] | None) -> None:
+class _ProfilingInit:
+    def __init__(self, probe: Profiler, init: Callable[[int], None] | None) -> None:
         self._probe, self._init = probe, init
 
     def __call__(self, number: int) -> None:
@@ -214,40 +222,31 @@ class _Init:
             self._init(number)
 
 
-def name_of(loader: Any) -> str:
-    if not isinstance(loader, DataLoader):
-        return type(loader).__name__
-    name = type(dataset := loader.dataset).__name__
-    with contextlib.suppress(Exception):
-        if not isinstance(dataset, IterableDataset):  # A stream may count by reading itself.
-            return f"{name} of {len(dataset):,}"  # type: ignore[arg-type]
-    return name
-
-
 def counters_of(loader: Any) -> Counters | None:
     dataset = unwrap(getattr(loader, "dataset", None))[0]
     return dataset._reader.counters if hasattr(type(dataset), "_path_of") else None
 
 
-def describe(loader: Any, name: str) -> Setup:
+def describe(loader: Any, name: str) -> LoaderFacts:
     if not isinstance(loader, DataLoader):
-        return Setup(name, is_dataloader=False)
-    is_stream, batches = isinstance(loader.dataset, IterableDataset), None
-    batching = loader.batch_sampler
+        return LoaderFacts(name, is_dataloader=False)
+    batches, batching = None, loader.batch_sampler
     with contextlib.suppress(Exception):
         # Another sampler may draw random numbers to tell its length.
-        batches = len(loader) if not is_stream and samplers.avoids_global_rng(batching) else None
-    return Setup(
+        batches = (
+            len(loader) if not is_stream(loader) and samplers.avoids_global_rng(batching) else None
+        )
+    return LoaderFacts(
         name,
         workers=int(loader.num_workers),
         batch_size=getattr(batching, "batch_size", None),
         epoch_batches=batches,
         persistent=loader.persistent_workers,
-        is_stream=is_stream,
+        is_stream=is_stream(loader),
         is_ours=isinstance(loader, dataloader.DataLoader),
-        is_auto=isinstance(loader.num_workers, dataloader.Auto),
+        is_auto=is_auto(loader),
     )
 
 
-def _with_workers_now(setup: Setup, loader: Any) -> Setup:
-    return replace(setup, workers=loader._runtime.stats.workers) if setup.is_auto else setup
+def _with_workers_now(facts: LoaderFacts, loader: Any) -> LoaderFacts:
+    return replace(facts, workers=loader._runtime.stats.workers) if facts.is_auto else facts

@@ -13,14 +13,15 @@ import psutil
 
 from feedrate.loader.config import LoaderConfig
 from feedrate.loader.controller import Controller, ResourceBudget
-from feedrate.loader.costs import BatchCost
 from feedrate.loader.placement import Placement
 from feedrate.loader.workers.fetch import samples_ahead
 from feedrate.loader.workers.gather import Gather
 from feedrate.loader.workers.pool import PoolStatus
-from feedrate.measure.cgroup import ControlGroups
-from feedrate.measure.machine import describe_machine
-from feedrate.measure.watchdog import free_memory_bytes
+from feedrate.measure.costs import BatchCost
+from feedrate.measure.throughput import most_workers
+from feedrate.system.cgroup import ControlGroups
+from feedrate.system.machine import describe_machine
+from feedrate.system.watchdog import free_memory_bytes
 from feedrate.units import format_bytes
 
 _TICK_SECONDS = 0.1
@@ -61,7 +62,7 @@ class Autoscaler:
         """Take the next epoch's bounds, and return the most workers that it can have."""
         self._config, self._keeps_workers = config, keeps_workers
         self._began_at = time.perf_counter()
-        most = max(64, 4 * self._machine.cpus) if placement.most is None else placement.most
+        most = most_workers(self._machine.cpus) if placement.most is None else placement.most
         self._fewest, self._most = placement.fewest, max(placement.fewest, min(most, self._ceiling))
         return self._most
 
@@ -94,10 +95,10 @@ class Autoscaler:
                 seconds=max(cost.seconds - extra, self._warm_cpu_seconds),
                 cpu_seconds=self._warm_cpu_seconds,
             )
-        self._controller.totals.loaded(cost)
+        self._controller.totals.add_load(cost)
 
     def record_step(self, seconds: float, waited: float) -> None:
-        self._controller.totals.stepped(seconds, waited)
+        self._controller.totals.add_step(seconds, waited)
 
     def decide(self, status: PoolStatus, *, most: float, blocked: bool = False) -> Target:
         """Choose anew, with at most `most` workers beyond the placement's fewest.

@@ -1,20 +1,19 @@
 """Chooses the workers and the prefetch of a running loader, from what it measures.
 
-A worker gives a batch every `load` seconds and the caller wants one every `step`, so `load / step`
-workers keep up. More than fill the CPUs are of no use, and that is more than there are CPUs when
-batches wait for storage. The controller goes straight to the lesser of the two. It grows at once
-when the caller waits, and shrinks only on seconds of evidence. If the waiting for storage grows
-with the workers, the storage is the limit, and the controller backs off and tries again later.
+`measure.throughput` says how many workers are useful, and the controller decides when to act on
+that. It grows at once when the caller waits, and shrinks only on seconds of evidence. If the time
+that batches wait for storage grows with the workers, the storage is the limit: the controller backs
+off, and tries again later.
 """
 
 import math
 from collections import deque
 from dataclasses import dataclass
 
-from feedrate.loader.costs import CostTotals
+from feedrate.measure import throughput
+from feedrate.measure.costs import Costs, CostTotals
 
 _WAITING = 0.01  # A share of the time that is worth a worker.
-_HEADROOM = 1.1
 _BOLDEST_GROWTH = 8
 _DEEPEST = 256
 _HELD_BATCHES = 2  # By the caller, and by each worker as it writes one and gets one back.
@@ -40,9 +39,35 @@ class ResourceBudget:
     starting: bool = False
     """Whether some workers have yet to take part."""
 
+    def costs(self, seen: CostTotals) -> Costs:
+        load = seen.cpu + seen.blocked
+        return Costs(
+            load=load,
+            cpu=seen.cpu,
+            queued=seen.load - load,
+            send=self.handover_seconds,
+            receive=self.handover_seconds,
+            step=seen.step,
+            launch=self.start_seconds,
+            ready=self.ready_seconds,
+        )
+
+    def useful_workers(self, seen: CostTotals) -> int:
+        return throughput.choose_workers(self.costs(seen), self.cpus, self.most, self.epoch_batches)
+
+    def workers_to_keep_up(self, seen: CostTotals, margin: float = 1) -> int:
+        return throughput.workers_to_keep_up(self.costs(seen), margin)
+
+    def workers_to_fill(self, seen: CostTotals) -> int:
+        return throughput.workers_to_fill(self.costs(seen), self.cpus, slack=0.1)
+
+    def loss_without_workers(self, seen: CostTotals) -> float:
+        costs, workers = self.costs(seen), self.useful_workers(seen)
+        return throughput.loss_without_workers(costs, workers, self.cpus, self.epoch_batches)
+
 
 class Controller:
-    """Record into `tally`, and call `decide` a few times a second."""
+    """Record into `totals`, and call `decide` a few times a second."""
 
     def __init__(self, workers: int) -> None:
         self.workers, self.depth = workers, 2 * workers
@@ -89,31 +114,39 @@ class Controller:
     def _choose(self, budget: ResourceBudget, short: CostTotals, long: CostTotals) -> int:
         count, since = self.workers, self._since
         if not count:
-            pays = since.loads >= 4 and _loss_alone(budget, short) > 0.02 + 0.25 * _share(short)
-            return _useful(budget, short) if pays else 0
+            pays = since.loads >= 4 and budget.loss_without_workers(
+                short
+            ) > 0.02 + 0.25 * _load_share(short)
+            return budget.useful_workers(short) if pays else 0
         seen_enough = since.loads >= 16 or (since.loads >= 4 and since.seconds >= 1)
         if (
             not budget.fewest
             and seen_enough
-            and max(_loss_alone(budget, t) for t in (short, long)) < 0.01
+            and max(budget.loss_without_workers(t) for t in (short, long)) < 0.01
         ):
             return 0
         if (saturated := self._saturated()) is not None:
             return saturated
 
         waits = min(since, short, key=lambda totals: totals.seconds).wait_share > _WAITING
-        if (wanted := _useful(budget, short)) > count and (waits or long.load / long.step > count):
+        if (wanted := budget.useful_workers(short)) > count and (
+            waits or long.load / long.step > count
+        ):
             return self._grow(wanted, short)
         if not waits:
             self._before_growth = None
-        elif _keeping_up(short) <= count and since.loads >= 2 * count + 2:
+        elif budget.workers_to_keep_up(short) <= count and since.loads >= 2 * count + 2:
             # There are enough workers on average, so it is the batches or the steps that bunch.
             self._reserve, self._since = min(max(2 * self._reserve, 2), _DEEPEST // 2), CostTotals()
         if since.seconds < 2 or since.loads < max(8, 2 * count):
             return count
         doubt = 1 + long.spread / math.sqrt(long.loads)
-        needed = count if waits else max(_keeping_up(short), _keeping_up(long, doubt))
-        return min(count, needed, max(_filling(budget, each, 0.1) for each in (short, long)))
+        needed = (
+            count
+            if waits
+            else max(budget.workers_to_keep_up(short), budget.workers_to_keep_up(long, doubt))
+        )
+        return min(count, needed, max(budget.workers_to_fill(each) for each in (short, long)))
 
     def _grow(self, wanted: int, now: CostTotals) -> int:
         if self._clock < self._retry_at:
@@ -155,29 +188,5 @@ class Controller:
         return int(max(count, min(max(wanted, count + 2), count + _DEEPEST, fits)))
 
 
-def _keeping_up(seen: CostTotals, margin: float = 1) -> int:
-    return math.ceil(_HEADROOM * margin * seen.load / seen.step)
-
-
-def _filling(budget: ResourceBudget, seen: CostTotals, slack: float) -> int:
-    """The workers that keep every CPU busy. Their waits do not take neat turns, so add half."""
-    return math.ceil(budget.cpus * (1 + 1.5 * seen.blocked / seen.cpu) - slack)
-
-
-def _useful(budget: ResourceBudget, seen: CostTotals) -> int:
-    # Past this many, starting one more in each epoch takes longer than it saves.
-    worth_starting = math.sqrt(budget.epoch_batches * seen.load / max(budget.start_seconds, 1e-9))
-    most = min(budget.most, budget.epoch_batches, worth_starting + 0.5)
-    return int(max(1, min(_keeping_up(seen), _filling(budget, seen, 0.3), most)))
-
-
-def _share(seen: CostTotals) -> float:
+def _load_share(seen: CostTotals) -> float:
     return seen.load / (seen.load + seen.step)
-
-
-def _loss_alone(budget: ResourceBudget, seen: CostTotals) -> float:
-    """The share of its time that the caller would lose by loading the batches itself."""
-    count, handover, own = _useful(budget, seen), budget.handover_seconds, seen.cpu + seen.blocked
-    period = max(seen.step + handover, own / count, (seen.cpu + 2 * handover) / budget.cpus)
-    period += (budget.ready_seconds + count * budget.start_seconds) / budget.epoch_batches
-    return 1 - period / (seen.step + own)

@@ -14,8 +14,9 @@ from feedrate.loader.device import can_pin
 from feedrate.loader.integrations import lightning
 from feedrate.loader.iterator import DataLoaderIterator, LoaderRuntime
 from feedrate.loader.order import checkpoint, samplers
+from feedrate.loader.stats import LoaderStats
 from feedrate.loader.workers.gather import unwrap
-from feedrate.records.loader import LoaderStats
+from feedrate.measure.torch_loader import clone
 from feedrate.torch_internals import LoaderIterator, reported_length
 from feedrate.units import parse_bytes
 
@@ -109,8 +110,7 @@ class DataLoader(data.DataLoader[Sample]):
         super().__setattr__(name, _workers(value, self.dataset) if name == "num_workers" else value)
 
     def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _runtime=copy.copy(self._runtime), _iterator=None)
+        twin: Self = clone(self, type(self), _runtime=copy.copy(self._runtime))
         return twin
 
     def __iter__(self) -> LoaderIterator:

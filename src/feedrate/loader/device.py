@@ -1,15 +1,14 @@
 """Pins batches, and moves them to a device while the step before is still running."""
 
-import copy
-import dataclasses
 import warnings
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from feedrate.loader.workers import threadlimits
 from feedrate.loader.workers.protocol import NoBatch, Result
+from feedrate.measure.device import move_batch
 from feedrate.torch_internals import pin_batch
 
 
@@ -68,40 +67,14 @@ class DeviceCopier:
 
     def start(self, batch: Any) -> PendingCopy:
         if self._stream is None:
-            return PendingCopy(_moved(batch, self._device, non_blocking=False), None)
+            return PendingCopy(move_batch(batch, self._device, non_blocking=False), None)
         # The copy may get the memory of an earlier batch, which queued steps could still read.
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._stream):
-            batch = _moved(batch, self._device, non_blocking=True)
+            batch = move_batch(batch, self._device, non_blocking=True)
         return PendingCopy(batch, self._stream.record_event())
 
     def finish(self, moving: PendingCopy) -> Any:
         if moving.copied is not None:
             torch.cuda.current_stream(self._device).wait_event(moving.copied)
         return moving.batch
-
-
-def _moved(value: Any, device: torch.device, *, non_blocking: bool) -> Any:
-    """Containers keep their types. Anything else is moved if it has a `to` method."""
-
-    def move(item: Any) -> Any:
-        if isinstance(item, torch.Tensor):
-            return item.to(device, non_blocking=non_blocking)
-        if isinstance(item, MutableMapping):
-            moved: Any = copy.copy(item)
-            moved.update({name: move(each) for name, each in item.items()})
-            return moved
-        if callable(getattr(item, "to", None)):
-            return item.to(device)
-        if dataclasses.is_dataclass(item) and not isinstance(item, type):
-            moved = copy.copy(item)
-            for field in dataclasses.fields(item):
-                object.__setattr__(moved, field.name, move(getattr(item, field.name)))
-            return moved
-        if isinstance(item, Mapping):
-            return {name: move(each) for name, each in item.items()}
-        if isinstance(item, tuple) and hasattr(item, "_fields"):
-            return type(item)(*map(move, item))
-        return type(item)(map(move, item)) if isinstance(item, list | tuple) else item
-
-    return move(value)

@@ -17,7 +17,7 @@ from feedrate.loader.order.streamed import CannotResume
 from feedrate.loader.scheduler import Scheduler
 from feedrate.loader.stats import EpochStats
 from feedrate.loader.workers.protocol import Job, NoBatch, Result, TimedOut, WorkerDied
-from feedrate.measure.ranks import ranks
+from feedrate.system.ranks import world_size
 
 _WARNED_SKIPS = 10
 
@@ -140,7 +140,7 @@ class Epoch:
         if result.batch is not NoBatch.ALL_SKIPPED:
             self._good_keys = self._good_keys if result.error else [job.keys]
             return False
-        if ranks() == 1 and not samplers.is_sharded(self._config.sampler):
+        if world_size() == 1 and not samplers.is_sharded(self._config.sampler):
             return False
         if self._good_keys:
             keys = self._good_keys.pop()

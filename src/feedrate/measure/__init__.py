@@ -1,1 +1,1 @@
-"""Machine limits, the timing loop, process-tree CPU and memory, and statistics."""
+"""The instruments that `bench`, `tune`, `diagnose` and "auto" share, so that they agree."""

@@ -1,16 +1,18 @@
-"""The GPU's part in a timing: the transfer to it, and its use."""
+"""Moves batches to a device, and measures that transfer and the device's use in a timing."""
 
+import copy
+import dataclasses
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
 
 from feedrate.measure.steps import EmulatedStep
-from feedrate.records.timing import DeviceUse
+from feedrate.measure.timing import DeviceUse
 
 
-class Device:
+class DeviceTimer:
     """Moves each batch to a CUDA device, and waits for the work that the step queued there.
 
     Without that wait, the queued work would hold up the next transfer and be charged to the loader.
@@ -32,7 +34,7 @@ class Device:
         def consume(batch: Any) -> None:
             if self._pass_moved:
                 began = time.perf_counter()
-                batch = move(batch, self._device)
+                batch = move_batch(batch, self._device, non_blocking=True)
                 torch.cuda.synchronize(self._device)
                 self.transfers.append(time.perf_counter() - began)
             if isinstance(step, EmulatedStep):  # It gives the device nothing to do.
@@ -57,12 +59,30 @@ class Device:
         )
 
 
-def move(batch: Any, device: torch.device) -> Any:
-    """The same nest of tuples, lists and mappings, with its tensors on `device`."""
-    if isinstance(batch, torch.Tensor):
-        return batch.to(device, non_blocking=True)
-    if isinstance(batch, Mapping):
-        return {key: move(value, device) for key, value in batch.items()}
-    if isinstance(batch, tuple | list):
-        return [move(item, device) for item in batch]
-    return batch
+def move_batch(batch: Any, device: torch.device, *, non_blocking: bool) -> Any:
+    """Return the batch with its tensors on `device`, and its containers of the same types.
+
+    Any other object is moved if it has a `to` method.
+    """
+
+    def move(item: Any) -> Any:
+        if isinstance(item, torch.Tensor):
+            return item.to(device, non_blocking=non_blocking)
+        if isinstance(item, MutableMapping):
+            moved: Any = copy.copy(item)
+            moved.update({name: move(each) for name, each in item.items()})
+            return moved
+        if callable(getattr(item, "to", None)):
+            return item.to(device)
+        if dataclasses.is_dataclass(item) and not isinstance(item, type):
+            moved = copy.copy(item)
+            for field in dataclasses.fields(item):
+                object.__setattr__(moved, field.name, move(getattr(item, field.name)))
+            return moved
+        if isinstance(item, Mapping):
+            return {name: move(each) for name, each in item.items()}
+        if isinstance(item, tuple) and hasattr(item, "_fields"):
+            return type(item)(*map(move, item))
+        return type(item)(map(move, item)) if isinstance(item, list | tuple) else item
+
+    return move(batch)

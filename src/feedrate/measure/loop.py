@@ -11,13 +11,13 @@ import psutil
 
 from feedrate.errors import RunError
 from feedrate.measure.batches import count_samples
-from feedrate.measure.processes import family
 from feedrate.measure.rate import sustained_rate
-from feedrate.measure.usage import Counters, memory_bytes
-from feedrate.records.timing import Timing
+from feedrate.measure.timing import Timing
+from feedrate.system.processes import process_tree
+from feedrate.system.usage import ResourceUsage, memory_bytes
 
 if TYPE_CHECKING:
-    from feedrate.measure.device import Device
+    from feedrate.measure.device import DeviceTimer
 
 Step = Callable[[Any], object]
 
@@ -27,8 +27,8 @@ class EnoughSteps(RunError):
 
 
 @dataclass(frozen=True)
-class Span:
-    """How long to time, from the first batch on. Epochs follow one another until that is over."""
+class TimingSpec:
+    """How long to time a loader, from its first batch on. Epochs repeat until that is over."""
 
     seconds: float
     queue: int = 0
@@ -39,12 +39,12 @@ class Span:
     """By default three queues, or eight batches if that is more."""
     min_epochs: int = 0
     max_seconds: float = math.inf
-    """When to settle for less than that, if batches are slow."""
+    """When to settle for fewer batches, if they are slow."""
     max_epochs: float = math.inf
     max_batches: int = 100_000
     """Enough for any rate, and it bounds the size of a record."""
     agree: Callable[[bool], bool] = bool
-    """Told after each later batch whether that is enough, it says whether to stop."""
+    """Called after each batch with whether this rank has had enough. It returns whether to stop."""
 
 
 @dataclass
@@ -54,36 +54,36 @@ class _Log:
     sizes: list[int] = field(default_factory=list)
     epoch_ends: list[int] = field(default_factory=list)
     steps: list[float] = field(default_factory=list)
-    counters: list[Counters] = field(default_factory=list)
+    counters: list[ResourceUsage] = field(default_factory=list)
     """Read at the first batch and after the last."""
     memory_bytes: int = 0
 
     def close(self) -> None:
-        self.counters.append(Counters.read())
-        self.memory_bytes = memory_bytes([*self.others, *family(os.getpid())])
+        self.counters.append(ResourceUsage.read())
+        self.memory_bytes = memory_bytes([*self.others, *process_tree(os.getpid())])
 
 
 def time_batches(
     build: Callable[[], Iterable[Any]],
-    span: Span,
+    spec: TimingSpec,
     *,
     step: Step | None = None,
-    device: "Device | None" = None,
+    device: "DeviceTimer | None" = None,
     count: Callable[[Any], int] = count_samples,
     forked: bool = False,
 ) -> Timing:
     """Build a loader, draw batches from it, and hand each to `step`, on `device` if given.
 
     Memory is read once, at the end. The watchdog that guards the call follows it from outside, and
-    `Outcome.timing` takes the higher figure. A `forked` process shares pages with its parent, whose
+    `timing_of` takes the higher figure. A `forked` process shares pages with its parent, whose
     memory therefore counts too.
     """
-    before = Counters.read()
+    before = ResourceUsage.read()
     started = time.perf_counter()
     loader = repeatable(build)
     built = time.perf_counter()
     log = _Log([psutil.Process(os.getppid())] if forked else [])
-    _draw(log, loader, span, device.consumer(step) if device else step, count)
+    _draw(log, loader, spec, device.consumer(step) if device else step, count)
     del loader
     finished = time.perf_counter()
 
@@ -92,9 +92,10 @@ def time_batches(
     step_ends = [at + took for at, took in zip(log.arrivals, log.steps, strict=False)]
     stepping = step_ends[-1] - step_ends[0] if step_ends else 0
     busy = sum(log.steps[1:]) - (sum(device.transfers[1:]) if device else 0)
+    has_steps = step is not None and len(log.steps) > 1
     return Timing(
         samples_per_second=sustained_rate(
-            arrivals, log.sizes, log.epoch_ends, span.queue, span.workers
+            arrivals, log.sizes, log.epoch_ends, spec.queue, spec.workers
         ),
         setup_seconds=built - started,
         first_batch_seconds=log.arrivals[0] - built,
@@ -102,7 +103,7 @@ def time_batches(
         arrivals=arrivals,
         batch_sizes=tuple(log.sizes),
         epoch_ends=tuple(log.epoch_ends),
-        utilisation=busy / stepping if step and len(log.steps) > 1 else None,
+        utilisation=busy / stepping if has_steps else None,
         cpu_seconds=max(0.0, last.cpu_seconds - before.cpu_seconds),
         cpu_seconds_per_sample=max(0.0, last.cpu_seconds - first.cpu_seconds)
         / max(1, sum(log.sizes[1:])),
@@ -111,11 +112,12 @@ def time_batches(
         other_load=last.other_load_since(before),
         peak_memory_bytes=log.memory_bytes,
         device=device.use(stepping) if device else None,
+        step_seconds=busy / (len(log.steps) - 1) if has_steps else None,
     )
 
 
 def repeatable(build: Callable[[], Iterable[Any]]) -> Iterable[Any]:
-    """A built loader. A generator holds only one epoch, so it is built again for each."""
+    """Build a loader that can be iterated again. A generator is built anew for each epoch."""
     loader = build()
     if loader is None:
         raise RunError("building the loader gave None. Is a `return` missing?")
@@ -133,13 +135,17 @@ class _Rebuilt:
 
 
 def _draw(
-    log: _Log, loader: Iterable[Any], span: Span, step: Step | None, count: Callable[[Any], int]
+    log: _Log,
+    loader: Iterable[Any],
+    spec: TimingSpec,
+    step: Step | None,
+    count: Callable[[Any], int],
 ) -> None:
     arrivals, sizes, steps, clock = log.arrivals, log.sizes, log.steps, time.perf_counter
-    enough_batches = span.min_batches or max(3 * span.queue, 8)
+    enough_batches = spec.min_batches or max(3 * spec.queue, 8)
     enough_at = give_up_at = math.inf
-    while len(log.epoch_ends) < span.max_epochs:
-        drawn, enough_epochs = len(arrivals), len(log.epoch_ends) >= span.min_epochs
+    while len(log.epoch_ends) < spec.max_epochs:
+        drawn, enough_epochs = len(arrivals), len(log.epoch_ends) >= spec.min_epochs
         for batch in loader:
             now = clock()
             arrivals.append(now)
@@ -153,12 +159,12 @@ def _draw(
                     return log.close()
                 steps.append(clock() - now)
             if not log.counters:
-                log.counters.append(Counters.read())
-                enough_at, give_up_at = clock() + span.seconds, clock() + span.max_seconds
-            elif span.agree(
+                log.counters.append(ResourceUsage.read())
+                enough_at, give_up_at = clock() + spec.seconds, clock() + spec.max_seconds
+            elif spec.agree(
                 (now >= enough_at and len(arrivals) >= enough_batches and enough_epochs)
                 or (now >= give_up_at and len(arrivals) >= 3)
-                or len(arrivals) >= span.max_batches
+                or len(arrivals) >= spec.max_batches
             ):
                 return log.close()  # Inside the loop, while the workers are still there.
         if len(arrivals) == drawn:

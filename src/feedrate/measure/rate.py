@@ -11,7 +11,7 @@ rounds from workers that deliver in bursts.
 from collections.abc import Sequence
 from itertools import pairwise
 
-Window = tuple[int, int]
+BatchRange = tuple[int, int]
 """Two batches. It holds the time between their arrivals, and the samples after the first."""
 
 
@@ -50,12 +50,14 @@ def whole_epoch_rate(
     return _rate(arrivals, sizes, [(starts[0] if len(starts) > 1 else 0, starts[-1])])
 
 
-def _rate(arrivals: Sequence[float], sizes: Sequence[int], windows: Sequence[Window]) -> float:
+def _rate(arrivals: Sequence[float], sizes: Sequence[int], windows: Sequence[BatchRange]) -> float:
     samples = sum(sum(sizes[first + 1 : last + 1]) for first, last in windows)
     return samples / max(_seconds(arrivals, windows), 1e-9)
 
 
-def _steady(arrivals: Sequence[float], start: int, last: int, queue: int, workers: int) -> Window:
+def _steady(
+    arrivals: Sequence[float], start: int, last: int, queue: int, workers: int
+) -> BatchRange:
     # The first step is a warm-up, and the queue fills behind it.
     first = start + min(max(queue, 1), (last - start) // 2)
     if first == last:
@@ -75,5 +77,5 @@ def _ramp(value: float, start: float, end: float) -> float:
     return min(max((value - start) / (end - start), 0), 1)
 
 
-def _seconds(arrivals: Sequence[float], windows: Sequence[Window]) -> float:
+def _seconds(arrivals: Sequence[float], windows: Sequence[BatchRange]) -> float:
     return sum(arrivals[last] - arrivals[first] for first, last in windows)

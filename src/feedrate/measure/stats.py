@@ -21,6 +21,28 @@ class Estimate:
     high: float
 
 
+@dataclass(frozen=True)
+class SpeedRatio(Estimate):
+    """How many times as fast one candidate is as another, with a 95% interval."""
+
+    differs: bool
+    """Whether the difference is both significant and large. Otherwise the two tie."""
+
+    @property
+    def is_gain(self) -> bool:
+        return self.differs and self.value > 1
+
+    def is_settled(self, *, widest_tie: float, certainty: float = 1) -> bool:
+        """Whether more rounds are unlikely to change the answer.
+
+        A tie is settled once its interval lies within the ratio `widest_tie`. A difference is
+        settled once it is `certainty` times its margin of error.
+        """
+        if self.differs:
+            return abs(math.log(self.value)) > certainty * math.log(self.high / self.value)
+        return max(self.high, 1 / self.low) <= widest_tie
+
+
 def median_interval(values: Sequence[float]) -> Estimate:
     """The median, between the two order statistics that hold the true one with 95% confidence.
 
@@ -34,8 +56,8 @@ def median_interval(values: Sequence[float]) -> Estimate:
     return Estimate(statistics.median(ordered), ordered[cut], ordered[-1 - cut])
 
 
-def speed_ratio(first: Sequence[float], second: Sequence[float]) -> Estimate:
-    """How many times as fast `first` is, with a 95% interval, from runs that were taken in turns.
+def speed_ratio(first: Sequence[float], second: Sequence[float]) -> SpeedRatio:
+    """Compare two series of speeds that were taken in turns. All wins and ties come from here.
 
     Pairing the runs by round cancels a machine's slow drift. The interval is Student's, on the
     logarithms of the ratios. From seven rounds on, the extremes are trimmed (Tukey and McLaughlin),
@@ -52,13 +74,11 @@ def speed_ratio(first: Sequence[float], second: Sequence[float]) -> Estimate:
         error = statistics.stdev(winsorised) * math.sqrt((n - 1) / (len(kept) * (len(kept) - 1)))
         student = _student(len(kept) - 1) * error
         margin = min(margin, student) if n == 2 else student  # Two runs tell no less than one.
-    return Estimate(math.exp(centre), math.exp(centre - margin), math.exp(centre + margin))
-
-
-def differs(ratio: Estimate) -> bool:
-    """Whether a ratio is both significant and large."""
-    significant = ratio.low > 1 or ratio.high < 1
-    return significant and max(ratio.value, 1 / ratio.value) >= 1 + SMALLEST_DIFFERENCE
+    # The medians are what a reader sees, so they must lie apart as well as the paired runs.
+    medians = math.log(statistics.median(first) / statistics.median(second))
+    is_large = min(abs(centre), abs(medians)) >= math.log1p(SMALLEST_DIFFERENCE)
+    low, value, high = (math.exp(centre + side * margin) for side in (-1, 0, 1))
+    return SpeedRatio(value, low, high, differs=is_large and abs(centre) > margin)
 
 
 def welch(first: Sequence[float], second: Sequence[float]) -> float:
@@ -77,7 +97,7 @@ def welch(first: Sequence[float], second: Sequence[float]) -> float:
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Corrected so that a bound on each is one on the chance of any false finding among them."""
+    """Correct p-values for their number, so that each bounds the chance of any false finding."""
     corrected, highest = list(p_values), 0.0
     for place, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
         corrected[index] = highest = min(max(highest, (len(p_values) - place) * p_values[index]), 1)

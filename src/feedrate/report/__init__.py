@@ -1,1 +1,1 @@
-"""Terminal, notebook and HTML views of records."""
+"""Tables, charts, pages, progress and versioned JSON. It knows no feature: each has its view."""

@@ -2,33 +2,13 @@
 
 from collections.abc import Callable
 
-from rich.console import Group, RenderableType
-
-from feedrate.records.machine import Checkup, Limit, Machine, tightest
-from feedrate.report.text import Sheet, notice_lines, plain
+from feedrate.report.text import TextTable
+from feedrate.system.cgroup import Limit
+from feedrate.system.machine import Machine, tightest
 from feedrate.units import format_bytes, format_count
 
 
-def loaders_sheet(checkup: Checkup) -> Sheet:
-    rows = [
-        [each.loader, "ready" if each.installed else "not installed", each.detail]
-        for each in checkup.loaders
-    ]
-    return Sheet(["loader", "", ""], rows, left=(0, 1, 2))
-
-
-def show_checkup(checkup: Checkup) -> RenderableType:
-    return Group(
-        machine_sheet(checkup.machine),
-        "",
-        loaders_sheet(checkup),
-        "",
-        plain(f"feedrate keeps its files in {checkup.cache}"),
-        *notice_lines(checkup.notices),
-    )
-
-
-def machine_sheet(machine: Machine) -> Sheet:
+def machine_sheet(machine: Machine) -> TextTable:
     ranks = machine.local_ranks
     shared = f"; shared by {format_count(ranks, 'local rank')}" if ranks > 1 else ""
     each = " a rank" if ranks > 1 else ""
@@ -45,7 +25,7 @@ def machine_sheet(machine: Machine) -> Sheet:
         ["GPUs", ", ".join(machine.gpus) or "none", ""],
         *([name, version, ""] for name, version in machine.versions.items()),
     ]
-    return Sheet(["machine", "", ""], rows, left=(0, 1, 2))
+    return TextTable(["machine", "", ""], rows, left=(0, 1, 2))
 
 
 def _why(limits: tuple[Limit, ...], show: Callable[[float], str]) -> str:
@@ -54,3 +34,13 @@ def _why(limits: tuple[Limit, ...], show: Callable[[float], str]) -> str:
         f"{each.source} {show(each.value)}" for each in limits if each is not binding
     )
     return f"set by {binding.source} at {show(binding.value)}" + (f" ({others})" if others else "")
+
+
+def machine_line(machine: Machine) -> str:
+    facts = [format_count(machine.cpus, "CPU"), format_bytes(machine.memory_bytes)]
+    facts += [f"{machine.gpus.count(gpu)} x {gpu}" for gpu in dict.fromkeys(machine.gpus)] or [
+        "no GPU"
+    ]
+    return (
+        f"{machine.processor}: {', '.join(facts)}, torch {machine.versions.get('torch', 'missing')}"
+    )

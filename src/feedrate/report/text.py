@@ -10,10 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from feedrate.records.machine import Machine
-from feedrate.records.notice import Notice
-from feedrate.records.timing import Settings
-from feedrate.units import format_bytes, format_count
+from feedrate.notices import Notice
 
 
 def printable(text: str) -> str:
@@ -29,28 +26,13 @@ def plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style=style)
 
 
-def format_settings(settings: Settings) -> str:
-    pairs = [f"{name}={value!r}" for name, value in settings.items() if value is not None]
-    return ", ".join(pairs) or "its defaults"
-
-
 def join_names(names: Iterable[str]) -> str:
     *most, last = dict.fromkeys(names)
     return f"{', '.join(most)} and {last}" if most else last
 
 
-def machine_line(machine: Machine) -> str:
-    facts = [format_count(machine.cpus, "CPU"), format_bytes(machine.memory_bytes)]
-    facts += [f"{machine.gpus.count(gpu)} x {gpu}" for gpu in dict.fromkeys(machine.gpus)] or [
-        "no GPU"
-    ]
-    return (
-        f"{machine.processor}: {', '.join(facts)}, torch {machine.versions.get('torch', 'missing')}"
-    )
-
-
 @dataclass(frozen=True)
-class Sheet:
+class TextTable:
     """A table of text, for the terminal and the page alike."""
 
     header: Sequence[str]

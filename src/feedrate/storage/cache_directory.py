@@ -13,7 +13,7 @@ import filelock
 import numpy as np
 from numpy.typing import NDArray
 
-from feedrate.storage.cache import SAMPLES_FOLDER, cache_root, make_private, make_root
+from feedrate.system.own_folder import SAMPLES_FOLDER, cache_root, make_private, make_root
 
 MARK, FORMAT = b"FRSAMPLE", 1
 HEADER = struct.Struct("<8s5Q")

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from feedrate.measure.scratch import scratch_folder
-from feedrate.records.traffic import Traffic
 from feedrate.storage.process import own
+from feedrate.storage.traffic import Traffic
+from feedrate.system.scratch import scratch_folder
 
 _COLUMNS = {field.name: column for column, field in enumerate(fields(Traffic))}
 _ROWS = 4096

@@ -1,10 +1,10 @@
 """`feedrate.tune`."""
 
+import inspect
 import math
-import time
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import fields
+from functools import partial
 from itertools import islice
 from numbers import Integral
 from typing import Any, cast
@@ -13,27 +13,26 @@ import psutil
 from torch.utils.data import DataLoader
 
 from feedrate.errors import InputError
-from feedrate.measure.machine import describe_machine
-from feedrate.measure.outcome import Guard
-from feedrate.measure.steps import EmulatedStep
-from feedrate.measure.usage import memory_bytes
-from feedrate.records.tuning import Tuning
-from feedrate.report.progress import Progress
-from feedrate.tuning.factory import tune_factory
-from feedrate.tuning.ranks import meeting
-from feedrate.tuning.request import Request
-from feedrate.tuning.search.space import Space
-from feedrate.tuning.state import random_state_kept
-from feedrate.tuning.stock.candidates import ALLOWABLE, Wishes
-from feedrate.tuning.stock.dataloader import rebuild
-from feedrate.tuning.stock.tuner import tune_dataloader
+from feedrate.measure.session import Session, open_session, parse_step
+from feedrate.measure.timing import Settings
+from feedrate.measure.torch_loader import rebuild
+from feedrate.measure.trials import LoaderUnderTest
+from feedrate.system.jobs.outcome import JobLimits
+from feedrate.system.usage import memory_bytes
+from feedrate.tuning.auto import Candidates, tune_by_racing
+from feedrate.tuning.candidates import ALLOWABLE, SearchOptions
+from feedrate.tuning.dpt import tune_on_grid
+from feedrate.tuning.result import OWN_SETTINGS, Tuning
+from feedrate.tuning.search.space import Space, points_of
+from feedrate.tuning.torch_tuner import tune_dataloader
+from feedrate.tuning.trials import run_search
 from feedrate.units import format_bytes, parse_bytes, parse_seconds
 
 _MOST_BATCH_SIZES = 16
 
 
 class Tuned(Tuning):
-    """A tuning that can build the loader which it describes."""
+    """What `tune` returns: a `Tuning` that can also build the tuned loader."""
 
     _build: Callable[[], Any]
 
@@ -42,7 +41,7 @@ class Tuned(Tuning):
         self._build = build
 
     def loader(self) -> Any:
-        """The loader that was tuned, rebuilt with the chosen settings."""
+        """Return a copy of the loader that was tuned, with the chosen settings."""
         return self._build()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -82,21 +81,28 @@ def tune(
         timeout: When a trial counts as hung. By default a quarter of the budget, or at least 10 s.
         fresh: Measure again, even if a result is remembered.
         progress: Whether to report each trial on standard error.
+
+    Returns:
+        The chosen settings, with the trials behind them. It prints as a report.
+
+    Example:
+        ```python
+        best = feedrate.tune(loader, step="50ms")
+        print(best.kwargs)  # {'num_workers': 6, 'prefetch_factor': 2}
+        loader = best.loader()
+        ```
     """
-    started = time.monotonic()
     if strategy not in ("auto", "grid"):
         raise InputError(f'strategy must be "auto" or "grid": {strategy!r}')
     seconds = math.inf if budget is None else parse_seconds(budget, "budget")
-    own_step = callable(step) and not isinstance(step, EmulatedStep)
-    if step is not None and not callable(step):
-        step = EmulatedStep(parse_seconds(step, "step", allow_zero=True))
-    guard, wishes = _guard(seconds, timeout, max_memory), _wishes(space, allow, batch_sizes)
+    consumer, limits = parse_step(step), _limits(seconds, timeout, max_memory)
+    options = _options(space, allow, batch_sizes)
     if not isinstance(loader, DataLoader) and (not callable(loader) or space is None):
         raise InputError(
             f"cannot tune a {type(loader).__name__}. Wrap a data set in a DataLoader, or "
             'pass a function that builds a loader: tune(build, space={"threads": [1, 2]}).'
         )
-    if (wishes.allow or wishes.batch_sizes) and (
+    if (options.allow or options.batch_sizes) and (
         strategy == "grid" or not isinstance(loader, DataLoader)
     ):
         raise InputError(
@@ -104,28 +110,49 @@ def tune(
             "builds a loader can take any setting, through `space`."
         )
 
-    with (
-        random_state_kept(),
-        warnings.catch_warnings(),
+    with open_session(
+        consumer,
+        seconds,
+        limits,
+        rendezvous_seconds=limits.timeout_seconds,
         # Nodes must not differ in what could change their number of batches.
-        meeting(guard.timeout_seconds, own_step=own_step, all_nodes=wishes != Wishes()) as ranks,
-        Progress(enabled=progress and ranks.rank == 0) as shown,
-    ):
-        # torch's advice against more workers than CPUs is what the trials put to the test.
-        warnings.filterwarnings("ignore", "This DataLoader will create")
-        if ranks.size > 1 or ranks.notices:
-            started = time.monotonic()  # The wait for other ranks is not ours to shorten.
-        request = Request(strategy, describe_machine(), ranks, step, guard, seconds, started, shown)
+        all_nodes=options != SearchOptions(),
+        progress=progress,
+    ) as session:
         if isinstance(loader, DataLoader):
-            tuning = tune_dataloader(loader, wishes, request, fresh=fresh)
+            tuning = tune_dataloader(loader, strategy, options, session, fresh=fresh)
             return Tuned(tuning, lambda: rebuild(loader, tuning.settings))
-        tuning = tune_factory(loader, cast(Space, space), request)
+        tuning = _tune_factory(loader, strategy, cast(Space, space), session)
         return Tuned(tuning, lambda: loader(**tuning.settings))
 
 
-def _wishes(
+def _tune_factory(
+    factory: Callable[..., Iterable[Any]], strategy: str, space: Space, session: Session
+) -> Tuning:
+    """Tune any other loader, through a function that builds it from keyword settings."""
+    loader = LoaderUnderTest(lambda settings: factory(**settings))
+    if strategy == "grid":
+        return run_search(session, loader, partial(tune_on_grid, space=space, baselines={}))
+    points = points_of(space)
+    candidates = Candidates(points, _own_defaults(factory, points))
+    race = partial(tune_by_racing, candidates=candidates, timeout=session.limits.timeout_seconds)
+    return run_search(session, loader, race)
+
+
+def _own_defaults(factory: Callable[..., object], points: list[Settings]) -> dict[str, Settings]:
+    """A function's default arguments are the user's own settings, if it has one for each."""
+    try:
+        parameters = inspect.signature(factory).parameters
+        own = {name: parameters[name].default for point in points for name in point}
+    except (ValueError, KeyError):
+        return {}
+    complete = all(value is not inspect.Parameter.empty for value in own.values())
+    return {OWN_SETTINGS: own} if complete else {}
+
+
+def _options(
     space: Space | None, allow: str | Iterable[str], batch_sizes: Iterable[int] | None
-) -> Wishes:
+) -> SearchOptions:
     names = list(allow) if isinstance(allow, Iterable) and not isinstance(allow, str) else [allow]
     if unknown := [name for name in names if name not in ALLOWABLE]:
         raise InputError(
@@ -138,15 +165,15 @@ def _wishes(
             f"batch_sizes must list 1 to {_MOST_BATCH_SIZES} whole numbers above 0, such as "
             f"[64, 128]: {batch_sizes!r}"
         )
-    return Wishes(space, tuple(sorted(set(names))), tuple(sorted(set(map(int, sizes)))))
+    return SearchOptions(space, tuple(sorted(set(names))), tuple(sorted(set(map(int, sizes)))))
 
 
-def _guard(budget: float, timeout: float | str | None, max_memory: int | str | None) -> Guard:
+def _limits(budget: float, timeout: float | str | None, max_memory: int | str | None) -> JobLimits:
     usual = min(max(budget / 4, 10), 600)
     seconds = usual if timeout is None else parse_seconds(timeout, "timeout")
     if max_memory is None:
-        return Guard(seconds)
+        return JobLimits(seconds)
     limit, held = parse_bytes(max_memory, "max_memory"), memory_bytes([psutil.Process()])
     if held > limit:
         raise InputError(f"max_memory includes this process, which holds {format_bytes(held)}.")
-    return Guard(seconds, limit)
+    return JobLimits(seconds, limit)

@@ -1,152 +1,162 @@
-"""One whole automatic tuning: the race, the confirmation, and the choice."""
+"""The "auto" strategy: race the likely settings, confirm the winner, and choose."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from feedrate.measure.loop import Span
-from feedrate.measure.stats import SMALLEST_DIFFERENCE, differs
-from feedrate.records.machine import Machine
-from feedrate.records.notice import Notice
-from feedrate.records.timing import Settings
-from feedrate.records.tuning import OWN_SETTINGS, Offer, Tuning
-from feedrate.report.text import format_settings
-from feedrate.tuning.confirm import (
-    UNCONFIRMED,
-    Confirmation,
-    nothing_worked,
-    relapse_notice,
-    shm_notices,
-)
-from feedrate.tuning.search.model import Model
+from feedrate.measure.loop import TimingSpec
+from feedrate.measure.stats import SMALLEST_DIFFERENCE
+from feedrate.measure.timing import Settings, format_settings
+from feedrate.notices import Notice
+from feedrate.system.machine import Machine
+from feedrate.tuning.result import OWN_SETTINGS, Offer, Tuning
+from feedrate.tuning.search.prior import Prior
 from feedrate.tuning.search.race import Race, plain_cost
 from feedrate.tuning.search.space import distinct
-from feedrate.tuning.session import OnTrial, Runner, Session
+from feedrate.tuning.trials import (
+    UNCONFIRMED,
+    BudgetedTrials,
+    Confirmation,
+    OnTrial,
+    RunsTrials,
+    nothing_worked,
+    shm_notices,
+    unreliable_notice,
+)
 
 _TRIAL_SECONDS = (0.3, 1.0)
 _OVERHEAD_SECONDS = 0.15  # Of starting and ending a trial.
 _ROUNDS, _MOST_ROUNDS = 3, 5
-_INERTIA = 0.02  # What other settings must be worth more, to replace the user's own.
-_NARROW = 1.1  # A tie within this ratio hides nothing that matters.
+_LEAST_ADVANTAGE = 0.02  # What other settings need over the user's own, to replace them.
+_WIDEST_TIE = 1.1  # A tie within this ratio hides nothing that matters.
 _CUT_SHORT = Notice(
     "budget",
     "The budget ended the search while other settings could still win.",
     "Raise it to time them.",
 )
 
-Limit = Callable[[Settings], Notice]
+LimitNotice = Callable[[Settings], Notice]
 """Explains why some settings are out of reach."""
 
 
 @dataclass(frozen=True)
-class Field:
+class Candidates:
     """The settings that an automatic tuning considers."""
 
-    entrants: Sequence[Settings]
-    """Those that it may choose."""
+    choices: Sequence[Settings]
+    """The settings that it may choose."""
     baselines: Mapping[str, Settings] = field(default_factory=dict)
     offers: Mapping[str, Sequence[Settings]] = field(default_factory=dict)
     """Those that it may only offer, under the option that each would need."""
-    beyond: Mapping[Limit, Sequence[Settings]] = field(default_factory=dict)
+    beyond: Mapping[LimitNotice, Sequence[Settings]] = field(default_factory=dict)
     """Those that it must not try, under the limit that each passes."""
-    model: Model | None = None
+    prior: Prior | None = None
     cost: Callable[[Settings], float] = plain_cost
 
 
 def tune_by_racing(
-    runner: Runner,
-    field: Field,
+    runner: RunsTrials,
+    candidates: Candidates,
     *,
     machine: Machine,
     budget: float,
     timeout: float = math.inf,
     on_trial: OnTrial,
 ) -> Tuning:
-    session = _session(runner, field.model, budget, timeout, on_trial)
-    aside = [each for group in (*field.offers.values(), *field.beyond.values()) for each in group]
-    baselines = list(field.baselines.values())
-    race = Race(field.entrants, onlookers=[*baselines, *aside], model=field.model, cost=field.cost)
-    run_race(session, race, baselines)
-    cut_short = race.ask() is not None and not session.hopeless
+    trials = _budgeted_trials(runner, candidates.prior, budget, timeout, on_trial)
+    not_chosen = [
+        each
+        for group in (*candidates.offers.values(), *candidates.beyond.values())
+        for each in group
+    ]
+    baselines = list(candidates.baselines.values())
+    race = Race(
+        candidates.choices,
+        observed=[*baselines, *not_chosen],
+        prior=candidates.prior,
+        cost=candidates.cost,
+    )
+    run_race(trials, race, baselines)
+    cut_short = race.ask() is not None and not trials.hopeless
 
-    fresh, offered = _confirm(session, race, field)
-    relapses = [trial for trial in fresh.failures if trial.settings == fresh.winner]
-    if relapses:
-        fresh, offered = _confirm(session, race, field)
+    confirmation, offered = _confirm(trials, race, candidates)
+    failures = [trial for trial in confirmation.failures if trial.settings == confirmation.winner]
+    if failures:
+        confirmation, offered = _confirm(trials, race, candidates)
     notices = [_CUT_SHORT] if cut_short and race.ask() is not None else []
-    notices += map(relapse_notice, relapses)
+    notices += map(unreliable_notice, failures)
 
-    own = field.baselines.get(OWN_SETTINGS)
-    chosen = _choose(race, fresh, field, own)
-    if chosen is None or (session.taken and not session.has_result):
-        raise nothing_worked([trial for trial in session.taken if trial.status != "ok"])
-    notices += _gaps(session, fresh, chosen, own)
+    own = candidates.baselines.get(OWN_SETTINGS)
+    chosen = _choose(race, confirmation, candidates, own)
+    if chosen is None or (trials.taken and not trials.has_result):
+        raise nothing_worked(trials.taken)
+    notices += _unmeasured_notices(trials, confirmation, chosen, own)
     notices += [
-        explain(min(better, key=field.cost))
-        for explain, points in field.beyond.items()
+        explain(min(better, key=candidates.cost))
+        for explain, points in candidates.beyond.items()
         if (better := _much_better(race, points, chosen))
     ]
     return Tuning(
         strategy="auto",
         settings=chosen,
         kwargs={},
-        samples_per_second=fresh.speed(chosen) or race.speed(chosen),
-        trials=tuple(session.taken),
-        comparisons=tuple(fresh.comparisons(chosen, field.baselines)),
-        notices=(*notices, *shm_notices(session.taken)),
+        samples_per_second=confirmation.speed(chosen) or race.speed(chosen),
+        trials=tuple(trials.taken),
+        comparisons=tuple(confirmation.comparisons(chosen, candidates.baselines)),
+        notices=(*notices, *shm_notices(trials.taken)),
         machine=machine,
-        seconds=session.seconds_spent,
+        seconds=trials.seconds_spent,
         measured_at=datetime.now(UTC).isoformat(timespec="seconds"),
         offers=tuple(
-            Offer(option, each, fresh.speed(each), gain.value, (gain.low, gain.high))
+            Offer(option, each, confirmation.speed(each), gain.value, (gain.low, gain.high))
             for option, each in offered.items()
-            if (gain := fresh.ratio(each, chosen)) and gain.value > 1 and differs(gain)
+            if (gain := confirmation.ratio(each, chosen)) and gain.is_gain
         ),
-        profile=field.model.profile if field.model else None,
+        profile=candidates.prior.profile if candidates.prior else None,
     )
 
 
 def run_race(
-    session: Session,
+    trials: BudgetedTrials,
     race: Race,
     baselines: Sequence[Settings] = (),
     give_up: Callable[[], bool] = lambda: False,
 ) -> None:
-    """Leaves time to confirm the winner against the baselines: one round, or three if cheap."""
+    """Take the race's trials. Time is left to confirm its winner: one round, or three if cheap."""
 
     def affordable(settings: Settings) -> bool:
-        contenders = distinct([settings, *baselines]) if session.has_result or baselines else []
-        one_round = sum(filter(math.isfinite, map(session.seconds_for, contenders)))
-        kept = max(one_round, min(_ROUNDS * one_round, 0.4 * session.budget))
-        return session.affords(settings, keeping=min(kept, 0.8 * session.budget))
+        contenders = distinct([settings, *baselines]) if trials.has_result or baselines else []
+        one_round = sum(filter(math.isfinite, map(trials.seconds_for, contenders)))
+        kept = max(one_round, min(_ROUNDS * one_round, 0.4 * trials.budget))
+        return trials.affords(settings, keeping=min(kept, 0.8 * trials.budget))
 
-    while not (session.hopeless or give_up()) and (settings := race.ask(affordable)) is not None:
+    while not (trials.hopeless or give_up()) and (settings := race.ask(affordable)) is not None:
         to_come = race.remaining / 2 + _ROUNDS * len(baselines)
-        if not (trial := session.take(settings, "search", to_come)):
+        if not (trial := trials.take(settings, "search", to_come)):
             return
         race.tell(trial)
 
 
-def _session(
-    runner: Runner, model: Model | None, budget: float, timeout: float, on_trial: OnTrial
-) -> Session:
+def _budgeted_trials(
+    runner: RunsTrials, prior: Prior | None, budget: float, timeout: float, on_trial: OnTrial
+) -> BudgetedTrials:
     seconds = min(max(budget / 40, _TRIAL_SECONDS[0]), _TRIAL_SECONDS[1])
-    if model is None:
-        span = Span(seconds, max_seconds=max(3 * seconds, budget / 20))
-        return Session(runner, lambda _: span, budget=budget, on_trial=on_trial)
-    seconds *= min(max(model.variation, 1), 2)  # Uneven batches need longer to average out.
+    if prior is None:
+        spec = TimingSpec(seconds, max_seconds=max(3 * seconds, budget / 20))
+        return BudgetedTrials(runner, lambda _: spec, budget=budget, on_trial=on_trial)
+    seconds *= min(max(prior.variation, 1), 2)  # Uneven batches need longer to average out.
 
     def two_rounds(settings: Settings) -> int:
         return 2 * max(int(settings["num_workers"]), 1)
 
     def predict(settings: Settings) -> float:
-        expected = model.seconds_for(settings, two_rounds(settings), seconds) + _OVERHEAD_SECONDS
+        expected = prior.seconds_for(settings, two_rounds(settings), seconds) + _OVERHEAD_SECONDS
         return expected if expected < timeout else math.inf  # It would be taken for a hang.
 
-    return Session(
+    return BudgetedTrials(
         runner,
-        lambda settings: Span(seconds, min_batches=two_rounds(settings)),
+        lambda settings: TimingSpec(seconds, min_batches=two_rounds(settings)),
         budget=budget,
         predict=predict,
         on_trial=on_trial,
@@ -154,20 +164,20 @@ def _session(
 
 
 def _confirm(
-    session: Session, race: Race, field: Field
+    trials: BudgetedTrials, race: Race, candidates: Candidates
 ) -> tuple[Confirmation, dict[str, Settings]]:
     """Time the race's winner against the baselines, and against the best offer of each kind."""
-    winner, searched = race.winner(), len(session.taken)
+    winner, searched = race.winner(), len(trials.taken)
     offered = {
         option: best
-        for option, points in field.offers.items()
+        for option, points in candidates.offers.items()
         if winner is not None and (best := race.best_of(_much_better(race, points, winner)))
     }
-    fresh = Confirmation(session, winner, [*field.baselines.values(), *offered.values()])
-    fresh.run(_MOST_ROUNDS, lambda rival: _is_settled(session, fresh, rival))
-    for trial in session.taken[searched:]:
+    confirmation = Confirmation(trials, winner, [*candidates.baselines.values(), *offered.values()])
+    confirmation.run(_MOST_ROUNDS, lambda rival: _is_settled(trials, confirmation, rival))
+    for trial in trials.taken[searched:]:
         race.tell(trial)
-    return fresh, offered
+    return confirmation, offered
 
 
 def _much_better(race: Race, points: Sequence[Settings], than: Settings) -> list[Settings]:
@@ -175,43 +185,47 @@ def _much_better(race: Race, points: Sequence[Settings], than: Settings) -> list
     return [each for each, gain in zip(points, gains, strict=True) if gain >= SMALLEST_DIFFERENCE]
 
 
-def _is_settled(session: Session, fresh: Confirmation, rival: Settings) -> bool:
+def _is_settled(trials: BudgetedTrials, confirmation: Confirmation, rival: Settings) -> bool:
     """A clear loser is timed again only for a narrower interval, and only if that is cheap."""
-    if not (fresh.timed and (gain := fresh.ratio(fresh.timed[0], rival))):
+    if not (confirmation.timed and (gain := confirmation.ratio(confirmation.timed[0], rival))):
         return True
-    if len(fresh.scores(rival)) < _ROUNDS:
+    if confirmation.rounds_of(rival) < _ROUNDS:
         far_behind = gain.low > 1.5
-        return far_behind and session.seconds_for(rival) > min(session.budget / 30, 2)
-    return differs(gain) or max(gain.high, 1 / gain.low) < _NARROW
+        return far_behind and trials.seconds_for(rival) > min(trials.budget / 30, 2)
+    return gain.is_settled(widest_tie=_WIDEST_TIE)
 
 
-def _choose(race: Race, fresh: Confirmation, field: Field, own: Settings | None) -> Settings | None:
-    """All trials count. The user's own settings stay unless others are cheaper or faster."""
-    eligible = [each for each in fresh.timed if each in field.entrants or each == own]
-    if fresh.winner is not None:  # Even if there was no time to confirm it.
-        eligible.append(fresh.winner)
+def _choose(
+    race: Race, confirmation: Confirmation, candidates: Candidates, own: Settings | None
+) -> Settings | None:
+    """Choose from all trials. The user's own settings stay unless others are cheaper or faster."""
+    eligible = [each for each in confirmation.timed if each in candidates.choices or each == own]
+    if confirmation.winner is not None:  # Even if there was no time to confirm it.
+        eligible.append(confirmation.winner)
     best = race.best_of(eligible)
     if best is None or own is None or own not in eligible:
         return best
-    gain, (advantage,) = fresh.ratio(best, own), race.advantages([best], own)
-    if gain and gain.value < 1 and differs(gain):
+    gain, (advantage,) = confirmation.ratio(best, own), race.advantages([best], own)
+    if gain and gain.value < 1 and gain.differs:
         return own
-    borne_out = not gain or gain.value >= 1 + SMALLEST_DIFFERENCE
-    needed = _INERTIA if borne_out else 2 * SMALLEST_DIFFERENCE
-    return best if field.cost(best) < field.cost(own) or advantage > needed else own
+    is_confirmed = not gain or gain.value >= 1 + SMALLEST_DIFFERENCE
+    needed = _LEAST_ADVANTAGE if is_confirmed else 2 * SMALLEST_DIFFERENCE
+    return best if candidates.cost(best) < candidates.cost(own) or advantage > needed else own
 
 
-def _gaps(
-    session: Session, fresh: Confirmation, chosen: Settings, own: Settings | None
+def _unmeasured_notices(
+    trials: BudgetedTrials, confirmation: Confirmation, chosen: Settings, own: Settings | None
 ) -> list[Notice]:
     """What the budget left unmeasured."""
-    if not any(trial.settings == chosen and trial.status == "ok" for trial in session.taken):
+    if not any(trial.settings == chosen and trial.status == "ok" for trial in trials.taken):
         message = (
             f"No trial of {format_settings(chosen)} fitted into the budget, so the settings and "
             "their speed are a prediction from the probe."
         )
         return [Notice("predicted", message, "Raise the budget to measure them.")]
-    failed = any(trial.settings == own for trial in fresh.failures)
+    failed = any(trial.settings == own for trial in confirmation.failures)
     return (
-        [UNCONFIRMED] if own and chosen != own and not (failed or fresh.ratio(chosen, own)) else []
+        [UNCONFIRMED]
+        if own and chosen != own and not (failed or confirmation.ratio(chosen, own))
+        else []
     )

@@ -1,31 +1,32 @@
-"""One whole grid tuning: the search, and then its winner against the baselines."""
+"""The "grid" strategy, which is DPT's: try every point, and confirm the fastest."""
 
 from collections.abc import Mapping
 from datetime import UTC, datetime
 
-from feedrate.measure.loop import Span
-from feedrate.records.machine import Machine
-from feedrate.records.notice import Notice
-from feedrate.records.timing import Settings, Trial
-from feedrate.records.tuning import Comparison, Tuning
-from feedrate.report.text import format_settings
-from feedrate.tuning.confirm import (
-    UNCONFIRMED,
-    Confirmation,
-    nothing_worked,
-    relapse_notice,
-    shm_notices,
-)
+from feedrate.measure.loop import TimingSpec
+from feedrate.measure.timing import Settings, Trial, format_settings
+from feedrate.notices import Notice
+from feedrate.system.machine import Machine
+from feedrate.tuning.result import Comparison, Tuning
 from feedrate.tuning.search.grid import Grid
 from feedrate.tuning.search.space import Space, distinct
-from feedrate.tuning.session import OnTrial, Runner, Session
+from feedrate.tuning.trials import (
+    UNCONFIRMED,
+    BudgetedTrials,
+    Confirmation,
+    OnTrial,
+    RunsTrials,
+    nothing_worked,
+    shm_notices,
+    unreliable_notice,
+)
 
 _ROUNDS = 4
 _TRIAL_SECONDS = (0.25, 1.5)
 
 
 def tune_on_grid(
-    runner: Runner,
+    runner: RunsTrials,
     space: Space,
     baselines: Mapping[str, Settings],
     *,
@@ -40,58 +41,63 @@ def tune_on_grid(
     seconds = min(max(share / 2, _TRIAL_SECONDS[0]), _TRIAL_SECONDS[1])
     if share < 2 * seconds:
         grid.spread()
-    span = Span(seconds, max_seconds=max(3 * seconds, share))
-    session = Session(runner, lambda _: span, budget=budget, on_trial=on_trial)
-    leader = _search(session, grid, keep)
+    spec = TimingSpec(seconds, max_seconds=max(3 * seconds, share))
+    trials = BudgetedTrials(runner, lambda _: spec, budget=budget, on_trial=on_trial)
+    leader = _search(trials, grid, keep)
 
-    fresh = Confirmation(session, leader.settings if leader else None, baselines.values())
+    confirmation = Confirmation(trials, leader.settings if leader else None, baselines.values())
     if baselines:
-        fresh.run(_ROUNDS)
-    notices = shm_notices(session.taken)
+        confirmation.run(_ROUNDS)
+    notices = shm_notices(trials.taken)
     if grid.remaining:
         message = f"The budget ran out with {grid.remaining} of the grid's {points} points untried."
         notices.insert(0, Notice("budget", message, "Raise the budget to try them all."))
-    if leader and (relapses := [t for t in fresh.failures if t.settings == leader.settings]):
-        notices.append(relapse_notice(relapses[0]))
+    if leader and (failures := [t for t in confirmation.failures if t.settings == leader.settings]):
+        notices.append(unreliable_notice(failures[0]))
         leader = None
     if leader:
-        chosen, speed = leader.settings, fresh.speed(leader.settings) or leader.samples_per_second
-    elif fresh.timed:  # The grid has nothing to offer. A baseline, such as no workers, still does.
-        chosen = max(fresh.timed, key=fresh.speed)
-        speed = fresh.speed(chosen)
+        chosen, speed = (
+            leader.settings,
+            confirmation.speed(leader.settings) or leader.samples_per_second,
+        )
+    elif (
+        confirmation.timed
+    ):  # The grid has nothing to offer. A baseline, such as no workers, still does.
+        chosen = max(confirmation.timed, key=confirmation.speed)
+        speed = confirmation.speed(chosen)
     else:
-        raise nothing_worked([trial for trial in session.taken if trial.status != "ok"])
+        raise nothing_worked(trials.taken)
 
-    comparisons = fresh.comparisons(chosen, baselines)
-    if baselines and not fresh.timed:
+    comparisons = confirmation.comparisons(chosen, baselines)
+    if baselines and not confirmation.timed:
         notices.append(UNCONFIRMED)
     return Tuning(
         strategy="grid",
         settings=chosen,
         kwargs={},
         samples_per_second=speed or 0,
-        trials=tuple(session.taken),
+        trials=tuple(trials.taken),
         comparisons=tuple(comparisons),
         notices=(*notices, *_faster_baseline(comparisons)),
         machine=machine,
-        seconds=session.seconds_spent,
+        seconds=trials.seconds_spent,
         measured_at=datetime.now(UTC).isoformat(timespec="seconds"),
     )
 
 
-def _search(session: Session, grid: Grid, keep_trials: int) -> Trial | None:
+def _search(trials: BudgetedTrials, grid: Grid, keep_trials: int) -> Trial | None:
     """Work through a grid, leave time for `keep_trials` more, and return the fastest trial."""
-    while (settings := grid.ask()) is not None and not session.hopeless:
-        wanted = keep_trials * session.seconds_for(settings)
-        kept = min(wanted, session.budget / 3)
-        if kept < wanted / 4 or not session.has_result:
+    while (settings := grid.ask()) is not None and not trials.hopeless:
+        wanted = keep_trials * trials.seconds_for(settings)
+        kept = min(wanted, trials.budget / 3)
+        if kept < wanted / 4 or not trials.has_result:
             kept = 0  # Too little for anything to come of it, or nothing to confirm.
-        if not session.affords(settings, keeping=kept):
+        if not trials.affords(settings, keeping=kept):
             break
-        if not (trial := session.take(settings, "search", grid.remaining - 1 + keep_trials)):
+        if not (trial := trials.take(settings, "search", grid.remaining - 1 + keep_trials)):
             break
         grid.tell(trial)
-    good = (trial for trial in session.taken if trial.samples_per_second)
+    good = (trial for trial in trials.taken if trial.samples_per_second)
     return max(good, key=lambda trial: trial.samples_per_second or 0, default=None)
 
 

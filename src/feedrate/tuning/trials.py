@@ -1,102 +1,227 @@
-"""Turns settings into a trial, whatever goes wrong with them."""
+"""The trials of a search: kept within its budget, run on all ranks, and confirmed in turns."""
 
-import contextlib
 import math
-import sys
-from collections.abc import Callable
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, Literal, Protocol
 
-from feedrate.measure.inline import run_inline
-from feedrate.measure.loop import Span, Step, time_batches
-from feedrate.measure.machine import free_shm_bytes
-from feedrate.measure.outcome import Guard, Outcome
-from feedrate.measure.steps import EmulatedStep
-from feedrate.measure.supervisor import can_fork, run_forked
-from feedrate.records.timing import Settings, Timing, Trial
-from feedrate.tuning.subject import Subject
-from feedrate.units import format_bytes
+from feedrate.errors import RunError
+from feedrate.measure.experiment import Experiment
+from feedrate.measure.loop import TimingSpec
+from feedrate.measure.session import Session
+from feedrate.measure.stats import SpeedRatio
+from feedrate.measure.timing import Settings, Trial, format_settings
+from feedrate.measure.trials import LoaderUnderTest, TrialRunner
+from feedrate.notices import Notice
+from feedrate.tuning.result import Comparison, Tuning
+from feedrate.tuning.search.space import key_of
+from feedrate.tuning.view import trial_line
+
+OnTrial = Callable[[Trial, float], None]
+"""Called with each trial, and the seconds that are probably left."""
+
+UNCONFIRMED = Notice(
+    "unconfirmed",
+    "No time was left to compare the result with your own settings.",
+    "Raise the budget.",
+)
+_SAME_FAILURES = 8  # After so many and no success, the settings are not the cause.
+
+
+class RunsTrials(Protocol):
+    """`measure.trials.TrialRunner`, or a simulated machine."""
+
+    def run(self, settings: Settings, spec: TimingSpec, max_seconds: float) -> Trial: ...
+
+
+def run_search(
+    session: Session, loader: LoaderUnderTest, strategy: Callable[..., Tuning]
+) -> Tuning:
+    """Run `tune_by_racing` or `tune_on_grid`, and return its result on every rank.
+
+    All ranks take each trial at the same time, so that they compete for the CPUs as in training.
+    The first rank searches, and announces each trial and then the result.
+    """
+    ranks, runner = session.ranks, session.runner(loader)
+    if ranks.rank:
+        nothing: Any = None
+        while not isinstance(order := ranks.broadcast(nothing), Tuning):
+            runner.run(*order)
+        return order
+    tuning = strategy(
+        _AnnouncingRunner(runner),
+        machine=session.machine,
+        budget=session.seconds_left,
+        on_trial=lambda trial, left: session.progress.update(trial_line(trial), left),
+    )
+    notices = (*ranks.notices, *tuning.notices)
+    return ranks.broadcast(replace(tuning, notices=notices, seconds=session.seconds_spent))
 
 
 @dataclass(frozen=True)
-class Trials:
-    subject: Subject
-    guard: Guard
-    make_step: Callable[[], Step | None] = lambda: None
-    """Called where the trial runs, before its clock starts."""
-    own_step: bool = False
-    """Whether the step is the user's own, and so has to run in this process."""
-    gpu: bool = False
-    around: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
-    """Entered for each guarded job."""
-    local_ranks: int = 1
-    gather: Callable[[str], list[str]] = lambda refusal: [refusal]
-    """Trades a refusal, or none, with the ranks that take the same trial."""
+class _AnnouncingRunner:
+    runner: TrialRunner
+
+    def run(self, settings: Settings, spec: TimingSpec, max_seconds: float) -> Trial:
+        self.runner.ranks.broadcast((settings, spec, max_seconds))
+        return self.runner.run(settings, spec, max_seconds)
+
+
+class BudgetedTrials:
+    """Takes trials, keeps them, and knows whether there is time for another."""
+
+    def __init__(
+        self,
+        runner: RunsTrials,
+        spec: Callable[[Settings], TimingSpec],
+        *,
+        budget: float = math.inf,
+        predict: Callable[[Settings], float] | None = None,
+        on_trial: OnTrial,
+    ) -> None:
+        """`predict` gives the seconds that a trial will take."""
+        self.taken: list[Trial] = []
+        self.budget = budget
+        self._runner, self._spec, self._predict, self._on_trial = runner, spec, predict, on_trial
+        self._started = time.monotonic()
+        self._took: dict[str, float] = {}
 
     @property
-    def forks(self) -> bool:
-        return can_fork() and not self.own_step
+    def seconds_spent(self) -> float:
+        return time.monotonic() - self._started
 
-    def run(self, settings: Settings, span: Span, max_seconds: float = math.inf) -> Trial | None:
-        """None if it was cut off at `max_seconds`, before it would have counted as hung."""
-        if reason := self.shm_refusal(settings):
-            return Trial.failed(settings, "shm", reason)
-        # Slow batches end the timing early, well before they would be taken for a hang.
-        patience = min(span.max_seconds, self.guard.timeout_seconds / 3, max_seconds / 2)
-        queue, workers = self.subject.queue(settings), self.subject.workers(settings)
-        span = replace(span, queue=queue, workers=workers, max_seconds=patience)
-        forked = self.forks
-        outcome = self.guarded(lambda: self.time(settings, span, forked=forked), max_seconds)
-        if outcome.code == "budget":
+    @property
+    def seconds_left(self) -> float:
+        return self.budget - self.seconds_spent
+
+    @property
+    def has_result(self) -> bool:
+        return any(trial.status == "ok" for trial in self.taken)
+
+    @property
+    def hopeless(self) -> bool:
+        """Whether every trial fails in the same way, whatever its settings."""
+        reasons = [trial.reason for trial in self.taken[-_SAME_FAILURES:]]
+        return not self.has_result and len(reasons) == _SAME_FAILURES and len(set(reasons)) == 1
+
+    def seconds_for(self, settings: Settings) -> float:
+        """How long a trial will probably take."""
+        if known := self._took.get(key_of(settings)):
+            return known
+        if self._predict:
+            return self._predict(settings)
+        return statistics.median(self._took.values() or [self._spec(settings).seconds])
+
+    def affords(self, settings: Settings, *, keeping: float = 0) -> bool:
+        """Whether a trial fits and leaves `keeping` seconds. A blind first trial always does."""
+        if not self.taken and not self._predict:
+            return True
+        return self.seconds_for(settings) + keeping <= self.seconds_left
+
+    def take(
+        self, settings: Settings, stage: Literal["search", "confirm"], to_come: float
+    ) -> Trial | None:
+        """Run a trial. None if the budget ended it. `to_come` is the likely number after it."""
+        started = time.monotonic()
+        limit = self.seconds_left if self.has_result or self._predict else math.inf
+        if limit <= 0:
             return None
-        if outcome.code == "device-memory":
-            _release_device_memory()
-        if (timing := outcome.timing()) is None:
-            return Trial.failed(settings, outcome.code or "exception", outcome.reason)
-        return Trial(
-            settings, "ok", timing, samples_per_second=self.subject.score(timing, settings)
-        )
+        trial = self._runner.run(settings, self._spec(settings), limit)
+        if trial.code == "budget":
+            return None
+        self.taken.append(trial := replace(trial, settings=settings, stage=stage))
+        if trial.status == "ok":
+            self._took[key_of(settings)] = time.monotonic() - started
+        left = min(self.seconds_left, to_come * self.seconds_for(settings))
+        self._on_trial(trial, max(left, 0))
+        return trial
 
-    def shm_refusal(self, settings: Settings) -> str:
-        needed, free = self.subject.shm_bytes(settings) * self.local_ranks, free_shm_bytes()
-        refusal = ""
-        if free is not None and needed > free:
-            refusal = (
-                f"not tried: its batches need {format_bytes(needed)} of /dev/shm, "
-                f"which has {format_bytes(free)} free"
+
+class Confirmation:
+    """Times a search's winner again, in turns with its rivals.
+
+    The best of many noisy trials is biased upwards, so a search's own figure proves nothing.
+    """
+
+    def __init__(
+        self, trials: BudgetedTrials, winner: Settings | None, rivals: Iterable[Settings]
+    ) -> None:
+        """The rivals come in the order in which they matter."""
+        self.winner = winner
+        self.failures: list[Trial] = []
+        self._trials = trials
+        self._settings = {key_of(each): each for each in (winner, *rivals) if each is not None}
+        self._experiment = Experiment(dict.fromkeys(self._settings, ()))
+
+    @property
+    def timed(self) -> list[Settings]:
+        return [each for each in self._settings.values() if self.rounds_of(each)]
+
+    def run(self, rounds: int, is_settled: Callable[[Settings], bool] = lambda _: False) -> None:
+        """Go on until each rival has failed, is settled, or no longer fits the budget."""
+        experiment, trials = self._experiment, self._trials
+        for number, turns in experiment.rounds(rounds):
+            for place, key in enumerate(turns):
+                # Time is kept for the leader, without whose trial a rival's says nothing.
+                leader, settings = experiment.running[0], self._settings[key]
+                kept = (
+                    trials.seconds_for(self._settings[leader])
+                    if leader in turns[place + 1 :]
+                    else 0
+                )
+                to_come = len(experiment.running) * min(rounds - number + 0.5, 2)
+                is_affordable = trials.affords(settings, keeping=kept)
+                trial = trials.take(settings, "confirm", to_come) if is_affordable else None
+                if trial and trial.samples_per_second:
+                    experiment.record(key, trial.samples_per_second)
+                elif trial:
+                    self.failures.append(trial)
+                    experiment.disqualify(key)
+                elif key == leader and number > 1:
+                    return
+                else:
+                    experiment.retire(key)
+            for key in experiment.running[1:]:
+                if is_settled(self._settings[key]):
+                    experiment.retire(key)
+            if len(experiment.running) < 2:
+                return
+
+    def rounds_of(self, settings: Settings) -> int:
+        return len(self._experiment.speeds(key_of(settings)))
+
+    def speed(self, settings: Settings) -> float:
+        return self._experiment.median(key_of(settings)) or 0
+
+    def ratio(self, first: Settings, second: Settings) -> SpeedRatio | None:
+        return self._experiment.ratio(key_of(first), key_of(second))
+
+    def comparisons(self, chosen: Settings, baselines: Mapping[str, Settings]) -> list[Comparison]:
+        return [
+            Comparison(
+                name, each, self.speed(each), gain.value, (gain.low, gain.high), not gain.differs
             )
-        return max(self.gather(refusal))
-
-    def guarded(self, job: Callable[[], object], max_seconds: float = math.inf) -> Outcome:
-        """Run a job in a fresh copy of this process where that is possible, and else in it."""
-        guard = replace(self.guard, timeout_seconds=min(self.guard.timeout_seconds, max_seconds))
-        with self.around():
-            if self.forks:
-                outcome = run_forked(job, guard)
-            else:
-                outcome = run_inline(job, guard, only_workers=self.own_step)
-        is_cut_off = outcome.code == "time-limit" and max_seconds < self.guard.timeout_seconds
-        return replace(outcome, code="budget") if is_cut_off else outcome
-
-    def time(self, settings: Settings, span: Span, *, forked: bool = False) -> Timing:
-        """One timing, here and now."""
-        device, step = None, self.make_step()
-        if isinstance(step, EmulatedStep):
-            step = EmulatedStep(step.seconds * self.subject.batch_scale(settings))
-        if self.gpu:
-            from feedrate.measure.device import Device
-
-            device = Device(pass_moved=not self.own_step)
-        return time_batches(
-            lambda: self.subject.build(settings),
-            span,
-            step=step,
-            device=device,
-            count=self.subject.count,
-            forked=forked,
-        )
+            for name, each in baselines.items()
+            if (gain := self.ratio(chosen, each))
+        ]
 
 
-def _release_device_memory() -> None:
-    """What a step had taken before it ran out stays in torch's cache otherwise."""
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
+def unreliable_notice(trial: Trial) -> Notice:
+    message = f"{format_settings(trial.settings)} led, but went wrong when timed again"
+    return Notice("unreliable", f"{message}: {trial.reason}")
+
+
+def shm_notices(taken: Sequence[Trial]) -> list[Notice]:
+    messages = [f"{format_settings(t.settings)} was {t.reason}." for t in taken if t.code == "shm"]
+    return [Notice("shm", each, "In Docker, --shm-size sets its size.") for each in messages[:1]]
+
+
+def nothing_worked(taken: Sequence[Trial]) -> RunError:
+    if not (first := next((trial for trial in taken if trial.status != "ok"), None)):
+        return RunError("no trial could be finished within the budget. Raise it.")
+    remedy = ". Raise the timeout if it is only slow." if first.code == "time-limit" else ""
+    return RunError(
+        f"no trial worked. With {format_settings(first.settings)}: {first.reason}{remedy}"
+    )

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from feedrate.bench.adapter import Adapter, Space, Workload
-from feedrate.measure.supervisor import can_fork
+from feedrate.system.jobs.supervisor import can_fork
 
 _CHUNK_BYTES = 64_000_000  # As its docs advise.
 

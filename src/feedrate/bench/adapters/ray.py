@@ -86,16 +86,18 @@ def rank_share(data: Workload, folder: Path) -> Any:
     """The first rank of each node starts a cluster, and hands the others their iterators."""
     import ray
 
-    from feedrate.bench.ranks.collective import from_all
+    from feedrate.system.ranks import process_group_ranks
 
     here, place = int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["LOCAL_RANK"])
     if place == 0:
         address, home = start_cluster(here * data.cpus)
         rows = read(data, folder, data.rank // here, data.ranks // here)
         shares = rows.streaming_split(here, equal=True)
-        from_all((address, home, cloudpickle.dumps(shares)))
+        process_group_ranks().gather((address, home, cloudpickle.dumps(shares)))
         return shares[0]
-    address, os.environ["HOME"], pickled = from_all(("", "", b""))[data.rank - place]
+    address, os.environ["HOME"], pickled = process_group_ranks().gather(("", "", b""))[
+        data.rank - place
+    ]
     ray.init(address)
     return cloudpickle.loads(pickled)[place]
 

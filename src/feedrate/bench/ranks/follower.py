@@ -10,8 +10,8 @@ from feedrate.bench.entry import Entry
 from feedrate.bench.plan import Options, Plan, make_plan
 from feedrate.bench.ranks.nodes import Nodes
 from feedrate.errors import InputError, RunError
-from feedrate.records.codec import from_data
-from feedrate.records.machine import Machine
+from feedrate.system.machine import Machine
+from feedrate.system.plain_data import from_data
 
 
 def follow(nodes: Nodes, options: Options, report: Callable[[str], None]) -> None:

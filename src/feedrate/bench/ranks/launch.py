@@ -13,13 +13,13 @@ import psutil
 import torch
 
 from feedrate.bench.assignment import Group
-from feedrate.bench.ranks.collective import dist, from_all
 from feedrate.errors import RunError, summarise
-from feedrate.measure.forking import stop_openmp_threads
-from feedrate.measure.machine import allowed_cpus
-from feedrate.measure.processes import GONE, end_processes, family
-from feedrate.measure.supervisor import can_fork
-from feedrate.records.timing import Timing
+from feedrate.measure.timing import Timing
+from feedrate.system.forking import stop_openmp_threads
+from feedrate.system.jobs.supervisor import can_fork
+from feedrate.system.machine import allowed_cpus
+from feedrate.system.processes import PROCESS_GONE, end_processes, process_tree
+from feedrate.system.ranks import dist, process_group_ranks
 
 Value = TypeVar("Value")
 
@@ -53,7 +53,7 @@ def on_all_ranks(group: Group, job: Callable[[int], Value], *, gpu: bool) -> lis
         cause = failure.message["message"] if isinstance(failure.message, dict) else failure.message
         raise RunError(f"on rank {rank}: {cause.removeprefix('RunError: ')}") from None
     left = (pid for _, programs in answers.values() for pid in programs)
-    end_processes(process for pid in left for process in family(pid))
+    end_processes(process for pid in left for process in process_tree(pid))
     values: list[Value] = next(iter(answers.values()))[0]
     return values
 
@@ -74,12 +74,12 @@ def _rank(pickled: bytes, gpu: bool) -> tuple[list[Any], list[int]]:
         for reseed in (random.seed, np.random.seed, torch.seed):  # Forks would all draw the same.
             reseed()
         dist.init_process_group("cpu:gloo,cuda:nccl" if gpu else "gloo")
-        values = from_all(cloudpickle.loads(pickled)(dist.get_rank()))
+        values = process_group_ranks().gather(cloudpickle.loads(pickled)(dist.get_rank()))
     except Exception as error:
-        end_processes(family(os.getpid())[1:])
+        end_processes(process_tree(os.getpid())[1:])
         raise RunError(summarise(error)) from error
     _end_workers()
-    return values, [process.pid for process in family(os.getpid())[1:]]
+    return values, [process.pid for process in process_tree(os.getpid())[1:]]
 
 
 def _end_workers() -> None:
@@ -90,9 +90,9 @@ def _end_workers() -> None:
     own = psutil.Process()
     workers = {child.pid for child in multiprocessing.active_children()}
     for child in own.children():
-        with contextlib.suppress(*GONE):
+        with contextlib.suppress(*PROCESS_GONE):
             workers |= {child.pid} if child.cmdline() == own.cmdline() else set()
-    end_processes(process for pid in workers if pid for process in family(pid))
+    end_processes(process for pid in workers if pid for process in process_tree(pid))
 
 
 def joined(timings: Sequence[Timing], per_node: int) -> Timing:

@@ -16,6 +16,7 @@ from typing import Any
 
 from feedrate.bench.assignment import Group
 from feedrate.errors import InputError, RunError, summarise
+from feedrate.system.ranks import dist
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
 
@@ -43,7 +44,6 @@ class Nodes:
 
     @contextlib.contextmanager
     def connected(self) -> Iterator[None]:
-        from feedrate.bench.ranks.collective import dist
 
         with _in_touch():
             options = {"timeout": timedelta(minutes=10), "wait_for_workers": False}

@@ -10,9 +10,9 @@ from feedrate.bench.assignment import Consumer, Faraway
 from feedrate.bench.entry import Entry
 from feedrate.bench.plan import Plan
 from feedrate.bench.remote.objects import objects_of
+from feedrate.bench.result import Result
 from feedrate.bench.workload import Workload
-from feedrate.measure.scratch import scratch_folder
-from feedrate.records.bench import Result
+from feedrate.system.scratch import scratch_folder
 
 _OUR_BUCKET = "s3://feedrate"
 _STEPS_A_BATCH = 2  # Of the fastest local loader, so that at least one keeps up with ease.

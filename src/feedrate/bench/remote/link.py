@@ -16,10 +16,11 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
+from feedrate.bench.link import Link
 from feedrate.bench.remote.proxy import Network
 from feedrate.bench.remote.server import Bucket
 from feedrate.errors import RunError
-from feedrate.records.timing import Link, Transfer
+from feedrate.measure.timing import Transfer
 
 _LOOPBACK, _BACKLOG = "127.0.0.1", 4096
 

@@ -8,8 +8,8 @@ from typing import Any, cast
 
 from feedrate.bench.workload import Workload
 from feedrate.errors import InputError, RunError
-from feedrate.storage.cache import files_in
 from feedrate.storage.remote import RemoteStorage
+from feedrate.system.own_folder import files_in
 
 _DELETED_AT_ONCE = 1000
 

@@ -13,7 +13,7 @@ from feedrate.bench.assignment import Faraway
 from feedrate.bench.remote.link import OpenLink, open_link
 from feedrate.bench.workload import Remote, Workload
 from feedrate.measure.loop import repeatable
-from feedrate.records.timing import Timing, Transfer
+from feedrate.measure.timing import Timing, Transfer
 
 _ANY_LOGIN = {
     **dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), "feedrate"),

@@ -42,7 +42,7 @@ def _wrap(kind: type, name: str) -> None:
     setattr(kind, name, method)
 
 
-class _Finder:
+class _PatchingFinder:
     """Wraps a DataLoader's methods as soon as its module has run."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
@@ -72,5 +72,5 @@ def _run_the_hidden_one() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _Finder())
+    sys.meta_path.insert(0, _PatchingFinder())
     _run_the_hidden_one()

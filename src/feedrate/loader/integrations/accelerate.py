@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from feedrate.loader.dataloader import Auto, DataLoader
-from feedrate.measure.ranks import rank, ranks
+from feedrate.system.ranks import rank, world_size
 
 _REBUILT = ("dataset", "sampler", "batch_sampler", "batch_size", "drop_last")
 
@@ -72,7 +72,7 @@ class _StateFiles:
         moments = [
             each and (each.get("ranks"), each["epoch"], each["position"]) for each in (first, own)
         ]
-        is_current = own and own.get("ranks") == ranks() and moments[0] in (None, moments[1])
+        is_current = own and own.get("ranks") == world_size() and moments[0] in (None, moments[1])
         if state := own if is_current else first:
             self._prepared.load_state_dict(state)
 

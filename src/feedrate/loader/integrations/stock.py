@@ -10,7 +10,7 @@ from feedrate.loader.config import FetchSpec, StockOrder
 from feedrate.loader.dataloader import DataLoader
 from feedrate.loader.inspection.traits import Traits
 from feedrate.loader.order import samplers
-from feedrate.measure.spawning import start_method
+from feedrate.system.spawning import start_method
 
 
 def can_adopt(loader: data.DataLoader[Any]) -> bool:

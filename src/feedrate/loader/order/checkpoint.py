@@ -19,12 +19,12 @@ from feedrate.loader.order.progress import Checkpoint, Cursor, Origin, Progress
 from feedrate.loader.order.resharding import Sharding, is_same_cut
 from feedrate.loader.order.rng import GLOBALS, States
 from feedrate.loader.order.sampler_state import SamplerHooks, SamplerState, restore_indices
+from feedrate.loader.order.state_format import Layout, LoaderState, WorkerRecord
 from feedrate.loader.transport import serialization
 from feedrate.loader.workers.fetch import state_holder
 from feedrate.loader.workers.protocol import WorkerProgress
-from feedrate.measure.ranks import rank, ranks
-from feedrate.records.codec import from_data, to_data
-from feedrate.records.loader import Layout, LoaderState, WorkerRecord
+from feedrate.system.plain_data import from_data, to_data
+from feedrate.system.ranks import rank, world_size
 
 FORMAT = 2
 
@@ -84,7 +84,7 @@ def save(progress: Progress, subject: Subject, *, eager_end: bool) -> dict[str, 
         rank=rank(),
         last_keys=None,
         shuffle_rule=progress.origin.rule if progress.origin else "by epoch",
-        ranks=ranks(),
+        ranks=world_size(),
         batch_size=subject.batch_size,
         workers=cursor.workers if cursor else progress.fixed_workers,
         worker_records=tuple(
@@ -165,7 +165,7 @@ def check_workers(checkpoint: Checkpoint, workers: int, *, is_stream: bool) -> N
 def _check_stream(checkpoint: Checkpoint, subject: Subject) -> None:
     state = checkpoint.state
     for name, then, now in [
-        ("number of ranks", state.ranks, ranks()),
+        ("number of ranks", state.ranks, world_size()),
         ("batch size", state.batch_size, subject.batch_size),
     ]:
         if state.ranks is not None and then != now:
@@ -195,12 +195,12 @@ def _check_indexed(checkpoint: Checkpoint, subject: Subject) -> None:
                 "from the end of an epoch."
             )
         return
-    has_other_ranks = sharding is None and state.ranks not in (None, ranks())
+    has_other_ranks = sharding is None and state.ranks not in (None, world_size())
     if has_other_ranks or (None not in (batches, state.batches) and batches != state.batches):
         raise InputError(
             f"this state is from batch {state.position:,} of an epoch of {state.batches}, but the "
-            f"loader has {batches}{f' on {ranks()} ranks' * has_other_ranks}. Resume with the same "
-            "dataset, batch size and number of ranks, or from the end of an epoch."
+            f"loader has {batches}{f' on {world_size()} ranks' * has_other_ranks}. Resume with "
+            "the same dataset, batch size and number of ranks, or from the end of an epoch."
         )
 
 

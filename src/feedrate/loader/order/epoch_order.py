@@ -19,7 +19,7 @@ from feedrate.loader.order.progress import Checkpoint, Cursor, Delivered, Origin
 from feedrate.loader.order.rng import GLOBALS, States
 from feedrate.loader.placement import Placement
 from feedrate.loader.workers.protocol import Job, Result, WorkerProgress
-from feedrate.measure.ranks import rank, ranks
+from feedrate.system.ranks import rank, world_size
 
 _MOST_SKIPPED_EPOCHS = 1_000_000
 _RUNS = itertools.count()
@@ -61,7 +61,7 @@ class EpochOrder(abc.ABC):
         """The base seed of the workers."""
         if self._is_seeded:
             epoch = 0 if seed_is_new else progress.epoch
-            self._seeds = rng.epoch_seeds(self.seed, epoch, rank(), ranks())
+            self._seeds = rng.epoch_seeds(self.seed, epoch, rank(), world_size())
             self.seed = rng.derive_seed("workers", self.seed, epoch, rank())
         self._set_up(loaded, progress.cursor if has_workers else None)
         progress.begin(self._cursor)

@@ -11,11 +11,11 @@ from feedrate.loader.order.keys import END, SamplerError, SamplerHabits, Sampler
 from feedrate.loader.order.progress import Checkpoint, Cursor, Delivered
 from feedrate.loader.order.resharding import Sharding
 from feedrate.loader.order.sampler_state import SamplerState
+from feedrate.loader.order.state_format import Stage
 from feedrate.loader.placement import Placement
 from feedrate.loader.transport import serialization
 from feedrate.loader.workers.fetch import state_holder
 from feedrate.loader.workers.protocol import Job, Result, WorkerProgress
-from feedrate.records.loader import Stage
 
 
 class IndexedOrder(EpochOrder):

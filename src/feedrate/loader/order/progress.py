@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from feedrate.loader.order.keys import SamplerHabits, SamplerPass
 from feedrate.loader.order.rng import States, pack
 from feedrate.loader.order.sampler_state import SamplerState
+from feedrate.loader.order.state_format import LoaderState, ShuffleRule, Stage
 from feedrate.loader.workers.protocol import WorkerProgress
-from feedrate.measure.ranks import rank
-from feedrate.records.loader import LoaderState, ShuffleRule, Stage
+from feedrate.system.ranks import rank
 
 
 class Delivered(NamedTuple):

@@ -17,7 +17,7 @@ from torch.utils import data
 from feedrate.errors import InputError
 from feedrate.loader.order import samplers
 from feedrate.loader.order.keys import checksum
-from feedrate.records.loader import Layout, Stage
+from feedrate.loader.order.state_format import Layout, Stage
 
 _REBUILDABLE = ("sequential", "random", "random with a generator", "distributed")
 

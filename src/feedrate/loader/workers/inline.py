@@ -11,7 +11,6 @@ from concurrent.futures import Future, wait
 import torch
 
 from feedrate.loader.config import LoaderConfig
-from feedrate.loader.costs import BatchCost
 from feedrate.loader.device import pin
 from feedrate.loader.order import rng
 from feedrate.loader.order.rng import GLOBALS, Seeds
@@ -26,6 +25,7 @@ from feedrate.loader.workers.protocol import NO_SAMPLE, Job, Result, TimedOut, W
 from feedrate.loader.workers.server import stack_of
 from feedrate.loader.workers.stream import StreamReader
 from feedrate.measure.batches import count_bytes
+from feedrate.measure.costs import BatchCost
 
 
 class InlineWorker:

@@ -32,7 +32,7 @@ from feedrate.loader.workers.protocol import Job, Worker, WorkerDied
 from feedrate.loader.workers.server import CopyCheck, WorkerSpec
 from feedrate.loader.workers.template import Template, TemplateGone
 from feedrate.loader.workers.thread import ThreadWorker
-from feedrate.measure.spawning import start_method
+from feedrate.system.spawning import start_method
 
 _POLL_SECONDS = 0.1
 _KILLED = -getattr(signal, "SIGKILL", 9)

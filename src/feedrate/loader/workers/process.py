@@ -15,23 +15,23 @@ import psutil
 
 from feedrate.errors import InputError
 from feedrate.loader.config import FetchSpec
-from feedrate.loader.costs import BatchCost
 from feedrate.loader.inspection import graph
 from feedrate.loader.transport import serialization
 from feedrate.loader.transport.buffers import Bytes, Leases, map_file
 from feedrate.loader.transport.channel import Channel
 from feedrate.loader.workers.protocol import NO_SAMPLE, Job, Result
 from feedrate.loader.workers.server import PLACE_BLOCK, WorkerSpec, serve
-from feedrate.measure.processes import GONE
-from feedrate.measure.spawning import (
-    SendingCode,
+from feedrate.measure.costs import BatchCost
+from feedrate.system.processes import PROCESS_GONE
+from feedrate.system.spawning import (
+    CloudpickleContext,
     is_torch_generator,
     start_method,
     unguarded_script,
     unimportable,
     unpicklable,
 )
-from feedrate.measure.usage import own_bytes
+from feedrate.system.usage import own_bytes
 
 _MOST_MAPPINGS = 20_000  # Linux allows a process 65,530. Past this many, batches are copied out.
 _MAPPINGS: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
@@ -103,7 +103,7 @@ class ProcessWorker:
     def memory_bytes(self) -> int:
         try:
             return own_bytes(psutil.Process(self._process.pid))
-        except GONE:
+        except PROCESS_GONE:
             return 0
 
     def check(self) -> None:
@@ -176,7 +176,7 @@ def start_process(
         )
     maker: Any = context or multiprocessing.get_context(method)
     if method != "fork" and _needs_our_pickler(spec):
-        maker = SendingCode(method)
+        maker = CloudpickleContext(method)
     process = maker.Process(target=serve, args=(connection, worker, spec, template_end))
     process.daemon = True
     try:

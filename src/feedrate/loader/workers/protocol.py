@@ -5,8 +5,8 @@ from enum import Enum
 from typing import Any, NamedTuple, Protocol
 
 from feedrate.errors import RunError
-from feedrate.loader.costs import BatchCost
 from feedrate.loader.order.rng import Seeds
+from feedrate.measure.costs import BatchCost
 
 
 class WorkerProgress(NamedTuple):

@@ -42,11 +42,11 @@ from feedrate.loader.workers.failures import Failure, annotate
 from feedrate.loader.workers.fetch import Fetcher, Stopped, expect, needs_cuda
 from feedrate.loader.workers.isolation import TorchModes, files_of
 from feedrate.loader.workers.protocol import NO_SAMPLE, Job, NoBatch, Result
-from feedrate.loader.workers.stopwatch import Stopwatch
 from feedrate.loader.workers.template import fork_template
-from feedrate.measure.forking import unshare_file_positions
-from feedrate.measure.processes import kill_when_closed
-from feedrate.measure.stacks import frames_of
+from feedrate.measure.costs import Stopwatch
+from feedrate.system.forking import unshare_file_positions
+from feedrate.system.processes import kill_when_closed
+from feedrate.system.stacks import frames_of
 from feedrate.torch_internals import COLLATE_TABLE, become_worker, collate_tensors, forbid_cuda
 
 CopyCheck = Literal["exactly", "but for lazy attributes"]

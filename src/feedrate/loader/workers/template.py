@@ -21,7 +21,7 @@ from typing import Any
 import psutil
 
 from feedrate.loader.transport.channel import Channel
-from feedrate.measure.processes import GONE, is_alive
+from feedrate.system.processes import PROCESS_GONE, is_alive
 
 _REPLY_SECONDS = 30.0
 
@@ -80,7 +80,7 @@ class ForkedProcess:
         return is_alive(self._process)
 
     def kill(self) -> None:
-        with contextlib.suppress(*GONE):
+        with contextlib.suppress(*PROCESS_GONE):
             self._process.kill()
 
     def join(self, timeout: float) -> None:

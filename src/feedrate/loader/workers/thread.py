@@ -9,8 +9,8 @@ from feedrate.loader.transport.buffers import Arena
 from feedrate.loader.workers.fetch import Fetcher, Stopped
 from feedrate.loader.workers.protocol import NO_SAMPLE, Job, Result
 from feedrate.loader.workers.server import stack_of
-from feedrate.loader.workers.stopwatch import Stopwatch
 from feedrate.measure.batches import count_bytes
+from feedrate.measure.costs import Stopwatch
 
 
 class ThreadWorker:

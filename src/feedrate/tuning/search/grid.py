@@ -3,7 +3,7 @@
 from collections import deque
 from itertools import product
 
-from feedrate.records.timing import Settings, Trial
+from feedrate.measure.timing import Settings, Trial
 from feedrate.tuning.search.space import Space, checked_space
 
 MAX_PREFETCH = 4

@@ -12,8 +12,8 @@ from numbers import Real
 
 import numpy as np
 
-from feedrate.records.timing import Settings
-from feedrate.tuning.search.model import Array
+from feedrate.measure.timing import Settings
+from feedrate.tuning.search.prior import FloatArray
 
 _FEATURES = 192
 _UNSHARED = 0.25  # The part of a point's error that its neighbours know nothing of.
@@ -24,7 +24,11 @@ _ERRORS = (0.6, 1, 1, 4)
 
 class Posterior:
     def __init__(
-        self, points: Sequence[Settings], predicted: Array, error: float, rng: np.random.Generator
+        self,
+        points: Sequence[Settings],
+        predicted: FloatArray,
+        error: float,
+        rng: np.random.Generator,
     ) -> None:
         """`predicted` has a row for each particle. `error` is its usual one, in log speed."""
         count = len(predicted)
@@ -66,7 +70,7 @@ class Posterior:
         self.weights = weights / weights.sum()
 
 
-def _features(points: Sequence[Settings], rng: np.random.Generator) -> Array:
+def _features(points: Sequence[Settings], rng: np.random.Generator) -> FloatArray:
     """Random waves over the settings, and a constant. Most waves follow one setting alone."""
     names = list(dict.fromkeys(name for point in points for name in point))
     follows = rng.integers(max(2 * len(names) - 1, 1), size=_FEATURES)
@@ -78,7 +82,7 @@ def _features(points: Sequence[Settings], rng: np.random.Generator) -> Array:
     return np.column_stack([np.cos(angles) * np.sqrt(2 / _FEATURES), np.full(len(points), 1.5)])
 
 
-def _coordinates(values: list[object]) -> Array:
+def _coordinates(values: list[object]) -> FloatArray:
     """Numbers lie on a line, by their rank. Other values are all equally far apart."""
     given = [value for value in values if value is not None]
     if given and all(isinstance(value, Real) and not isinstance(value, bool) for value in given):

@@ -12,15 +12,15 @@ from numbers import Real
 
 import numpy as np
 
-from feedrate.records.timing import Settings, Trial
-from feedrate.tuning.search.model import Array, Model
+from feedrate.measure.timing import Settings, Trial
 from feedrate.tuning.search.posterior import Posterior
+from feedrate.tuning.search.prior import FloatArray, Prior
 from feedrate.tuning.search.space import distinct, key_of
 
 MOST_TRIALS = 12
 _WORTH_A_TRIAL = 0.012  # The gain that a challenger must promise, on average.
-_MODEL_ERROR, _BLIND_ERROR = 0.05, 0.3
-_FEW = 8  # Without a model, so few points are all timed, whatever their neighbours suggest.
+_PRIOR_ERROR, _BLIND_ERROR = 0.05, 0.3
+_FEW = 8  # Without a prior, so few points are all timed, whatever their neighbours suggest.
 _TABLE_SIZE = 500_000  # Possibilities times points.
 
 
@@ -33,36 +33,36 @@ def plain_cost(settings: Settings) -> float:
 class Race:
     def __init__(
         self,
-        entrants: Sequence[Settings],
+        choices: Sequence[Settings],
         *,
-        onlookers: Iterable[Settings] = (),
-        model: Model | None = None,
+        observed: Iterable[Settings] = (),
+        prior: Prior | None = None,
         cost: Callable[[Settings], float] = plain_cost,
     ) -> None:
-        """`onlookers` are points that the race has an opinion on, but never asks for."""
-        self._points = distinct([*entrants, *onlookers])
+        """The race predicts the `observed` points too, but never asks for them."""
+        self._points = distinct([*choices, *observed])
         self._numbers = {key_of(point): number for number, point in enumerate(self._points)}
-        self._entered = np.zeros(len(self._points), bool)
-        self._entered[self._find(entrants)] = True
+        self._is_choice = np.zeros(len(self._points), bool)
+        self._is_choice[self._find(choices)] = True
         self._out = np.zeros(len(self._points), bool)
         self._costs = np.array([cost(point) for point in self._points])
-        self._model = model
+        self._prior = prior
         self._told: list[Trial] = []
         self._timed = np.zeros(len(self._points), bool)
 
         rng = np.random.default_rng(0)
         shape = (min(max(_TABLE_SIZE // len(self._points), 256), 2048), len(self._points))
-        if model:
-            predicted = np.log(model.speeds(self._points, shape[0], rng))
+        if prior:
+            predicted = np.log(prior.speeds(self._points, shape[0], rng))
             self._most = MOST_TRIALS
         else:
             predicted = np.zeros(shape)
-            knobs = len({name for point in entrants for name in point})
-            self._most = min(max(MOST_TRIALS, 6 * knobs), 3 * len(entrants) - 2)
+            knobs = len({name for point in choices for name in point})
+            self._most = min(max(MOST_TRIALS, 6 * knobs), 3 * len(choices) - 2)
         self._posterior = Posterior(
-            self._points, predicted, _MODEL_ERROR if model else _BLIND_ERROR, rng
+            self._points, predicted, _PRIOR_ERROR if prior else _BLIND_ERROR, rng
         )
-        self._unit = 1.0 if model else 0.0  # Without a model, the first trial sets the scale.
+        self._unit = 1.0 if prior else 0.0  # Without a prior, the first trial sets the scale.
 
     @property
     def remaining(self) -> int:
@@ -70,19 +70,19 @@ class Race:
         return max(self._most - sum(trial.status == "ok" for trial in self._told), 0)
 
     def ask(self, affordable: Callable[[Settings], bool] = lambda _: True) -> Settings | None:
-        running = np.flatnonzero(self._entered & ~self._out)
+        running = np.flatnonzero(self._is_choice & ~self._out)
         if not len(running) or not self.remaining or len(self._told) >= 2 * self._most:
             return None
         worth, weights = self._worth(), self._posterior.weights
         leader = running[np.argmax(weights @ worth[:, running])]
         untimed = running[~self._timed[running]]
-        if not self._model and len(untimed) and (len(running) <= _FEW or not self._unit):
+        if not self._prior and len(untimed) and (len(running) <= _FEW or not self._unit):
             leader = untimed[len(untimed) // 2]
-        promise = weights @ np.maximum(worth[:, running] - worth[:, [leader]], 0)
-        order = np.argsort(-promise)
-        turns = list(running[order[promise[order] >= _WORTH_A_TRIAL]])
-        doubt = weights @ (worth - weights @ worth) ** 2
-        if not self._timed[leader] or (turns and doubt[leader] > doubt[turns[0]]):
+        expected_gain = weights @ np.maximum(worth[:, running] - worth[:, [leader]], 0)
+        order = np.argsort(-expected_gain)
+        turns = list(running[order[expected_gain[order] >= _WORTH_A_TRIAL]])
+        variance = weights @ (worth - weights @ worth) ** 2
+        if not self._timed[leader] or (turns and variance[leader] > variance[turns[0]]):
             turns.insert(0, leader)
         return next(filter(affordable, (self._points[number] for number in turns[:12])), None)
 
@@ -95,20 +95,21 @@ class Race:
         self._timed[number] = True
         self._unit = self._unit or trial.samples_per_second
         # With no prediction to check it against, one lucky or unlucky trial is trusted less.
-        exposure, chance = 1.0 if self._model else 2.0, 0.0
-        if self._model and trial.timing:
+        exposure, chance = 1.0 if self._prior else 2.0, 0.0
+        if self._prior and trial.timing:
             # A short trial may have met more slow batches than their share, or fewer.
-            chance = min(self._model.variation / 2 / math.sqrt(len(trial.timing.arrivals)), 0.2)
-            if self._model.emulated_step:  # A sleep is not disturbed by other programs.
-                exposure = min(max(5 * (1 - (trial.timing.steady_utilisation or 0)), 0.15), 1)
+            chance = min(self._prior.variation / 2 / math.sqrt(len(trial.timing.arrivals)), 0.2)
+            if self._prior.emulated_step:  # A sleep is not disturbed by other programs.
+                waits = trial.timing.wait_share(trial.timing.samples_per_second) or 0
+                exposure = min(max(5 * waits, 0.15), 1)
         speed = trial.samples_per_second / self._unit
         self._posterior.observe(number, speed, exposure=exposure, chance=chance)
 
     def winner(self) -> Settings | None:
-        """The best entrant that has been timed. Before any trial, the model's favourite."""
-        running = self._entered & ~self._out
+        """The best choice that has been timed. Before any trial, the prior's favourite."""
+        running = self._is_choice & ~self._out
         known = running & self._timed
-        if not known.any() and self._model:
+        if not known.any() and self._prior:
             known = running
         return self.best_of([self._points[number] for number in np.flatnonzero(known)])
 
@@ -127,11 +128,11 @@ class Race:
         (log_speed,) = self._posterior.weights @ self._log_speeds()[:, self._find([settings])]
         return math.exp(log_speed) * self._unit
 
-    def _worth(self) -> Array:
+    def _worth(self) -> FloatArray:
         return np.asarray(self._log_speeds() - self._costs)
 
-    def _log_speeds(self) -> Array:
-        top = self._model.top_speed if self._model else math.inf
+    def _log_speeds(self) -> FloatArray:
+        top = self._prior.top_speed if self._prior else math.inf
         return np.asarray(np.minimum(self._posterior.log_speeds, math.log(top)))
 
     def _find(self, points: Iterable[Settings]) -> list[int]:
@@ -141,8 +142,8 @@ class Race:
         if key_of(point) == key_of(failure.settings):
             return True
         if failure.status == "memory":
-            if self._model and failure.code == "device-memory":
-                own = self._model.profile.batch_size
+            if self._prior and failure.code == "device-memory":
+                own = self._prior.profile.batch_size
                 return bool(point.get("batch_size", own) >= failure.settings.get("batch_size", own))
             return _needs_no_less(point, failure.settings)
         # A value that has never worked is given up after its second failure.

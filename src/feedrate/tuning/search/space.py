@@ -7,7 +7,7 @@ from math import prod
 from typing import Any
 
 from feedrate.errors import InputError
-from feedrate.records.timing import Settings
+from feedrate.measure.timing import Settings
 
 Axes = Mapping[str, Iterable[Any]]
 Space = Axes | Sequence[Axes]

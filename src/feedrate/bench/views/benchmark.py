@@ -1,0 +1,203 @@
+"""A benchmark, in words and tables."""
+
+import statistics
+from collections.abc import Callable
+from itertools import cycle
+
+from rich.console import Group, RenderableType
+
+from feedrate.bench.result import FILTERED, WITH_RANKS, Benchmark, Result, Scenario
+from feedrate.bench.views import features, paper
+from feedrate.bench.views.remote import by_link, link_line, remote_sheet
+from feedrate.measure.timing import Timing, format_settings
+from feedrate.report.machine import machine_line
+from feedrate.report.text import TextTable, join_names, notice_lines, plain
+from feedrate.report.views import ResultView, register, render
+from feedrate.units import format_bytes, format_count, format_rate, format_seconds
+
+SCENARIOS: dict[Scenario, str] = {
+    "local": "Ranking",
+    "cold": "Ranking from a cold disk",
+    "filtered": "Filtered",
+    "ranks": "Several ranks",
+    "filtered-ranks": "Filtered, on several ranks",
+    "shuffle": "Shuffling",
+}
+Column = tuple[str, Callable[[Result], str]]
+
+
+def show_benchmark(benchmark: Benchmark) -> RenderableType:
+    parts: list[RenderableType] = [
+        plain(workload_line(benchmark)),
+        plain(machine_line(benchmark.machine), "dim"),
+    ]
+    for scenario in SCENARIOS:
+        if ranked := benchmark.ranked(scenario):
+            parts += ["", plain(scenario_line(ranked)), ranking_sheet(benchmark, scenario)]
+    for ranked in by_link(benchmark).values():
+        parts += ["", plain(link_line(ranked)), remote_sheet(ranked)]
+    for title, sheet in (*features.sections(benchmark), *paper.sections(benchmark)):
+        parts += ["", plain(title), sheet]
+    parts.append("")
+    for result in benchmark.unranked():
+        colour = "red" if result.status in ("wrong", "failed") else "dim"
+        line = plain(f"{result.loader} ({status_of(result)}): ", colour)
+        parts.append(line + plain(f"{result.reason.rstrip('.')}. {result.remedy}".strip()))
+    return Group(*parts, *notice_lines(benchmark.notices), plain(benchmark.recommendation, "bold"))
+
+
+def workload_line(benchmark: Benchmark) -> str:
+    work = benchmark.workload
+    classes = format_count(len(work.classes), "class") if work.classes else "no labels"
+    return (
+        f"{work.name}: {format_count(work.samples, 'sample')} ({classes}, "
+        f"{format_bytes(work.size_bytes)}) in batches of {work.batch_size}. "
+        f"Transform: {work.transform}. Consumer: {work.consumer}."
+    )
+
+
+def scenario_line(ranked: list[Result]) -> str:
+    states = {run.page_cache for result in ranked for run in result.runs}
+    state = states.pop() if len(states) == 1 else "mixed"
+    counts = sorted({len(result.runs) for result in ranked})
+    runs = format_count(counts[-1], "run")
+    runs = runs if len(counts) == 1 else f"{counts[0]} to {runs}"
+    return f"{_lead(ranked[0])}; page cache {state}; medians of {runs}; = marks a tie."
+
+
+def _lead(result: Result) -> str:
+    kept = f"{join_names(result.where or ['all'])} ({format_count(result.samples or 0, 'sample')})"
+    return {
+        "cold": "Cold runs",
+        "filtered": f"Only {kept}: a first epoch with its set-up",
+        "ranks": f"On {result.ranks} ranks in step, summed",
+        "filtered-ranks": f"Only {kept}, on {result.ranks} ranks: a first epoch with its set-up",
+        "shuffle": "Stored class by class; entropy and mixing as shares of a perfect shuffle's",
+    }.get(result.scenario, "Verified and tuned")
+
+
+def ranking_sheet(benchmark: Benchmark, scenario: Scenario) -> TextTable:
+    ranked = benchmark.ranked(scenario)
+    columns: list[Column] = [
+        ("", lambda result: result.place(ranked)),
+        ("loader", lambda result: result.loader),
+        ("samples/s", lambda result: format_rate(result.samples_per_second or 0)),
+        ("interval", _interval),
+        ("first\nbatch", _median(lambda t: t.first_batch_seconds, format_seconds)),
+    ]
+    if scenario in FILTERED:
+        columns.insert(4, ("set-up", _median(lambda t: t.setup_seconds, format_seconds)))
+        columns += [("second\nepoch", _median(_second_epoch_speed, format_rate))]
+    elif scenario == "shuffle":
+        columns += _shuffle_columns(ranked[0])
+    else:
+        columns += [("CPU a\nsample", _median(lambda t: t.cpu_seconds_per_sample, format_seconds))]
+    columns += [("memory", _median(lambda t: t.peak_memory_bytes, format_bytes))]
+    if ranked[0].median(lambda timing: timing.utilisation) is not None:
+        columns += [("step\nbusy", _median(lambda t: t.utilisation, "{:.0%}".format))]
+    if scenario in WITH_RANKS:
+        columns += [("scaling", lambda result: _percent(scaling(benchmark, result)))]
+        columns += [("left\nout", lambda result: _percent(_left_out(result), 1))]
+    if scenario in ("local", "cold"):
+        columns += [("conversion", _conversion)]
+    rows = [[cell(result) for _, cell in columns] for result in ranked]
+    return TextTable([title for title, _ in columns], rows, left=(1,))
+
+
+def scaling(benchmark: Benchmark, result: Result) -> float | None:
+    """The ranks' speed over that of as many lone ranks, paired by round."""
+    alone = benchmark.result(result.loader, "filtered" if result.where else "local")
+    pairs = list(zip(result.speeds, alone.speeds if alone else [], strict=False))
+    return statistics.median(many / one for many, one in pairs) / result.ranks if pairs else None
+
+
+def _left_out(result: Result) -> float | None:
+    fewest = result.median(lambda timing: min(timing.epoch_samples, default=None))
+    return max(1 - fewest / result.samples, 0) if fewest and result.samples else None
+
+
+def _shuffle_columns(any_result: Result) -> list[Column]:
+    def score(name: str) -> Callable[[Result], str]:
+        return lambda result: _percent(getattr(result.shuffle, name, None))
+
+    return [
+        ("gap\nentropy", score("gap_entropy")),
+        ("label\nmixing", score("label_mixing")),
+        (f"overlap\n(perfect {score('perfect_overlap')(any_result)})", score("overlap")),
+    ]
+
+
+def _interval(result: Result) -> str:
+    return "-".join(map(format_rate, result.interval or ())) if len(result.runs) > 1 else "-"
+
+
+def _conversion(result: Result) -> str:
+    cost = result.conversion
+    return f"{format_seconds(cost.seconds)}, {format_bytes(cost.size_bytes)}" if cost else "none"
+
+
+def _second_epoch_speed(timing: Timing) -> float | None:
+    return timing.epoch_samples[1] / timing.epoch_seconds[1] if timing.epoch_ends[1:] else None
+
+
+def _percent(share: float | None, digits: int = 0) -> str:
+    return "-" if share is None else f"{share:.{digits}%}"
+
+
+def detail_sheet(ranked: list[Result]) -> TextTable:
+    on_gpu = any(run.timing.device for run in ranked[0].runs)
+    header = ["loader", "settings", "decoder", "versions", "set-up"]
+    rows = []
+    for result in ranked:
+        versions = ", ".join(f"{name} {number}" for name, number in result.versions.items())
+        setup = _median(lambda t: t.setup_seconds, format_seconds)(result)
+        gpu = [
+            _median(lambda t: t.transfer_seconds, format_seconds)(result),
+            _median(lambda t: t.device.utilisation if t.device else None, _percent)(result),
+        ]
+        rows.append(
+            [
+                result.loader,
+                format_settings(result.settings),
+                result.decoder,
+                versions,
+                setup,
+                *gpu * on_gpu,
+            ]
+        )
+    return TextTable(header + ["transfer a batch", "GPU busy"] * on_gpu, rows, left=(0, 1, 2, 3))
+
+
+def status_of(result: Result) -> str:
+    place = {"local": "", "remote": " from S3"}.get(result.scenario, f", {result.scenario}")
+    return result.status + place
+
+
+def _median(
+    figure: Callable[[Timing], float | None], show: Callable[[float], str]
+) -> Callable[[Result], str]:
+    return lambda result: "-" if (value := result.median(figure)) is None else show(value)
+
+
+def _html(benchmark: Benchmark) -> str:
+    from feedrate.bench.views import charts  # Matplotlib is slow to import.
+    from feedrate.tuning.charts import heat_maps
+
+    ranked = benchmark.ranked()
+    names = dict.fromkeys(result.loader for result in benchmark.results)
+    return render(
+        "bench/views/benchmark.html",
+        record=benchmark,
+        view=globals(),
+        charts=charts,
+        heat_maps=heat_maps,
+        ranked=ranked,
+        colours=dict(zip(names, cycle(charts.PALETTE), strict=False)),
+        searches={r.loader: (r.trials, r.settings) for r in ranked if r.settings},
+        winner=next((r for r in ranked if r.loader == benchmark.recommended), None),
+    )
+
+
+register(
+    Benchmark, ResultView(show_benchmark, _html, lambda each: f"Loaders on {each.workload.name}")
+)

@@ -1,0 +1,102 @@
+"""Turns an observation into the costs of a batch, and splits those by stage and by line of code."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain
+
+from feedrate.diagnosis.observation import Observation
+from feedrate.diagnosis.result import Cost, Stage
+from feedrate.diagnosis.stages import Site
+from feedrate.measure.costs import Costs
+
+# Assumed for a loader that has no workers yet: a small batch's handover, at each end.
+_SEND_SECONDS, _RECEIVE_SECONDS = 0.001, 0.0015
+_LAUNCH_SECONDS = 0.04  # To fork a process of torch's size, and to end it.
+_UNSEEN = {(Site("other", "", ""), waiting): 1 for waiting in (False, True)}
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    seen: Observation
+    costs: Costs
+    """As measured, at the loader's own settings. `ready` is the whole start of a usual epoch."""
+    batch_size: float
+    first_startup: float
+    """The start of the first epoch, which persistent workers pay for alone."""
+
+    @classmethod
+    def of(cls, seen: Observation) -> "Breakdown":
+        totals, work, profiled = seen.totals, seen.work, seen.work.usual
+        count = max(profiled.costs.loads, 1)
+        cpu, loading = profiled.costs.cpu_seconds / count, profiled.costs.load_seconds / count
+        was_blocked = not profiled.ticks or any(waiting for _, waiting in profiled.ticks)
+        sampler = totals.sampler_seconds / max(totals.batches, 1)
+        if seen.loader.persistent:
+            later_changes = totals.epoch_change_seconds - totals.first_start_seconds
+            epoch_change = later_changes / max(totals.epochs - 1, 1)
+        else:
+            epoch_change = totals.epoch_change_seconds / max(totals.epochs, 1)
+        received = max(totals.batches - totals.epochs, 1)
+        costs = Costs(
+            load=cpu + (profiled.costs.blocked if was_blocked else 0),
+            cpu=cpu,
+            send=work.send_seconds / max(work.batches, 1),
+            receive=max(totals.receive_seconds / received - sampler, 0) if work.starts else 0,
+            sampler=sampler,
+            step_cpu=totals.step_cpu_seconds / max(totals.steps, 1),
+            ready=max(epoch_change - loading - sampler, 0),
+        )
+        batch_size = profiled.samples / count or seen.loader.batch_size or 1
+        return cls(seen, costs, batch_size, max(totals.first_start_seconds - loading - sampler, 0))
+
+    @property
+    def epoch_batches(self) -> float:
+        totals = self.seen.totals
+        if totals.epochs > 1:
+            return max(totals.batches / totals.epochs, self.seen.loader.epoch_batches or 1)
+        return self.seen.loader.epoch_batches or max(totals.batches, 1000)
+
+    def for_prediction(self, step: float, *, persistent: bool) -> Costs:
+        """Return the costs for any number of workers, with assumptions for what was not seen."""
+        costs, workers = self.costs, self.seen.loader.workers
+        if not workers:
+            costs = replace(costs, send=_SEND_SECONDS, receive=_RECEIVE_SECONDS, ready=0)
+        return replace(
+            costs,
+            step=step,
+            receive_wait=costs.receive,  # A handover is a dialogue, so it waits as long again.
+            launch=0 if persistent else _LAUNCH_SECONDS,
+            ready=0 if persistent else costs.ready - workers * _LAUNCH_SECONDS,
+            spread=self._spread(),
+        )
+
+    def by(self, name_of: Callable[[Site], str]) -> tuple[Cost, ...]:
+        """Return what a sample costs under each name, the costliest first."""
+        sums: dict[tuple[Stage, str], list[float]] = defaultdict(lambda: [0.0, 0.0])
+        for site, waiting, seconds in self._shares():
+            if name := name_of(site):
+                sums[site.stage, name][waiting] += seconds / self.batch_size
+        costs = (Cost(stage, name, cpu, wait) for (stage, name), (cpu, wait) in sums.items())
+        return tuple(sorted((cost for cost in costs if cost.seconds), key=lambda c: -c.seconds))
+
+    def _spread(self) -> tuple[float, ...]:
+        """The latest batches' times over their mean. Our own loader works around the slow ones."""
+        loads = ([s for s in spans if s[0] == "load"] for spans in self.seen.work.tracks.values())
+        later = sorted(chain(*(spans[1:] for spans in loads)), key=lambda span: span[1])
+        seconds = [length for _, _, length in later]
+        if self.seen.loader.is_ours or not any(seconds):
+            return ()
+        mean = statistics.fmean(seconds)
+        return tuple(each / mean for each in seconds)
+
+    def _shares(self) -> Iterator[tuple[Site, bool, float]]:
+        ticks, costs = self.seen.work.usual.ticks or _UNSEEN, self.costs
+        for waiting, whole in ((False, costs.cpu), (True, costs.blocked)):
+            counts = {site: count for (site, state), count in ticks.items() if state == waiting}
+            total = sum(counts.values())
+            yield from ((site, waiting, whole * count / total) for site, count in counts.items())
+        yield Site("transfer", "sending", ""), False, costs.send
+        yield Site("transfer", "receiving", ""), False, costs.receive
+        yield Site("other", "the sampler", ""), False, costs.sampler

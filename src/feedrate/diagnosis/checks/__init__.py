@@ -1,1 +1,0 @@
-"""Faults that spoil training without an error."""

@@ -1,0 +1,127 @@
+"""Runs one trial: builds a loader at some settings, times it under guard, and scores it."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from feedrate.measure.batches import count_samples
+from feedrate.measure.device import DeviceTimer
+from feedrate.measure.loop import Step, TimingSpec, time_batches
+from feedrate.measure.steps import EmulatedStep
+from feedrate.measure.timing import Settings, Timing, Trial, timing_of
+from feedrate.system.jobs.inline import run_inline
+from feedrate.system.jobs.outcome import JobLimits, Outcome
+from feedrate.system.jobs.supervisor import can_fork, run_forked
+from feedrate.system.machine import free_shm_bytes
+from feedrate.system.ranks import ALONE, Ranks
+from feedrate.units import format_bytes
+
+
+@dataclass(frozen=True)
+class LoaderUnderTest:
+    """A loader of any library, as far as a trial needs to know it. Only `build` is required."""
+
+    build: Callable[[Settings], Iterable[Any]]
+    queue: Callable[[Settings], int] = lambda _: 0
+    """The batches that the loader works ahead, if that is known."""
+    workers: Callable[[Settings], int] = lambda _: 0
+    """The batches that it makes side by side, if that is known."""
+    shm_bytes: Callable[[Settings], int] = lambda _: 0
+    """What its batches need of /dev/shm when the queue is full."""
+    batch_scale: Callable[[Settings], float] = lambda _: 1
+    """The size of its batches, as a multiple of the size that an emulated step is for."""
+    count: Callable[[Any], int] = count_samples
+    score: Callable[[Timing, Settings], float] = lambda timing, _: timing.samples_per_second
+
+
+@dataclass(frozen=True)
+class TrialRunner:
+    """Whatever goes wrong in a trial comes back as a value, and leaves nothing behind."""
+
+    loader: LoaderUnderTest
+    limits: JobLimits
+    make_step: Callable[[], Step | None] = lambda: None
+    """Called where the trial runs, before its clock starts."""
+    own_step: bool = False
+    """Whether the step is the user's own, and so has to run in this process."""
+    gpu: bool = False
+    around: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    """Entered for each guarded job."""
+    local_ranks: int = 1
+    ranks: Ranks = ALONE
+    """The ranks that run the same trials at the same time."""
+
+    @property
+    def forks(self) -> bool:
+        return can_fork() and not self.own_step
+
+    def run(self, settings: Settings, spec: TimingSpec, max_seconds: float = math.inf) -> Trial:
+        """Return the worst rank's trial, since training goes at its pace.
+
+        A trial that is cut off at `max_seconds`, before it would count as hung, has the code
+        "budget". It says nothing about its settings.
+        """
+        return max(self.ranks.gather(self._run_here(settings, spec, max_seconds)), key=_badness)
+
+    def shm_refusal(self, settings: Settings) -> str:
+        """Say why some settings must not be tried on this rank or another, if they must not."""
+        needed, free = self.loader.shm_bytes(settings) * self.local_ranks, free_shm_bytes()
+        refusal = ""
+        if free is not None and needed > free:
+            refusal = (
+                f"not tried: its batches need {format_bytes(needed)} of /dev/shm, "
+                f"which has {format_bytes(free)} free"
+            )
+        return max(self.ranks.gather(refusal))
+
+    def guarded(self, job: Callable[[], object], max_seconds: float = math.inf) -> Outcome:
+        """Run a job in a fork of this process where that is possible, and else in this process."""
+        timeout = self.limits.timeout_seconds
+        limits = replace(self.limits, timeout_seconds=min(timeout, max_seconds))
+        with self.around():
+            if self.forks:
+                outcome = run_forked(job, limits)
+            else:
+                outcome = run_inline(job, limits, only_workers=self.own_step)
+        is_cut_off = outcome.code == "time-limit" and max_seconds < timeout
+        return replace(outcome, code="budget") if is_cut_off else outcome
+
+    def time(self, settings: Settings, spec: TimingSpec, *, forked: bool = False) -> Timing:
+        """Time the loader in this process, with no guard."""
+        step = self.make_step()
+        if isinstance(step, EmulatedStep):
+            step = EmulatedStep(step.seconds * self.loader.batch_scale(settings))
+        return time_batches(
+            lambda: self.loader.build(settings),
+            spec,
+            step=step,
+            device=DeviceTimer(pass_moved=not self.own_step) if self.gpu else None,
+            count=self.loader.count,
+            forked=forked,
+        )
+
+    def _run_here(self, settings: Settings, spec: TimingSpec, max_seconds: float) -> Trial:
+        if reason := self.shm_refusal(settings):
+            return Trial.failed(settings, "shm", reason)
+        # Slow batches end the timing early, well before they would be taken for a hang.
+        longest = min(spec.max_seconds, self.limits.timeout_seconds / 3, max_seconds / 2)
+        queue, workers = self.loader.queue(settings), self.loader.workers(settings)
+        spec, forked = replace(spec, queue=queue, workers=workers, max_seconds=longest), self.forks
+        outcome = self.guarded(lambda: self.time(settings, spec, forked=forked), max_seconds)
+        if outcome.code == "device-memory" and torch.cuda.is_initialized():
+            torch.cuda.empty_cache()  # What the step had taken would otherwise stay reserved.
+        if (timing := timing_of(outcome)) is None:
+            return Trial.failed(settings, outcome.code or "exception", outcome.reason)
+        return Trial(settings, "ok", timing, samples_per_second=self.loader.score(timing, settings))
+
+
+def _badness(trial: Trial) -> tuple[float, ...]:
+    """A cause comes before its effect on other ranks, and any failure before a timing."""
+    if trial.code:
+        return ({"other-rank": 1, "budget": 2}.get(trial.code, 3),)
+    # Ranks that wait for a slow one do so inside their steps, and are then as slow as it is.
+    return 0, trial.wait_share or 0, -(trial.samples_per_second or 0)

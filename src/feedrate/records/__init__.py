@@ -1,1 +1,0 @@
-"""The frozen result types, and their versioned JSON."""

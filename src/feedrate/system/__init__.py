@@ -1,0 +1,1 @@
+"""The machine and its processes: limits, process trees, ranks, and feedrate's own folder."""

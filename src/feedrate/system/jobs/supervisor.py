@@ -1,0 +1,213 @@
+"""Runs a job in a process of its own, under a time limit and a memory watchdog.
+
+`feedrate.system.jobs.child` states the protocol. However the job ends, no process of it is left.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from feedrate.system.forking import fork
+from feedrate.system.jobs import child
+from feedrate.system.jobs.outcome import JobLimits, Outcome
+from feedrate.system.processes import end_processes, is_forkserver, process_tree
+from feedrate.system.scratch import scratch_folder
+from feedrate.system.watchdog import POLL_SECONDS, Watchdog
+
+
+def can_fork() -> bool:
+    """Whether a fork of this process could run a loader."""
+    if sys.platform != "linux":  # On macOS, system libraries do not survive a fork.
+        return False
+    if threading.current_thread() is not threading.main_thread():
+        return False
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        return False
+    return not any(map(is_forkserver, psutil.Process().children()))
+
+
+def run_forked(job: Callable[[], object], limits: JobLimits) -> Outcome:
+    """Run a job in a copy of this process. Its memory is counted together with ours."""
+    child.flush_output()
+    tree = _JobTree(limits, with_us=True)
+    with scratch_folder() as scratch, contextlib.ExitStack() as pipe:
+        lifeline, held = os.pipe()
+        pipe.callback(os.close, held)
+
+        def in_child() -> None:
+            os.close(held)
+            os.setsid()
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            child.serve(job, scratch, lifeline)
+
+        pid = fork(in_child)
+        os.close(lifeline)
+        return _supervise(_Fork(pid), tree, scratch, limits)
+
+
+def run_command(
+    command: Sequence[str],
+    request: object,
+    limits: JobLimits,
+    *,
+    log: Path,
+    environ: Mapping[str, str],
+    on_progress: Callable[[Any], None] = lambda _: None,
+) -> Outcome:
+    """Run a program that calls `child.serve`. Each progress message restarts the time limit."""
+    with start_command(command, request, limits, log=log, environ=environ) as started:
+        return started.finish(on_progress)
+
+
+@contextlib.contextmanager
+def start_command(
+    command: Sequence[str],
+    request: object,
+    limits: JobLimits,
+    *,
+    log: Path,
+    environ: Mapping[str, str],
+) -> Iterator["StartedJob"]:
+    """Its last argument is a scratch folder with `request.json`. Its input is the lifeline."""
+    with scratch_folder() as scratch, open(log, "ab") as output:
+        (scratch / "request.json").write_text(json.dumps(request), encoding="ascii")
+        with subprocess.Popen(
+            [*command, str(scratch)],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            env={**environ, child.LOGGED: "1"},
+            start_new_session=True,
+        ) as process:
+            try:
+                yield StartedJob(process, scratch, limits)
+            finally:
+                if process.poll() is None:
+                    end_processes(process_tree(process.pid), group=process.pid)
+
+
+@dataclass(frozen=True)
+class StartedJob:
+    """A program that may get ready while others do, and then wait in `child.await_turn`."""
+
+    process: "subprocess.Popen[bytes]"
+    scratch: Path
+    limits: JobLimits
+
+    def await_ready(self) -> None:
+        """Whatever keeps it from getting ready will be the outcome of `finish`."""
+        deadline = time.monotonic() + self.limits.timeout_seconds
+        while not (self.scratch / child.READY).exists():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                return
+            time.sleep(POLL_SECONDS)
+
+    def finish(self, on_progress: Callable[[Any], None] = lambda _: None) -> Outcome:
+        tree = _JobTree(self.limits, with_us=False)
+        (self.scratch / child.GO).touch()
+        return _supervise(self.process, tree, self.scratch, self.limits, on_progress)
+
+
+class _Fork:
+    """The little of `subprocess.Popen` that supervising needs."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self._status: int | None = None
+
+    def poll(self) -> int | None:
+        return self._reap(os.WNOHANG)
+
+    def wait(self) -> int | None:
+        return self._reap(0)
+
+    def _reap(self, flags: int) -> int | None:
+        if self._status is None:
+            try:
+                pid, status = os.waitpid(self.pid, flags)
+                self._status = os.waitstatus_to_exitcode(status) if pid else None
+            except ChildProcessError:  # The program ignores SIGCHLD, so the status is lost.
+                self._status = 0
+        return self._status
+
+
+class _JobTree:
+    """The processes of a job, and the watchdog on their memory."""
+
+    def __init__(self, limits: JobLimits, *, with_us: bool) -> None:
+        self.root: int | None = None
+        self._us = [psutil.Process()] if with_us else []
+        self._seen: set[psutil.Process] = set()  # Orphans leave the tree, and must still be ended.
+        self.watchdog = Watchdog(self._members, limits.max_memory_bytes)
+
+    def end(self) -> None:
+        self._members()
+        end_processes(self._seen, group=self.root)
+
+    def _members(self) -> list[psutil.Process]:
+        self._seen.update(found := process_tree(self.root) if self.root else [])
+        return [*self._us, *found]
+
+
+def _supervise(
+    process: "_Fork | subprocess.Popen[bytes]",
+    tree: _JobTree,
+    scratch: Path,
+    limits: JobLimits,
+    on_progress: Callable[[Any], None] = lambda _: None,
+) -> Outcome:
+    tree.root, watchdog = process.pid, tree.watchdog
+    try:
+        deadline = time.monotonic() + limits.timeout_seconds
+        inbox = _Inbox(scratch / child.MESSAGES)
+        while True:
+            status = process.poll()  # Before the messages, so that last words are not missed.
+            for message in inbox.take():
+                if "value" in message:
+                    return Outcome(message["value"], peak_memory_bytes=watchdog.peak_bytes)
+                if "error" in message:
+                    return Outcome(None, *message["error"])
+                deadline = time.monotonic() + limits.timeout_seconds
+                on_progress(message["progress"])
+            if status is not None:
+                return Outcome(code="crash", reason=_describe_exit(status))
+            if overflow := watchdog.check():
+                return Outcome(None, "memory-limit", overflow, watchdog.peak_bytes)
+            if time.monotonic() > deadline:
+                return Outcome.of_timeout(limits)
+            time.sleep(POLL_SECONDS)
+    finally:
+        tree.end()
+        process.wait()
+
+
+class _Inbox:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        path.touch()
+        self._read = 0
+
+    def take(self) -> list[dict[str, Any]]:
+        """The whole lines that are new."""
+        with open(self._path, "rb") as file:
+            file.seek(self._read)
+            *lines, _ = file.read().split(b"\n")
+        self._read += sum(len(line) + 1 for line in lines)
+        return [json.loads(line) for line in lines]
+
+
+def _describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"the process ended with exit status {status}"
+    return f"the process was killed by signal {-status} ({signal.strsignal(-status)})"

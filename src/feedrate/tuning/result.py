@@ -1,0 +1,64 @@
+"""What a tuning found."""
+
+from dataclasses import dataclass
+
+from feedrate.measure.timing import Settings, Trial
+from feedrate.notices import Notice
+from feedrate.report.views import Printable
+from feedrate.system.machine import Machine
+from feedrate.tuning.search.profile import Profile
+
+OWN_SETTINGS = "your settings"
+"""The name of the baseline that the user came with."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The chosen settings against a baseline, from fresh trials that were taken in turns."""
+
+    baseline: str
+    settings: Settings
+    samples_per_second: float
+    gain: float
+    """How many times as fast the chosen settings are."""
+    interval: tuple[float, float]
+    tie: bool
+
+
+@dataclass(frozen=True)
+class Offer:
+    """Faster settings that would change which samples arrive, their order or their batching."""
+
+    option: str
+    """The setting that the user would have to allow."""
+    settings: Settings
+    samples_per_second: float
+    gain: float
+    """Over the chosen settings, from fresh trials that were taken in turns."""
+    interval: tuple[float, float]
+
+
+@dataclass(frozen=True, repr=False)
+class Tuning(Printable):
+    """The settings that `tune` chose, and the evidence for them."""
+
+    strategy: str
+    settings: Settings
+    """All that was chosen."""
+    kwargs: Settings
+    """Those of the settings that are keyword arguments of torch's DataLoader."""
+    samples_per_second: float
+    """At those settings, over a whole epoch with its start."""
+    trials: tuple[Trial, ...]
+    """All that was measured."""
+    comparisons: tuple[Comparison, ...]
+    """The gain over your own settings and other baselines."""
+    notices: tuple[Notice, ...]
+    machine: Machine
+    seconds: float
+    measured_at: str
+    remembered: bool = False
+    """Whether this is an earlier result, reused."""
+    offers: tuple[Offer, ...] = ()
+    """Faster settings that need your permission."""
+    profile: Profile | None = None

@@ -1,1 +1,0 @@
-"""Tuning the stock torch DataLoader."""

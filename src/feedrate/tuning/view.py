@@ -1,0 +1,162 @@
+"""A tuning, in words and tables."""
+
+import statistics
+
+from rich.console import Group, RenderableType
+
+from feedrate.measure.timing import Trial, format_settings, typical_trials
+from feedrate.report.text import TextTable, notice_lines, plain
+from feedrate.report.views import ResultView, register, render
+from feedrate.tuning.result import OWN_SETTINGS, Comparison, Offer, Tuning
+from feedrate.units import format_bytes, format_count, format_rate, format_seconds
+
+_MOST_ROWS = 20
+_CHANGES = {
+    "persistent_workers": "persistence decides whether workers see set_epoch, and alters shuffles",
+    "in_order": "batches come as they are ready, in no repeatable order",
+    "batch_size": "another batch size changes the optimisation",
+    "num_workers": "each worker repeats all of an IterableDataset, unless it shards itself",
+}
+
+
+def show_tuning(tuning: Tuning) -> RenderableType:
+    parts: list[RenderableType] = [plain(origin(tuning))]
+    if tuning.profile:
+        parts.append(plain(profile_line(tuning)))
+    if tuning.trials:
+        parts += ["", trial_sheet(tuning, _MOST_ROWS)]
+    if tuning.comparisons:
+        parts += ["", comparison_sheet(tuning)]
+    parts += ["", *(plain(offer_line(offer)) for offer in tuning.offers)]
+    parts += [*notice_lines(tuning.notices), *map(plain, findings(tuning))]
+    return Group(*parts, plain(verdict(tuning), "bold"))
+
+
+def origin(tuning: Tuning) -> str:
+    trials = format_count(len(tuning.trials), "trial")
+    strategy = "automatic" if tuning.strategy == "auto" else tuning.strategy
+    what = f"{strategy} search: {trials} in {format_seconds(tuning.seconds)}"
+    if tuning.remembered:
+        return (
+            f"Remembered from {tuning.measured_at} ({what}). fresh=True or --fresh measures again."
+        )
+    return what[0].upper() + what[1:] + "."
+
+
+def profile_line(tuning: Tuning) -> str:
+    if not (profile := tuning.profile):
+        return ""
+    cpu, wait = map(format_seconds, (profile.cpu_seconds, profile.wait_seconds))
+    start = format_seconds(profile.launch_seconds + profile.start_seconds)
+    return (
+        f"A batch of {format_bytes(profile.batch_bytes)} takes {cpu} of CPU and {wait} of waiting, "
+        f"give or take {statistics.pstdev(profile.spread):.0%}. "
+        f"A worker holds {format_bytes(profile.worker_bytes)} and starts in {start}."
+    )
+
+
+def offer_line(offer: Offer) -> str:
+    low, high = offer.interval
+    if offer.option == "batch_size":
+        size = offer.settings["batch_size"]
+        how = f"batch_sizes=[{size}] or --batch-sizes {size}"
+    else:
+        how = f'allow="{offer.option}" or --allow {offer.option}'
+    return (
+        f"{offer.gain:.2f}x as fast again ({low:.2f} to {high:.2f}): "
+        f"{format_settings(offer.settings)}. Not chosen, since {_CHANGES[offer.option]}. "
+        f"{how} permits it."
+    )
+
+
+def findings(tuning: Tuning) -> list[str]:
+    found = []
+    chosen = (trial for trial in tuning.trials if trial.settings == tuning.settings)
+    if waits := [share for trial in chosen if (share := trial.wait_share) is not None]:
+        found.append(f"The step then waits for data {statistics.median(waits):.0%} of the time.")
+    own = next((each for each in tuning.comparisons if each.baseline == OWN_SETTINGS), None)
+    if own and own.settings == tuning.settings:
+        cut_short = any(notice.code == "budget" for notice in tuning.notices)
+        found.append(
+            "None of the settings that there was time for proved better than your own."
+            if cut_short
+            else "Your loader was already fine: no other settings proved better than its own."
+        )
+    elif own and own.tie:
+        fewer = tuning.settings.get("num_workers", 0) < own.settings.get("num_workers", 0)
+        ending = (
+            ", but these need fewer workers." if fewer else ", as far as these trials can tell."
+        )
+        found.append(f"Your own settings are as fast{ending}")
+    return found
+
+
+def verdict(tuning: Tuning) -> str:
+    speed = format_rate(tuning.samples_per_second)
+    again = " when timed again" if tuning.comparisons else ""
+    # None is spelt out, since it has to replace an argument that torch refuses without workers.
+    pairs = [f"{name}={value!r}" for name, value in (tuning.kwargs or tuning.settings).items()]
+    return f"Best, at {speed} samples/s{again}: {', '.join(pairs) or 'its defaults'}"
+
+
+def trial_line(trial: Trial) -> str:
+    speed = trial.samples_per_second
+    outcome = f"{format_rate(speed)} samples/s" if speed else trial.reason
+    return f"{'checking ' * (trial.stage == 'confirm')}{format_settings(trial.settings)}: {outcome}"
+
+
+def trial_sheet(tuning: Tuning, most: int | None = None) -> TextTable:
+    """A row for each setting, the fastest first."""
+    typical = sorted(
+        typical_trials(tuning.trials), key=lambda row: -(row[0].samples_per_second or 0)
+    )
+    trials = [trial for trial, _ in typical]
+    busy = any(trial.wait_share is not None for trial in trials)
+    wrong = any(trial.reason for trial in trials)
+    names = list(dict.fromkeys(name for trial in trials for name in trial.settings))
+    rows = []
+    for trial, count in typical[:most]:
+        figures = ["-"] * (3 + busy)
+        if timing := trial.timing:
+            figures = [
+                format_rate(trial.samples_per_second or 0),
+                format_seconds(timing.first_batch_seconds),
+                format_bytes(timing.peak_memory_bytes),
+                *[f"{1 - (trial.wait_share or 0):.0%}"] * busy,
+            ]
+        values = ["-" if (value := trial.settings.get(n)) is None else str(value) for n in names]
+        rows.append([*values, str(count), *figures, *[trial.reason] * wrong])
+    header = [*names, "trials", "samples/s", "first batch", "memory"]
+    header += [*["step busy"] * busy, *[""] * wrong]
+    if len(trials) > len(rows):
+        rows.append([f"{len(trials) - len(rows)} more", *[""] * (len(header) - 1)])
+    return TextTable(header, rows, left=[len(header) - 1] * wrong)
+
+
+def comparison_sheet(tuning: Tuning) -> TextTable:
+    rows = [
+        [
+            each.baseline,
+            format_settings(each.settings),
+            format_rate(each.samples_per_second),
+            _gain(each, tuning),
+        ]
+        for each in tuning.comparisons
+    ]
+    return TextTable(["against", "", "samples/s", "gain"], rows, left=(0, 1, 3))
+
+
+def _gain(comparison: Comparison, tuning: Tuning) -> str:
+    if comparison.settings == tuning.settings:
+        return "the same settings"
+    low, high = comparison.interval
+    return f"{'tie' if comparison.tie else f'{comparison.gain:.2f}x'} ({low:.2f} to {high:.2f})"
+
+
+def _html(tuning: Tuning) -> str:
+    from feedrate.tuning import charts  # Matplotlib is slow to import.
+
+    return render("tuning/view.html", record=tuning, view=globals(), charts=charts)
+
+
+register(Tuning, ResultView(show_tuning, _html, lambda _: "Loader settings"))
