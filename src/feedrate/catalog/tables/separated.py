@@ -168,8 +168,9 @@ class _Body:
             return False
         paths = list(map(str.strip, map(itemgetter(self._path), rows)))
         is_header = self._header and self._header[self._path] in paths
-        has_comment = "#" in "".join(map(itemgetter(0), rows))
-        return all(paths) and not (is_header or has_comment or "\n" in "".join(map("".join, rows)))
+        text = "".join(chain.from_iterable(rows))
+        has_comment = "#" in text and "#" in "".join(map(itemgetter(0), rows))
+        return all(paths) and not (is_header or has_comment or "\n" in text)
 
     def _fitted(self, line: int, cells: Row) -> Row:
         """The cells in the table's width, or none for a row that is no sample."""
@@ -202,8 +203,8 @@ class _Body:
                 del rows[end:], self.lines[-dropped:]
 
     def _add(self, rows: list[list[str]]) -> None:
-        for builder, cells in zip(self.builders, zip(*rows, strict=True), strict=False):
-            stripped = list(map(str.strip, cells))
+        for place, builder in enumerate(self.builders):
+            stripped = list(map(str.strip, map(itemgetter(place), rows)))
             builder.extend(stripped if all(stripped) else [cell or None for cell in stripped])
 
 
