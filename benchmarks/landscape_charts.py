@@ -9,7 +9,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from feedrate.bench.result import Benchmark, Result, Scenario
+from feedrate.bench.result import Benchmark, LoaderResult, Scenario
 from feedrate.report.json_format import from_json
 from feedrate.units import format_rate
 
@@ -30,16 +30,16 @@ def load(part: str) -> Benchmark:
     return from_json((RESULTS / f"landscape-{part}.json").read_bytes(), Benchmark)
 
 
-def decoding(benchmark: Benchmark, scenario: Scenario) -> list[Result]:
+def decoding(benchmark: Benchmark, scenario: Scenario) -> list[LoaderResult]:
     """Rows that store raw pixels do other work, so they stand only in the tables."""
     return [each for each in benchmark.ranked(scenario) if not each.decoder.startswith("none")]
 
 
-def colour(result: Result) -> str:
+def colour(result: LoaderResult) -> str:
     return OURS if result.loader.startswith("feedrate") else PEERS
 
 
-def bars(axes: Axes, ranked: list[Result], title: str, rows: int) -> None:
+def bars(axes: Axes, ranked: list[LoaderResult], title: str, rows: int) -> None:
     """A bar is the median, and a dot is a run."""
     top = max(max(result.speeds) for result in ranked)
     for row, result in enumerate(ranked):

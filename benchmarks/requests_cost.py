@@ -56,7 +56,7 @@ def serve_epochs(endpoint: str, workers: int) -> None:
 
 def compare(sources: list[str], size: int, latency: float, workers: int, rounds: int) -> None:
     from feedrate.bench.link import Link
-    from feedrate.bench.remote.link import open_link
+    from feedrate.bench.runner.s3.link import open_link
 
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "object")).write_bytes(os.urandom(size))

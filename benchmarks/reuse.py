@@ -25,7 +25,7 @@ from torchvision import transforms as T
 
 import feedrate
 from feedrate.bench.link import Link
-from feedrate.bench.remote.link import open_link
+from feedrate.bench.runner.s3.link import open_link
 
 RESULTS = Path(__file__).parents[1] / "docs/results/reuse.json"
 LINK, BATCH, SEEDS, MARKS = Link(0.03, 750_000), 64, (0, 1, 2), 6

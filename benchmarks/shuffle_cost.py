@@ -20,7 +20,7 @@ from reuse import PLAIN, network
 from torchvision import transforms
 
 import feedrate
-from feedrate.bench.shuffling import score
+from feedrate.bench.runner.shuffling import score
 
 RESULTS = Path(__file__).parents[1] / "docs/results/shuffle-cost.json"
 BATCH, EPOCHS, SEEDS, WORKERS = 64, 3, (0, 1, 2), 2

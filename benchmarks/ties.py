@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from feedrate.bench.adapters.torch import Torch
-from feedrate.bench.workload import Workload
+from feedrate.bench.workloads.images.workload import Workload
 
 
 @dataclass

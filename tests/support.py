@@ -11,7 +11,7 @@ import psutil
 import pytest
 from PIL import Image
 
-from feedrate.bench.result import Result, Run
+from feedrate.bench.result import LoaderResult, Run
 from feedrate.measure.timing import Timing
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -90,7 +90,7 @@ def timing(speed=100.0, **changes):
 
 
 def result(loader, speeds, **changes):
-    return Result(loader, "ok", runs=tuple(Run(timing(s), "warm") for s in speeds), **changes)
+    return LoaderResult(loader, "ok", runs=tuple(Run(timing(s), "warm") for s in speeds), **changes)
 
 
 def wait_for(condition, seconds=120):

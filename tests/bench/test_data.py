@@ -14,8 +14,9 @@ import pytest
 from PIL import Image
 
 import layouts
-from feedrate.bench import cifar, data
-from feedrate.bench.workload import Workload
+from feedrate.bench.workloads.images import cifar
+from feedrate.bench.workloads.images import selection as data
+from feedrate.bench.workloads.images.workload import Workload
 from feedrate.catalog.request import Request
 from feedrate.errors import InputError, RunError
 from support import write_classes, write_coco

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from feedrate.bench.result import Cell
+from feedrate.bench.result import PaperRun
 from feedrate.bench.views import paper
 from feedrate.cli.saved import open_saved
 from support import timing
@@ -22,10 +22,10 @@ def test_early_speed_is_taken_at_the_settings_of_the_whole_epoch():
     size, cells = saved.workload.batch_size, []
     for loader, speed in (("a", 100), ("b", 200), ("c", 300)):
         cells += [
-            Cell(loader, "grid", "local", 0, size, 1, "nothing", timing(speed)),
-            Cell(loader, "grid", "local", 2, size, 1, "nothing", timing(1e4 / speed)),
-            Cell(loader, "grid", "local", None, size, 1, "nothing", timing(1e4 / speed)),
-            Cell(
+            PaperRun(loader, "grid", "local", 0, size, 1, "nothing", timing(speed)),
+            PaperRun(loader, "grid", "local", 2, size, 1, "nothing", timing(1e4 / speed)),
+            PaperRun(loader, "grid", "local", None, size, 1, "nothing", timing(1e4 / speed)),
+            PaperRun(
                 loader, "alone", "local", 0, size, 1, "nothing", timing(total_seconds=400 - speed)
             ),
         ]

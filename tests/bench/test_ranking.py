@@ -4,7 +4,7 @@ import numpy as np
 
 from feedrate.bench.advice import cautions, recommend
 from feedrate.bench.ranking import in_doubt, rank
-from feedrate.bench.result import Conversion, Result, Run
+from feedrate.bench.result import Conversion, LoaderResult, Run
 from feedrate.measure.stats import speed_ratio
 from support import result, timing
 
@@ -15,7 +15,7 @@ def places(*results):
 
 def test_ties_share_a_rank_and_failures_come_last():
     assert places(
-        Result("broken", "failed"),
+        LoaderResult("broken", "failed"),
         result("slow", [50, 52, 49, 51, 50]),
         result("a", [100, 104, 97, 101, 99]),
         result("b", [102, 99, 103, 98, 104]),
@@ -101,6 +101,6 @@ def test_a_winner_is_set_against_torch_with_its_cost():
 def test_noise_and_a_page_cache_that_was_not_warm_are_reported():
     assert list(cautions(rank([result("a", [100, 101, 99])]))) == []
     runs = (Run(timing(100, other_load=0.4), "warm"), Run(timing(60), "mixed"))
-    found = list(cautions(rank([Result("a", "ok", runs=runs)])))
+    found = list(cautions(rank([LoaderResult("a", "ok", runs=runs)])))
     assert [notice.code for notice in found] == ["noisy", "spread", "not-warm"]
     assert "up to 40%" in found[0].message

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from feedrate.bench.contenders import describe
-from feedrate.bench.plan import Options, make_plan
-from feedrate.cli.source import conditions
+from feedrate.bench.runner.adapter_info import describe
+from feedrate.bench.runner.plan import BenchOptions, make_plan
+from feedrate.cli.source_options import conditions
 from feedrate.system.processes import process_tree
 from support import COMMAND, QUICK, alive, feedrate, linux_only, wait_for, write_classes, write_coco
 
@@ -101,7 +101,7 @@ def test_no_rank_outlives_a_killed_benchmark(tmp_path, monkeypatch):
 
 
 def test_a_filter_that_keeps_too_little_is_not_split_between_ranks():
-    plan = make_plan(Options(samples=200, size=32, batch_size=16, where=("0", "13"), ranks=2))
+    plan = make_plan(BenchOptions(samples=200, size=32, batch_size=16, where=("0", "13"), ranks=2))
     assert plan.scenarios == ["local", "filtered", "ranks"]
     assert "keeps 20 samples" in plan.notices[-1].message
 

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from feedrate.bench.sampler import Sampler
-from feedrate.bench.shuffling import score
+from feedrate.bench.runner.shuffling import score
+from feedrate.bench.workloads.sampler import EpochSampler
 
 COUNT = 4000
 LABELS = np.arange(COUNT) // 400
@@ -41,7 +41,7 @@ def test_scores_rise_with_the_reach_of_a_shuffle():
 
 @given(st.sets(st.integers(0, 999), min_size=1, max_size=200), st.integers(1, 9), st.integers(0, 5))
 def test_the_samplers_of_all_ranks_share_an_epoch_evenly(indices, ranks, number):
-    shares = [list(Sampler(sorted(indices), rank, ranks, 0, number)) for rank in range(ranks)]
+    shares = [list(EpochSampler(sorted(indices), rank, ranks, 0, number)) for rank in range(ranks)]
     together = [index for share in shares for index in share]
     assert {len(share) for share in shares} == {len(indices) // ranks}
     assert len(set(together)) == len(together)

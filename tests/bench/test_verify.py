@@ -5,10 +5,10 @@ import random
 import pytest
 import torch
 
-from feedrate.bench import marked, recipe
-from feedrate.bench.data import open_source, select
-from feedrate.bench.verify import verify_marked, verify_real
-from feedrate.bench.workload import Workload
+from feedrate.bench.workloads.images import marked, recipe
+from feedrate.bench.workloads.images.selection import open_source, select
+from feedrate.bench.workloads.images.verification import verify_marked, verify_real
+from feedrate.bench.workloads.images.workload import Workload
 from support import write_classes, write_coco
 
 RECIPES = {

@@ -10,7 +10,7 @@ import pytest
 
 from feedrate.bench.compare import compare
 from feedrate.bench.ranking import rank
-from feedrate.bench.result import Result
+from feedrate.bench.result import LoaderResult
 from feedrate.cli.saved import open_saved
 from feedrate.errors import InputError
 from feedrate.measure.stats import holm, welch
@@ -35,7 +35,7 @@ def verdicts(old, new, baseline=None):
 def test_only_changes_that_are_significant_and_large_are_flagged():
     old = benchmark(**dict.fromkeys(("slow", "slight", "noisy", "fast", "broke", "left"), STEADY))
     changed = {"slow": STEADY * 0.8, "slight": STEADY * 0.95, "noisy": [40, 130, 60, 110, 70]}
-    new = benchmark(Result("broke", "wrong"), **changed, fast=STEADY * 1.3, came=STEADY)
+    new = benchmark(LoaderResult("broke", "wrong"), **changed, fast=STEADY * 1.3, came=STEADY)
     assert verdicts(old, new) == {
         "slow": "slower",
         "slight": "same",
@@ -63,7 +63,9 @@ def test_a_baseline_that_broke_in_one_scenario_misleads_no_other_row():
 
     same = {"torch": STEADY, "a": STEADY[::-1]}
     old = benchmark(filtered("torch", STEADY / 9), filtered("a", STEADY[::-1] / 9), **same)
-    new = benchmark(Result("torch", "failed", "filtered"), filtered("a", STEADY[::-1] / 9), **same)
+    new = benchmark(
+        LoaderResult("torch", "failed", "filtered"), filtered("a", STEADY[::-1] / 9), **same
+    )
     assert [c.loader for c in compare(old, new, 0.1, "torch").regressions] == ["torch"]
 
 

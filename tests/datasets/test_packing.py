@@ -11,7 +11,7 @@ import torch
 
 import feedrate
 import support
-from feedrate.bench import data
+from feedrate.bench.workloads.images import selection as data
 from feedrate.catalog import stored
 from feedrate.catalog.formats.pack import INDEX
 from feedrate.datasets import packing, shards

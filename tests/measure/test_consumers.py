@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from feedrate.bench.workloads.images.models import FasterRCNNStep, ResNet18Step
 from feedrate.measure.device import DeviceTimer, move_batch
 from feedrate.measure.loop import TimingSpec, time_batches
-from feedrate.measure.models import FasterRCNNStep, ResNet18Step
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

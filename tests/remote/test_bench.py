@@ -5,7 +5,7 @@ import urllib.request
 import pytest
 
 from feedrate.bench.link import Link
-from feedrate.bench.remote.link import open_link
+from feedrate.bench.runner.s3.link import open_link
 from stores import Server
 from support import QUICK, feedrate, write_classes
 

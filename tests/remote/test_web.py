@@ -10,7 +10,7 @@ import pytest
 
 import feedrate
 from feedrate.bench.link import Link
-from feedrate.bench.remote.link import open_link
+from feedrate.bench.runner.s3.link import open_link
 from feedrate.errors import InputError
 from stores import write_certificate
 from support import write_classes

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import sync_playwright
 
-from feedrate.bench.result import Benchmark, Result
+from feedrate.bench.result import Benchmark, LoaderResult
 from feedrate.bench.views.benchmark import show_benchmark
 from feedrate.checks.result import Checked
 from feedrate.diagnosis.result import Diagnosis, Watched
@@ -34,7 +34,7 @@ def benchmark():
         results=(
             replace(first, loader=HOSTILE[:26], rank=1, code=f"# {HOSTILE}"),
             replace(second, loader=ODD, rank=1),
-            Result("broken", "failed", reason=f"cannot read {HOSTILE}\x1b[2J"),
+            LoaderResult("broken", "failed", reason=f"cannot read {HOSTILE}\x1b[2J"),
         ),
         recommended=HOSTILE[:26],
         notices=(Notice("catalog", f"Passed over [bold]{HOSTILE}."),),

@@ -4,7 +4,7 @@ import stat
 import pytest
 
 import feedrate
-from feedrate.bench import benchmark
+from feedrate.bench import api as benchmark
 from feedrate.errors import InputError
 from feedrate.storage.cache_directory import CacheDirectory
 from feedrate.system.own_folder import (

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from feedrate.bench.workload import Workload
+from feedrate.bench.workloads.images.workload import Workload
 from feedrate.measure.timing import Settings
 from feedrate.measure.torch_loader import queued_batches
 from feedrate.tuning.search.space import Space

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator
 
 from feedrate.bench.ranking import in_doubt
-from feedrate.bench.result import Result
+from feedrate.bench.result import LoaderResult
 from feedrate.measure.stats import speed_ratio
 from feedrate.measure.timing import format_settings
 from feedrate.notices import Notice
@@ -17,7 +17,7 @@ _WIDE_SPREAD = 0.1
 _MOST_NAMED = 5
 
 
-def recommend(ranked: list[Result]) -> tuple[str | None, str]:
+def recommend(ranked: list[LoaderResult]) -> tuple[str | None, str]:
     """The loader to use, and why. Of those that tie, it is the one that asks least of its user."""
     local = [result for result in ranked if result.scenario == "local" and result.rank]
     if not local:
@@ -51,7 +51,7 @@ def recommend(ranked: list[Result]) -> tuple[str | None, str]:
     return best.loader, " ".join(lines)
 
 
-def cautions(ranked: list[Result]) -> Iterator[Notice]:
+def cautions(ranked: list[LoaderResult]) -> Iterator[Notice]:
     timed = [result for result in ranked if result.rank]
     runs = [run for result in timed for run in result.runs]
     ranks = {(result.loader, result.scenario): result.rank or 0 for result in timed}
@@ -103,6 +103,6 @@ def cautions(ranked: list[Result]) -> Iterator[Notice]:
         yield Notice("shm", message, "In Docker, --shm-size sets its size.")
 
 
-def _spread(result: Result) -> float:
+def _spread(result: LoaderResult) -> float:
     speeds = result.speeds
     return statistics.stdev(speeds) / statistics.fmean(speeds) if len(speeds) > 1 else 0

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from feedrate.bench.changes import Change, Changes, Verdict
-from feedrate.bench.result import Benchmark, Result
+from feedrate.bench.result import Benchmark, LoaderResult
 from feedrate.errors import InputError
 from feedrate.measure.stats import holm, welch
 from feedrate.notices import Notice
@@ -32,7 +32,7 @@ def compare(old: Benchmark, new: Benchmark, threshold: float, baseline: str | No
     changes = []
     for key in olds | news:
         pair = olds.get(key), news.get(key)
-        twins: list[Result | None] = [None, None]
+        twins: list[LoaderResult | None] = [None, None]
         if baseline:
             twins = [each.get((baseline, key[1])) for each in (olds, news)]
             if not all(twin and twin.rank for twin in twins):
@@ -48,7 +48,7 @@ def compare(old: Benchmark, new: Benchmark, threshold: float, baseline: str | No
     return Changes(judged, threshold, baseline, tuple(_notices(old, new, baseline, judged)))
 
 
-def _logs(result: Result | None, twin: Result | None) -> list[float]:
+def _logs(result: LoaderResult | None, twin: LoaderResult | None) -> list[float]:
     """Each benchmark finds a step of its own for S3, so those runs count over the disk's."""
     if result is None or result.status != "ok":
         return []
@@ -61,8 +61,8 @@ def _logs(result: Result | None, twin: Result | None) -> list[float]:
 
 def _change(
     key: tuple[str, str],
-    old: Result | None,
-    new: Result | None,
+    old: LoaderResult | None,
+    new: LoaderResult | None,
     before: list[float],
     after: list[float],
 ) -> list[Change]:

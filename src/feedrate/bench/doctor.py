@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from feedrate.bench.checkup import Checkup, LoaderStatus
-from feedrate.bench.contenders import describe, resolve_names
-from feedrate.bench.environments import Environment
+from feedrate.bench.runner.adapter_info import describe, resolve_names
+from feedrate.bench.runner.environments import Environment
 from feedrate.notices import Notice
 from feedrate.system.machine import Machine, describe_machine
 from feedrate.system.own_folder import cache_root

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import combinations
 from typing import get_args
 
-from feedrate.bench.result import Result, Scenario
+from feedrate.bench.result import LoaderResult, Scenario
 from feedrate.measure.stats import median_interval, speed_ratio
 
 _WIDEST_TIE = 1.2
@@ -13,10 +13,10 @@ _DECISIVE = 1.7  # Times the 95% margin. From five runs on, chance gives that on
 _STATUSES = ("ok", "wrong", "failed", "unsupported", "unavailable")
 
 
-def rank(results: Iterable[Result]) -> list[Result]:
+def rank(results: Iterable[LoaderResult]) -> list[LoaderResult]:
     """The results in order, each with its median, its rank and the loaders that it ties with."""
     results = sorted(map(_summarised, results), key=lambda result: _STATUSES.index(result.status))
-    ranked: list[Result] = []
+    ranked: list[LoaderResult] = []
     contests = [
         *((each, None) for each in get_args(Scenario)),
         *((e.scenario, e.link) for e in results),
@@ -32,7 +32,7 @@ def rank(results: Iterable[Result]) -> list[Result]:
     return ranked + [result for result in results if not result.samples_per_second]
 
 
-def in_doubt(ranked: list[Result]) -> set[tuple[str, str]]:
+def in_doubt(ranked: list[LoaderResult]) -> set[tuple[str, str]]:
     """The loader and scenario of each result that more runs could move.
 
     A tie may hide a large difference. And a difference that is only just significant is no reason
@@ -47,7 +47,7 @@ def in_doubt(ranked: list[Result]) -> set[tuple[str, str]]:
     return doubtful
 
 
-def _groups(ordered: list[Result]) -> list[list[Result]]:
+def _groups(ordered: list[LoaderResult]) -> list[list[LoaderResult]]:
     """Loaders that all tie with each other.
 
     Ties do not carry over: A may tie with B, and B with C, while A beats C. Such a group is parted
@@ -60,11 +60,11 @@ def _groups(ordered: list[Result]) -> list[list[Result]]:
     return _groups(ordered[:cut]) + _groups(ordered[cut:])
 
 
-def _differ(a: Result, b: Result) -> bool:
+def _differ(a: LoaderResult, b: LoaderResult) -> bool:
     return speed_ratio(a.speeds, b.speeds).differs
 
 
-def _summarised(result: Result) -> Result:
+def _summarised(result: LoaderResult) -> LoaderResult:
     if result.status != "ok" or not result.runs:
         return replace(result, samples_per_second=None, interval=None, rank=None, ties_with=())
     speed = median_interval(result.speeds)

@@ -5,7 +5,7 @@ import statistics
 
 from PIL import Image
 
-from feedrate.bench.workload import Workload
+from feedrate.bench.workloads.images.workload import Workload
 
 
 def decoded_bytes(data: Workload, index: int) -> int:

@@ -58,7 +58,7 @@ class Installation:
 
 
 @dataclass(frozen=True)
-class Shuffle:
+class ShuffleScore:
     """How well class-sorted samples were mixed. The first two are shares of a perfect shuffle's."""
 
     gap_entropy: float
@@ -87,7 +87,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Result:
+class LoaderResult:
     """One loader in one scenario."""
 
     loader: str
@@ -124,7 +124,7 @@ class Result:
     """The labels that a filter kept."""
     samples: int | None = None
     """In a whole epoch, over all ranks."""
-    shuffle: Shuffle | None = None
+    shuffle: ShuffleScore | None = None
     features: Features | None = None
     installation: Installation | None = None
     system_packages: tuple[str, ...] = ()
@@ -141,7 +141,7 @@ class Result:
         details = "; ".join(filter(None, given))
         return f"{self.scenario} ({details})" if details else self.scenario
 
-    def place(self, ranked: "list[Result]") -> str:
+    def place(self, ranked: "list[LoaderResult]") -> str:
         """Its rank, with "=" before a shared one."""
         return f"{'=' * (sum(other.rank == self.rank for other in ranked) > 1)}{self.rank}"
 
@@ -151,7 +151,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Cell:
+class PaperRun:
     """One run of the benchmark paper's protocol. One that failed has a reason, and no timing."""
 
     loader: str
@@ -171,21 +171,21 @@ class Cell:
 class Benchmark:
     machine: Machine
     workload: WorkloadFacts
-    results: tuple[Result, ...]
+    results: tuple[LoaderResult, ...]
     recommended: str | None
     recommendation: str
     notices: tuple[Notice, ...]
     started_at: str
     complete: bool
-    cells: tuple[Cell, ...] = ()
+    cells: tuple[PaperRun, ...] = ()
 
-    def ranked(self, scenario: Scenario = "local") -> list[Result]:
+    def ranked(self, scenario: Scenario = "local") -> list[LoaderResult]:
         return [each for each in self.results if each.scenario == scenario and each.rank]
 
-    def unranked(self) -> list[Result]:
+    def unranked(self) -> list[LoaderResult]:
         return [each for each in self.results if each.status != "ok"]
 
-    def result(self, loader: str, scenario: Scenario = "local") -> Result | None:
+    def result(self, loader: str, scenario: Scenario = "local") -> LoaderResult | None:
         return next((r for r in self.results if (r.loader, r.scenario) == (loader, scenario)), None)
 
 

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from feedrate.bench.link import Link
 from feedrate.cli.output import HtmlPath, JsonPath, check_writable, save, show
-from feedrate.cli.source import conditions, reads_a_source
+from feedrate.cli.source_options import conditions, reads_a_source
 from feedrate.errors import InputError
 from feedrate.units import parse_bytes, parse_count, parse_counts, parse_seconds
 
@@ -113,10 +113,10 @@ def bench(
     source_options: Any,
 ) -> None:
     """Rank loaders on a data set, each verified and tuned."""
-    from feedrate.bench.assignment import Consumer
-    from feedrate.bench.benchmark import run_benchmark
-    from feedrate.bench.plan import Options
+    from feedrate.bench.api import run_benchmark
     from feedrate.bench.result import Benchmark
+    from feedrate.bench.runner.plan import BenchOptions
+    from feedrate.bench.runner.protocol import Consumer
     from feedrate.bench.views.benchmark import show_benchmark
     from feedrate.catalog.request import Request
     from feedrate.report.json_format import to_json
@@ -128,7 +128,7 @@ def bench(
     if data is not None and not data.strip():
         raise InputError("DATA is empty. Give a path, or leave it out for generated noise.")
     check_writable(json, html, inputs=(data,))
-    options = Options(
+    options = BenchOptions(
         data=data,
         request=Request.of(source_options),
         loaders=tuple(filter(None, (name.strip() for name in ",".join(loaders or []).split(",")))),

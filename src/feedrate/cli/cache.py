@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from feedrate.cli.output import show
-from feedrate.cli.source import Conditions, conditions, reads_a_source
+from feedrate.cli.source_options import Conditions, conditions, reads_a_source
 from feedrate.errors import InputError
 from feedrate.units import format_bytes, format_count, parse_bytes
 

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from feedrate.cli.loaders import BatchSizeOption, BudgetOption, TargetArgument
+from feedrate.cli.loader_options import BatchSizeOption, BudgetOption, TargetArgument
 from feedrate.cli.output import HtmlPath, JsonPath, check_writable, save, show
 from feedrate.system.importing import split_target
 from feedrate.units import parse_seconds

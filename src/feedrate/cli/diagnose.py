@@ -3,7 +3,13 @@
 import contextlib
 import sys
 
-from feedrate.cli.loaders import BatchSizeOption, BudgetOption, StepOption, TargetArgument, step_of
+from feedrate.cli.loader_options import (
+    BatchSizeOption,
+    BudgetOption,
+    StepOption,
+    TargetArgument,
+    step_of,
+)
 from feedrate.cli.output import HtmlPath, JsonPath, TracePath, check_writable, save, show
 from feedrate.system.importing import split_target
 from feedrate.units import parse_seconds

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from feedrate.cli.loaders import BatchSizeOption, StepOption, TargetArgument, step_of
+from feedrate.cli.loader_options import BatchSizeOption, StepOption, TargetArgument, step_of
 from feedrate.cli.output import HtmlPath, JsonPath, check_writable, save, show
 from feedrate.system.importing import split_target
 from feedrate.units import parse_bytes, parse_counts, parse_seconds

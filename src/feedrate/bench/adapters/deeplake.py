@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from feedrate.bench.adapter import Adapter, Space, Workload
-from feedrate.bench.sampler import Sampler
+from feedrate.bench.workloads.sampler import EpochSampler
 
 
 def load_row(data: Workload, row: Any) -> Any:
@@ -96,7 +96,7 @@ class DeepLake(Adapter):
         return DataLoader(
             rows,
             batch_size=data.batch_size,
-            sampler=Sampler(list(range(len(rows))), data.rank, data.ranks, data.seed),
+            sampler=EpochSampler(list(range(len(rows))), data.rank, data.ranks, data.seed),
             collate_fn=data.collate,
             pin_memory=data.gpu,
             persistent_workers=settings["num_workers"] > 0,

@@ -41,7 +41,7 @@ def as_tensors(data: Workload, batch: dict[str, Any]) -> Any:
 
 
 def warm_up(rows: Any) -> Any:
-    importlib.import_module("feedrate.bench.transforms")
+    importlib.import_module("feedrate.bench.workloads.images.transforms")
     return rows
 
 

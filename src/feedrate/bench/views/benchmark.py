@@ -6,7 +6,7 @@ from itertools import cycle
 
 from rich.console import Group, RenderableType
 
-from feedrate.bench.result import FILTERED, WITH_RANKS, Benchmark, Result, Scenario
+from feedrate.bench.result import FILTERED, WITH_RANKS, Benchmark, LoaderResult, Scenario
 from feedrate.bench.views import features, paper
 from feedrate.bench.views.remote import by_link, link_line, remote_sheet
 from feedrate.measure.timing import Timing, format_settings
@@ -23,7 +23,7 @@ SCENARIOS: dict[Scenario, str] = {
     "filtered-ranks": "Filtered, on several ranks",
     "shuffle": "Shuffling",
 }
-Column = tuple[str, Callable[[Result], str]]
+Column = tuple[str, Callable[[LoaderResult], str]]
 
 
 def show_benchmark(benchmark: Benchmark) -> RenderableType:
@@ -56,7 +56,7 @@ def workload_line(benchmark: Benchmark) -> str:
     )
 
 
-def scenario_line(ranked: list[Result]) -> str:
+def scenario_line(ranked: list[LoaderResult]) -> str:
     states = {run.page_cache for result in ranked for run in result.runs}
     state = states.pop() if len(states) == 1 else "mixed"
     counts = sorted({len(result.runs) for result in ranked})
@@ -65,7 +65,7 @@ def scenario_line(ranked: list[Result]) -> str:
     return f"{_lead(ranked[0])}; page cache {state}; medians of {runs}; = marks a tie."
 
 
-def _lead(result: Result) -> str:
+def _lead(result: LoaderResult) -> str:
     kept = f"{join_names(result.where or ['all'])} ({format_count(result.samples or 0, 'sample')})"
     return {
         "cold": "Cold runs",
@@ -104,20 +104,20 @@ def ranking_sheet(benchmark: Benchmark, scenario: Scenario) -> TextTable:
     return TextTable([title for title, _ in columns], rows, left=(1,))
 
 
-def scaling(benchmark: Benchmark, result: Result) -> float | None:
+def scaling(benchmark: Benchmark, result: LoaderResult) -> float | None:
     """The ranks' speed over that of as many lone ranks, paired by round."""
     alone = benchmark.result(result.loader, "filtered" if result.where else "local")
     pairs = list(zip(result.speeds, alone.speeds if alone else [], strict=False))
     return statistics.median(many / one for many, one in pairs) / result.ranks if pairs else None
 
 
-def _left_out(result: Result) -> float | None:
+def _left_out(result: LoaderResult) -> float | None:
     fewest = result.median(lambda timing: min(timing.epoch_samples, default=None))
     return max(1 - fewest / result.samples, 0) if fewest and result.samples else None
 
 
-def _shuffle_columns(any_result: Result) -> list[Column]:
-    def score(name: str) -> Callable[[Result], str]:
+def _shuffle_columns(any_result: LoaderResult) -> list[Column]:
+    def score(name: str) -> Callable[[LoaderResult], str]:
         return lambda result: _percent(getattr(result.shuffle, name, None))
 
     return [
@@ -127,11 +127,11 @@ def _shuffle_columns(any_result: Result) -> list[Column]:
     ]
 
 
-def _interval(result: Result) -> str:
+def _interval(result: LoaderResult) -> str:
     return "-".join(map(format_rate, result.interval or ())) if len(result.runs) > 1 else "-"
 
 
-def _conversion(result: Result) -> str:
+def _conversion(result: LoaderResult) -> str:
     cost = result.conversion
     return f"{format_seconds(cost.seconds)}, {format_bytes(cost.size_bytes)}" if cost else "none"
 
@@ -144,7 +144,7 @@ def _percent(share: float | None, digits: int = 0) -> str:
     return "-" if share is None else f"{share:.{digits}%}"
 
 
-def detail_sheet(ranked: list[Result]) -> TextTable:
+def detail_sheet(ranked: list[LoaderResult]) -> TextTable:
     on_gpu = any(run.timing.device for run in ranked[0].runs)
     header = ["loader", "settings", "decoder", "versions", "set-up"]
     rows = []
@@ -168,14 +168,14 @@ def detail_sheet(ranked: list[Result]) -> TextTable:
     return TextTable(header + ["transfer a batch", "GPU busy"] * on_gpu, rows, left=(0, 1, 2, 3))
 
 
-def status_of(result: Result) -> str:
+def status_of(result: LoaderResult) -> str:
     place = {"local": "", "remote": " from S3"}.get(result.scenario, f", {result.scenario}")
     return result.status + place
 
 
 def _median(
     figure: Callable[[Timing], float | None], show: Callable[[float], str]
-) -> Callable[[Result], str]:
+) -> Callable[[LoaderResult], str]:
     return lambda result: "-" if (value := result.median(figure)) is None else show(value)
 
 

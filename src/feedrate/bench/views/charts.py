@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from matplotlib.figure import Figure
 
-from feedrate.bench.result import Result
+from feedrate.bench.result import LoaderResult
 from feedrate.measure.timing import Trial, typical_trials
 from feedrate.report.charts import RATE_TICKS, short_label, svg_chart
 from feedrate.units import format_rate
@@ -17,7 +17,7 @@ Colours = Mapping[str, str]
 
 
 @svg_chart
-def ranking(ranked: list[Result], colours: Colours) -> Figure:
+def ranking(ranked: list[LoaderResult], colours: Colours) -> Figure:
     figure = Figure(figsize=(9, 0.7 + 0.36 * len(ranked)))
     axes = figure.subplots()
     for row, result in enumerate(ranked):
@@ -46,7 +46,7 @@ def ranking(ranked: list[Result], colours: Colours) -> Figure:
 
 
 @svg_chart
-def mixing(ranked: list[Result], colours: Colours) -> Figure:
+def mixing(ranked: list[LoaderResult], colours: Colours) -> Figure:
     figure = Figure(figsize=(9, max(3.4, 0.22 * len(ranked))))
     axes = figure.subplots()
     for number, result in enumerate(ranked):
@@ -62,7 +62,7 @@ def mixing(ranked: list[Result], colours: Colours) -> Figure:
 
 
 @svg_chart
-def scaling(ranked: list[Result], colours: Colours, batch_size: int) -> Figure:
+def scaling(ranked: list[LoaderResult], colours: Colours, batch_size: int) -> Figure:
     figure = Figure(figsize=(9, 3.4))
     by_workers, by_batch = figure.subplots(1, 2, sharey=True)
     workers = {r.loader: _best_by(r.trials, "num_workers") for r in ranked}
@@ -92,7 +92,7 @@ def scaling(ranked: list[Result], colours: Colours, batch_size: int) -> Figure:
 
 
 @svg_chart
-def timelines(ranked: list[Result], colours: Colours) -> Figure:
+def timelines(ranked: list[LoaderResult], colours: Colours) -> Figure:
     columns = min(len(ranked), 4)
     rows = -(-len(ranked) // columns)
     figure = Figure(figsize=(min(9, 4 * columns), 0.5 + 1.9 * rows))

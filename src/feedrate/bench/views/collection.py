@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 from rich.console import Group, RenderableType
 
-from feedrate.bench.result import Benchmark, Collection, Result
+from feedrate.bench.result import Benchmark, Collection, LoaderResult
 from feedrate.report.machine import machine_line
 from feedrate.report.text import TextTable, plain
 from feedrate.report.views import ResultView, register, render
 from feedrate.units import format_rate
 
-Numbered = dict[int, list[Result]]
+Numbered = dict[int, list[LoaderResult]]
 """Each benchmark's results, by its number."""
 
 
@@ -67,7 +67,7 @@ def _sheet(columns: Numbered) -> TextTable:
     return TextTable(["loader", "version", *map(str, columns)], rows, left=(0, 1))
 
 
-def _version(result: Result) -> str:
+def _version(result: LoaderResult) -> str:
     return " ".join(next(iter(result.versions.items()), ()))
 
 

@@ -1,6 +1,6 @@
 """What each loader did when it was tried, and what it takes to use it."""
 
-from feedrate.bench.result import Benchmark, Result, Scenario
+from feedrate.bench.result import Benchmark, LoaderResult, Scenario
 from feedrate.report.text import TextTable
 from feedrate.units import format_bytes, format_seconds
 
@@ -17,7 +17,7 @@ def sections(benchmark: Benchmark) -> list[tuple[str, TextTable]]:
     ]
 
 
-def _features(benchmark: Benchmark, tried: list[Result]) -> TextTable:
+def _features(benchmark: Benchmark, tried: list[LoaderResult]) -> TextTable:
     scenarios = [name for name in _TRIED if any(r.scenario == name for r in benchmark.results)]
     header = ["loader", *(_TRIED[name] for name in scenarios), "boxes", "resume", "a bad file"]
     rows = [
@@ -30,11 +30,11 @@ def _features(benchmark: Benchmark, tried: list[Result]) -> TextTable:
     return TextTable(header, rows, left=range(len(header)))
 
 
-def _verdict(result: Result | None) -> str:
+def _verdict(result: LoaderResult | None) -> str:
     return {"ok": "yes", "unsupported": "no"}.get(result.status, result.status) if result else "-"
 
 
-def _ease(tried: list[Result]) -> TextTable:
+def _ease(tried: list[LoaderResult]) -> TextTable:
     rows = []
     for result in tried:
         cost, lines = result.installation, map(str.strip, result.code.splitlines())

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import pairwise
 
-from feedrate.bench.result import Benchmark, Cell
+from feedrate.bench.result import Benchmark, PaperRun
 from feedrate.measure.timing import Timing
 from feedrate.report.text import TextTable
 from feedrate.units import format_rate, format_seconds
@@ -54,13 +54,13 @@ def sections(benchmark: Benchmark) -> list[tuple[str, TextTable]]:
     return found
 
 
-def early_runs(benchmark: Benchmark) -> dict[str, list[Cell]]:
+def early_runs(benchmark: Benchmark) -> dict[str, list[PaperRun]]:
     """Each loader's ten-batch runs at the settings of its whole epochs, or the nearest ones."""
     grid = [
         c for c in benchmark.cells if (c.experiment, c.scenario) == ("grid", "local") and c.timing
     ]
 
-    def distance(cell: Cell) -> tuple[bool, int, int]:
+    def distance(cell: PaperRun) -> tuple[bool, int, int]:
         size = abs(cell.batch_size - benchmark.workload.batch_size)
         return cell.workers is None, cell.workers or 0, size
 
@@ -99,7 +99,7 @@ def _correlation_line(benchmark: Benchmark) -> str:
     return line
 
 
-def _grid(grid: list[Cell]) -> TextTable:
+def _grid(grid: list[PaperRun]) -> TextTable:
     sizes, rows = sorted({cell.batch_size for cell in grid}), []
     for loader, cells in _by_loader(grid).items():
         for workers in dict.fromkeys(map(_workers, cells)):
@@ -109,13 +109,13 @@ def _grid(grid: list[Cell]) -> TextTable:
     return TextTable(["loader", "workers", *(f"batches of {size}" for size in sizes)], rows)
 
 
-def _speeds(cells: list[Cell]) -> str:
+def _speeds(cells: list[PaperRun]) -> str:
     speed = _with_setup if cells and cells[0].scenario == "filtered" else true_speed
     true, papers = _median(cells, speed), _median(cells, mean_of_rates)
     return f"{format_rate(true)} ({format_rate(papers)})" if true and papers else "-"
 
 
-def _timeline(early: dict[str, list[Cell]]) -> TextTable:
+def _timeline(early: dict[str, list[PaperRun]]) -> TextTable:
     stages: dict[str, Callable[[Timing], float]] = {
         "set-up": lambda timing: timing.setup_seconds,
         "first batch": lambda timing: timing.first_batch_seconds,
@@ -129,7 +129,7 @@ def _timeline(early: dict[str, list[Cell]]) -> TextTable:
     return TextTable(["loader", "workers", *stages], rows)
 
 
-def _whole_epochs(whole: dict[str, list[Cell]]) -> TextTable:
+def _whole_epochs(whole: dict[str, list[PaperRun]]) -> TextTable:
     rows = [
         [loader, _workers(cells[0])]
         + [
@@ -141,21 +141,21 @@ def _whole_epochs(whole: dict[str, list[Cell]]) -> TextTable:
     return TextTable(["loader", "workers", "loading alone", "with the model"], rows)
 
 
-def _by_loader(cells: Iterable[Cell]) -> dict[str, list[Cell]]:
+def _by_loader(cells: Iterable[PaperRun]) -> dict[str, list[PaperRun]]:
     groups = defaultdict(list)
     for cell in cells:
         groups[cell.loader].append(cell)
     return dict(sorted(groups.items()))
 
 
-def _median(cells: list[Cell], figure: Callable[[Timing], float]) -> float | None:
+def _median(cells: list[PaperRun], figure: Callable[[Timing], float]) -> float | None:
     values = [figure(cell.timing) for cell in cells if cell.timing]
     return statistics.median(values) if values else None
 
 
-def _seconds(cells: list[Cell], figure: Callable[[Timing], float]) -> str:
+def _seconds(cells: list[PaperRun], figure: Callable[[Timing], float]) -> str:
     return "-" if (value := _median(cells, figure)) is None else format_seconds(value)
 
 
-def _workers(cell: Cell) -> str:
+def _workers(cell: PaperRun) -> str:
     return "its own" if cell.workers is None else str(cell.workers)

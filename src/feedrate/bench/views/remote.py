@@ -5,20 +5,20 @@ from collections.abc import Callable
 from typing import Any
 
 from feedrate.bench.link import Link
-from feedrate.bench.result import Benchmark, Result
+from feedrate.bench.result import Benchmark, LoaderResult
 from feedrate.measure.timing import Timing
 from feedrate.report.text import TextTable
 from feedrate.units import format_bytes, format_count, format_seconds
 
 
-def by_link(benchmark: Benchmark) -> dict[Link | None, list[Result]]:
-    groups: dict[Link | None, list[Result]] = {}
+def by_link(benchmark: Benchmark) -> dict[Link | None, list[LoaderResult]]:
+    groups: dict[Link | None, list[LoaderResult]] = {}
     for result in benchmark.ranked("remote"):
         groups.setdefault(result.link, []).append(result)
     return groups
 
 
-def link_line(ranked: list[Result]) -> str:
+def link_line(ranked: list[LoaderResult]) -> str:
     runs = format_count(min(len(result.runs) for result in ranked), "pair")
     return (
         f"From S3, {ranked[0].link}, feeding {ranked[0].consumer}; medians of {runs} with the "
@@ -26,7 +26,7 @@ def link_line(ranked: list[Result]) -> str:
     )
 
 
-def remote_sheet(ranked: list[Result]) -> TextTable:
+def remote_sheet(ranked: list[LoaderResult]) -> TextTable:
     again = len(ranked[0].runs[0].timing.epoch_ends) > 1
     counted = bool(ranked[0].runs[0].timing.transfers)
     header = ["", "loader", "cold\nepoch", "over\nlocal", *["second,\nover local"] * again]
@@ -46,7 +46,7 @@ def remote_sheet(ranked: list[Result]) -> TextTable:
     return TextTable(header, rows, left=(1,))
 
 
-def over_local(result: Result, epoch: int = 0) -> float:
+def over_local(result: LoaderResult, epoch: int = 0) -> float:
     """An epoch's time as a multiple of its time from the disk."""
     pairs = zip(result.runs, result.local_runs, strict=False)
     return statistics.median(
@@ -54,5 +54,7 @@ def over_local(result: Result, epoch: int = 0) -> float:
     )
 
 
-def _median(result: Result, figure: Callable[[Timing], float], show: Callable[[Any], str]) -> str:
+def _median(
+    result: LoaderResult, figure: Callable[[Timing], float], show: Callable[[Any], str]
+) -> str:
     return show(result.median(figure))

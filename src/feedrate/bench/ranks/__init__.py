@@ -1,1 +1,0 @@
-"""Data-parallel runs: starting the ranks, what they say to each other, and other nodes."""

@@ -1,1 +1,0 @@
-"""`bench --remote`: the same loaders again, reading from S3."""

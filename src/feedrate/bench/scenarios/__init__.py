@@ -1,0 +1,1 @@
+"""Decides what is run, and in which order."""
