@@ -24,16 +24,17 @@ from torchvision.transforms import RandomResizedCrop
 
 import feedrate
 from feedrate.catalog.catalog import Catalog
-from feedrate.images import decoding, geometry, sources, view
+from feedrate.media.image import decoding, lazy
+from feedrate.media.image.transforms import geometry, pending
 from workloads import photos
 
 ROUNDS = 5
 STAGES = {
     "join tiles": (decoding, "splice"),
     "decode": (simplejpeg, "decode_jpeg"),
-    "resize": (sources, "resample"),
-    "flip, normalise, write": (view, "write"),
-    "draw the crop": (geometry._Crops, "draw"),
+    "resize": (lazy, "resample"),
+    "flip, normalise, write": (pending, "write_image"),
+    "draw the crop": (geometry._BoxSampler, "draw"),
 }
 
 

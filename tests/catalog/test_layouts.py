@@ -9,7 +9,7 @@ from torchvision.transforms import v2
 
 import feedrate
 from feedrate.errors import InputError
-from feedrate.images.pillow import exif_with
+from feedrate.media.image.pillow import exif_with
 from layouts import HEIGHT, WIDTH, image, json_lines, tar, voc_document, write
 from pictures import saved
 

@@ -64,7 +64,7 @@ def test_a_batch_is_written_once_in_the_layout_asked_for(root, monkeypatch):
     dataset = feedrate.ImageDataset(root, steps, channels_last=True)
     torch.manual_seed(0)
     expected, _ = next(iter(data.DataLoader(dataset, 13, num_workers=1)))
-    monkeypatch.setattr("feedrate.images.batch.default_collate", None)
+    monkeypatch.setattr("feedrate.media.image.transforms.batch_writer.default_collate", None)
     torch.manual_seed(0)
     images, _ = next(iter(feedrate.DataLoader(dataset, 13, num_workers=1)))
     assert images.is_contiguous(memory_format=torch.channels_last)

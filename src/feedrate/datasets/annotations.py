@@ -11,7 +11,7 @@ from PIL import Image
 from feedrate.catalog.targets import Detections, Size
 from feedrate.datasets.reading import Reader
 from feedrate.errors import InputError
-from feedrate.images import pillow
+from feedrate.media.image import pillow
 
 
 def as_tensors(target: Any) -> Any:
@@ -46,7 +46,7 @@ def read_mask(reader: Reader, row: int, size: Size | None) -> torch.Tensor:
     except OSError as error:
         why = f"cannot read the mask {reader.catalog.locate(row)!r}: {error.strerror}"
         raise type(error)(error.errno, why) from None
-    except pillow.BadImage as cause:
+    except pillow.ImageDecodeError as cause:
         raise InputError(
             f"cannot decode the mask {reader.catalog.locate(row)!r}: {cause}."
         ) from None

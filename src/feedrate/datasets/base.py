@@ -30,7 +30,7 @@ from feedrate.datasets.caching import open_cache
 from feedrate.datasets.reading import Reader
 from feedrate.datasets.sampling import BlockShuffle
 from feedrate.errors import InputError, redact
-from feedrate.images import pillow
+from feedrate.media.image import pillow
 from feedrate.report.text import printable
 from feedrate.storage.location import StorageOptions, is_url
 from feedrate.storage.traffic import Traffic

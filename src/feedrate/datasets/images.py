@@ -18,13 +18,13 @@ from feedrate.catalog.targets import ClassNumbers, Detections, Masks, Size
 from feedrate.datasets import annotations
 from feedrate.datasets.base import CatalogDataset, Location, check_callable
 from feedrate.errors import InputError
-from feedrate.images.batch import Allocate, Batch
-from feedrate.images.decoding import decode_small, open_image
-from feedrate.images.pillow import BadImage
-from feedrate.images.pipeline import Pipeline
-from feedrate.images.sources import Shortcuts, Source
-from feedrate.images.steps import geometric_step, steps_of
-from feedrate.images.together import Together
+from feedrate.media.image.decoding import open_image, predecode_small
+from feedrate.media.image.lazy import LazyImage, Shortcuts
+from feedrate.media.image.pillow import ImageDecodeError
+from feedrate.media.image.transforms.batch_writer import Allocate, BatchWriter
+from feedrate.media.image.transforms.batched_pipeline import BatchedPipeline
+from feedrate.media.image.transforms.pipeline import Pipeline
+from feedrate.media.image.transforms.steps import find_geometric_step, split_into_steps
 from feedrate.storage.location import StorageOptions, is_url
 
 Files = Iterator[tuple[int, int, bytes]]
@@ -148,9 +148,9 @@ class ImageDataset(CatalogDataset):
 
     def _pipeline(self) -> Pipeline:
         """Made anew for each batch, so that a change to a transform takes effect."""
-        if self._has_geometry and (step := geometric_step(self.transform)):
+        if self._has_geometry and (step := find_geometric_step(self.transform)):
             raise annotations.left_behind(step)
-        steps = [*steps_of(self.transforms, joint=True), *steps_of(self.transform)]
+        steps = [*split_into_steps(self.transforms, joint=True), *split_into_steps(self.transform)]
         return Pipeline(steps, Shortcuts(self.scaled_decoding, self.antialias), self.channels_last)
 
     def _fill_batch(self, keys: Sequence[int], allocate: Allocate) -> Any:
@@ -160,29 +160,33 @@ class ImageDataset(CatalogDataset):
             return None
         pipeline, files = self._pipeline(), self._files(keys)
         read = [*islice(files, 1)]
-        if read and len(read[0][2]) <= _TINY_FILE_BYTES and (together := self._together(pipeline)):
+        if (
+            read
+            and len(read[0][2]) <= _TINY_FILE_BYTES
+            and (batched := self._batched_pipeline(pipeline))
+        ):
             read += files
             _, rows, contents = zip(*read, strict=True)
-            if (images := together.run(contents, allocate)) is not None:
+            if (images := batched.run(contents, allocate)) is not None:
                 assert isinstance(self._targets, ClassNumbers)
                 return [images, torch.from_numpy(self._targets.of_rows(rows))]
-        batch, targets = Batch(len(keys), allocate, self.channels_last), []
+        batch, targets = BatchWriter(len(keys), allocate, self.channels_last), []
         for image, target in self._load(keys, self._opened(chain(read, files)), pipeline, batch):
             batch.add(image)
             targets.append(target)
         return [batch.finish(), default_collate(targets)]
 
-    def _together(self, pipeline: Pipeline) -> Together | None:
+    def _batched_pipeline(self, pipeline: Pipeline) -> BatchedPipeline | None:
         plain = not (self.target_transform or self.exif_transpose)
         has_labels = isinstance(self._targets, ClassNumbers)
-        return Together.of(pipeline) if plain and has_labels else None
+        return BatchedPipeline.of(pipeline) if plain and has_labels else None
 
     def _load(
         self,
         indices: Sequence[int],
         opened: Iterator[tuple[int, Any]],
         pipeline: Pipeline,
-        batch: Batch | None,
+        batch: BatchWriter | None,
     ) -> Iterator[tuple[Any, Any]]:
         has_geometry = self._has_geometry
         for (row, source), index in zip(opened, indices, strict=True):
@@ -192,7 +196,7 @@ class ImageDataset(CatalogDataset):
                 annotations.wrap_for_v2(target, size)
             try:
                 image, target = pipeline.run(source, target, batch)
-            except BadImage as cause:
+            except ImageDecodeError as cause:
                 raise self._undecodable(index, cause) from None
             if has_geometry and self.transform and not annotations.fits(target, _size_of(image)):
                 raise annotations.left_behind("a step that changes the image's size")
@@ -209,26 +213,26 @@ class ImageDataset(CatalogDataset):
                 raise
             yield self._row(index), image
 
-    def _opened(self, files: Files) -> Iterator[tuple[int, Source]]:
+    def _opened(self, files: Files) -> Iterator[tuple[int, LazyImage]]:
         """Small files go through each stage together, which is twice as fast as one by one."""
         while group := _next_group(files):
             opened = []
             for index, row, file in group:
                 try:
                     opened.append((row, open_image(file, upright=self.exif_transpose)))
-                except BadImage as cause:
+                except ImageDecodeError as cause:
                     raise self._undecodable(index, cause) from None
             if len(opened) > 1:
-                decode_small(source for _, source in opened)
+                predecode_small(source for _, source in opened)
             yield from opened
 
-    def _undecodable(self, index: int, cause: BadImage) -> InputError:
+    def _undecodable(self, index: int, cause: ImageDecodeError) -> InputError:
         return InputError(f"cannot decode sample {index} ({self._path_of(index)!r}): {cause}.")
 
 
 def _size_of(image: Any) -> Size | None:
     """None for a kind of image whose sides cannot be told apart from its channels."""
-    if isinstance(image, Source | Image.Image):
+    if isinstance(image, LazyImage | Image.Image):
         return image.width, image.height
     is_planar = isinstance(image, torch.Tensor) and image.ndim == 3 and len(image) <= 4
     return (image.shape[2], image.shape[1]) if is_planar else None

@@ -111,9 +111,9 @@ class Reader:
         """A pack's record becomes an image file again."""
         if not self.catalog.is_packed:
             return sample
-        from feedrate.images.decoding import as_file
+        from feedrate.media.image.decoding import to_image_file
 
-        return as_file(sample)
+        return to_image_file(sample)
 
     def _range(self, row: int) -> Range:
         if spans := self.catalog.spans:

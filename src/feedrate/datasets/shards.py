@@ -19,15 +19,15 @@ from feedrate.catalog.targets import Detections, Targets
 from feedrate.catalog.texts import Integers
 from feedrate.datasets.reading import Reader
 from feedrate.errors import InputError, Outage, RunError
-from feedrate.images.decoding import TILED
-from feedrate.images.encoding import Record, encode, encode_mask
-from feedrate.images.pillow import BadImage
+from feedrate.media.image.decoding import TILED_MAGIC
+from feedrate.media.image.encoding import PackedImage, encode, encode_mask
+from feedrate.media.image.pillow import ImageDecodeError
 from feedrate.storage import bundle
 from feedrate.system.own_folder import write_atomically
 
 
 class Encoded(NamedTuple):
-    image: Record
+    image: PackedImage
     mask: bytes
     source_bytes: int
 
@@ -76,10 +76,10 @@ class Job:
             raise RunError(f"cannot read {reader.catalog.locate(row)}: {error.strerror}.") from None
         except InputError as error:
             return str(error)
-        except (OSError, BadImage) as error:
+        except (OSError, ImageDecodeError) as error:
             return f"{reader.catalog.locate(row)!r}: {getattr(error, 'strerror', None) or error}"
 
-    def _check_size(self, row: int, image: Record) -> None:
+    def _check_size(self, row: int, image: PackedImage) -> None:
         """Once an image is shrunk, it no longer shows that its boxes were for another size."""
         targets, size = self.targets, image.source_size
         if isinstance(targets, Detections):
@@ -169,7 +169,7 @@ def write_shard(
                 file.writelines(records)
                 checksums = [*map(xxhash.xxh3_64_intdigest, records)]
                 entries.append(([*map(len, records)], checksums, each.image.source_size))
-                facts["tiled"] += each.image.data.startswith(TILED)
+                facts["tiled"] += each.image.data.startswith(TILED_MAGIC)
                 facts["source_bytes"] += each.source_bytes
             on_sample(each if isinstance(each, str) else None)
         file.flush()

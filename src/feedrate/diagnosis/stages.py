@@ -19,8 +19,9 @@ from feedrate.system.stacks import locals_of
 _ROLES = {
     "stack": r"feedrate\.loader\.transport\.(collate|buffers)\b|torch\..*:collate_tensor_fn",
     "collate": r"torch\.utils\.data\._utils\.collate\b|feedrate\.loader\.workers\.fetch:_collate",
-    "decode": r"PIL\.(ImageFile|\w+Plugin)\b|PIL\.Image:open|torchvision\.io|feedrate\.images\."
-    r"(decoding|pillow)|scipy\.io|torchaudio(\._backend|\.io|:load)|librosa\.core\.audio:.*load|"
+    "decode": r"PIL\.(ImageFile|\w+Plugin)\b|PIL\.Image:open|torchvision\.io|"
+    r"feedrate\.media\.image\.(decoding|pillow|jpeg)|"
+    r"scipy\.io|torchaudio(\._backend|\.io|:load)|librosa\.core\.audio:.*load|"
     r"(soundfile|wave|json|pickle|gzip|bz2|lzma|imageio|av|decord|torchcodec|tifffile|pydicom|"
     r"nibabel|csv|xml|yaml|msgpack|simplejpeg|turbojpeg|zstandard)\b",
     "read": r"feedrate\.(storage|catalog|datasets\.reading|loader\.workers\.gather)|"
@@ -28,7 +29,7 @@ _ROLES = {
     r"torch\.utils\.data\.dataset:<genexpr>|numpy\.(lib\._?(npyio|format)|_?core\.memmap)|"
     r"(socket|ssl|http|urllib3?|requests|httpx|boto3|botocore|fsspec|s3fs|gcsfs|h5py|lmdb|sqlite3|"
     r"zarr|pathlib|tarfile|pyarrow)\b",
-    "transform": r"feedrate\.images|torch(vision|audio)\.transforms|(albumentations|kornia|"
+    "transform": r"feedrate\.media|torch(vision|audio)\.transforms|(albumentations|kornia|"
     r"audiomentations|monai\.transforms|timm\.data|transformers|tokenizers)\b",
     "numeric": r"(numpy|scipy|skimage|librosa|cv2|PIL|torchaudio|torch(?!\.utils\.data))\b",
 }
@@ -138,4 +139,4 @@ def _computes(frame: FrameType) -> bool:
 
 
 def _is_fused(frames: Sequence[FrameType], stage: Stage) -> bool:
-    return stage == "transform" and "feedrate.images" in str(frames[-1].f_globals.get("__name__"))
+    return stage == "transform" and "feedrate.media" in str(frames[-1].f_globals.get("__name__"))

@@ -22,7 +22,7 @@ from feedrate.catalog.targets import ClassNumbers, Detections, Targets, targets_
 from feedrate.catalog.texts import Integers
 from feedrate.datasets.reading import Reader
 from feedrate.errors import InputError, Outage, RunError
-from feedrate.images import pillow
+from feedrate.media.image import pillow
 from feedrate.notices import Notice
 from feedrate.storage.location import is_url
 from feedrate.units import format_bytes, format_count
@@ -193,7 +193,7 @@ def _read_checked(reader: Reader, index: int) -> bytes:
         raise RunError(f"cannot read {catalog.locate(index)}: {error.strerror}.") from None
     except OSError as error:
         raise InputError(f"cannot read sample {index} ({key}): {error.strerror}.") from None
-    except pillow.BadImage as cause:
+    except pillow.ImageDecodeError as cause:
         raise InputError(f"cannot decode sample {index} ({key}): {cause}.") from None
     return file
 

@@ -1,1 +1,0 @@
-"""Decoding, tiles, fused kernels, and recognising torchvision's transforms."""

@@ -1,0 +1,1 @@
+"""Turns the bytes of a sample into tensors. Each kind of sample has a sub-package."""

@@ -1,0 +1,1 @@
+"""Compiled loops over pixels, one operation a file. They take arrays, and draw nothing."""

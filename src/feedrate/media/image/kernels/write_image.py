@@ -1,0 +1,68 @@
+"""The last pass over an image, which crops, flips and normalises it into its row of the batch."""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from feedrate.media.jit import PIXELS, helper, kernel
+
+_OPTIONS = (*[types.int64] * 4, *[types.boolean] * 3, types.float32[::1])
+
+
+@helper(_nrt=False, fastmath={"contract"})
+def _planar_row(line: Any, red: Any, green: Any, blue: Any, flip: bool, affine: Any) -> None:
+    r, g, b, dr, dg, db = affine[0], affine[1], affine[2], affine[3], affine[4], affine[5]
+    last = np.uint64(len(red) - 1)
+    if flip:
+        for x in range(len(red)):
+            red[last - np.uint64(x)] = np.float32(line[3 * x]) * r + dr
+            green[last - np.uint64(x)] = np.float32(line[3 * x + 1]) * g + dg
+            blue[last - np.uint64(x)] = np.float32(line[3 * x + 2]) * b + db
+    else:
+        for x in range(len(red)):
+            red[x] = np.float32(line[3 * x]) * r + dr
+            green[x] = np.float32(line[3 * x + 1]) * g + dg
+            blue[x] = np.float32(line[3 * x + 2]) * b + db
+
+
+@helper(_nrt=False, fastmath={"contract"})
+def _interleaved_row(line: Any, out: Any, flip: bool, affine: Any) -> None:
+    r, g, b, dr, dg, db = affine[0], affine[1], affine[2], affine[3], affine[4], affine[5]
+    width = len(line) // 3
+    for x in range(width):
+        at = np.uint64(3 * (width - 1 - x if flip else x))
+        out[3 * x] = np.float32(line[at]) * r + dr
+        out[3 * x + 1] = np.float32(line[at + np.uint64(1)]) * g + dg
+        out[3 * x + 2] = np.float32(line[at + np.uint64(2)]) * b + db
+
+
+@kernel(*(types.void(PIXELS, *_OPTIONS, kind[::1]) for kind in (types.float32, types.uint8)))
+def write_image(
+    pixels: Any,
+    top: int,
+    left: int,
+    height: int,
+    width: int,
+    flip_rows: bool,
+    flip_columns: bool,
+    channels_last: bool,
+    affine: Any,
+    out: Any,
+) -> None:
+    """Write a window of `pixels` to the flat array `out`.
+
+    `affine` holds a factor for each channel, followed by an offset for each.
+    """
+    inside = top + height <= pixels.shape[0] and left + width <= pixels.shape[1]
+    if min(top, left, height, width) < 0 or not inside or len(out) != 3 * height * width:
+        raise IndexError
+    source, plane = pixels.reshape(pixels.shape[0], 3 * pixels.shape[1]), height * width
+    for y in range(height):
+        line = source[top + (height - 1 - y if flip_rows else y), 3 * left : 3 * (left + width)]
+        at, end = y * width, (y + 1) * width
+        if channels_last:
+            _interleaved_row(line, out[3 * at : 3 * end], flip_columns, affine)
+        else:
+            green, blue = out[plane + at : plane + end], out[2 * plane + at : 2 * plane + end]
+            _planar_row(line, out[at:end], green, blue, flip_columns, affine)
