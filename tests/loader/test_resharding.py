@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from torch.utils import data
 
 import feedrate
-from feedrate.datasets.sampling import BlockShuffle
+from feedrate.datasets.samplers import BlockShuffle
 from loading import Noisy, indices, seed_all
 
 

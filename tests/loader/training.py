@@ -31,7 +31,7 @@ class Samples(torch.utils.data.Dataset):
         return {
             "index": index,
             "x": torch.rand(2),
-            "ours": "feedrate.loader.workers.fetch" in frames,
+            "ours": "feedrate.loader.fetch.fetcher" in frames,
             "auto": torch.initial_seed() < 2**32,  # A worker of torch's has a seed of 63 bits.
         }
 

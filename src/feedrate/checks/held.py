@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from feedrate.loader.inspection import graph
-from feedrate.loader.order.rng import is_generator, is_global, state_ref
+from feedrate.loader.rng import is_generator, is_global, state_ref
 
 _MOST_ITEMS, _SAMPLED = 50, 200
 _HANDLES = {"File", "Dataset", "Group", "Environment", "Transaction", "Cursor"}

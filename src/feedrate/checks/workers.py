@@ -15,7 +15,7 @@ from feedrate.checks import held, replica
 from feedrate.checks.passes import SamplePass
 from feedrate.checks.result import Finding
 from feedrate.loader import dataloader
-from feedrate.loader.order.rng import GLOBALS, capture
+from feedrate.loader.rng import GLOBALS, capture
 from feedrate.measure.torch_loader import batches_of_keys, is_auto, is_stream, worker_parts
 from feedrate.system.spawning import start_method, unimportable, unpicklable
 from feedrate.units import format_bytes

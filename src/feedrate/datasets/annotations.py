@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from feedrate.catalog.targets import Detections, Size
-from feedrate.datasets.reading import Reader
+from feedrate.datasets.reading import SampleReader
 from feedrate.errors import InputError
 from feedrate.media.image import pillow
 
@@ -35,7 +35,7 @@ def read_objects(targets: Detections, row: int, size: Size | None) -> dict[str, 
     return {name: as_tensors(value) for name, value in target.items()}
 
 
-def read_mask(reader: Reader, row: int, size: Size | None) -> torch.Tensor:
+def read_mask(reader: SampleReader, row: int, size: Size | None) -> torch.Tensor:
     """Its levels or palette indices as they are stored, with channels first if it has several."""
     from torchvision.tv_tensors import Mask  # A `FileDataset` needs torchvision only for this.
 

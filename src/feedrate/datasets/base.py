@@ -27,8 +27,8 @@ from feedrate.catalog.targets import (
 from feedrate.catalog.texts import Integers
 from feedrate.datasets import annotations
 from feedrate.datasets.caching import open_cache
-from feedrate.datasets.reading import Reader
-from feedrate.datasets.sampling import BlockShuffle
+from feedrate.datasets.reading import SampleReader
+from feedrate.datasets.samplers import BlockShuffle
 from feedrate.errors import InputError, redact
 from feedrate.media.image import pillow
 from feedrate.report.text import printable
@@ -90,10 +90,10 @@ class CatalogDataset(Dataset[Any]):
         )
         warn_of_other_numbers(self._targets, request, stacklevel=3)
         self._catalog = catalog = self._targets.catalog
-        self._reader = Reader(catalog, open_cache(catalog, cache_dir, cache_size))
+        self._reader = SampleReader(catalog, open_cache(catalog, cache_dir, cache_size))
         masks = self._targets.files if isinstance(self._targets, Masks) else None
         self._mask_reader = (
-            Reader(masks, open_cache(masks, cache_dir, cache_size)) if masks else None
+            SampleReader(masks, open_cache(masks, cache_dir, cache_size)) if masks else None
         )
         root = catalog.storage.locate("")
         self.root = root.rstrip("/") if is_url(root) else os.path.normpath(root)
@@ -125,7 +125,7 @@ class CatalogDataset(Dataset[Any]):
     @property
     def samples(self) -> Sequence[tuple[str, Any]]:
         """Each sample's path and target."""
-        return _Samples(self)
+        return _SampleList(self)
 
     @property
     def traffic(self) -> Traffic | None:
@@ -229,7 +229,7 @@ class CatalogDataset(Dataset[Any]):
         return said and printable(f"{origin.name or origin.format}: {said}")
 
 
-class _Samples(Sequence[tuple[str, Any]]):
+class _SampleList(Sequence[tuple[str, Any]]):
     def __init__(self, dataset: CatalogDataset) -> None:
         self._dataset = dataset
 

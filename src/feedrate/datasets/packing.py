@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, Unpack
 
@@ -23,8 +23,7 @@ from feedrate.catalog.skipping import MOST_SKIPPED, allowed_skips
 from feedrate.catalog.targets import Detections, Values, targets_of
 from feedrate.catalog.texts import Integers
 from feedrate.datasets.base import Location, open_samples
-from feedrate.datasets.pack_result import Pack
-from feedrate.datasets.shards import Job, Shard, kept_shards, loading, write_shard
+from feedrate.datasets.shards import PackJob, ShardReceipt, finished_shards, loading, write_shard
 from feedrate.errors import InputError, RunError
 from feedrate.report.progress import Progress
 from feedrate.storage import bundle
@@ -33,9 +32,34 @@ from feedrate.storage.location import StorageOptions
 from feedrate.system.machine import describe_machine
 from feedrate.system.own_folder import digest, write_atomically
 from feedrate.system.plain_data import from_data, to_data
-from feedrate.units import format_count, parse_bytes
+from feedrate.units import format_bytes, format_count, parse_bytes
 
 _NAMED_PROBLEMS = 20
+
+
+@dataclass(frozen=True)
+class Pack:
+    """It can stand for its path."""
+
+    path: str
+    samples: int
+    tiled: int
+    shards: int
+    size_bytes: int
+    source_bytes: int
+    skipped: tuple[str, ...]
+    """Each file that was left out, with the cause."""
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.path}: {format_count(self.samples, 'sample')} ({self.tiled:,} tiled) in "
+            f"{format_count(self.shards, 'shard')}, {format_bytes(self.size_bytes)} from "
+            f"{format_bytes(self.source_bytes)}."
+        ]
+        return "\n".join(lines + [f"Skipped {each}." for each in self.skipped])
 
 
 def pack(
@@ -86,7 +110,7 @@ def pack(
         source, Request.of(options), where, storage_options=storage_options
     )
     rows = np.random.default_rng(0).permutation(rows) if shuffle else rows
-    job = Job(targets, rows, max_side, bool(raw), shard_bytes)
+    job = PackJob(targets, rows, max_side, bool(raw), shard_bytes)
     plan = _plan(job, b"".join(stored.dump(_described(job, np.sort(rows)), {})))
     if done := _finished(final, plan) or _finished_in_version_1(final, job):
         return done
@@ -128,12 +152,12 @@ def _check_destination(final: Path) -> None:
         raise InputError(f"{final} cannot be replaced by the pack. Give a folder inside it.")
 
 
-def _plan(job: Job, listed: bytes) -> str:
+def _plan(job: PackJob, listed: bytes) -> str:
     """It names the job's samples, their targets, their files' stamps and the options."""
     return digest(xxhash.xxh3_128_hexdigest(listed), job.digest(0, len(job.rows)))
 
 
-def _described(job: Job, rows: Integers) -> Catalog:
+def _described(job: PackJob, rows: Integers) -> Catalog:
     """Some samples' keys and columns, with nothing of the others or of where they came from."""
     catalog, choice = job.catalog.take(rows), job.targets.choice
     if (
@@ -160,7 +184,7 @@ def _described(job: Job, rows: Integers) -> Catalog:
     )
 
 
-def _finished_in_version_1(folder: Path, job: Job) -> Pack | None:
+def _finished_in_version_1(folder: Path, job: PackJob) -> Pack | None:
     """Its plan was made from an index of that version, so the job's own cannot equal it."""
     storage = LocalStorage(str(folder))
     if not is_pack(storage) or bundle.version_of(index := storage.read(INDEX)) != 1:
@@ -181,7 +205,7 @@ def _finished(folder: Path, plan: str) -> Pack | None:
 
 
 def _make(
-    job: Job,
+    job: PackJob,
     final: Path,
     plan: str,
     workers: int,
@@ -206,9 +230,13 @@ def _make(
 
 
 def _write_shards(
-    job: Job, folder: Path, workers: int, skip: bool, report: Callable[[str, float | None], None]
-) -> list[Shard]:
-    shards, total = kept_shards(job, folder), len(job.rows)
+    job: PackJob,
+    folder: Path,
+    workers: int,
+    skip: bool,
+    report: Callable[[str, float | None], None],
+) -> list[ShardReceipt]:
+    shards, total = finished_shards(job, folder), len(job.rows)
     problems = [problem for shard in shards for problem in shard.problems]
     first = count = shards[-1].end if shards else 0
     allowed = allowed_skips(total)
@@ -246,7 +274,7 @@ def _refusal(problems: list[str], *, too_many: bool) -> InputError:
     return InputError(f"cannot pack {format_count(len(problems), 'file')}:\n  {listed}\n{remedy}")
 
 
-def _write_index(job: Job, folder: Path, plan: str, shards: list[Shard]) -> Pack:
+def _write_index(job: PackJob, folder: Path, plan: str, shards: list[ShardReceipt]) -> Pack:
     sizes = np.concatenate([shard.sizes for shard in shards])
     checksums = np.concatenate([shard.checksums for shard in shards])
     numbers = np.repeat(np.arange(len(shards)), [len(shard.sizes) for shard in shards])

@@ -21,21 +21,21 @@ MOST_HELD_BYTES = 256_000_000
 _BYTES_AN_ENTRY = 2000  # The future and its lock.
 
 
-class _Coming(NamedTuple):
+class _BufferedSample(NamedTuple):
     turn: int
     size: int
     content: bytes | Future[bytes]
 
 
-class _Held:
+class _ReadAheadBuffer:
     """What one process has asked for and not yet used, the oldest first."""
 
     def __init__(self) -> None:
-        self.lock, self.rows = threading.RLock(), dict[int, _Coming]()
+        self.lock, self.rows = threading.RLock(), dict[int, _BufferedSample]()
         self.size_bytes = self.latest_turn = 0
         self.turns = itertools.count(1)
 
-    def take(self, row: int) -> _Coming:
+    def take(self, row: int) -> _BufferedSample:
         coming = self.rows.pop(row)
         self.size_bytes -= coming.size
         return coming
@@ -51,7 +51,7 @@ class _Held:
         return True
 
 
-class Reader:
+class SampleReader:
     def __init__(self, catalog: Catalog, cache: SampleCache | None = None) -> None:
         self.catalog, self.cache = catalog, cache
         storage = catalog.storage
@@ -68,7 +68,7 @@ class Reader:
         """Without `now`, those that memory has no room for are left until they are read."""
         if not self._remote:
             return
-        with (held := own(self, "held", _Held)).lock:
+        with (held := own(self, "held", _ReadAheadBuffer)).lock:
             ranges, more = dict[int, Range](), 0
             for row in rows:
                 if row in held.rows and _met_an_outage(held.rows[row].content):
@@ -80,7 +80,7 @@ class Reader:
                     ranges[row] = wanted
             turn = next(held.turns)
             for row, content in self._start(self._remote, ranges, now).items():
-                held.rows[row] = _Coming(turn, ranges[row][2] + _BYTES_AN_ENTRY, content)
+                held.rows[row] = _BufferedSample(turn, ranges[row][2] + _BYTES_AN_ENTRY, content)
                 held.size_bytes += held.rows[row].size
 
     def read(self, rows: Sequence[int]) -> Iterator[bytes]:
@@ -89,7 +89,7 @@ class Reader:
         if not self._remote:
             cached = self.cache.get(rows) if self.cache else ()
             return self._deliver(rows, dict(zip(rows, cached, strict=True)), self.counters)
-        with (held := own(self, "held", _Held)).lock:
+        with (held := own(self, "held", _ReadAheadBuffer)).lock:
             self.expect(rows, now=True)
             coming = {row: held.take(row) for row in dict.fromkeys(rows)}
             held.latest_turn = max((each.turn for each in coming.values()), default=0)

@@ -9,7 +9,7 @@ import numpy as np
 
 from feedrate.catalog.texts import Integers
 from feedrate.datasets.base import CatalogDataset
-from feedrate.datasets.sampling import RankSampler
+from feedrate.datasets.samplers import RankSampler
 from feedrate.errors import InputError
 
 _ROUND, _SHORTEST_ROUND = 256, 16  # Samples between two looks at the cache.
@@ -49,7 +49,7 @@ class ReuseSampler(RankSampler):
         self._dataset, self._cache = dataset, dataset._reader.cache
         self._cache.turns_over = True
         self._most = _factor(max_reuse, "max_reuse")
-        self._pace = _Pace(dataset) if reuse == "auto" else None
+        self._pace = _ReuseController(dataset) if reuse == "auto" else None
         self.reuse = 1.0 if self._pace else _factor(reuse, 'reuse, if it is not "auto",')
         """The factor in use."""
         self._due, self._owed = np.empty(0, np.int64), 0.0
@@ -100,13 +100,13 @@ class ReuseSampler(RankSampler):
         return fresh
 
 
-class _Moment(NamedTuple):
+class _CacheCounts(NamedTuple):
     fetched: int
     used: int
     link_seconds: float
 
 
-class _Pace:
+class _ReuseController:
     """Finds the factor by which the step's appetite exceeds what the link brings."""
 
     def __init__(self, dataset: CatalogDataset) -> None:
@@ -132,10 +132,10 @@ class _Pace:
         # From the mix that was delivered, since the sampler is some batches ahead of it.
         return float(1.03 * used / fetched / max(1 - starved, 0.01))
 
-    def _now(self) -> _Moment:
+    def _now(self) -> _CacheCounts:
         traffic = self._dataset.traffic
         assert traffic
-        return _Moment(traffic.misses, traffic.hits + traffic.misses, traffic.waited_seconds)
+        return _CacheCounts(traffic.misses, traffic.hits + traffic.misses, traffic.waited_seconds)
 
 
 def _factor(value: object, name: str) -> float:

@@ -17,7 +17,7 @@ from feedrate.catalog.catalog import Catalog
 from feedrate.catalog.formats.pack import shard_name
 from feedrate.catalog.targets import Detections, Targets
 from feedrate.catalog.texts import Integers
-from feedrate.datasets.reading import Reader
+from feedrate.datasets.reading import SampleReader
 from feedrate.errors import InputError, Outage, RunError
 from feedrate.media.image.decoding import TILED_MAGIC
 from feedrate.media.image.encoding import PackedImage, encode, encode_mask
@@ -26,18 +26,18 @@ from feedrate.storage import bundle
 from feedrate.system.own_folder import write_atomically
 
 
-class Encoded(NamedTuple):
+class EncodedSample(NamedTuple):
     image: PackedImage
     mask: bytes
     source_bytes: int
 
 
-Loaded = Encoded | str
+EncodeOutcome = EncodedSample | str
 """A sample's records, or what is wrong with its files."""
 
 
 @dataclass(frozen=True)
-class Job:
+class PackJob:
     targets: Targets
     rows: Integers
     max_side: int | None
@@ -62,7 +62,7 @@ class Job:
                 digest.update(ascii((key, span, tuple(catalog.storage.stamp(key)))).encode())
         return digest.hexdigest()
 
-    def load(self, row: int, readers: list[Reader]) -> Loaded:
+    def load(self, row: int, readers: list[SampleReader]) -> EncodeOutcome:
         reader = readers[0]
         try:
             (file,) = reader.read([row])
@@ -71,7 +71,7 @@ class Job:
             for reader in readers[1:]:
                 (file,) = reader.read([row])
                 mask, size = encode_mask(file, image.source_size, self.max_side), size + len(file)
-            return Encoded(image, mask, size)
+            return EncodedSample(image, mask, size)
         except Outage as error:
             raise RunError(f"cannot read {reader.catalog.locate(row)}: {error.strerror}.") from None
         except InputError as error:
@@ -88,7 +88,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Shard:
+class ShardReceipt:
     """The arrays have a row for each sample from `start` on. That of a bad one has no size.
 
     `sizes` and `checksums` have a column for the image's record, and one for that of any mask.
@@ -112,13 +112,13 @@ def receipt_of(folder: Path, number: int) -> Path:
     return folder / f"{shard_name(number)}.receipt"
 
 
-def kept_shards(job: Job, folder: Path) -> list[Shard]:
+def finished_shards(job: PackJob, folder: Path) -> list[ShardReceipt]:
     """Those from an earlier call, up to the first that is unfinished, damaged or out of date."""
-    shards: list[Shard] = []
+    shards: list[ShardReceipt] = []
     with contextlib.suppress(OSError, bundle.Unreadable, TypeError):
         while True:
             facts, arrays = bundle.from_bytes(receipt_of(folder, len(shards)).read_bytes())
-            shard, start = Shard(**{**facts, **arrays}), shards[-1].end if shards else 0
+            shard, start = ShardReceipt(**{**facts, **arrays}), shards[-1].end if shards else 0
             whole = (folder / shard_name(len(shards))).stat().st_size == shard.sizes.sum()
             if not whole or (shard.start, shard.digest) != (start, job.digest(start, shard.end)):
                 break
@@ -127,11 +127,11 @@ def kept_shards(job: Job, folder: Path) -> list[Shard]:
 
 
 @contextlib.contextmanager
-def loading(job: Job, start: int, workers: int) -> Iterator[Iterator[Loaded]]:
+def loading(job: PackJob, start: int, workers: int) -> Iterator[Iterator[EncodeOutcome]]:
     """In order. Threads will do, since the decoders and the kernels release the GIL."""
 
-    def results() -> Iterator[Loaded]:
-        ahead: deque[Future[Loaded]] = deque()
+    def results() -> Iterator[EncodeOutcome]:
+        ahead: deque[Future[EncodeOutcome]] = deque()
         rows = job.rows[start:].tolist()
         for row, *_ in zip(*(reader.in_turn(rows) for reader in readers), strict=True):
             ahead.append(pool.submit(job.load, row, readers))
@@ -140,7 +140,7 @@ def loading(job: Job, start: int, workers: int) -> Iterator[Iterator[Loaded]]:
         while ahead:
             yield ahead.popleft().result()
 
-    pool, readers = ThreadPoolExecutor(workers), list(map(Reader, job.files))
+    pool, readers = ThreadPoolExecutor(workers), list(map(SampleReader, job.files))
     try:
         yield results()
     finally:
@@ -148,13 +148,13 @@ def loading(job: Job, start: int, workers: int) -> Iterator[Iterator[Loaded]]:
 
 
 def write_shard(
-    job: Job,
+    job: PackJob,
     folder: Path,
     number: int,
     start: int,
-    loaded: Iterator[Loaded],
+    loaded: Iterator[EncodeOutcome],
     on_sample: Callable[[str | None], None],
-) -> Shard:
+) -> ShardReceipt:
     """`on_sample` is told of each sample's problem, if it has one."""
     entries: list[tuple[Sequence[int], ...]] = []
     facts: dict[str, Any] = {"start": start, "tiled": 0, "source_bytes": 0, "problems": []}
@@ -181,4 +181,4 @@ def write_shard(
         for name, values in zip(kinds, zip(*entries, strict=True), strict=True)
     }
     write_atomically(receipt_of(folder, number), bundle.to_bytes(facts, arrays))
-    return Shard(**facts, **arrays)
+    return ShardReceipt(**facts, **arrays)

@@ -7,7 +7,7 @@ import numpy as np
 
 from feedrate.catalog.texts import Integers
 from feedrate.datasets.base import CatalogDataset
-from feedrate.datasets.reading import Reader
+from feedrate.datasets.reading import SampleReader
 from feedrate.errors import InputError, RunError
 from feedrate.units import format_count
 
@@ -20,7 +20,7 @@ def warm(dataset: CatalogDataset, report: Callable[[str], None]) -> int:
     return min(_warm(reader, dataset._rows, report) for reader in readers)
 
 
-def _warm(reader: Reader, rows: Integers, report: Callable[[str], None]) -> int:
+def _warm(reader: SampleReader, rows: Integers, report: Callable[[str], None]) -> int:
     if (cache := reader.cache) is None:
         raise InputError("the cache has no room. Raise its size, or clear it.")
     # A job may use a part of the samples, so they are not taken from the front.

@@ -22,7 +22,7 @@ from torch.utils.data import get_worker_info
 
 from feedrate.diagnosis.observation import SLOWEST, ProfiledBatches, WorkerTotals, save
 from feedrate.diagnosis.stages import first_argument, site_of
-from feedrate.loader.workers.failures import name_sample
+from feedrate.loader.fetch.naming import name_sample
 from feedrate.measure.costs import Stopwatch
 from feedrate.system.stacks import frames_of, locals_of, release_locals
 

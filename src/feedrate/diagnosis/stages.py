@@ -18,13 +18,13 @@ from feedrate.system.stacks import locals_of
 
 _ROLES = {
     "stack": r"feedrate\.loader\.transport\.(collate|buffers)\b|torch\..*:collate_tensor_fn",
-    "collate": r"torch\.utils\.data\._utils\.collate\b|feedrate\.loader\.workers\.fetch:_collate",
+    "collate": r"torch\.utils\.data\._utils\.collate\b|feedrate\.loader\.fetch\.fetcher:_collate",
     "decode": r"PIL\.(ImageFile|\w+Plugin)\b|PIL\.Image:open|torchvision\.io|"
     r"feedrate\.media\.image\.(decoding|pillow|jpeg)|"
     r"scipy\.io|torchaudio(\._backend|\.io|:load)|librosa\.core\.audio:.*load|"
     r"(soundfile|wave|json|pickle|gzip|bz2|lzma|imageio|av|decord|torchcodec|tifffile|pydicom|"
     r"nibabel|csv|xml|yaml|msgpack|simplejpeg|turbojpeg|zstandard)\b",
-    "read": r"feedrate\.(storage|catalog|datasets\.reading|loader\.workers\.gather)|"
+    "read": r"feedrate\.(storage|catalog|datasets\.reading|loader\.fetch\.gather)|"
     r"torch\.serialization|"
     r"torch\.utils\.data\.dataset:<genexpr>|numpy\.(lib\._?(npyio|format)|_?core\.memmap)|"
     r"(socket|ssl|http|urllib3?|requests|httpx|boto3|botocore|fsspec|s3fs|gcsfs|h5py|lmdb|sqlite3|"

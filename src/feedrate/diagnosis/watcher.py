@@ -21,7 +21,7 @@ from feedrate.diagnosis.observation import FOLDER, ConsumerTotals, LoaderFacts, 
 from feedrate.diagnosis.profiler import Profiler
 from feedrate.loader import dataloader
 from feedrate.loader.order import samplers
-from feedrate.loader.workers.gather import unwrap
+from feedrate.loader.subsets import unwrap
 from feedrate.measure.costs import wait_share
 from feedrate.measure.torch_loader import is_auto, is_stream
 from feedrate.storage.counters import Counters

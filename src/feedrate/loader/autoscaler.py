@@ -13,9 +13,9 @@ import psutil
 
 from feedrate.loader.config import LoaderConfig
 from feedrate.loader.controller import Controller, ResourceBudget
+from feedrate.loader.fetch.fetcher import samples_ahead
+from feedrate.loader.fetch.gather import Gather
 from feedrate.loader.placement import Placement
-from feedrate.loader.workers.fetch import samples_ahead
-from feedrate.loader.workers.gather import Gather
 from feedrate.loader.workers.pool import PoolStatus
 from feedrate.measure.costs import BatchCost
 from feedrate.measure.throughput import most_workers
@@ -31,7 +31,7 @@ _FILES_A_WORKER = 4
 _TASKS_A_WORKER = 4  # Its process and its listener, and our threads that serve it.
 
 
-class Target(NamedTuple):
+class ScalingTarget(NamedTuple):
     workers: int
     depth: int
     """The batches under way, over all workers."""
@@ -100,7 +100,7 @@ class Autoscaler:
     def record_step(self, seconds: float, waited: float) -> None:
         self._controller.totals.add_step(seconds, waited)
 
-    def decide(self, status: PoolStatus, *, most: float, blocked: bool = False) -> Target:
+    def decide(self, status: PoolStatus, *, most: float, blocked: bool = False) -> ScalingTarget:
         """Choose anew, with at most `most` workers beyond the placement's fewest.
 
         `blocked` says that every worker has been at one batch for far too long.
@@ -111,7 +111,7 @@ class Autoscaler:
             controller.unblock(budget)
         self._due = time.perf_counter() + _TICK_SECONDS
         is_quick = controller.recent.load < _QUICK_BATCH_SECONDS
-        return Target(controller.workers, controller.depth, 2 if is_quick else 1)
+        return ScalingTarget(controller.workers, controller.depth, 2 if is_quick else 1)
 
     def _budget(self, status: PoolStatus, most: float) -> ResourceBudget:
         config, controller = self._config, self._controller

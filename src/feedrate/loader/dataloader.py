@@ -9,13 +9,13 @@ import torch
 from torch.utils import data
 
 from feedrate.errors import InputError
+from feedrate.loader import lightning
 from feedrate.loader.config import FetchSpec, LoaderConfig, StockOrder
-from feedrate.loader.device import can_pin
-from feedrate.loader.integrations import lightning
 from feedrate.loader.iterator import DataLoaderIterator, LoaderRuntime
 from feedrate.loader.order import checkpoint, samplers
 from feedrate.loader.stats import LoaderStats
-from feedrate.loader.workers.gather import unwrap
+from feedrate.loader.subsets import unwrap
+from feedrate.loader.workers.pinning import can_pin
 from feedrate.measure.torch_loader import clone
 from feedrate.torch_internals import LoaderIterator, reported_length
 from feedrate.units import parse_bytes
@@ -154,16 +154,14 @@ class DataLoader(data.DataLoader[Sample]):
         """
         # Lightning counts batches, and never asks for one past the last.
         eager_end = lightning.is_the_caller()
-        return checkpoint.save(
-            self._runtime.progress, self._checkpoint_subject(), eager_end=eager_end
-        )
+        return checkpoint.save(self._runtime.progress, self._parts(), eager_end=eager_end)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next iterator go on from there."""
-        loaded = checkpoint.parse(state_dict, subject := self._checkpoint_subject())
+        loaded = checkpoint.parse(state_dict, parts := self._parts())
         if loaded.state.announced_epoch is not None:
             self._announce(loaded.state.announced_epoch)
-        self._runtime.progress = checkpoint.apply(loaded, subject)
+        self._runtime.progress = checkpoint.apply(loaded, parts)
 
     def check_worker_number_rationality(self) -> None:
         if not isinstance(self.num_workers, Auto):
@@ -186,8 +184,8 @@ class DataLoader(data.DataLoader[Sample]):
         datasets = [self.dataset if hasattr(self.dataset, "set_epoch") else inner]
         checkpoint.announce([*samplers.layers(self._key_sampler), *datasets], epoch)
 
-    def _checkpoint_subject(self) -> checkpoint.Subject:
-        return checkpoint.Subject(
+    def _parts(self) -> checkpoint.LoaderParts:
+        return checkpoint.LoaderParts(
             self.dataset,
             self._key_sampler,
             self.generator,
@@ -253,7 +251,7 @@ class DataLoader(data.DataLoader[Sample]):
             self._key_sampler,
             self.generator,
             is_stream=self._is_stream,
-            batches=self._checkpoint_subject().batches if auto else None,
+            batches=self._parts().batches if auto else None,
             offset=self._offset,
             stated_length=reported_length(self),
             auto=auto,

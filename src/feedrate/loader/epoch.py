@@ -9,14 +9,15 @@ from feedrate.errors import RunError
 from feedrate.loader.autoscaler import Autoscaler
 from feedrate.loader.config import LoaderConfig
 from feedrate.loader.device import DeviceCopier, PendingCopy
+from feedrate.loader.jobs import BatchJob, BatchResult, NoBatch
 from feedrate.loader.order import samplers
 from feedrate.loader.order.epoch_order import EpochOrder
 from feedrate.loader.order.indexed import IndexedOrder
-from feedrate.loader.order.keys import SamplerError
+from feedrate.loader.order.sampler_pass import SamplerError
 from feedrate.loader.order.streamed import CannotResume
 from feedrate.loader.scheduler import Scheduler
 from feedrate.loader.stats import EpochStats
-from feedrate.loader.workers.protocol import Job, NoBatch, Result, TimedOut, WorkerDied
+from feedrate.loader.workers.protocol import TimedOut, WorkerDied
 from feedrate.system.ranks import world_size
 
 _WARNED_SKIPS = 10
@@ -26,7 +27,7 @@ class TooManySkipped(RunError):
     """The data is worse than `on_error="skip"` was allowed to hide."""
 
 
-class Epoch:
+class EpochRunner:
     """`on_end` is told whether the epoch ran to its end, or failed."""
 
     def __init__(
@@ -95,7 +96,7 @@ class Epoch:
         self._scheduler.clear()
         self._on_end(is_complete)
 
-    def _count(self, result: Result) -> None:
+    def _count(self, result: BatchResult) -> None:
         scheduler, stats, now = self._scheduler, self._stats, time.perf_counter()
         waited = scheduler.take_waited_seconds()
         if self._delivered_at is not None:
@@ -117,7 +118,7 @@ class Epoch:
                 stacklevel=2,
             )
 
-    def _moved(self, job: Job, result: Result) -> Any:
+    def _moved(self, job: BatchJob, result: BatchResult) -> Any:
         """This batch on the device, with the next on its way there."""
         assert self._copier
         for each in (result, self._scheduler.following(job)):
@@ -126,7 +127,7 @@ class Epoch:
         is_pending = type(result.batch) is PendingCopy
         return self._copier.finish(result.batch) if is_pending else result.batch
 
-    def _sends_stand_in(self, job: Job, result: Result) -> bool:
+    def _sends_stand_in(self, job: BatchJob, result: BatchResult) -> bool:
         """Count what was skipped. Under several ranks, send other keys for a batch with none left.
 
         A rank that gave one batch fewer would leave the others waiting for it.

@@ -5,11 +5,11 @@ from typing import Any
 
 from feedrate.loader.autoscaler import Autoscaler
 from feedrate.loader.config import LoaderConfig
-from feedrate.loader.epoch import Epoch
+from feedrate.loader.epoch import EpochRunner
 from feedrate.loader.interrupts import interrupts_deferred
 from feedrate.loader.order.epoch_order import EpochOrder
 from feedrate.loader.order.indexed import IndexedOrder
-from feedrate.loader.order.progress import Progress
+from feedrate.loader.order.progress import LoaderProgress
 from feedrate.loader.order.streamed import StreamOrder
 from feedrate.loader.placement import place
 from feedrate.loader.scheduler import Obstacle, Scheduler
@@ -22,8 +22,8 @@ from feedrate.torch_internals import LoaderIterator
 class LoaderRuntime:
     """A copy or a pickle of it starts afresh, as `Progress.for_a_copy` says."""
 
-    def __init__(self, progress: Progress | None = None) -> None:
-        self.progress = progress or Progress()
+    def __init__(self, progress: LoaderProgress | None = None) -> None:
+        self.progress = progress or LoaderProgress()
         self.stats = EpochStats()
         self.autoscaler: Autoscaler | None = None
         self.obstacle: Obstacle | None = None
@@ -83,7 +83,7 @@ class DataLoaderIterator(LoaderIterator):
         """Go on to the loader's next epoch, with the same workers if they are persistent."""
         self._config = config
         self._order: EpochOrder | None = None
-        self._epoch: Epoch | None = None
+        self._epoch: EpochRunner | None = None
         # With "auto", an epoch begins at its first batch. Lightning calls `iter` before it has
         # told the sampler which epoch this is.
         if not config.auto or (config.stock_order and config.stock_order.has_workers):
@@ -121,7 +121,7 @@ class DataLoaderIterator(LoaderIterator):
             )
         return self._order
 
-    def _begin(self) -> Epoch:
+    def _begin(self) -> EpochRunner:
         config, runtime, lease = self._config, self._runtime, self._lease
         order = self._order or self._draw_order()
         if config.auto:
@@ -140,7 +140,7 @@ class DataLoaderIterator(LoaderIterator):
                 *(runtime.obstacle, runtime.note_obstacle),
             )
             runtime.stats = stats = EpochStats()
-            epoch = Epoch(config, order, scheduler, autoscaler, stats, on_end)
+            epoch = EpochRunner(config, order, scheduler, autoscaler, stats, on_end)
             scheduler.start()
             self._epoch = epoch
         except BaseException:

@@ -14,9 +14,10 @@ import threading
 from dataclasses import dataclass
 
 from feedrate.loader.config import LoaderConfig
-from feedrate.loader.inspection.traits import Traits
-from feedrate.loader.workers.fetch import samples_ahead, state_holder
-from feedrate.loader.workers.gather import Gather
+from feedrate.loader.fetch.fetcher import samples_ahead
+from feedrate.loader.fetch.gather import Gather
+from feedrate.loader.inspection.traits import DatasetTraits
+from feedrate.loader.state_hooks import state_holder
 
 FIXED_WORKERS = 4
 """Where the number of workers shows in the batches. It is the same on every machine."""
@@ -53,7 +54,7 @@ def place(config: LoaderConfig, *, in_caller: bool, saved_workers: int | None) -
     on_device = gather is not None and not all(tensor.is_cpu for tensor in gather.tensors)
     if config.max_workers == 0 or in_caller or is_childless or on_device:
         return Placement.fixed(0)
-    traits = Traits.of(config.spec)
+    traits = DatasetTraits.of(config.spec)
     if traits.holds_iterator:
         return Placement.fixed(0)
     if config.is_stream:

@@ -11,22 +11,23 @@ from collections.abc import Callable
 from typing import Literal
 
 from feedrate.errors import RunError
-from feedrate.loader.autoscaler import Autoscaler, Target
+from feedrate.loader.autoscaler import Autoscaler, ScalingTarget
 from feedrate.loader.config import LoaderConfig
+from feedrate.loader.fetch.fetcher import expect, samples_ahead
+from feedrate.loader.jobs import BatchJob, BatchResult, NoBatch
 from feedrate.loader.order.epoch_order import EpochOrder
-from feedrate.loader.order.keys import SamplerError
 from feedrate.loader.order.progress import Delivered
+from feedrate.loader.order.sampler_pass import SamplerError
 from feedrate.loader.placement import Placement
 from feedrate.loader.workers.dispatcher import Completed
-from feedrate.loader.workers.fetch import expect, samples_ahead
 from feedrate.loader.workers.inline import InlineWorker
 from feedrate.loader.workers.isolation import TorchModes
-from feedrate.loader.workers.pool import Lost, WorkerPool
+from feedrate.loader.workers.pool import LostJobs, WorkerPool
 from feedrate.loader.workers.process import CannotSend
-from feedrate.loader.workers.protocol import Job, NoBatch, Result, TimedOut, WorkerDied
+from feedrate.loader.workers.protocol import TimedOut, WorkerDied
 
 STALL_SECONDS = 60.0
-_NO_WORKERS = Target(0, 0, 0)
+_NO_WORKERS = ScalingTarget(0, 0, 0)
 
 Obstacle = Literal["needs CUDA", "cannot be sent"]
 """Why a dataset turned out not to load in workers."""
@@ -55,12 +56,14 @@ class Scheduler:
         self._config, self._placement, self._modes = config, placement, modes
         self._order, self._pool, self._autoscaler = order, pool, autoscaler
         self._obstacle, self._report_obstacle = obstacle, report_obstacle
-        self._pending: dict[int, Job] = {}  # Drawn and not yet delivered, in the order of drawing.
-        self._results: dict[int, Result] = {}
+        self._pending: dict[
+            int, BatchJob
+        ] = {}  # Drawn and not yet delivered, in the order of drawing.
+        self._results: dict[int, BatchResult] = {}
         self._deadly: dict[int, RunError] = {}
         self._inline: InlineWorker | None = None
         prefetch = config.prefetch_factor
-        self._target = Target(config.workers, config.workers * prefetch, prefetch)
+        self._target = ScalingTarget(config.workers, config.workers * prefetch, prefetch)
         self._samples_ahead = samples_ahead(config.spec)
         self._waited_seconds = 0.0
         self._is_interrupted = False
@@ -73,7 +76,7 @@ class Scheduler:
         pool.begin(config, placement, modes, seed=order.seed, most=most, is_short=is_short)
 
     @property
-    def target(self) -> Target:
+    def target(self) -> ScalingTarget:
         return self._target
 
     @property
@@ -87,7 +90,7 @@ class Scheduler:
             self._inline_worker().open_stream(self._order.run)
         self.fill()
 
-    def next_result(self) -> tuple[Job, Result] | None:
+    def next_result(self) -> tuple[BatchJob, BatchResult] | None:
         """The batch that is due. It stays due until `deliver` or `retry`. None at the end."""
         if self._is_interrupted:
             self._recover()
@@ -115,7 +118,7 @@ class Scheduler:
             else:
                 return job, result
 
-    def following(self, job: Job) -> Result | None:
+    def following(self, job: BatchJob) -> BatchResult | None:
         """The result that is due after this job's, if it has arrived."""
         position = self._due(besides=job.position)
         return None if position is None else self._results[position]
@@ -130,7 +133,7 @@ class Scheduler:
             if job.position not in self._results:
                 self._pool.submit(job)
 
-    def retry(self, job: Job) -> None:
+    def retry(self, job: BatchJob) -> None:
         """Replace the result that is due by that of another job for the same position."""
         self._pending[job.position] = job
         del self._results[job.position]
@@ -163,14 +166,14 @@ class Scheduler:
                 return position if position in self._results else None
         return None
 
-    def _draw(self) -> Job | None:
+    def _draw(self) -> BatchJob | None:
         if (job := self._order.draw(self._pending.values())) is None:
             return None
         self._pending[job.position] = job
         if type(job.keys) is SamplerError:
-            self._results[job.position] = Result(error=job.keys.error)
+            self._results[job.position] = BatchResult(error=job.keys.error)
         elif job.position in self._deadly:
-            self._results[job.position] = Result(error=self._deadly[job.position])
+            self._results[job.position] = BatchResult(error=self._deadly[job.position])
         elif self._samples_ahead:
             for later in self._order.upcoming(job, self._samples_ahead):
                 if self._pool.is_running and not self._config.threads:
@@ -276,10 +279,10 @@ class Scheduler:
         self.clear()
         self._order.rewind(self._placement)
 
-    def _submit_again(self, jobs: list[Job]) -> None:
+    def _submit_again(self, jobs: list[BatchJob]) -> None:
         for job in jobs:
             if job.position in self._deadly:
-                self._results[job.position] = Result(error=self._deadly[job.position])
+                self._results[job.position] = BatchResult(error=self._deadly[job.position])
             elif job.position not in self._results:
                 self._pool.submit(job)
 
@@ -287,13 +290,13 @@ class Scheduler:
         """Return whether anything has arrived."""
         events = self._pool.collect(wait=wait)
         for event in events:
-            if isinstance(event, Lost):
+            if isinstance(event, LostJobs):
                 self._replace_worker(event)
             elif self._is_pending(event.job):  # Or it is from an epoch that was cut short.
                 self._take_in(event)
         return any(isinstance(event, Completed) for event in events)
 
-    def _is_pending(self, job: Job) -> bool:
+    def _is_pending(self, job: BatchJob) -> bool:
         return self._pending.get(job.position) is job
 
     def _take_in(self, event: Completed) -> None:
@@ -305,7 +308,7 @@ class Scheduler:
         if self._autoscaler and result.cost and result.batch is not NoBatch.ENDED:
             self._autoscaler.record_load(result.cost)
 
-    def _replace_worker(self, lost: Lost) -> None:
+    def _replace_worker(self, lost: LostJobs) -> None:
         if lost.error and self._is_pending(lost.jobs[0]):
             self._deadly[lost.jobs[0].position] = lost.error
         if self._placement.takes_turns:  # Its successor must go on from its last delivered batch.

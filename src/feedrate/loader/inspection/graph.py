@@ -22,7 +22,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from feedrate.errors import is_library
-from feedrate.loader.order.rng import is_generator
+from feedrate.loader.rng import is_generator
 from feedrate.torch_internals import module_children, times_changed
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range, slice})
@@ -70,7 +70,7 @@ def walk(roots: Mapping[str, Any]) -> Iterator[Node]:
             waiting += (Node(*child, node.value) for child in _children(node.name, node.value))
 
 
-class Watch:
+class AssignmentWatch:
     """Notices, in microseconds, that something was assigned inside the objects of a walk."""
 
     def __init__(self, nodes: Iterable[Node]) -> None:
@@ -104,7 +104,7 @@ def attributes(value: Any) -> dict[str, Any]:
     """An object's instance attributes, with its slots. Our datasets give those that can change."""
     if hasattr(type(value), "_mutable_state"):
         return dict(value._mutable_state())
-    return dict(_instance_dict(value)) | dict(_Slots(value).items())
+    return dict(_instance_dict(value)) | dict(_SlotsView(value).items())
 
 
 def is_own_code(code: type | types.FunctionType | types.ModuleType) -> bool:
@@ -158,7 +158,7 @@ def codes_of(function: types.FunctionType) -> list[types.CodeType]:
 def referents(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     """A function's closure and defaults. For the program's own, also the globals that it names."""
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        yield from ((name, value) for value in _Cell(cell))
+        yield from ((name, value) for value in _ClosureView(cell))
     if not is_own_code(function):
         return
     yield f"{function.__name__}.__defaults__", function.__defaults__
@@ -206,16 +206,16 @@ def _holders(value: Any) -> Iterator[Iterable[Any]]:
     if _is_leaf(value):
         return
     if isinstance(value, types.FunctionType):
-        yield from map(_Cell, value.__closure__ or ())
+        yield from map(_ClosureView, value.__closure__ or ())
         if is_own_code(value):
-            yield _Entries(value.__globals__, globals_in(value))
+            yield _GlobalsView(value.__globals__, globals_in(value))
     elif isinstance(value, type):
         yield from (vars(kind).values() for kind in filter(is_own_code, value.__mro__))
     else:
         if isinstance(value, dict | list | deque) and not _is_bulk(value):
-            yield _Items(value)
+            yield _ContainerView(value)
         yield _instance_dict(value).values()
-        if (slots := _Slots(value)).descriptors:
+        if (slots := _SlotsView(value)).descriptors:
             yield slots
 
 
@@ -263,7 +263,7 @@ def _instance_dict(value: Any) -> Mapping[str, Any]:
 _SLOT_TYPES = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
 
-class _Slots:
+class _SlotsView:
     def __init__(self, value: Any) -> None:
         self._value = value
         self.descriptors = [
@@ -283,7 +283,7 @@ class _Slots:
         return (value for _, value in self.items())
 
 
-class _Cell:
+class _ClosureView:
     def __init__(self, cell: types.CellType) -> None:
         self._cell = cell
 
@@ -294,7 +294,7 @@ class _Cell:
             return iter(())
 
 
-class _Entries:
+class _GlobalsView:
     def __init__(self, scope: Mapping[str, Any], names: list[str]) -> None:
         self._scope, self._names = scope, names
 
@@ -302,7 +302,7 @@ class _Entries:
         return map(self._scope.get, self._names)
 
 
-class _Items:
+class _ContainerView:
     """Of a cache that grows, only the first are read."""
 
     def __init__(self, container: Any) -> None:

@@ -19,7 +19,7 @@ import torch
 import xxhash
 
 from feedrate.loader.inspection import graph
-from feedrate.loader.order.rng import is_generator, state_ref
+from feedrate.loader.rng import is_generator, state_ref
 from feedrate.loader.transport.serialization import bytes_of, is_plain
 
 # These are immutable, or are handles to something that workers see live.

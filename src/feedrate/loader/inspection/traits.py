@@ -58,7 +58,7 @@ _SHUFFLES = ({"shuffle"}, {"randperm"}, {"permutation"}, {"sample", "len"}, {"ch
 
 
 @dataclass(frozen=True)
-class Traits:
+class DatasetTraits:
     unknown: str | None
     """Names the first part that may have side effects. None if all are known to have none."""
     is_self_contained: bool
@@ -71,7 +71,7 @@ class Traits:
     """How many shards a stream says it has, if it divides them among workers."""
 
     @classmethod
-    def of(cls, spec: FetchSpec) -> "Traits":
+    def of(cls, spec: FetchSpec) -> "DatasetTraits":
         nodes = list(graph.walk(spec.parts))
         names = [_names(node.value) for node in nodes if _is_own_function(node.value)]
         return cls(

@@ -33,7 +33,7 @@ def put_under(prepared: Any, loader: DataLoader[Any]) -> None:
     _follow_rebuilds()
     vars(loader).update({name: getattr(prepared.base_dataloader, name) for name in _REBUILT})
     prepared.base_dataloader, prepared.dl_state_dict = loader, loader.state_dict()
-    prepared.num_workers = trail = _Trail(loader.num_workers)
+    prepared.num_workers = trail = _TaggedWorkerCount(loader.num_workers)
     trail.loader = loader
     prepared.set_epoch = functools.partial(_set_epoch, prepared)
     prepared.load_state_dict = functools.partial(_load_state_dict, prepared)
@@ -42,7 +42,7 @@ def put_under(prepared: Any, loader: DataLoader[Any]) -> None:
         prepared._update_state_dict = functools.partial(_update_at_the_end, prepared)
 
 
-class _Trail(int):
+class _TaggedWorkerCount(int):
     """A prepared loader's `num_workers`. Accelerate copies it into each loader that it derives."""
 
     loader: DataLoader[Any]
@@ -118,7 +118,7 @@ def _follow_rebuilds() -> None:
     @functools.wraps(original)
     def construct(self: Any, *arguments: Any, **options: Any) -> None:
         original(self, *arguments, **options)
-        if isinstance(trail := options.get("num_workers"), _Trail):
+        if isinstance(trail := options.get("num_workers"), _TaggedWorkerCount):
             loader = copy.copy(trail.loader)
             loader._runtime = trail.loader._runtime  # One run of epochs, through either loader.
             for sampler in (options.get("batch_sampler"), options.get("sampler")):

@@ -8,7 +8,7 @@ from torch.utils import data
 
 from feedrate.loader.config import FetchSpec, StockOrder
 from feedrate.loader.dataloader import DataLoader
-from feedrate.loader.inspection.traits import Traits
+from feedrate.loader.inspection.traits import DatasetTraits
 from feedrate.loader.order import samplers
 from feedrate.system.spawning import start_method
 
@@ -53,7 +53,7 @@ def why_workers_are_unsafe(loader: data.DataLoader[Any]) -> str | None:
     spec = FetchSpec(
         loader.dataset, loader.collate_fn, loader.worker_init_fn, True, 1, False, False
     )
-    if unknown := Traits.of(spec).unknown:
+    if unknown := DatasetTraits.of(spec).unknown:
         return f"{unknown} is not known to be free of side effects"
     if (method := start_method(None)) != "fork":
         return f"workers that start by {method} would miss the settings that the script has made"

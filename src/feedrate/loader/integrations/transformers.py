@@ -8,7 +8,7 @@ from torch.utils import data
 
 from feedrate.loader.integrations.accelerate import put_under
 from feedrate.loader.integrations.stock import adopt, can_adopt, make_auto
-from feedrate.loader.order.rng import derive_seed
+from feedrate.loader.rng import derive_seed
 
 _METHODS = ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader")
 

@@ -13,16 +13,17 @@ from typing import Any
 import torch
 
 from feedrate.errors import InputError
-from feedrate.loader.order import hooks, rng, samplers
-from feedrate.loader.order.keys import SamplerHabits, checksum
-from feedrate.loader.order.progress import Checkpoint, Cursor, Origin, Progress
+from feedrate.loader import rng, state_hooks
+from feedrate.loader.jobs import WorkerProgress
+from feedrate.loader.order import samplers
+from feedrate.loader.order.progress import Checkpoint, Cursor, LoaderProgress, ShuffleOrigin
 from feedrate.loader.order.resharding import Sharding, is_same_cut
-from feedrate.loader.order.rng import GLOBALS, States
+from feedrate.loader.order.sampler_pass import SamplerFindings, checksum
 from feedrate.loader.order.sampler_state import SamplerHooks, SamplerState, restore_indices
-from feedrate.loader.order.state_format import Layout, LoaderState, WorkerRecord
+from feedrate.loader.order.state_format import BatchLayout, LoaderState, WorkerRecord
+from feedrate.loader.rng import GLOBALS, States
+from feedrate.loader.state_hooks import state_holder
 from feedrate.loader.transport import serialization
-from feedrate.loader.workers.fetch import state_holder
-from feedrate.loader.workers.protocol import WorkerProgress
 from feedrate.system.plain_data import from_data, to_data
 from feedrate.system.ranks import rank, world_size
 
@@ -30,7 +31,7 @@ FORMAT = 2
 
 
 @dataclass(frozen=True)
-class Subject:
+class LoaderParts:
     """The parts of a loader that a checkpoint describes."""
 
     dataset: Any
@@ -60,18 +61,18 @@ class Subject:
         return None if self.is_stream else Sharding.of(self.sampler, batched=self.batched)
 
 
-def save(progress: Progress, subject: Subject, *, eager_end: bool) -> dict[str, Any]:
+def save(progress: LoaderProgress, parts: LoaderParts, *, eager_end: bool) -> dict[str, Any]:
     """With `eager_end`, an epoch is over at its last batch, and not at the request after it."""
     if loaded := progress.loaded:
         state = replace(loaded.state, announced_epoch=progress.announced_epoch)
         return _as_dict(state, *copy.deepcopy((loaded.sampler, loaded.dataset)), loaded.workers)
-    cursor, batches = progress.cursor, subject.batches
+    cursor, batches = progress.cursor, parts.batches
     is_over = cursor is None or cursor.finished
     is_over |= bool(
         cursor and eager_end and cursor.delivered.position == (cursor.length or batches)
     )
-    dataset = _dataset_state(subject)
-    workers = _worker_progress(cursor, subject, dataset, is_over=is_over)
+    dataset = _dataset_state(parts)
+    workers = _worker_progress(cursor, parts, dataset, is_over=is_over)
     state = LoaderState(
         epoch=cursor.epoch + is_over if cursor else progress.epoch,
         position=0,
@@ -85,22 +86,22 @@ def save(progress: Progress, subject: Subject, *, eager_end: bool) -> dict[str, 
         last_keys=None,
         shuffle_rule=progress.origin.rule if progress.origin else "by epoch",
         ranks=world_size(),
-        batch_size=subject.batch_size,
+        batch_size=parts.batch_size,
         workers=cursor.workers if cursor else progress.fixed_workers,
         worker_records=tuple(
             WorkerRecord(w.batches, w.ended, w.digest, w.start_rng) for w in workers
         ),
-        sampler_counts=progress.habits.counts,
+        sampler_counts=progress.findings.counts,
     )
     if cursor is None or is_over:
-        state = replace(state, moments=rng.pack([rng.capture(subject.refs)]))
-        sampler = _sampler_between_epochs(subject.sampler, progress.habits)
+        state = replace(state, moments=rng.pack([rng.capture(parts.refs)]))
+        sampler = _sampler_between_epochs(parts.sampler, progress.findings)
     else:
-        state, sampler = _within(state, cursor, subject)
+        state, sampler = _within(state, cursor, parts)
     return _as_dict(state, sampler, dataset, workers)
 
 
-def parse(saved: object, subject: Subject) -> Checkpoint:
+def parse(saved: object, parts: LoaderParts) -> Checkpoint:
     """Check that a state is whole and fits the loader. This changes nothing."""
     if not isinstance(saved, Mapping) or "format" not in saved:
         raise InputError("this is not what the state_dict() of a feedrate.DataLoader returns.")
@@ -110,41 +111,41 @@ def parse(saved: object, subject: Subject) -> Checkpoint:
             f"{FORMAT}. Upgrade feedrate."
         )
     try:
-        checkpoint = _read(saved if saved["format"] == FORMAT else _migrate(saved, subject))
+        checkpoint = _read(saved if saved["format"] == FORMAT else _migrate(saved, parts))
         state = checkpoint.state
         if min(state.epoch, state.position, *state.beyond) < 0:
             raise ValueError("it has a negative position")
         if state.is_midway and (len(checkpoint.moments) != 2 or state.seed is None):
             raise ValueError("it lacks the start of its epoch")
-        with rng.preserved(refs := GLOBALS | subject.refs):
+        with rng.preserved(refs := GLOBALS | parts.refs):
             for states in [*checkpoint.moments, rng.unpack(state.origin) if state.origin else {}]:
                 rng.restore(refs, states)
     except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
         raise InputError(f"this state is damaged, or another loader's: {error}") from None
-    if subject.workers is not None:
-        check_workers(checkpoint, subject.workers, is_stream=subject.is_stream)
+    if parts.workers is not None:
+        check_workers(checkpoint, parts.workers, is_stream=parts.is_stream)
     if state.is_midway:
-        (_check_stream if subject.is_stream else _check_indexed)(checkpoint, subject)
+        (_check_stream if parts.is_stream else _check_indexed)(checkpoint, parts)
     return checkpoint
 
 
-def apply(checkpoint: Checkpoint, subject: Subject) -> Progress:
+def apply(checkpoint: Checkpoint, parts: LoaderParts) -> LoaderProgress:
     """Give the dataset and the sampler their states. The next iterator does the rest."""
     state, sampler = checkpoint.state, checkpoint.sampler
-    hooks.load_states([state_holder(subject.dataset)], [copy.deepcopy(checkpoint.dataset)])
-    rng.restore(subject.refs, checkpoint.moments[0])
-    restore_indices(subject.sampler, sampler.indices, same_rank=checkpoint.is_from_this_rank)
+    state_hooks.load_states([state_holder(parts.dataset)], [copy.deepcopy(checkpoint.dataset)])
+    rng.restore(parts.refs, checkpoint.moments[0])
+    restore_indices(parts.sampler, sampler.indices, same_rank=checkpoint.is_from_this_rank)
     own, counts = copy.deepcopy(sampler.own), state.sampler_counts
     if not state.is_midway:
-        SamplerHooks(subject.sampler).load_between_epochs(own, counts=counts)
+        SamplerHooks(parts.sampler).load_between_epochs(own, counts=counts)
     elif not counts:  # A position must wait for the pass that it belongs to.
-        SamplerHooks(subject.sampler).load(own)
-    return Progress(
+        SamplerHooks(parts.sampler).load(own)
+    return LoaderProgress(
         state.epoch,
         state.announced_epoch,
         state.seed,
-        Origin(rng.unpack(state.origin), state.shuffle_rule) if state.origin else None,
-        SamplerHabits(frozenset(sampler.indices), counts),
+        ShuffleOrigin(rng.unpack(state.origin), state.shuffle_rule) if state.origin else None,
+        SamplerFindings(frozenset(sampler.indices), counts),
         max(state.workers, 1) if state.origin and state.workers is not None else None,
         loaded=checkpoint,
     )
@@ -162,11 +163,11 @@ def check_workers(checkpoint: Checkpoint, workers: int, *, is_stream: bool) -> N
         )
 
 
-def _check_stream(checkpoint: Checkpoint, subject: Subject) -> None:
+def _check_stream(checkpoint: Checkpoint, parts: LoaderParts) -> None:
     state = checkpoint.state
     for name, then, now in [
         ("number of ranks", state.ranks, world_size()),
-        ("batch size", state.batch_size, subject.batch_size),
+        ("batch size", state.batch_size, parts.batch_size),
     ]:
         if state.ranks is not None and then != now:
             raise InputError(
@@ -175,13 +176,13 @@ def _check_stream(checkpoint: Checkpoint, subject: Subject) -> None:
             )
 
 
-def _check_indexed(checkpoint: Checkpoint, subject: Subject) -> None:
+def _check_indexed(checkpoint: Checkpoint, parts: LoaderParts) -> None:
     state = checkpoint.state
-    with rng.preserved(subject.refs):
+    with rng.preserved(parts.refs):
         # A sampler that batches by length may have another count in each epoch.
         if state.announced_epoch is not None:
-            announce(samplers.layers(subject.sampler), state.announced_epoch)
-        batches, sharding = subject.batches, subject.sharding
+            announce(samplers.layers(parts.sampler), state.announced_epoch)
+        batches, sharding = parts.batches, parts.sharding
     if (
         state.layout
         and sharding
@@ -211,17 +212,17 @@ def announce(listeners: list[Any], epoch: int) -> None:
             set_epoch(epoch)
 
 
-def _describe(layout: Layout) -> str:
+def _describe(layout: BatchLayout) -> str:
     return f"{layout.samples:,} samples ({layout.order})"
 
 
 def _within(
-    state: LoaderState, cursor: Cursor, subject: Subject
+    state: LoaderState, cursor: Cursor, parts: LoaderParts
 ) -> tuple[LoaderState, SamplerState]:
     delivered, keys = cursor.delivered, cursor.keys
     if not cursor.is_midway:
         return replace(state, moments=rng.pack([keys.before])), keys.state(0, with_queue=False)
-    sharding = subject.sharding
+    sharding = parts.sharding
     state = replace(
         state,
         position=delivered.position,
@@ -231,36 +232,36 @@ def _within(
         layout=sharding.layout if sharding else None,
         stages=cursor.stages,
     )
-    count = 0 if cursor.stages or subject.is_stream else delivered.position - cursor.offset
+    count = 0 if cursor.stages or parts.is_stream else delivered.position - cursor.offset
     return state, keys.state(count, with_queue=cursor.saves_queue)
 
 
-def _sampler_between_epochs(sampler: Any, habits: SamplerHabits) -> SamplerState:
+def _sampler_between_epochs(sampler: Any, findings: SamplerFindings) -> SamplerState:
     own = SamplerHooks(sampler).read()
-    indices = samplers.read_indices(sampler) if habits.changed_indices else {}
-    changed = {name: each for name, each in indices.items() if name in habits.changed_indices}
+    indices = samplers.read_indices(sampler) if findings.changed_indices else {}
+    changed = {name: each for name, each in indices.items() if name in findings.changed_indices}
     return SamplerState(serialization.decode(own) if own else None, indices=changed)
 
 
-def _dataset_state(subject: Subject) -> Any:
-    holder = state_holder(subject.dataset)
-    if holder is None or not hooks.carries_over(holder):
+def _dataset_state(parts: LoaderParts) -> Any:
+    holder = state_holder(parts.dataset)
+    if holder is None or not state_hooks.carries_over(holder):
         return None
     # A stream that only workers read may have no state to give, since it was never opened here.
-    with contextlib.suppress(AttributeError) if subject.is_stream else contextlib.nullcontext():
+    with contextlib.suppress(AttributeError) if parts.is_stream else contextlib.nullcontext():
         return copy.deepcopy(holder.state_dict())
     return None
 
 
 def _worker_progress(
-    cursor: Cursor | None, subject: Subject, dataset_state: Any, *, is_over: bool
+    cursor: Cursor | None, parts: LoaderParts, dataset_state: Any, *, is_over: bool
 ) -> tuple[WorkerProgress, ...]:
     """Leave it out where new workers would start in the same state, so any number can resume."""
     workers = cursor.delivered.workers if cursor else ()
-    if cursor and subject.is_stream and cursor.is_midway and not is_over:
+    if cursor and parts.is_stream and cursor.is_midway and not is_over:
         return workers
     if is_over:
-        outlive = subject.persistent and hooks.carries_over(subject.dataset)
+        outlive = parts.persistent and state_hooks.carries_over(parts.dataset)
         workers = tuple(WorkerProgress(state=each.state) for each in workers if outlive)
     unchanged = (None, serialization.encode([dataset_state])[0])
     return () if all(each.state in unchanged for each in workers) else workers
@@ -285,9 +286,9 @@ def _read(saved: Mapping[str, Any]) -> Checkpoint:
     return Checkpoint(state, rng.unpack(state.moments), sampler, own["dataset"], workers)
 
 
-def _migrate(saved: Mapping[str, Any], subject: Subject) -> dict[str, Any]:
+def _migrate(saved: Mapping[str, Any], parts: LoaderParts) -> dict[str, Any]:
     """From format 1, which numbered the sampler's generators, and gave a stream one worker."""
-    names = {str(number): name for number, name in enumerate(subject.refs)}
+    names = {str(number): name for number, name in enumerate(parts.refs)}
     moments: list[States] = rng.unpack(saved["moments"])
     origin: States = rng.unpack(saved["origin"]) if saved["origin"] else {}
     rule = "apart" if origin.pop("apart", False) else "torch's stream"
@@ -296,6 +297,6 @@ def _migrate(saved: Mapping[str, Any], subject: Subject) -> dict[str, Any]:
         "moments": rng.pack([{names.get(k, k): v for k, v in each.items()} for each in moments]),
         "origin": rng.pack(origin) if origin else None,
         "shuffle_rule": rule,
-        "workers": 1 if subject.is_stream else None,
+        "workers": 1 if parts.is_stream else None,
         "own": {"dataset": None, "workers": [], "sampler": {}},
     }

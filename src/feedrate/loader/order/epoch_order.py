@@ -11,14 +11,21 @@ import itertools
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from feedrate.loader import rng
 from feedrate.loader.config import LoaderConfig
-from feedrate.loader.order import rng, samplers
+from feedrate.loader.jobs import BatchJob, BatchResult, WorkerProgress
+from feedrate.loader.order import samplers
 from feedrate.loader.order.checkpoint import check_workers
-from feedrate.loader.order.keys import SamplerPass
-from feedrate.loader.order.progress import Checkpoint, Cursor, Delivered, Origin, Progress
-from feedrate.loader.order.rng import GLOBALS, States
+from feedrate.loader.order.progress import (
+    Checkpoint,
+    Cursor,
+    Delivered,
+    LoaderProgress,
+    ShuffleOrigin,
+)
+from feedrate.loader.order.sampler_pass import SamplerPass
 from feedrate.loader.placement import Placement
-from feedrate.loader.workers.protocol import Job, Result, WorkerProgress
+from feedrate.loader.rng import GLOBALS, States
 from feedrate.system.ranks import rank, world_size
 
 _MOST_SKIPPED_EPOCHS = 1_000_000
@@ -36,11 +43,16 @@ class EpochOrder(abc.ABC):
     """How many batches can be under way at once."""
 
     def __init__(
-        self, config: LoaderConfig, placement: Placement, progress: Progress, *, has_workers: bool
+        self,
+        config: LoaderConfig,
+        placement: Placement,
+        progress: LoaderProgress,
+        *,
+        has_workers: bool,
     ) -> None:
         self._config, self._placement, self._progress = config, placement, progress
         self.run = next(_RUNS)
-        self._keys = keys = SamplerPass(config.sampler, config.generator, progress.habits)
+        self._keys = keys = SamplerPass(config.sampler, config.generator, progress.findings)
         self._cursor = Cursor(progress.epoch, keys, keys.moments, offset=config.offset)
         self._is_seeded = config.auto or progress.origin is not None
         loaded, seed_is_new = progress.loaded, False
@@ -76,7 +88,7 @@ class EpochOrder(abc.ABC):
         return self._is_seeded
 
     @abc.abstractmethod
-    def draw(self, pending: Collection[Job]) -> Job | None:
+    def draw(self, pending: Collection[BatchJob]) -> BatchJob | None:
         """The next job. None at the end, or until more has been delivered."""
 
     @abc.abstractmethod
@@ -84,14 +96,14 @@ class EpochOrder(abc.ABC):
         """Forget the jobs that were drawn and not delivered, since new workers take over."""
 
     @abc.abstractmethod
-    def after(self, job: Job, result: Result) -> Delivered:
+    def after(self, job: BatchJob, result: BatchResult) -> Delivered:
         """What will have been delivered with this batch. The sampler's draws take effect now."""
 
-    def absorb(self, job: Job, result: Result) -> bool:
+    def absorb(self, job: BatchJob, result: BatchResult) -> bool:
         """Take in a result that is due, and return True, if it is not for the caller."""
         return False
 
-    def upcoming(self, job: Job, samples: int) -> Iterator[Job]:
+    def upcoming(self, job: BatchJob, samples: int) -> Iterator[BatchJob]:
         """The jobs from this one on, for so many samples, that have not been announced yet."""
         return iter(())
 
@@ -128,7 +140,7 @@ class EpochOrder(abc.ABC):
     def _begin_from_origin(self) -> None:
         keys, generator, progress = self._keys, self._config.generator, self._progress
         is_new = progress.origin is None
-        origin = progress.origin = progress.origin or Origin(rng.capture(GLOBALS))
+        origin = progress.origin = progress.origin or ShuffleOrigin(rng.capture(GLOBALS))
         is_live = is_new and progress.epoch == 0
         if progress.seed is None:
             with rng.preserved(GLOBALS | keys.own):
@@ -167,7 +179,7 @@ class EpochOrder(abc.ABC):
     def _take_origin(self) -> None:
         """For an epoch that began with a number of workers, and goes on with "auto"."""
         if self._is_seeded and self._progress.origin is None and not self._config.stock_order:
-            self._progress.origin = Origin(rng.capture(GLOBALS))
+            self._progress.origin = ShuffleOrigin(rng.capture(GLOBALS))
 
     def _global_draws(self) -> int:
         return (self._config.generator is None) + samplers.is_plain_shuffle(self._config.sampler)

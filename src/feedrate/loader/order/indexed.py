@@ -5,17 +5,24 @@ from collections.abc import Collection, Iterator, Sized
 from typing import Any
 
 from feedrate.errors import InputError
-from feedrate.loader.order import hooks, resharding, samplers
+from feedrate.loader import state_hooks
+from feedrate.loader.jobs import BatchJob, BatchResult, WorkerProgress
+from feedrate.loader.order import resharding, samplers
 from feedrate.loader.order.epoch_order import EpochOrder, with_item
-from feedrate.loader.order.keys import END, SamplerError, SamplerHabits, SamplerPass, checksum
 from feedrate.loader.order.progress import Checkpoint, Cursor, Delivered
 from feedrate.loader.order.resharding import Sharding
+from feedrate.loader.order.sampler_pass import (
+    END,
+    SamplerError,
+    SamplerFindings,
+    SamplerPass,
+    checksum,
+)
 from feedrate.loader.order.sampler_state import SamplerState
-from feedrate.loader.order.state_format import Stage
+from feedrate.loader.order.state_format import LayoutStage
 from feedrate.loader.placement import Placement
+from feedrate.loader.state_hooks import state_holder
 from feedrate.loader.transport import serialization
-from feedrate.loader.workers.fetch import state_holder
-from feedrate.loader.workers.protocol import Job, Result, WorkerProgress
 
 
 class IndexedOrder(EpochOrder):
@@ -25,7 +32,7 @@ class IndexedOrder(EpochOrder):
     batches ahead of the loop, however many of those are being loaded.
     """
 
-    def draw(self, pending: Collection[Job]) -> Job | None:
+    def draw(self, pending: Collection[BatchJob]) -> BatchJob | None:
         delivered = self._cursor.delivered
         if not self._has_begun:
             self._begin_drawing()
@@ -39,14 +46,14 @@ class IndexedOrder(EpochOrder):
         self._next += 1
         return job
 
-    def job(self, position: int) -> Job | None:
+    def job(self, position: int) -> BatchJob | None:
         """None past the end."""
         keys = self._keys.get(index := position - self._cursor.offset)
         if not self._is_seeded:
             self._keys.commit(index)
         if keys is END:
             return None
-        return Job(self.run, position, keys, self._seeds, self._worker_for(position))
+        return BatchJob(self.run, position, keys, self._seeds, self._worker_for(position))
 
     def rewind(self, placement: Placement) -> None:
         delivered = self._cursor.delivered
@@ -57,7 +64,7 @@ class IndexedOrder(EpochOrder):
         self._first = self._next = self._announced = delivered.position
         self._cursor.unrestored = {n for n, each in enumerate(delivered.workers) if each.state}
 
-    def upcoming(self, job: Job, samples: int) -> Iterator[Job]:
+    def upcoming(self, job: BatchJob, samples: int) -> Iterator[BatchJob]:
         """It looks less far at first, so that workers that start soon after get their share."""
         size = len(job.keys) if self._config.spec.batched and isinstance(job.keys, Sized) else 1
         ahead = min(-(-samples // max(size, 1)), 2 + job.position - self._first)
@@ -71,9 +78,9 @@ class IndexedOrder(EpochOrder):
                 return
             self._announced += 1
             if position not in self._cursor.delivered.beyond:
-                yield Job(self.run, position, keys, self._seeds, self._worker_for(position))
+                yield BatchJob(self.run, position, keys, self._seeds, self._worker_for(position))
 
-    def after(self, job: Job, result: Result) -> Delivered:
+    def after(self, job: BatchJob, result: BatchResult) -> Delivered:
         self._progress.follow(self._cursor)
         done, beyond, last_keys, workers = self._cursor.delivered
         if workers and result.progress:
@@ -156,7 +163,9 @@ class IndexedOrder(EpochOrder):
         if sharding and state.layout:
             is_same = resharding.is_same_cut(state.layout, sharding.layout)
             if state.stages or not is_same:
-                this_stage = () if is_same else (Stage(state.layout, state.position, state.beyond),)
+                this_stage = (
+                    () if is_same else (LayoutStage(state.layout, state.position, state.beyond),)
+                )
                 self._reshard(loaded, sharding, (*state.stages, *this_stage))
                 return
         saved = loaded.sampler
@@ -184,7 +193,9 @@ class IndexedOrder(EpochOrder):
                 stacklevel=2,
             )
 
-    def _reshard(self, loaded: Checkpoint, sharding: Sharding, stages: tuple[Stage, ...]) -> None:
+    def _reshard(
+        self, loaded: Checkpoint, sharding: Sharding, stages: tuple[LayoutStage, ...]
+    ) -> None:
         """Positions go on from the checkpoint's, so that no batch repeats another's draws."""
         cursor, state, first = self._cursor, loaded.state, stages[0].layout
         if loaded.workers and len(stages) > len(state.stages):
@@ -193,7 +204,7 @@ class IndexedOrder(EpochOrder):
                 "ranks or batches. Resume with the same ones, or from the end of an epoch."
             )
         with sharding.whole_sampler(first) as sampler:
-            whole = SamplerPass(sampler, None, self._progress.habits)
+            whole = SamplerPass(sampler, None, self._progress.findings)
             order = whole.replay_whole(loaded.moments, self._start_of(state.epoch), loaded.sampler)
         if not state.stages and (first.ranks > 1 or loaded.is_from_this_rank):
             resharding.check_order(order, stages[0], state.rank, state.last_keys)
@@ -202,10 +213,10 @@ class IndexedOrder(EpochOrder):
         cursor.length = cursor.offset + len(batches)
         if len(stages) > len(state.stages):
             cursor.delivered = Delivered(state.position)
-        self._keys = SamplerPass(batches, None, SamplerHabits())
+        self._keys = SamplerPass(batches, None, SamplerFindings())
         self._keys.open()
 
 
 def _load_into_caller(dataset: Any, saved: WorkerProgress) -> None:
     if saved.state:
-        hooks.load_states([state_holder(dataset)], serialization.decode(saved.state))
+        state_hooks.load_states([state_holder(dataset)], serialization.decode(saved.state))

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from feedrate.loader.order.keys import SamplerHabits, SamplerPass
-from feedrate.loader.order.rng import States, pack
+from feedrate.loader.jobs import WorkerProgress
+from feedrate.loader.order.sampler_pass import SamplerFindings, SamplerPass
 from feedrate.loader.order.sampler_state import SamplerState
-from feedrate.loader.order.state_format import LoaderState, ShuffleRule, Stage
-from feedrate.loader.workers.protocol import WorkerProgress
+from feedrate.loader.order.state_format import LayoutStage, LoaderState, ShuffleRule
+from feedrate.loader.rng import States, pack
 from feedrate.system.ranks import rank
 
 
@@ -36,7 +36,7 @@ class Cursor:
     unrestored: set[int] = field(default_factory=set)
     """The workers that are yet to be sent their progress."""
     saves_queue: bool = False
-    stages: tuple[Stage, ...] = ()
+    stages: tuple[LayoutStage, ...] = ()
     length: int | None = None
     """The position of the epoch's end, if resharding has moved it."""
     finished: bool = False
@@ -52,7 +52,7 @@ class Cursor:
 
 
 @dataclass(frozen=True)
-class Origin:
+class ShuffleOrigin:
     """The global generators at the start of the first epoch with "auto"."""
 
     states: States
@@ -78,13 +78,13 @@ class Checkpoint:
 
 
 @dataclass
-class Progress:
+class LoaderProgress:
     epoch: int = 0
     """The one that the next iterator runs."""
     announced_epoch: int | None = None
     seed: int | None = None
-    origin: Origin | None = None
-    habits: SamplerHabits = field(default_factory=SamplerHabits)
+    origin: ShuffleOrigin | None = None
+    findings: SamplerFindings = field(default_factory=SamplerFindings)
     fixed_workers: int | None = None
     """The number that "auto" had before a resume, where it shows in the batches."""
     cursor: Cursor | None = None
@@ -117,8 +117,8 @@ class Progress:
             return max(loaded.state.workers, 1)
         return self.fixed_workers
 
-    def for_a_copy(self) -> "Progress":
+    def for_a_copy(self) -> "LoaderProgress":
         """A copy of a loader draws its own shuffles, unless it is yet to resume a checkpoint."""
         if self.loaded:
-            return replace(self, habits=replace(self.habits))
-        return Progress(self.announced_epoch or 0, self.announced_epoch)
+            return replace(self, findings=replace(self.findings))
+        return LoaderProgress(self.announced_epoch or 0, self.announced_epoch)

@@ -16,8 +16,8 @@ from torch.utils import data
 
 from feedrate.errors import InputError
 from feedrate.loader.order import samplers
-from feedrate.loader.order.keys import checksum
-from feedrate.loader.order.state_format import Layout, Stage
+from feedrate.loader.order.sampler_pass import checksum
+from feedrate.loader.order.state_format import BatchLayout, LayoutStage
 
 _REBUILDABLE = ("sequential", "random", "random with a generator", "distributed")
 
@@ -25,7 +25,7 @@ _REBUILDABLE = ("sequential", "random", "random with a generator", "distributed"
 class Sharding(NamedTuple):
     """A loader's sampler, taken apart."""
 
-    layout: Layout
+    layout: BatchLayout
     base: Any
     """The sampler that gives single samples."""
     rank: int
@@ -48,7 +48,10 @@ class Sharding(NamedTuple):
         is_exact = type(base) is data.DistributedSampler
         seed = int(base.seed) if is_exact and base.shuffle else None
         drops = gives_lists and bool(batcher.drop_last)
-        layout, rank = Layout(_order_of(base), seed, samples, 1, int(size), drops, "samples"), 0
+        layout, rank = (
+            BatchLayout(_order_of(base), seed, samples, 1, int(size), drops, "samples"),
+            0,
+        )
         if shard is not None and shard.num_processes > 1:
             size //= shard.num_processes if shard.split_batches else 1
             layout = replace(layout, ranks=shard.num_processes, batch_size=size, split="batches")
@@ -58,13 +61,13 @@ class Sharding(NamedTuple):
             layout, rank = replace(layout, ranks=base.num_replicas, split=split), base.rank
         return cls(layout, base, rank, gives_lists)
 
-    def can_continue(self, first: Layout) -> bool:
+    def can_continue(self, first: BatchLayout) -> bool:
         """Whether we can draw the order of an epoch that began under that layout."""
         knows_order = first.order == self.layout.order or first.order in _REBUILDABLE
         return knows_order and first.samples == self.layout.samples
 
     @contextlib.contextmanager
-    def whole_sampler(self, first: Layout) -> Iterator[Any]:
+    def whole_sampler(self, first: BatchLayout) -> Iterator[Any]:
         """A sampler that gives that order for all ranks together, once it has its saved states."""
         samples: Any = range(first.samples)
         if first.order == self.layout.order:
@@ -89,17 +92,17 @@ class Sharding(NamedTuple):
         return batches
 
 
-def is_same_cut(first: Layout, second: Layout) -> bool:
+def is_same_cut(first: BatchLayout, second: BatchLayout) -> bool:
     cuts = [(each.ranks, each.batch_size, each.split) for each in (first, second)]
     return cuts[0] == cuts[1]
 
 
-def remaining(order: list[Any], stages: Sequence[Stage]) -> list[Any]:
+def remaining(order: list[Any], stages: Sequence[LayoutStage]) -> list[Any]:
     """The samples that none of the stages delivered, in their order."""
     start = 0
     for number, stage in enumerate(stages):
         is_left = np.ones(len(order), bool)
-        spans = _Spans(len(order), stage.layout, is_first=not number)
+        spans = _StepSlices(len(order), stage.layout, is_first=not number)
         for position in (*range(start, stage.position), *stage.beyond):
             for span in spans.of(position - start):
                 is_left[span] = False
@@ -107,12 +110,12 @@ def remaining(order: list[Any], stages: Sequence[Stage]) -> list[Any]:
     return order
 
 
-def check_order(order: list[Any], stage: Stage, rank: int, last_keys: int | None) -> None:
+def check_order(order: list[Any], stage: LayoutStage, rank: int, last_keys: int | None) -> None:
     """Hold the whole order against the last batch that `rank` got in an epoch's first stage."""
     layout = stage.layout
     size, spans = (
         layout.batch_size,
-        _Spans(len(order), layout, is_first=True).of(stage.position - 1),
+        _StepSlices(len(order), layout, is_first=True).of(stage.position - 1),
     )
     rank %= layout.ranks
     if layout.split == "blocks":
@@ -130,10 +133,10 @@ def check_order(order: list[Any], stage: Stage, rank: int, last_keys: int | None
         )
 
 
-class _Spans:
+class _StepSlices:
     """Which stretches of an order each step covers, over all ranks."""
 
-    def __init__(self, count: int, layout: Layout, *, is_first: bool) -> None:
+    def __init__(self, count: int, layout: BatchLayout, *, is_first: bool) -> None:
         self._count, self._layout = count, layout
         self._cuts = None if is_first else _cuts(count, layout)
 
@@ -148,7 +151,7 @@ class _Spans:
         return [slice(rank * share + start, rank * share + stop) for rank in range(ranks)]
 
 
-def _cuts(count: int, layout: Layout) -> list[int]:
+def _cuts(count: int, layout: BatchLayout) -> list[int]:
     """Where the steps of a resharded epoch begin, and where the last ends."""
     step = layout.ranks * layout.batch_size
     if layout.drop_last:

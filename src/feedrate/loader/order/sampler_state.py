@@ -11,8 +11,9 @@ from typing import Any
 
 from torch.utils import data
 
-from feedrate.loader.order import hooks, rng, samplers
-from feedrate.loader.order.rng import GLOBALS
+from feedrate.loader import rng, state_hooks
+from feedrate.loader.order import samplers
+from feedrate.loader.rng import GLOBALS
 from feedrate.loader.transport import serialization
 
 
@@ -34,7 +35,7 @@ class SamplerHooks:
 
     def __init__(self, sampler: Any) -> None:
         self._sampler = sampler
-        self._samplers = list(filter(hooks.has_hooks, samplers.layers(sampler)))
+        self._samplers = list(filter(state_hooks.has_hooks, samplers.layers(sampler)))
         self._iterators: list[Any] = [None, None]  # The outer one, and a BatchSampler's inner one.
 
     def __bool__(self) -> bool:
@@ -56,9 +57,9 @@ class SamplerHooks:
 
         def opened(iterable: Any, place: int) -> Iterator[Any]:
             iterator: Iterator[Any] = iter(iterable)
-            if iterator is not iterable and hooks.has_hooks(iterator):
+            if iterator is not iterable and state_hooks.has_hooks(iterator):
                 found[place] = iterator
-                hooks.load_states([iterator], saved[place:])
+                state_hooks.load_states([iterator], saved[place:])
             return iterator
 
         if type(sampler) is data.BatchSampler and not samplers.avoids_global_rng(sampler):
@@ -69,10 +70,10 @@ class SamplerHooks:
     def read(self) -> bytes | None:
         """Pickled, which both copies the states and makes them comparable."""
         holders = [*self._iterators, *self._samplers]
-        return serialization.encode(hooks.read_states(holders))[0] if self else None
+        return serialization.encode(state_hooks.read_states(holders))[0] if self else None
 
     def load(self, states: list[Any] | None) -> None:
-        hooks.load_states(self._samplers, (states or [])[len(self._iterators) :])
+        state_hooks.load_states(self._samplers, (states or [])[len(self._iterators) :])
 
     def load_between_epochs(self, states: list[Any] | None, *, counts: bool | None) -> None:
         """A state from an epoch's end may say that all is done. If so, use that empty pass up."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from feedrate.loader.order.rng import StateRef, is_generator, state_ref
+from feedrate.loader.rng import StateRef, is_generator, state_ref
 
 _TORCH = (
     *(data.BatchSampler, data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler),

@@ -5,7 +5,7 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
-class Layout:
+class BatchLayout:
     """How a sampler's order is cut into batches and dealt to ranks."""
 
     order: str
@@ -22,10 +22,10 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Stage:
+class LayoutStage:
     """The part of an epoch that ran under an earlier layout."""
 
-    layout: Layout
+    layout: BatchLayout
     position: int
     beyond: tuple[int, ...]
 
@@ -75,8 +75,8 @@ class LoaderState:
     workers: int | None = None
     """Their number, if it shows in the batches."""
     worker_records: tuple[WorkerRecord, ...] = ()
-    layout: Layout | None = None
-    stages: tuple[Stage, ...] = ()
+    layout: BatchLayout | None = None
+    stages: tuple[LayoutStage, ...] = ()
     sampler_counts: bool | None = None
     """Whether the sampler's own state says how far it has come. None while that is unknown."""
 

@@ -10,10 +10,10 @@ from collections import Counter
 from collections.abc import Collection
 
 from feedrate.errors import RunError
+from feedrate.loader.jobs import BatchJob, BatchResult, NoBatch, WorkerProgress
 from feedrate.loader.order.epoch_order import EpochOrder, with_item
 from feedrate.loader.order.progress import Checkpoint, Cursor, Delivered
 from feedrate.loader.placement import Placement
-from feedrate.loader.workers.protocol import Job, NoBatch, Result, WorkerProgress
 
 
 class CannotResume(RunError):
@@ -21,7 +21,7 @@ class CannotResume(RunError):
 
 
 class StreamOrder(EpochOrder):
-    def draw(self, pending: Collection[Job]) -> Job | None:
+    def draw(self, pending: Collection[BatchJob]) -> BatchJob | None:
         workers = self._cursor.delivered.workers
         going = [number for number, each in enumerate(workers) if not each.ended]
         if not going:
@@ -32,7 +32,7 @@ class StreamOrder(EpochOrder):
         resume = workers[number] if number in self._cursor.unrestored else None
         self._next[number] += 1
         self._cursor.unrestored.discard(number)
-        return Job(self.run, position, None, self._seeds, number, resume)
+        return BatchJob(self.run, position, None, self._seeds, number, resume)
 
     def rewind(self, placement: Placement) -> None:
         delivered, count = self._cursor.delivered, max(placement.fewest, 1)
@@ -48,7 +48,7 @@ class StreamOrder(EpochOrder):
         self._cursor.unrestored = set(range(count))
         self._replay_error: BaseException | None = None
 
-    def absorb(self, job: Job, result: Result) -> bool:
+    def absorb(self, job: BatchJob, result: BatchResult) -> bool:
         delivered, number = self._cursor.delivered, job.worker or 0
         before, index = delivered.workers[number], job.position // len(delivered.workers)
         if index < before.batches:
@@ -60,16 +60,16 @@ class StreamOrder(EpochOrder):
             return True
         return False
 
-    def after(self, job: Job, result: Result) -> Delivered:
+    def after(self, job: BatchJob, result: BatchResult) -> Delivered:
         self._progress.follow(self._cursor)
         return Delivered(self._cursor.delivered.position + 1, workers=self._advanced(job, result))
 
-    def _advanced(self, job: Job, result: Result) -> tuple[WorkerProgress, ...]:
+    def _advanced(self, job: BatchJob, result: BatchResult) -> tuple[WorkerProgress, ...]:
         workers, number = self._cursor.delivered.workers, job.worker or 0
         counted = workers[number]._replace(batches=workers[number].batches + 1)
         return with_item(workers, number, result.progress or counted)
 
-    def _check_replay(self, saved: WorkerProgress, index: int, result: Result) -> None:
+    def _check_replay(self, saved: WorkerProgress, index: int, result: BatchResult) -> None:
         self._replay_error = result.error or self._replay_error
         if result.batch is NoBatch.ENDED:
             problem = f"it ends after {index:,} batches, where it had given {saved.batches:,}"

@@ -19,7 +19,7 @@ _MAX_DEPTH = 16
 
 
 @dataclass
-class _Column:
+class _StackedField:
     whole: torch.Tensor
     rows: list[torch.Tensor] = field(default_factory=list)
 
@@ -33,7 +33,7 @@ class BufferCollator:
 
     def __init__(self, arena: Arena) -> None:
         self._arena = arena
-        self._columns: dict[tuple[Any, ...], _Column] = {}
+        self._columns: dict[tuple[Any, ...], _StackedField] = {}
         self._size = 0
         self._first = True
 
@@ -84,7 +84,7 @@ class BufferCollator:
         if not is_plain(tensor) or tensor.requires_grad:
             return tensor
         if self._first:
-            self._columns[path] = _Column(
+            self._columns[path] = _StackedField(
                 self._arena.empty((self._size, *tensor.shape), tensor.dtype)
             )
         whole, rows = self._columns[path].whole, self._columns[path].rows

@@ -15,17 +15,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from feedrate.loader.fetch.naming import annotate
 from feedrate.loader.interrupts import interrupts_deferred
-from feedrate.loader.workers.failures import annotate
-from feedrate.loader.workers.protocol import Job, Result, Worker
+from feedrate.loader.jobs import BatchJob, BatchResult
+from feedrate.loader.workers.protocol import Worker
 
 _GRACE_SECONDS = 2.0  # To finish the sample at hand, before a worker is killed.
 _MEMORY_CPU_SHARE = 0.005  # The share of one CPU for reading all workers' memory.
 
 
 class Completed(NamedTuple):
-    job: Job
-    result: Result
+    job: BatchJob
+    result: BatchResult
 
 
 class WorkerExit(NamedTuple):
@@ -33,7 +34,7 @@ class WorkerExit(NamedTuple):
 
     name: str
     exit_code: int | None
-    jobs: tuple[Job, ...]
+    jobs: tuple[BatchJob, ...]
     sample: int
     was_ready: bool
     cause: Exception | None
@@ -45,8 +46,8 @@ class WorkerSlot:
     number: int
     worker: Worker
     started_at: float
-    jobs: deque[Job] = field(default_factory=deque)
-    queued: deque[Job] = field(default_factory=deque)
+    jobs: deque[BatchJob] = field(default_factory=deque)
+    queued: deque[BatchJob] = field(default_factory=deque)
     """Its own jobs, until it is ready."""
     assigned: dict[int, Any] = field(default_factory=dict)
     """The keys of the batches that it reads ahead for, by position, until it has their jobs."""
@@ -66,7 +67,7 @@ class Dispatcher:
     def __init__(
         self,
         start_worker: Callable[[int], Worker],
-        make_pin_fn: Callable[[], Callable[[Result], None]],
+        make_pin_fn: Callable[[], Callable[[BatchResult], None]],
         measures_memory: bool,
     ) -> None:
         """Each worker's receiver thread calls `make_pin_fn`, and applies that to its results."""
@@ -81,7 +82,7 @@ class Dispatcher:
         self._lock = threading.RLock()
         self._slots: dict[int, WorkerSlot] = {}
         self._threads: list[threading.Thread] = []
-        self._waiting: list[tuple[int, int, Job]] = []
+        self._waiting: list[tuple[int, int, BatchJob]] = []
         self._tickets = itertools.count()
 
     def slots(self) -> list[WorkerSlot]:
@@ -115,7 +116,7 @@ class Dispatcher:
                     self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
                 thread.start()
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: BatchJob) -> None:
         """Send it to the worker that it names or was assigned to, or else to the next free one."""
         number = job.worker
         with self._lock:
@@ -183,12 +184,12 @@ class Dispatcher:
                 return
             self._send(slot, heapq.heappop(self._waiting)[2])
 
-    def _send(self, slot: WorkerSlot, job: Job) -> None:
+    def _send(self, slot: WorkerSlot, job: BatchJob) -> None:
         try:
             slot.worker.send(job)
         except Exception as error:
             annotate(error, "while sending the sampler's keys to a worker.")
-            self.events.put(Completed(job, Result(error=error)))
+            self.events.put(Completed(job, BatchResult(error=error)))
         else:
             slot.jobs.append(job)
 
@@ -220,7 +221,7 @@ class Dispatcher:
                 self._send(slot, slot.queued.popleft())
             self._dispatch()
 
-    def _receive_one(self, slot: WorkerSlot, finish: Callable[[Result], None]) -> bool:
+    def _receive_one(self, slot: WorkerSlot, finish: Callable[[BatchResult], None]) -> bool:
         cpu = time.thread_time()
         if (result := slot.worker.receive()) is None:
             return False

@@ -10,20 +10,21 @@ from concurrent.futures import Future, wait
 
 import torch
 
+from feedrate.loader import rng
 from feedrate.loader.config import LoaderConfig
-from feedrate.loader.device import pin
-from feedrate.loader.order import rng
-from feedrate.loader.order.rng import GLOBALS, Seeds
+from feedrate.loader.fetch.fetcher import Fetcher
+from feedrate.loader.fetch.gather import collates_by_default
+from feedrate.loader.fetch.naming import name_work
+from feedrate.loader.fetch.stream import StreamReader
+from feedrate.loader.jobs import NO_SAMPLE, BatchJob, BatchResult, WorkerProgress
+from feedrate.loader.rng import GLOBALS, Seeds
 from feedrate.loader.transport import serialization
 from feedrate.loader.transport.buffers import Arena
 from feedrate.loader.workers import threadlimits
-from feedrate.loader.workers.failures import name_work
-from feedrate.loader.workers.fetch import Fetcher
-from feedrate.loader.workers.gather import collates_by_default
 from feedrate.loader.workers.isolation import TorchModes
-from feedrate.loader.workers.protocol import NO_SAMPLE, Job, Result, TimedOut, WorkerProgress
+from feedrate.loader.workers.pinning import pin
+from feedrate.loader.workers.protocol import TimedOut
 from feedrate.loader.workers.server import stack_of
-from feedrate.loader.workers.stream import StreamReader
 from feedrate.measure.batches import count_bytes
 from feedrate.measure.costs import BatchCost
 
@@ -46,13 +47,13 @@ class InlineWorker:
         self._size_bytes: int | None = None
         self._replay: _RewoundGlobals | None = None
         self._helper = _HelperThread() if config.timeout else None
-        self._awaited: Future[Result] | None = None
+        self._awaited: Future[BatchResult] | None = None
 
     def open_stream(self, run: int) -> None:
         """torch opens a stream in `iter(loader)`, on the caller's generators."""
-        self._fetcher.open_stream(Job(run, 0, None, None))
+        self._fetcher.open_stream(BatchJob(run, 0, None, None))
 
-    def load(self, job: Job) -> Result:
+    def load(self, job: BatchJob) -> BatchResult:
         """After `TimedOut`, call it again with the same job to wait some more."""
         if self._helper is None:
             return self._load(job)
@@ -66,7 +67,7 @@ class InlineWorker:
         self._awaited = None
         return future.result()
 
-    def _load(self, job: Job) -> Result:
+    def _load(self, job: BatchJob) -> BatchResult:
         started, cpu = time.perf_counter(), time.thread_time()
         if job.seeds is None:
             result = self._load_on_callers_rng(job)
@@ -100,7 +101,7 @@ class InlineWorker:
                 rng.reseed(generator, seeds.torch + position)
             yield
 
-    def _load_on_callers_rng(self, job: Job) -> Result:
+    def _load_on_callers_rng(self, job: BatchJob) -> BatchResult:
         if job.resume and StreamReader.rewinds_rng(self._config.dataset, job.resume):
             self._replay = _RewoundGlobals(job.resume)
         result = self._fetcher.attempt(job)
@@ -129,25 +130,25 @@ class _RewoundGlobals:
         return True
 
 
-_Task = tuple[Callable[[], Result], "Future[Result]"]
+_HelperTask = tuple[Callable[[], BatchResult], "Future[BatchResult]"]
 
 
 class _HelperThread:
     """Lets the caller stop waiting. An executor's thread would keep a stuck program from ending."""
 
     def __init__(self) -> None:
-        self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
+        self._tasks: queue.SimpleQueue[_HelperTask | None] = queue.SimpleQueue()
         device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         self.thread = threading.Thread(target=_work, args=(self._tasks, device), daemon=True)
         self.thread.start()
         weakref.finalize(self, self._tasks.put, None)
 
-    def submit(self, task: Callable[[], Result]) -> "Future[Result]":
-        self._tasks.put((task, future := Future[Result]()))
+    def submit(self, task: Callable[[], BatchResult]) -> "Future[BatchResult]":
+        self._tasks.put((task, future := Future[BatchResult]()))
         return future
 
 
-def _work(tasks: "queue.SimpleQueue[_Task | None]", device: int | None) -> None:
+def _work(tasks: "queue.SimpleQueue[_HelperTask | None]", device: int | None) -> None:
     if device is not None:
         torch.cuda.set_device(device)
     while task := tasks.get():

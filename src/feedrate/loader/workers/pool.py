@@ -18,17 +18,19 @@ from PIL import Image, ImageFile
 
 from feedrate.errors import RunError
 from feedrate.loader.config import LoaderConfig
-from feedrate.loader.device import make_pin_fn
+from feedrate.loader.fetch.naming import name_work
 from feedrate.loader.inspection import graph
-from feedrate.loader.inspection.graph import Watch
+from feedrate.loader.inspection.graph import AssignmentWatch
 from feedrate.loader.inspection.snapshot import Snapshot
+from feedrate.loader.jobs import BatchJob
 from feedrate.loader.placement import Placement
 from feedrate.loader.workers import threadlimits
 from feedrate.loader.workers.dispatcher import Completed, Dispatcher, WorkerExit
-from feedrate.loader.workers.failures import name_exit, name_work
+from feedrate.loader.workers.errors import name_exit
 from feedrate.loader.workers.isolation import TorchModes
+from feedrate.loader.workers.pinning import make_pin_fn
 from feedrate.loader.workers.process import ProcessWorker, start_process
-from feedrate.loader.workers.protocol import Job, Worker, WorkerDied
+from feedrate.loader.workers.protocol import Worker, WorkerDied
 from feedrate.loader.workers.server import CopyCheck, WorkerSpec
 from feedrate.loader.workers.template import Template, TemplateGone
 from feedrate.loader.workers.thread import ThreadWorker
@@ -43,10 +45,10 @@ _MOST_DEATHS_A_BATCH = 8
 _MOST_HASH_SECONDS, _MOST_HASH_SECONDS_A_WORKER = 0.5, 0.03
 
 
-class Lost(NamedTuple):
+class LostJobs(NamedTuple):
     """The jobs of a worker that died, which can safely be done again."""
 
-    jobs: tuple[Job, ...]
+    jobs: tuple[BatchJob, ...]
     error: RunError | None
     """For the first of them instead, if it has killed workers before."""
 
@@ -71,7 +73,7 @@ class WorkerPool:
         self._dispatcher: Dispatcher | None = None
         self._template: Template | None = None
         self._snapshot: Snapshot | None = None
-        self._watch: Watch | None = None
+        self._watch: AssignmentWatch | None = None
         self._forks_from_caller, self._is_drained = True, False
         self._start_seconds = 0.0
         self._strikes: Counter[tuple[int, ...]] = Counter()
@@ -172,7 +174,7 @@ class WorkerPool:
             return True
         return not (self._is_frozen or self.has_outdated_copies())
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: BatchJob) -> None:
         assert self._dispatcher
         self._dispatcher.submit(job)
 
@@ -181,9 +183,9 @@ class WorkerPool:
         assert self._dispatcher
         self._dispatcher.assign(position, keys, worker)
 
-    def collect(self, *, wait: bool) -> list[Completed | Lost]:
+    def collect(self, *, wait: bool) -> list[Completed | LostJobs]:
         """Return what has happened, perhaps after a short wait. Raise if a death is fatal."""
-        events: list[Completed | Lost] = []
+        events: list[Completed | LostJobs] = []
         while (dispatcher := self._dispatcher) and (wait or not dispatcher.events.empty()):
             try:
                 event = dispatcher.events.get(timeout=_POLL_SECONDS)
@@ -212,7 +214,7 @@ class WorkerPool:
             statistics.median(dispatcher.handovers.copy()),
         )
 
-    def describe_stall(self, awaited: Job | None) -> str:
+    def describe_stall(self, awaited: BatchJob | None) -> str:
         slots = self._dispatcher.slots() if self._dispatcher else []
         # If no worker has the batch yet, those that are in its way are to blame.
         for slot in sorted(slots, key=lambda s: not any(job is awaited for job in list(s.jobs))):
@@ -260,11 +262,11 @@ class WorkerPool:
         snapshot = Snapshot(_inputs(config, placement, self._modes), most_seconds=most)
         return snapshot if snapshot.is_complete else None
 
-    def _make_watch(self) -> Watch | None:
+    def _make_watch(self) -> AssignmentWatch | None:
         """Where there is a template, all workers have the same copy whatever the caller does."""
         config = self._config
         is_needed = config.auto and not (config.threads or self._wants_template or self._is_frozen)
-        return Watch(graph.walk(self._config.spec.parts)) if is_needed else None
+        return AssignmentWatch(graph.walk(self._config.spec.parts)) if is_needed else None
 
     def _start_worker(self, number: int) -> Worker:
         if self._config.threads:
@@ -320,7 +322,7 @@ class WorkerPool:
             return "but for lazy attributes"
         return "exactly" if self._snapshot else None
 
-    def _handle_exit(self, death: WorkerExit) -> Lost:
+    def _handle_exit(self, death: WorkerExit) -> LostJobs:
         config, jobs = self._config, death.jobs
         if death.cause:
             raise WorkerDied(f"lost contact with {death.name}: {death.cause}") from death.cause
@@ -338,12 +340,12 @@ class WorkerPool:
             message = f"{what}. It has ended a worker before.{hint} Mend or remove it."
             if config.is_stream:
                 raise WorkerDied(message)
-            return Lost(jobs, RunError(message))
+            return LostJobs(jobs, RunError(message))
         message = f"{what}. It is replaced, and no batch is lost."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return Lost(jobs, None)
+        return LostJobs(jobs, None)
 
-    def _is_deadly(self, job: Job, death: WorkerExit) -> bool:
+    def _is_deadly(self, job: BatchJob, death: WorkerExit) -> bool:
         """SIGKILL mostly comes from outside, and may hit one slow sample twice by chance."""
         batch, sample = (job.run, job.position), (job.run, job.position, death.sample)
         self._strikes.update([batch, sample])

@@ -16,10 +16,10 @@ import psutil
 from feedrate.errors import InputError
 from feedrate.loader.config import FetchSpec
 from feedrate.loader.inspection import graph
+from feedrate.loader.jobs import NO_SAMPLE, BatchJob, BatchResult
 from feedrate.loader.transport import serialization
 from feedrate.loader.transport.buffers import Bytes, Leases, map_file
 from feedrate.loader.transport.channel import Channel
-from feedrate.loader.workers.protocol import NO_SAMPLE, Job, Result
 from feedrate.loader.workers.server import PLACE_BLOCK, WorkerSpec, serve
 from feedrate.measure.costs import BatchCost
 from feedrate.system.processes import PROCESS_GONE
@@ -61,7 +61,7 @@ class ProcessWorker:
             theirs.close()
         self.name = f"DataLoader worker process {number} (pid {self._process.pid})"
 
-    def send(self, job: Job) -> None:
+    def send(self, job: BatchJob) -> None:
         payload, _ = serialization.encode(job)
         # A fork may still be reading a batch that it inherited, so its block is not written again.
         returned = [(number, forks == _forks) for number, forks in self._leases.ended()]
@@ -74,7 +74,7 @@ class ProcessWorker:
     def await_ready(self) -> bool:
         return self._next() is not None
 
-    def receive(self) -> Result | None:
+    def receive(self) -> BatchResult | None:
         if (message := self._next()) is None:
             return None
         _, payload, places, given_up, cost, progress = message
@@ -84,9 +84,9 @@ class ProcessWorker:
         try:
             batch, failure, skipped = serialization.decode(payload, buffers)
         except Exception as error:
-            return Result(error=error)
+            return BatchResult(error=error)
         error_of_worker = failure and failure.rebuild(self.name)
-        return Result(batch, error_of_worker, skipped, progress, BatchCost(*cost))
+        return BatchResult(batch, error_of_worker, skipped, progress, BatchCost(*cost))
 
     def sample(self) -> int:
         return int(self._place[0])

@@ -32,16 +32,17 @@ from typing import Any, Literal
 import torch
 
 from feedrate.loader.config import FetchSpec
+from feedrate.loader.fetch.fetcher import Fetcher, Stopped, expect, needs_cuda
+from feedrate.loader.fetch.naming import annotate
 from feedrate.loader.inspection.snapshot import Snapshot
+from feedrate.loader.jobs import NO_SAMPLE, BatchJob, BatchResult, NoBatch
 from feedrate.loader.transport import serialization
 from feedrate.loader.transport.buffers import Arena, Bytes, map_file, nameless_file
 from feedrate.loader.transport.channel import PASSES_FILES, Channel
 from feedrate.loader.transport.collate import BufferCollator
 from feedrate.loader.workers import threadlimits
-from feedrate.loader.workers.failures import Failure, annotate
-from feedrate.loader.workers.fetch import Fetcher, Stopped, expect, needs_cuda
+from feedrate.loader.workers.errors import PortableError
 from feedrate.loader.workers.isolation import TorchModes, files_of
-from feedrate.loader.workers.protocol import NO_SAMPLE, Job, NoBatch, Result
 from feedrate.loader.workers.template import fork_template
 from feedrate.measure.costs import Stopwatch
 from feedrate.system.forking import unshare_file_positions
@@ -141,19 +142,21 @@ class _Server:
         if COLLATE_TABLE[torch.Tensor] is collate_tensors:
             COLLATE_TABLE[torch.Tensor] = BufferCollator(self._arena).stack
 
-    def _do(self, job: Job) -> Result:
+    def _do(self, job: BatchJob) -> BatchResult:
         if self._copy_at_start and self._run not in (None, job.run):
             self._is_stale = self._is_stale or not self._copy_at_start.matches(self._spec.parts)
         self._run = job.run
         if self._is_stale:
-            return Result(NoBatch.STALE)
-        result = self._fetcher.attempt(job) if self._fetcher else Result(error=self._init_error)
+            return BatchResult(NoBatch.STALE)
+        result = (
+            self._fetcher.attempt(job) if self._fetcher else BatchResult(error=self._init_error)
+        )
         if self._worker.modes and self._fetcher and needs_cuda(result.error):
-            return Result(NoBatch.NEEDS_CUDA)
+            return BatchResult(NoBatch.NEEDS_CUDA)
         return result
 
-    def _answer(self, result: Result) -> None:
-        failure = Failure.of(result.error) if result.error else None
+    def _answer(self, result: BatchResult) -> None:
+        failure = PortableError.of(result.error) if result.error else None
         content = (result.batch, failure, result.skipped)
         try:
             payload, places = serialization.encode(content, self._arena if PASSES_FILES else None)
@@ -162,7 +165,7 @@ class _Server:
                 content = (NoBatch.NEEDS_CUDA, None, ())
             else:
                 annotate(error, "while sending a batch from a worker.")
-                content = (None, Failure.of(error), ())
+                content = (None, PortableError.of(error), ())
             payload, places = serialization.encode(content)
         cost = self._stopwatch.read(len(payload) + sum(size for _, _, size in places))
         cost, self._is_cold = cost._replace(is_cold=self._is_cold), False

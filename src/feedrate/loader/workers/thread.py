@@ -5,9 +5,9 @@ import threading
 from typing import Any
 
 from feedrate.loader.config import FetchSpec
+from feedrate.loader.fetch.fetcher import Fetcher, Stopped
+from feedrate.loader.jobs import NO_SAMPLE, BatchJob, BatchResult
 from feedrate.loader.transport.buffers import Arena
-from feedrate.loader.workers.fetch import Fetcher, Stopped
-from feedrate.loader.workers.protocol import NO_SAMPLE, Job, Result
 from feedrate.loader.workers.server import stack_of
 from feedrate.measure.batches import count_bytes
 from feedrate.measure.costs import Stopwatch
@@ -18,14 +18,14 @@ class ThreadWorker:
 
     def __init__(self, number: int, spec: FetchSpec) -> None:
         self.name = f"DataLoader worker thread {number}"
-        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[BatchJob | None] = queue.SimpleQueue()
         self._place = [NO_SAMPLE]
         self._arena = Arena.private()
         self._fetcher = Fetcher(spec, self._arena, self._place)
         self._stopwatch = Stopwatch(whole_process=False)
         self._thread = threading.current_thread()
 
-    def send(self, job: Job) -> None:
+    def send(self, job: BatchJob) -> None:
         self._jobs.put(_unseeded(job))
 
     def expect(self, keys: Any) -> None:
@@ -35,7 +35,7 @@ class ThreadWorker:
         self._thread = threading.current_thread()
         return True
 
-    def receive(self) -> Result | None:
+    def receive(self) -> BatchResult | None:
         if (job := self._jobs.get()) is None or self._fetcher.stopping:
             return None
         self._stopwatch.start()
@@ -44,7 +44,7 @@ class ThreadWorker:
         except Stopped:
             return None
         except BaseException as error:  # sys.exit() in a sample.
-            result = Result(error=error)
+            result = BatchResult(error=error)
         self._arena.end_batch()
         result.cost = self._stopwatch.read(count_bytes(result.batch))
         return result
@@ -71,6 +71,6 @@ class ThreadWorker:
         return 0
 
 
-def _unseeded(job: Job) -> Job:
+def _unseeded(job: BatchJob) -> BatchJob:
     """The global generators are the caller's too, so a thread must not set them."""
     return job._replace(seeds=None, resume=job.resume and job.resume._replace(start_rng=None))

@@ -11,7 +11,7 @@ from feedrate.catalog.catalog import Catalog, Objects
 from feedrate.catalog.columns import Coded, Column, Lists, Numbers
 from feedrate.catalog.request import TargetChoice
 from feedrate.catalog.texts import Integers, Texts, offsets_of
-from feedrate.datasets.reading import Reader
+from feedrate.datasets.reading import SampleReader
 from feedrate.storage.local import LocalStorage
 from feedrate.system.own_folder import cache_folder, filling, is_complete
 
@@ -65,7 +65,7 @@ def as_files(catalog: Catalog, content: str) -> tuple[LocalStorage, Texts]:
     keys = [f"{index}{PurePosixPath(key).suffix}" for index, key in enumerate(catalog.keys)]
     if not is_complete(folder):
         with filling(folder):
-            reader = Reader(catalog)
+            reader = SampleReader(catalog)
             for index in reader.in_turn(range(len(keys))):
                 (folder / keys[index]).write_bytes(reader.file(index))
     return LocalStorage(str(folder)), Texts.of(keys)

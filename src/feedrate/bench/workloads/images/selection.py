@@ -20,7 +20,7 @@ from feedrate.catalog.skipping import MOST_SKIPPED, allowed_skips
 from feedrate.catalog.sources import open_catalog
 from feedrate.catalog.targets import ClassNumbers, Detections, Targets, targets_of
 from feedrate.catalog.texts import Integers
-from feedrate.datasets.reading import Reader
+from feedrate.datasets.reading import SampleReader
 from feedrate.errors import InputError, Outage, RunError
 from feedrate.media.image import pillow
 from feedrate.notices import Notice
@@ -125,7 +125,7 @@ def select(source: Source, samples: float | None, *, skip_bad: bool, repeat: boo
     sizes: list[int] = []
     problems: list[str] = []
     total = 0
-    reader = Reader(catalog)
+    reader = SampleReader(catalog)
     for index in reader.in_turn(order.tolist()):
         if samples is None and total > _DEFAULT_BYTES:
             break
@@ -180,7 +180,7 @@ def _target(source: Source, row: int, file: bytes) -> Any:
     return np.column_stack([found["boxes"], (found["labels"] - 1).clip(0)]).astype(np.float32)
 
 
-def _read_checked(reader: Reader, index: int) -> bytes:
+def _read_checked(reader: SampleReader, index: int) -> bytes:
     key = (catalog := reader.catalog).keys[index]
     if not catalog.spans and catalog.storage.size(key) is None:
         raise InputError(f"cannot read sample {index} ({key}): it is not a file, or a broken link.")
@@ -210,6 +210,6 @@ def _tolerate(problems: list[str], count: int, *, skip_bad: bool) -> None:
 
 def _is_32_pixels(catalog: Catalog) -> bool:
     try:
-        return Image.open(io.BytesIO(Reader(catalog).file(0))).size == (32, 32)
+        return Image.open(io.BytesIO(SampleReader(catalog).file(0))).size == (32, 32)
     except (OSError, Image.DecompressionBombError):
         return False

@@ -14,17 +14,19 @@ from typing import Any
 import torch
 
 from feedrate.errors import Outage, summarise
+from feedrate.loader import rng, state_hooks
 from feedrate.loader.config import FetchSpec
-from feedrate.loader.order import hooks, rng
-from feedrate.loader.order.rng import GLOBALS, Seeds
+from feedrate.loader.fetch.gather import Gather, collates_by_default
+from feedrate.loader.fetch.naming import annotate, name_batch, name_sample
+from feedrate.loader.fetch.seeding import OwnedGenerators, RowBackup
+from feedrate.loader.fetch.stream import StreamReader
+from feedrate.loader.jobs import NO_SAMPLE, BatchJob, BatchResult, NoBatch, WorkerProgress
+from feedrate.loader.rng import GLOBALS, Seeds
+from feedrate.loader.state_hooks import state_holder
+from feedrate.loader.subsets import unwrap
 from feedrate.loader.transport import serialization
 from feedrate.loader.transport.buffers import Arena
 from feedrate.loader.transport.collate import BufferCollator
-from feedrate.loader.workers.failures import annotate, name_batch, name_sample
-from feedrate.loader.workers.gather import Gather, collates_by_default, unwrap
-from feedrate.loader.workers.protocol import NO_SAMPLE, Job, NoBatch, Result, WorkerProgress
-from feedrate.loader.workers.seeding import OwnedGenerators, RowBackup
-from feedrate.loader.workers.stream import StreamReader
 from feedrate.torch_internals import set_worker_seed
 
 _UNSEEDED = object()
@@ -45,11 +47,6 @@ def expect(spec: FetchSpec, keys: Any) -> None:
         for indices in maps:
             keys = [indices[key] for key in keys]
         dataset._expect_keys(keys)
-
-
-def state_holder(dataset: Any) -> Any:
-    """The dataset, or the one under its subsets, if it has `state_dict`. Otherwise None."""
-    return next(filter(hooks.has_hooks, (dataset, unwrap(dataset)[0])), None)
 
 
 class Stopped(BaseException):
@@ -96,21 +93,21 @@ class Fetcher:
         self._generators = self._generators or OwnedGenerators(self._spec, seeds)
         return self._generators
 
-    def open_stream(self, job: Job) -> StreamReader:
+    def open_stream(self, job: BatchJob) -> StreamReader:
         self._stream = StreamReader(self._spec.dataset, job.run, job.resume)
         self._stream.open(is_seeded=job.seeds is not None)
         return self._stream
 
-    def attempt(self, job: Job) -> Result:
+    def attempt(self, job: BatchJob) -> BatchResult:
         if probe := self._spec.probe:
             keys = [None] * (self._spec.batch_size or 1) if job.keys is None else job.keys
-            result: Result = probe(lambda: self._attempt(job), keys)
+            result: BatchResult = probe(lambda: self._attempt(job), keys)
             return result
         return self._attempt(job)
 
-    def _attempt(self, job: Job) -> Result:
+    def _attempt(self, job: BatchJob) -> BatchResult:
         self._skipped = []
-        result = Result()
+        result = BatchResult()
         try:
             result.batch = self._from_stream(job) if self._spec.is_stream else self._from_keys(job)
             result.skipped = tuple(self._skipped)
@@ -128,30 +125,32 @@ class Fetcher:
         finally:
             del result  # An error's traceback refers to this frame, which would make a cycle.
 
-    def _progress(self, result: Result) -> WorkerProgress | None:
+    def _progress(self, result: BatchResult) -> WorkerProgress | None:
         if self._stream:
             return self._stream.progress(result.batch)
         if self._stateful is None:
             return None
-        return WorkerProgress(state=serialization.encode(hooks.read_states([self._stateful]))[0])
+        return WorkerProgress(
+            state=serialization.encode(state_hooks.read_states([self._stateful]))[0]
+        )
 
-    def _seed(self, job: Job, position: int | None = None) -> None:
+    def _seed(self, job: BatchJob, position: int | None = None) -> None:
         if job.seeds:
             position = job.position if position is None else position
             rng.seed_globals(job.seeds, position)
             self.generators(job.seeds).seed(job.seeds, position)
 
-    def _has_new_generators(self, job: Job) -> bool:
+    def _has_new_generators(self, job: BatchJob) -> bool:
         return job.seeds is not None and self.generators(job.seeds).find_new()
 
-    def _from_keys(self, job: Job) -> Any:
+    def _from_keys(self, job: BatchJob) -> Any:
         if self.gathers and self._gather:
             if (batch := self._gather.load(job.keys, self._arena)) is not None:
                 return batch
             job = job._replace(seeds=None)
         if job.resume and job.resume.state:
             holder = state_holder(self._spec.dataset)
-            hooks.load_states([holder], serialization.decode(job.resume.state))
+            state_hooks.load_states([holder], serialization.decode(job.resume.state))
         if job.seeds:  # A dataset may seed itself from it.
             set_worker_seed(job.seeds.torch + job.position)
         # Looked up for each batch, since with no workers the loop may replace a subset's indices.
@@ -166,7 +165,7 @@ class Fetcher:
             backup.restore()
         return self._load(job, checks_generators=False)
 
-    def _back_up(self, job: Job) -> RowBackup | None:
+    def _back_up(self, job: BatchJob) -> RowBackup | None:
         """Before the first batch, in which a generator is most likely to be made."""
         is_first, self._has_loaded = not self._has_loaded, True
         if not (is_first and job.seeds and self.generators(job.seeds).may_make_one):
@@ -176,7 +175,7 @@ class Fetcher:
             return RowBackup(self._dataset, [self._inner(key) for key in keys])
         return None
 
-    def _load(self, job: Job, *, checks_generators: bool) -> Any:
+    def _load(self, job: BatchJob, *, checks_generators: bool) -> Any:
         self._seed(job)
         self._skipped, keys, spec = [], job.keys, self._spec
         if not spec.batched:
@@ -268,7 +267,7 @@ class Fetcher:
         good = [key for key in keys if not any(key is each for each, _ in bad)]
         return load(good) if good else []
 
-    def _from_stream(self, job: Job) -> Any:
+    def _from_stream(self, job: BatchJob) -> Any:
         stream = self._stream if self._stream and self._stream.run == job.run else None
         if not job.seeds:
             return self._read_batch(job, stream or self.open_stream(job), [])
@@ -288,7 +287,7 @@ class Fetcher:
             self._seed(job)
             return self._read_batch(job, stream, [] if sample is NoBatch.ENDED else [sample])
 
-    def _read_batch(self, job: Job, stream: StreamReader, samples: list[Any]) -> Any:
+    def _read_batch(self, job: BatchJob, stream: StreamReader, samples: list[Any]) -> Any:
         size, first, collator = self._spec.batch_size or 1, stream.samples, self._collator
         if collator:
             collator.begin(size)
@@ -303,7 +302,7 @@ class Fetcher:
         self._has_new_generators(job)
         return self._collate_seeded(job, samples, lambda: f"the stream's samples from {first} on")
 
-    def _collate_seeded(self, job: Job, samples: Any, name: Callable[[], str]) -> Any:
+    def _collate_seeded(self, job: BatchJob, samples: Any, name: Callable[[], str]) -> Any:
         """A collate function may make its generator in its first call. If so, call it again."""
         if self._has_collated or self._by_default or not job.seeds:
             return self._collate(samples, name)

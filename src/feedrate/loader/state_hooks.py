@@ -6,6 +6,7 @@ from typing import Any
 
 from feedrate.loader.inspection import graph
 from feedrate.loader.inspection.traits import is_hugging_face
+from feedrate.loader.subsets import unwrap
 
 
 def has_hooks(value: Any) -> bool:
@@ -51,3 +52,8 @@ def _drops_its_buffer(dataset: Any) -> bool:
         type(node.value).__name__ == "BufferShuffledExamplesIterable"
         for node in graph.walk({"dataset": dataset})
     )
+
+
+def state_holder(dataset: Any) -> Any:
+    """The dataset, or the one under its subsets, if it has `state_dict`. Otherwise None."""
+    return next(filter(has_hooks, (dataset, unwrap(dataset)[0])), None)

@@ -7,20 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Subset, TensorDataset, default_collate
+from torch.utils.data import TensorDataset, default_collate
 
 from feedrate.loader.config import FetchSpec
+from feedrate.loader.subsets import inherits, unwrap
 from feedrate.loader.transport.buffers import Arena
 from feedrate.torch_internals import collate_table_is_stock
-
-
-def unwrap(dataset: Any) -> tuple[Any, list[Any]]:
-    """The data set under any subsets, and their indices from the outside in."""
-    maps = []
-    while _inherits(dataset, Subset, "__getitem__") and _inherits(dataset, Subset, "__getitems__"):
-        maps.append(dataset.indices)
-        dataset = dataset.dataset
-    return dataset, maps
 
 
 def collates_by_default(spec: FetchSpec) -> bool:
@@ -39,7 +31,7 @@ class Gather:
         dataset, maps = unwrap(spec.dataset)
         if bare := type(dataset) is torch.Tensor:
             tensors = (dataset,)
-        elif _inherits(dataset, TensorDataset, "__getitem__"):
+        elif inherits(dataset, TensorDataset, "__getitem__"):
             tensors = () if getattr(dataset, "__getitems__", None) else tuple(dataset.tensors)
         else:
             return None
@@ -87,7 +79,3 @@ def _can_gather(tensor: Any) -> bool:
     # torch's stack keeps images channels-last, and a gather does not.
     same_layout = tensor.ndim < 4 or tensor.is_contiguous()
     return same_layout and not (tensor.requires_grad or tensor.is_quantized)
-
-
-def _inherits(dataset: Any, base: type, method: str) -> bool:
-    return getattr(type(dataset), method, None) is getattr(base, method)

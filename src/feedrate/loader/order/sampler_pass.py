@@ -18,7 +18,8 @@ import numpy as np
 import torch
 
 from feedrate.loader.order import samplers
-from feedrate.loader.order.rng import (
+from feedrate.loader.order.sampler_state import SamplerHooks, SamplerState
+from feedrate.loader.rng import (
     GLOBALS,
     StateRef,
     States,
@@ -28,7 +29,6 @@ from feedrate.loader.order.rng import (
     reseed_from,
     restore,
 )
-from feedrate.loader.order.sampler_state import SamplerHooks, SamplerState
 from feedrate.loader.transport import serialization
 
 END = object()
@@ -42,7 +42,7 @@ class SamplerError:
 
 
 @dataclass
-class SamplerHabits:
+class SamplerFindings:
     """What passes over a sampler have shown. It lasts from epoch to epoch."""
 
     changed_indices: frozenset[str] = frozenset()
@@ -53,13 +53,13 @@ class SamplerHabits:
 
 class SamplerPass:
     def __init__(
-        self, sampler: Any, generator: torch.Generator | None, habits: SamplerHabits
+        self, sampler: Any, generator: torch.Generator | None, findings: SamplerFindings
     ) -> None:
         self.own = samplers.state_refs(sampler, generator)
         self.before = capture(self.own)
         self.moments: list[States] = [{}, {}]
         self.drawn = 0
-        self._sampler, self._habits, self._hooks = sampler, habits, SamplerHooks(sampler)
+        self._sampler, self._findings, self._hooks = sampler, findings, SamplerHooks(sampler)
         self._iterator: Iterator[Any] = iter(())
         self._batches: dict[int, Any] = {}
         self._end: int | None = None
@@ -117,11 +117,11 @@ class SamplerPass:
 
     def state(self, delivered: int, *, with_queue: bool) -> SamplerState:
         """For a checkpoint, once so many batches have been delivered."""
-        changed, at_start = self._habits.changed_indices, _decoded(self._hooks_at_start)
+        changed, at_start = self._findings.changed_indices, _decoded(self._hooks_at_start)
         indices = {name: each for name, each in self._indices_at_start.items() if name in changed}
         if not delivered:
             return SamplerState(at_start, indices=indices)
-        own = self._hooks_after.get(delivered - 1) if self._habits.counts else self._hooks.read()
+        own = self._hooks_after.get(delivered - 1) if self._findings.counts else self._hooks.read()
         ahead = range(delivered, self.drawn if self._end is None else self._end)
         queued = [_plain_keys(self._batches[index]) for index in ahead] if with_queue else []
         return SamplerState(_decoded(own), at_start, indices, [] if None in queued else queued)
@@ -144,7 +144,7 @@ class SamplerPass:
         self._hooks_at_start = _encoded(saved.own_at_start)
         self._queued = dict(enumerate(saved.queued, start=count))
         with preserved(GLOBALS):
-            if may_seek and saved.own and self._habits.counts and self._hooks.can_seek:
+            if may_seek and saved.own and self._findings.counts and self._hooks.can_seek:
                 last = END
                 self._seek(count, saved.own)
             else:
@@ -167,7 +167,9 @@ class SamplerPass:
 
     def _replay(self, count: int) -> Any:
         refs, last = GLOBALS | self.own, END
-        self._hooks.load_between_epochs(_decoded(self._hooks_at_start), counts=self._habits.counts)
+        self._hooks.load_between_epochs(
+            _decoded(self._hooks_at_start), counts=self._findings.counts
+        )
         restore(refs, self._start | self.moments[0])
         self._iterator = self._hooks.open()
         restore(refs, self.moments[1])
@@ -190,7 +192,7 @@ class SamplerPass:
 
     def _recover(self) -> None:
         """Ctrl-C inside a generator function has finished it, so draw up to here again."""
-        names = self._habits.changed_indices | self._changed_indices(counters=not self.drawn)
+        names = self._findings.changed_indices | self._changed_indices(counters=not self.drawn)
         changed = {name: each for name, each in self._indices_at_start.items() if name in names}
         with preserved(GLOBALS | self.own):
             samplers.write_indices(self._sampler, changed)
@@ -204,14 +206,14 @@ class SamplerPass:
             return
         with self._moment(1):
             keys = self._next()
-        self._habits.changed_indices |= self._changed_indices(counters=True)
+        self._findings.changed_indices |= self._changed_indices(counters=True)
         self._store(keys)
 
     def _store(self, keys: Any) -> None:
         index = self.drawn
         self._batches[index] = keys = self._queued.get(index, keys)
         if keys is END:
-            self._habits.changed_indices |= self._changed_indices(counters=False)
+            self._findings.changed_indices |= self._changed_indices(counters=False)
             self._end = index
         self.drawn = index + 1
 
@@ -223,16 +225,16 @@ class SamplerPass:
 
     def _next(self) -> Any:
         # The first draw may change a state for other reasons, such as shuffling.
-        is_test = self._habits.counts is None and self.drawn > 0 and bool(self._hooks)
+        is_test = self._findings.counts is None and self.drawn > 0 and bool(self._hooks)
         before = self._hooks.read() if is_test else None
         try:
             keys = next(self._iterator, END)
         except Exception as error:
             return SamplerError(error)
-        if self._habits.counts is not False and self._hooks:
+        if self._findings.counts is not False and self._hooks:
             self._hooks_after[self.drawn] = after = self._hooks.read()
             if is_test and keys is not END:
-                self._habits.counts = after != before
+                self._findings.counts = after != before
         return keys.copy() if type(keys) is list else keys  # A sampler may fill one list again.
 
     def _next_apart(self) -> Any:

@@ -18,11 +18,11 @@ import torch
 import xxhash
 from torch.utils.data import IterableDataset, get_worker_info
 
+from feedrate.loader import rng, state_hooks
 from feedrate.loader.config import FetchSpec
 from feedrate.loader.inspection import graph
-from feedrate.loader.inspection.graph import Node, Watch
-from feedrate.loader.order import hooks, rng
-from feedrate.loader.order.rng import Seeds, StateRef, States
+from feedrate.loader.inspection.graph import AssignmentWatch, Node
+from feedrate.loader.rng import Seeds, StateRef, States
 from feedrate.loader.transport import serialization
 
 _CONSTRUCTORS = {"default_rng", "Random", "RandomState", "Generator", "Compose"}
@@ -91,7 +91,10 @@ class OwnedGenerators:
 
     def _scan(self) -> list[Node]:
         nodes = list(graph.walk(self._roots))
-        self._watch, self._is_large = Watch(nodes[:_MOST_WATCHED]), len(nodes) > _MOST_WATCHED
+        self._watch, self._is_large = (
+            AssignmentWatch(nodes[:_MOST_WATCHED]),
+            len(nodes) > _MOST_WATCHED,
+        )
         owned = filter(_is_owned, nodes)
         self._generators = {_name(node): node.value for node in owned if not self._must_agree(node)}
         return nodes
@@ -107,8 +110,8 @@ class RowBackup:
     """
 
     def __init__(self, dataset: Any, keys: list[Any]) -> None:
-        self._holder = dataset if hooks.has_hooks(dataset) else None
-        self._state = serialization.encode(hooks.read_states([self._holder]))[0]
+        self._holder = dataset if state_hooks.has_hooks(dataset) else None
+        self._state = serialization.encode(state_hooks.read_states([self._holder]))[0]
         self._keys, self._rows = keys, list[tuple[Any, bytes]]()
         for node in graph.walk({"dataset": dataset}):
             # Whatever cannot be indexed by these keys, or copied, does not hold their rows.
@@ -122,7 +125,7 @@ class RowBackup:
             if serialization.encode([container[key] for key in self._keys])[0] != rows:
                 for key, row in zip(self._keys, serialization.decode(rows), strict=True):
                     container[key] = row
-        hooks.load_states([self._holder], serialization.decode(self._state))
+        state_hooks.load_states([self._holder], serialization.decode(self._state))
 
 
 def _makes_generators(value: Any) -> bool:
