@@ -1,4 +1,4 @@
-"""The ways in which feedrate fails. A message gives what happened and the way out."""
+"""feedrate's exceptions and failure codes. A message says what happened, and the way out."""
 
 import os
 import re
@@ -77,7 +77,7 @@ def failure_code(error: BaseException) -> FailureCode:
 
 
 def summarise(error: BaseException) -> str:
-    """One line on an exception, with the last place in the user's own code that it passed."""
+    """Describe an exception in one line, with the last place in the user's code that it passed."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     if isinstance(error, InputError | RunError):
         return " ".join(lines)
@@ -97,6 +97,6 @@ def summarise(error: BaseException) -> str:
 
 
 def is_library(file: str) -> bool:
-    """Whether some code is not the user's own."""
+    """Whether a source file belongs to feedrate, Python or an installed package."""
     folders = (os.path.dirname(__file__) + os.sep, os.path.dirname(os.__file__), "<frozen")
     return file.startswith(folders) or "-packages" in file

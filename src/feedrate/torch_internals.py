@@ -76,16 +76,16 @@ def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
 
 
 def times_changed(tensor: torch.Tensor) -> int:
-    """By operations in place, on it or on any view of it."""
+    """Count the in-place operations on a tensor and on its views."""
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
 Around = Callable[[Callable[[], Any], Any], Any]
-"""Gets a function that makes a batch, and that batch's keys. It returns the batch."""
+"""A wrapper that is given a function which makes a batch, and its keys. It returns the batch."""
 
 
 def follow_fetchers(around: Around) -> None:
-    """For every batch in this process, which is one of torch's workers."""
+    """Make every batch through `around`. Call this in one of torch's workers."""
 
     def followed(fetch: Any) -> Any:
         return lambda self, keys: around(functools.partial(fetch, self, keys), keys)
@@ -95,7 +95,7 @@ def follow_fetchers(around: Around) -> None:
 
 
 def follow_fetcher(iterator: Any, around: Around) -> None:
-    """For the batches of an iterator without workers."""
+    """Make the batches of an iterator without workers through `around`."""
     if hasattr(iterator, "_dataset_fetcher"):
         iterator._dataset_fetcher = _FollowedFetcher(iterator._dataset_fetcher, around)
 

@@ -17,7 +17,7 @@ _QUANTITY = re.compile(r"\s*((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*([a-zµ]*)\s*"
 
 
 def parse_seconds(value: float | str, name: str, *, allow_zero: bool = False) -> float:
-    """Seconds, from a number or from text such as "50ms". `name` is the option, for errors."""
+    """Parse a number of seconds, or text such as "50ms". `name` is the option, for errors."""
     seconds = _parse(value, _SECONDS)
     if seconds is None or (seconds == 0 and not allow_zero):
         raise InputError(f"{name} must be a time above 0, such as 0.05, 50ms or 2min: {value!r}")
@@ -25,7 +25,7 @@ def parse_seconds(value: float | str, name: str, *, allow_zero: bool = False) ->
 
 
 def parse_bytes(value: float | str, name: str) -> int:
-    """Bytes, from a number or from text such as "50GB" (decimal) or "2GiB" (binary)."""
+    """Parse a number of bytes, or text such as "50GB" (decimal) or "2GiB" (binary)."""
     size = _parse(value, _BYTES)
     if size is None or size < 1:
         raise InputError(f"{name} must be a size above 0, such as 500MB or 4GiB: {value!r}")
@@ -33,7 +33,7 @@ def parse_bytes(value: float | str, name: str) -> int:
 
 
 def parse_share(text: str, name: str) -> float:
-    """From "10%" or "0.1"."""
+    """Parse a share below 1, from "10%" or "0.1"."""
     number = _parse(text.strip().removesuffix("%"), {"": 0.01 if "%" in text else 1})
     if number is None or number >= 1:
         raise InputError(f"{name} must be a share below 100%, such as 10% or 0.1: {text!r}")
@@ -41,7 +41,7 @@ def parse_share(text: str, name: str) -> float:
 
 
 def parse_count(text: str, name: str, most: int, word: str = "") -> int:
-    """`word` is what else the option takes, for errors."""
+    """Parse a whole number from 1 to `most`. `word` is what else the option takes, for errors."""
     digits = text.strip().replace("_", "")
     if not (digits.isdecimal() and len(digits) < 20 and 1 <= int(digits) <= most):
         other = f", or {word}" if word else ""
@@ -85,6 +85,6 @@ def format_rate(rate: float) -> str:
 
 
 def format_count(count: int, noun: str) -> str:
-    """Gives "1 class" or "1,000 classes"."""
+    """Return "1 class" or "1,000 classes"."""
     plural = noun + ("es" if noun.endswith(("s", "ch")) else "s")
     return f"{count:,} {noun if count == 1 else plural}"

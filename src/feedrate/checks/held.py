@@ -71,7 +71,7 @@ def object_bytes(value: Any) -> int:
 
 
 def _size(value: Any, depth: int = 0) -> int:
-    """A fork copies the page with an object's header, and not all of a large one."""
+    """The bytes that a fork copies: the page with an object's header, not all of a large one."""
     inner = value.values() if isinstance(value, dict) else value
     nested = isinstance(value, list | tuple | dict) and depth < 3
     items = sum(_size(each, depth + 1) for each in islice(inner, _MOST_ITEMS)) if nested else 0

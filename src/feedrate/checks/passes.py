@@ -29,17 +29,17 @@ _LABELS = ("label", "labels", "target", "class", "cls", "y")
 
 class SampleDigest(NamedTuple):
     fields: tuple[int, ...]
-    """A hash of each part."""
+    """A hash of each part of the sample."""
     label: int | str | None
 
 
 @dataclass
 class SamplePass:
     samples: dict[int, list[SampleDigest]] = field(default_factory=dict)
-    """In each worker's order."""
+    """The samples of each worker, in its order."""
     errors: list[str] = field(default_factory=list)
     memory: dict[int, list[int]] = field(default_factory=dict)
-    """What each worker held, at even intervals."""
+    """The memory that each worker held, at even intervals."""
     tried: int = 0
     complete: bool = False
     stall: str = ""
@@ -117,7 +117,7 @@ def _read(
 
 
 def _iterate(loader: DataLoader[Any], done: SamplePass) -> Any:
-    """Gives each batch, or its error."""
+    """Yield each batch, or the error that it raised."""
     batches: Any = iter(loader)
     try:
         while True:

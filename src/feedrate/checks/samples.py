@@ -108,7 +108,7 @@ def poor_shuffle(orders: Sequence[Sequence[Any]], size: int, least: float) -> li
 
 
 def _unlike(labels: Sequence[Any]) -> float:
-    """The chance that two of them differ."""
+    """The chance that two labels, drawn at random, differ."""
     pairs = sum(count * (count - 1) for count in Counter(labels).values())
     return 1 - pairs / (len(labels) * (len(labels) - 1))
 

@@ -52,7 +52,7 @@ class _StateCollate:
 
 
 def check_worker_state(loader: DataLoader[Any], seconds: float) -> list[Finding]:
-    """Gives two workers the same few keys twice, in each of two epochs."""
+    """Look inside two workers, after giving them the same few keys twice in each of two epochs."""
     count = loader.num_workers if is_stream(loader) else min(loader.num_workers, 2)
     keys = None
     if not is_stream(loader):
@@ -126,7 +126,7 @@ def _shared(handles: dict[str, Any], seen: dict[str, int], moved: set[str]) -> I
 
 @contextlib.contextmanager
 def _positions_kept(handles: dict[str, Any]) -> Iterator[set[str]]:
-    """Afterwards, the set has the files whose position had moved."""
+    """Restore the files' positions afterwards, and fill the set with those that had moved."""
     places, moved = {}, set[str]()
     for name, handle in handles.items():
         with contextlib.suppress(OSError):

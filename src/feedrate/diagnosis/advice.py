@@ -82,5 +82,5 @@ def bound(breakdown: Breakdown, found: Diagnosis) -> list[Advice]:
 
 
 def in_order(advice: list[Advice]) -> tuple[Advice, ...]:
-    """A verdict ends with something to paste, so a bound comes first."""
+    """Sort advice by gain. A bound comes first, so that a verdict ends with code to paste."""
     return tuple(sorted(advice, key=lambda each: (each.basis != "bound", -each.gain)))

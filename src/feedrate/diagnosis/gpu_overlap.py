@@ -20,7 +20,7 @@ class GpuOverlap:
         self._asked = _mark() if usable else None
 
     def receive(self, waited_seconds: float) -> float:
-        """The seconds of this and earlier waits that have since proved to be overlapped."""
+        """End a wait, and return the seconds of all waits that have proved to be overlapped."""
         if self._asked is None:
             return 0
         self._pending.append((self._asked, _mark(), waited_seconds))

@@ -49,7 +49,7 @@ def _iterate(loader: Any, original: Callable[[], Any], owner: type) -> Any:
 
 
 def _choose_workers(loader: Any, twin: DataLoader[Any], watcher: Watcher) -> None:
-    """A loader that keeps its number of workers gives torch's batches, bit for bit."""
+    """Switch to "auto" where that is safe. Any other loader gives torch's batches, bit for bit."""
     if loader.num_workers:
         # A stream's worker count decides which samples come, and in what order.
         if not isinstance(loader.dataset, data.IterableDataset):
@@ -91,7 +91,7 @@ def _place() -> str:
 
 
 def _forget() -> None:
-    """A forked rank has loaders of its own."""
+    """Drop the parent's watchers after a fork, since a forked rank has loaders of its own."""
     for each in (_watchers, _known):
         each.clear()
 

@@ -16,7 +16,7 @@ FOLDER, AUTO = "FEEDRATE_RUN_FOLDER", "FEEDRATE_RUN_AUTO"
 """The environment variables by which `feedrate run` reaches the programs that it starts."""
 MOST_SITES, SLOWEST = 500, 5
 Intervals = deque[tuple[str, float, float]]
-"""Each has a name, a start and a length."""
+"""Stretches of a trace, each with a name, a start and a length."""
 
 
 @dataclass
@@ -72,7 +72,7 @@ class WorkerTotals:
 
 @dataclass
 class ConsumerTotals:
-    """The consumer's side."""
+    """What the training loop did."""
 
     epochs: int = 0
     batches: int = 0
@@ -94,7 +94,7 @@ class ConsumerTotals:
 
 @dataclass(frozen=True)
 class LoaderFacts:
-    """What advice has to know of a loader."""
+    """The settings of a loader that advice depends on."""
 
     name: str
     workers: int = 0

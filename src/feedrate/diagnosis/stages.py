@@ -50,11 +50,11 @@ class Site(NamedTuple):
     part: str
     """The transform, or the library."""
     line: str
-    """The innermost of the user's own."""
+    """The innermost line of the user's own code."""
 
 
 def site_of(frames: Sequence[FrameType], *, waiting: bool, in_worker: bool) -> Site:
-    """The frames go from the outside in."""
+    """Assign a stack, whose outermost frame comes first, to a stage, a part and a line."""
     stage: Stage | None = None
     part, line, own_frame = "", "", None
     for frame in frames:
@@ -121,7 +121,7 @@ def _hint(names: str, waiting: bool) -> Stage | None:
 
 
 def _step_name(frame: FrameType, module: str) -> str:
-    """Nothing for what only passes an image on to the real step."""
+    """Name the transform that a frame runs. A wrapper such as Compose gets no name."""
     name = frame.f_code.co_name
     if name in ("__call__", "forward", "_call_impl", "_wrapped_call_impl"):
         step, defined_in = first_argument(frame), frame.f_code.co_qualname.removesuffix(f".{name}")

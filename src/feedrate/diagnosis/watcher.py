@@ -72,7 +72,7 @@ class Watcher:
         return TimedIterator(self, loader, begin)
 
     def start_workers(self, loader: DataLoader[Any], start: Callable[[], Any]) -> Any:
-        """Make torch's iterator with our probe in it. Frameworks must not see the init function."""
+        """Make torch's iterator with our profiler in it, and hide that init function afterwards."""
         if not loader.num_workers:
             follow_fetcher(iterator := start(), self.probe)
             return iterator
@@ -107,7 +107,7 @@ class Watcher:
         return observation.with_workers(self.seen, self._folder)
 
     def save(self) -> None:
-        """For `feedrate run`, which reads this once the program has ended, in whatever way."""
+        """Write the observation for `feedrate run`, which reads it however the program ends."""
         self.save_at = time.perf_counter() + min(2, 0.05 * (1 + self.seen.totals.batches))
         if self._shared and os.getpid() == self._owner:
             self._gather()

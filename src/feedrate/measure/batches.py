@@ -1,4 +1,4 @@
-"""Looking into a batch of unknown structure."""
+"""Counts the samples and the bytes of a batch of unknown structure."""
 
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any

@@ -19,7 +19,7 @@ class DeviceTimer:
     """
 
     def __init__(self, *, pass_moved: bool = True) -> None:
-        """`pass_moved=False` is for a user's own step, which expects what the loader gave."""
+        """With `pass_moved=False`, the step gets the batch unmoved, as a user's own expects."""
         self._device = torch.device("cuda", torch.cuda.current_device())
         self._pass_moved = pass_moved
         self.transfers: list[float] = []

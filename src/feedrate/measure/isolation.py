@@ -50,7 +50,7 @@ def isolate(thing: Thing, caller: int) -> Thing:
 
 
 def private_copy(thing: Thing) -> Thing:
-    """A copy with generators and counters of its own, which shares the bulk of the data.
+    """Return a copy with generators and counters of its own, which shares the bulk of the data.
 
     What cannot be copied, such as a lock, an open file or a running generator, is shared too.
     """

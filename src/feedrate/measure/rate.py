@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 BatchRange = tuple[int, int]
-"""Two batches. It holds the time between their arrivals, and the samples after the first."""
+"""The indices of two batches. A window holds the time between them, and the later samples."""
 
 
 def sustained_rate(
@@ -45,7 +45,7 @@ def sustained_rate(
 def whole_epoch_rate(
     arrivals: Sequence[float], sizes: Sequence[int], epoch_ends: Sequence[int]
 ) -> float:
-    """From one epoch's first batch to a later one's, without the first epoch if possible."""
+    """The rate from one epoch's first batch to a later one's. The first epoch is avoided."""
     starts = [end for end in epoch_ends if end < len(arrivals)]
     return _rate(arrivals, sizes, [(starts[0] if len(starts) > 1 else 0, starts[-1])])
 

@@ -1,4 +1,4 @@
-"""Records to JSON and back. A stored record carries the version of its format."""
+"""Results to JSON and back. A stored result carries the version of its format."""
 
 import json
 from typing import TypeVar

@@ -1,4 +1,4 @@
-"""The machine's limits, as `feedrate doctor` shows them."""
+"""The machine, as a line for a report and as a table of its limits."""
 
 from collections.abc import Callable
 

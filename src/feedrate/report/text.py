@@ -1,4 +1,4 @@
-"""Words and figures that every view shares. What a user named stays plain text in all of them."""
+"""Text and tables for every view. What a user named stays plain text in all of them."""
 
 import io
 import unicodedata
@@ -14,7 +14,7 @@ from feedrate.notices import Notice
 
 
 def printable(text: str) -> str:
-    """Spell out the characters that would steer a terminal or reorder the text around them."""
+    """Escape the characters that would control a terminal or reorder the text around them."""
     return "".join(
         ascii(c)[1:-1] if c not in "\n\u200c\u200d" and unicodedata.category(c)[0] == "C" else c
         for c in text

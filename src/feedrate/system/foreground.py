@@ -1,8 +1,8 @@
 """Runs a user's command as if nothing stood between it and the shell.
 
 It stays in our process group, so it keeps the terminal, and gets Ctrl-C and whatever else is sent
-to the group. A signal for us alone must be passed on. To tell the two apart, a witness in the group
-blocks those signals, and says on request whether it got one too.
+to the group. A signal for us alone must be passed on. To tell the two apart, a helper process in
+the group blocks those signals, and says on request whether it got one too.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ _GROUP_SECONDS = 0.05  # A scheduler signals each process in turn.
 
 
 def run_in_foreground(command: Sequence[str], environ: Mapping[str, str]) -> int:
-    """The exit status is negative for a signal."""
+    """Run a command, and return its exit status, which is negative for a signal."""
     if sys.platform == "win32":  # The console gives Ctrl-C to all.
         signal.signal(signal.SIGINT, lambda *_: None)
         return subprocess.call(command, env=environ)
@@ -35,7 +35,7 @@ def run_in_foreground(command: Sequence[str], environ: Mapping[str, str]) -> int
             ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    with _witness() as got_it_too, contextlib.ExitStack() as afterwards:
+    with _signal_listener() as got_it_too, contextlib.ExitStack() as afterwards:
         afterwards.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         process = subprocess.Popen(command, env=environ, close_fds=False, preexec_fn=prepare)
         caught: list[int] = []
@@ -55,7 +55,7 @@ def run_in_foreground(command: Sequence[str], environ: Mapping[str, str]) -> int
 
 
 def exit_like(status: int) -> NoReturn:
-    """A shell tells death by a signal from an exit: Ctrl-C then ends its loop too."""
+    """End this process as the command ended. A shell stops its loop only for a real signal."""
     if status < 0 and sys.platform != "win32":
         import resource
 
@@ -69,7 +69,7 @@ def exit_like(status: int) -> NoReturn:
 
 
 @contextlib.contextmanager
-def _witness() -> Iterator[Callable[[int], bool]]:
+def _signal_listener() -> Iterator[Callable[[int], bool]]:
     (questions, ask), (answers, answer) = os.pipe(), os.pipe()
     if (pid := os.fork()) == 0:
         try:

@@ -20,18 +20,18 @@ _DESCRIPTORS = "/proc/self/fd"
 
 
 def can_stop_openmp_threads() -> bool:
-    """The old libgomp that comes with torch 2.6 has no call for it."""
+    """Whether OpenMP can be paused before a fork. The libgomp of torch 2.6 cannot."""
     return all(_pauses())
 
 
 def stop_openmp_threads() -> None:
-    """They start again by themselves when they are next needed, here and in a child."""
+    """Stop OpenMP's threads. They restart when they are next needed, here and in a child."""
     for pause in filter(None, _pauses()):
         pause(1)
 
 
 def fork(in_child: Callable[[], None]) -> int:
-    """Gives the child's id. `in_child` must not return."""
+    """Fork safely after OpenMP has been used, and return the pid. `in_child` must not return."""
 
     child: Future[int] = Future()
 

@@ -11,7 +11,7 @@ from feedrate.errors import InputError
 
 
 def split_target(target: str) -> tuple[str, str]:
-    """The file or module, and the name in it. A file is checked and made absolute."""
+    """Return the file or module, and the name in it. A file is checked and made absolute."""
     where, _, name = target.rpartition(":")
     if not where or not all(part.isidentifier() for part in name.split(".")):
         raise InputError(f"{target!r} names no object. Write it as file.py:name or module:name.")
@@ -24,7 +24,7 @@ def split_target(target: str) -> tuple[str, str]:
 
 
 def load_target(target: str) -> object:
-    """Import the file or module, and return the object. What the user's code raises passes on."""
+    """Import the file or module, and return the object. The user's exceptions propagate."""
     where, name = split_target(target)
     found: object = _import_file(Path(where)) if where.endswith(".py") else _import_module(where)
     for part in name.split("."):

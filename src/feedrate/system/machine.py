@@ -34,7 +34,7 @@ class Machine:
     cpus: int
     """What one rank may use: the tightest limit, shared between the local ranks."""
     memory_bytes: int
-    """Likewise."""
+    """What one rank may use, worked out in the same way."""
     shm_bytes: int | None
     """The size of /dev/shm, where there is one."""
     open_files: int | None
@@ -55,7 +55,7 @@ def tightest(limits: tuple[Limit, ...]) -> Limit:
 def describe_machine(
     root: Path = Path("/"), environ: Mapping[str, str] = os.environ, *, with_gpus: bool = True
 ) -> Machine:
-    """Asking for the names of the GPUs starts CUDA."""
+    """Describe this machine as this process sees it. `with_gpus` starts CUDA, to get names."""
     groups = ControlGroups(root)
     ranks = local_ranks(environ)
     cpu_limits = (
@@ -178,7 +178,7 @@ def _open_files() -> int | None:
 
 
 def _gpus() -> tuple[str, ...]:
-    """The GPUs that torch can use. A command that has no other need of torch lets a child ask."""
+    """Name the GPUs that torch can use. If torch is not imported yet, a child process asks."""
     if torch := sys.modules.get("torch"):
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
         return tuple(torch.cuda.get_device_name(index) for index in range(count))

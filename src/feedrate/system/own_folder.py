@@ -79,7 +79,7 @@ def digest(*parts: object) -> str:
 
 
 def write_atomically(path: Path, content: str | bytes | list[bytes | memoryview]) -> None:
-    """A list is written part by part, which spares a copy of a large file."""
+    """Replace a file in one step. A list is written part by part, which spares a copy."""
     data = content.encode("utf-8", "backslashreplace") if isinstance(content, str) else content
 
     def write(place: Path) -> None:
@@ -135,7 +135,7 @@ def _is_digest(path: Path) -> bool:
 
 
 def _is_conversion(path: Path) -> bool:
-    """One that `kill -9` interrupted has no marker, and is known by its name."""
+    """A conversion that `kill -9` interrupted has no marker, and is known by its name."""
     name = r"\.?[A-Za-z0-9-]+-[0-9a-f]{16}(\.removing)?"
     return is_complete(path) or (path.is_dir() and bool(re.fullmatch(name, path.name)))
 
@@ -164,7 +164,7 @@ def size_of(path: Path) -> int:
 
 
 def remove(path: Path) -> None:
-    """A folder first loses its name, so that an interruption leaves none that looks whole."""
+    """Remove a file or a folder. A folder is renamed first, so that no half looks whole."""
     if path.is_dir():
         name = path.name.removeprefix(".").removesuffix(".removing")
         shutil.rmtree(path.rename(path.with_name(f".{name}.removing")))

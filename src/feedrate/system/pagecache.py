@@ -17,7 +17,7 @@ def warm(paths: Iterable[Path]) -> None:
 
 
 def evict(paths: Iterable[Path]) -> None:
-    """Ask the kernel to forget some files. Only the blocks that are read afterwards prove it."""
+    """Ask the kernel to drop some files from the cache. Only later disk reads prove that it did."""
     for path in paths:
         with open(path, "rb", buffering=0) as file:
             with contextlib.suppress(OSError):  # A read-only file system may refuse.

@@ -8,7 +8,7 @@ Record = TypeVar("Record")
 
 
 def to_data(record: object) -> Any:
-    """Plain lists and dictionaries. A setting that JSON cannot hold is written as its repr."""
+    """Convert to plain lists and dicts. A value that JSON cannot hold becomes its repr."""
     return msgspec.to_builtins(record, enc_hook=repr)
 
 

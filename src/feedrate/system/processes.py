@@ -41,7 +41,7 @@ def is_resource_tracker(process: psutil.Process) -> bool:
 def end_processes(processes: Iterable[psutil.Process], group: int | None = None) -> None:
     """Kill processes that we started, and their group, and remove their shared memory."""
     processes = list(processes)
-    # A tracker is spared for a moment: it removes the others' semaphores, and then leaves.
+    # multiprocessing's resource tracker is spared: it removes the others' semaphores, and exits.
     trackers = [process for process in processes if is_resource_tracker(process)]
     for process in processes:
         with contextlib.suppress(*PROCESS_GONE):
@@ -57,7 +57,7 @@ def end_processes(processes: Iterable[psutil.Process], group: int | None = None)
 
 
 def kill_when_closed(pipe: int, victim: int) -> None:
-    """Linux itself signals the process, or the group if it is negative, however stuck it is."""
+    """Have Linux kill a process, or a group if the id is negative, when a pipe closes."""
     if sys.platform == "linux":
         import fcntl
 

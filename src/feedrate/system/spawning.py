@@ -87,7 +87,7 @@ def _run(call: tuple[Callable[..., None], tuple[Any, ...]]) -> None:
 
 
 class _PickledOnSpawn:
-    """Arrives as its content. It is packed while the process is spawned, as queues must be."""
+    """Unpickles as its content. That is pickled while the process spawns, as queues require."""
 
     def __init__(self, content: object) -> None:
         self._content = content
@@ -113,7 +113,7 @@ class _PickledOnSpawn:
 
 
 def is_torch_generator(value: object) -> bool:
-    """multiprocessing shares the memory of its state, which is freed before the worker starts."""
+    """These need a plain pickle: multiprocessing would share a state tensor that is freed early."""
     return (type(value).__module__, type(value).__name__) == ("torch._C", "Generator")
 
 

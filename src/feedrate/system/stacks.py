@@ -19,7 +19,7 @@ _last_locals: dict[FrameType, dict[str, Any]] = {}
 
 
 def frames_of(thread: int, inside: FrameType | None = None) -> list[FrameType]:
-    """From the outside in. Empty if the thread has left `inside`, or if there is no GIL."""
+    """Return a thread's frames below `inside`, outermost first. Without a GIL there are none."""
     if not getattr(sys, "_is_gil_enabled", lambda: True)():
         return []
     frames = []
@@ -31,7 +31,7 @@ def frames_of(thread: int, inside: FrameType | None = None) -> list[FrameType]:
 
 
 def locals_of(frame: FrameType) -> Mapping[str, Any]:
-    """Empty if they cannot be read safely. The values may be kept until `release_locals`."""
+    """Return a frame's locals, or none if that is unsafe. They live until `release_locals`."""
     if sys.version_info >= (3, 13):
         return frame.f_locals
     # A read overwrites the frame's earlier snapshot, which must not be a value's last owner.
@@ -42,7 +42,7 @@ def locals_of(frame: FrameType) -> Mapping[str, Any]:
 
 
 def release_locals() -> None:
-    """Of the frames that have returned, which is when the collector starts to track them."""
+    """Drop the locals of frames that have returned, which the garbage collector then tracks."""
     for frame in filter(gc.is_tracked, _last_locals.copy()):
         _last_locals.pop(frame, None)
 

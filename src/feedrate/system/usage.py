@@ -83,7 +83,7 @@ def memory_bytes(processes: Iterable[psutil.Process]) -> int:
 
 
 def own_bytes(process: psutil.Process) -> int:
-    """What one more such process would take, beside shared memory and the pages of its parent."""
+    """The memory that one more such process would take, without what it shares."""
     sizes = _sizes(process)
     return min(sizes["Private_Dirty:"], sizes["Pss:"] - sizes["Pss_Shmem:"]) or sizes["Pss:"]
 

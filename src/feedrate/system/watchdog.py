@@ -17,7 +17,7 @@ _FAST_GROWTH = 10_000_000  # Bytes a poll.
 
 
 class Watchdog:
-    """Call `check` every `POLL_SECONDS`.
+    """Guards the memory of some processes. Call `check` every `POLL_SECONDS`.
 
     An exact reading walks every page table of the trial, so it is taken seldom. Two cheap figures
     cover the time in between. The growth of each process's private pages is added to the last
@@ -41,7 +41,7 @@ class Watchdog:
             self._read()  # Before the trial starts, so that its first growth is not missed.
 
     def check(self) -> str | None:
-        """Why the trial must stop now, if it must."""
+        """Return the reason why the job must stop now, or None."""
         free = self._free_bytes()
         # Memory that grows fast will have grown further by the time that the trial is stopped.
         fall, self._free = max(0, self._free - free), free
@@ -78,7 +78,7 @@ class Watchdog:
         self._reading_due = time.monotonic() + max(0.1, (time.thread_time() - started) / _DUTY)
 
     def _follow_private_pages(self) -> int:
-        """Add their growth since the last poll to the memory in use, and return it."""
+        """Add the growth of private pages since the last poll to the memory in use. Return it."""
         started = time.thread_time()
         searching = time.monotonic() >= self._search_due
         processes = self._find() if searching else list(self._private)

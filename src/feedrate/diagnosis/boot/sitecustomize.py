@@ -62,8 +62,8 @@ class _PatchingFinder:
         return spec
 
 
-def _run_the_hidden_one() -> None:
-    """The system, or the user, may have a sitecustomize too."""
+def _run_shadowed() -> None:
+    """Run the system's or the user's own sitecustomize, which this one shadows."""
     sys.path[:] = [each for each in sys.path if each != _HERE]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
     if spec and spec.loader:
@@ -73,4 +73,4 @@ def _run_the_hidden_one() -> None:
 
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, _PatchingFinder())
-    _run_the_hidden_one()
+    _run_shadowed()

@@ -1,4 +1,4 @@
-"""Runs a job in this very process, under the same guard as a supervised one.
+"""Runs a job in this process, under the same limits as a supervised one.
 
 This is for a user's own step, for a process that has started CUDA, and for systems without a safe
 fork. A thread watches, and a signal breaks the job off. A crash of a worker is survived; a crash of
@@ -40,7 +40,10 @@ class _JobInterrupted(BaseException):
 def run_inline(
     job: Callable[[], object], limits: JobLimits, *, only_workers: bool = False
 ) -> Outcome:
-    """`only_workers` spares what `multiprocessing` did not start, such as a step's own helpers."""
+    """Run a job here. If it fails, the processes that it started are ended.
+
+    `only_workers` spares those that `multiprocessing` did not start, such as a step's own helpers.
+    """
     monitor = _Monitor(limits, only_workers)
     with _handling(_BREAK, monitor.interrupt), contextlib.ExitStack() as afterwards:
         try:
@@ -61,7 +64,7 @@ def run_inline(
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Within a job: if it has to be broken off, let that wait until the end of this block."""
+    """Postpone the interruption of the running job until the end of this block."""
     if sys.platform == "win32":
         yield
         return

@@ -79,7 +79,10 @@ def start_command(
     log: Path,
     environ: Mapping[str, str],
 ) -> Iterator["StartedJob"]:
-    """Its last argument is a scratch folder with `request.json`. Its input is the lifeline."""
+    """Start a supervised program. Its last argument is a scratch folder with `request.json`.
+
+    Its standard input is the pipe whose closing kills it.
+    """
     with scratch_folder() as scratch, open(log, "ab") as output:
         (scratch / "request.json").write_text(json.dumps(request), encoding="ascii")
         with subprocess.Popen(
@@ -106,7 +109,7 @@ class StartedJob:
     limits: JobLimits
 
     def await_ready(self) -> None:
-        """Whatever keeps it from getting ready will be the outcome of `finish`."""
+        """Wait until it is ready. If it fails first, `finish` will report that."""
         deadline = time.monotonic() + self.limits.timeout_seconds
         while not (self.scratch / child.READY).exists():
             if self.process.poll() is not None or time.monotonic() > deadline:
@@ -120,7 +123,7 @@ class StartedJob:
 
 
 class _Fork:
-    """The little of `subprocess.Popen` that supervising needs."""
+    """A forked child, with the part of `subprocess.Popen`'s interface that supervising needs."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
@@ -170,10 +173,10 @@ def _supervise(
     tree.root, watchdog = process.pid, tree.watchdog
     try:
         deadline = time.monotonic() + limits.timeout_seconds
-        inbox = _Inbox(scratch / child.MESSAGES)
+        messages = _MessageReader(scratch / child.MESSAGES)
         while True:
-            status = process.poll()  # Before the messages, so that last words are not missed.
-            for message in inbox.take():
+            status = process.poll()  # Before reading, so that a final message is not missed.
+            for message in messages.take():
                 if "value" in message:
                     return Outcome(message["value"], peak_memory_bytes=watchdog.peak_bytes)
                 if "error" in message:
@@ -192,14 +195,14 @@ def _supervise(
         process.wait()
 
 
-class _Inbox:
+class _MessageReader:
     def __init__(self, path: Path) -> None:
         self._path = path
         path.touch()
         self._read = 0
 
     def take(self) -> list[dict[str, Any]]:
-        """The whole lines that are new."""
+        """Return the messages that have been completed since the last call."""
         with open(self._path, "rb") as file:
             file.seek(self._read)
             *lines, _ = file.read().split(b"\n")

@@ -30,7 +30,7 @@ class Posterior:
         error: float,
         rng: np.random.Generator,
     ) -> None:
-        """`predicted` has a row for each particle. `error` is its usual one, in log speed."""
+        """`predicted` has a row for each particle. `error` is its usual error, in log speed."""
         count = len(predicted)
         self._predicted, self._rng = predicted, rng
         self._features = _features(points, rng)
@@ -48,7 +48,7 @@ class Posterior:
             self.log_speeds[rows] += size * self._errors[rows]
 
     def observe(self, point: int, speed: float, *, exposure: float = 1, chance: float = 0) -> None:
-        """`exposure` scales the machine's noise in this trial. `chance` is noise of its own."""
+        """Add a trial. `exposure` scales the machine's noise, and `chance` is sampling noise."""
         self._seen.append((point, np.log(speed), exposure, chance))
         where, seen, exposures, chances = map(np.array, zip(*self._seen, strict=True))
         shared = self._features[where] @ self._features.T
@@ -71,7 +71,7 @@ class Posterior:
 
 
 def _features(points: Sequence[Settings], rng: np.random.Generator) -> FloatArray:
-    """Random waves over the settings, and a constant. Most waves follow one setting alone."""
+    """Random Fourier features of the settings, and a constant. Most follow one setting alone."""
     names = list(dict.fromkeys(name for point in points for name in point))
     follows = rng.integers(max(2 * len(names) - 1, 1), size=_FEATURES)
     angles = np.tile(rng.uniform(0, 2 * np.pi, _FEATURES), (len(points), 1))

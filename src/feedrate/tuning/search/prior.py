@@ -73,7 +73,7 @@ class Prior:
         return float(np.median(start_up + first * at.persistent + drawing))
 
     def queued_bytes(self, settings: Settings) -> int:
-        """Of a full queue, and the batch that the consumer holds while it receives the next."""
+        """The bytes of a full queue, and of the batch that the consumer holds meanwhile."""
         at = self._columns([settings])
         return int(self.queued_batches(settings) * self.profile.largest_batch_bytes * at.size[0])
 
@@ -141,7 +141,8 @@ class Prior:
         # All workers together. Cores may be hyperthreads, and storage serves only so many at once.
         cores = self.cpus * unknown.between(0.55 if self.cpus > 2 else 0.8, 1.05)
         bounds = throughput.period_bounds(costs, workers, cores)
-        in_order = self._ordering_stall(at) ** unknown.between(0.5, 1.2)
+        # The probe's few batches more often miss the slow tail than overstate it.
+        in_order = self._ordering_stall(at) ** unknown.between(0.7, 2.2)
         by_workers = bounds.workers * in_order + receiving * (at.prefetch == 1) / workers
         by_storage = wait / np.maximum(unknown.scale(2, 1e6), 1)
         knee = unknown.between(4, 14)  # Real bounds blend into each other.
@@ -157,7 +158,7 @@ class Prior:
 
     @property
     def _own_share(self) -> float:
-        """Below 1 if a worker's threads use more CPU time than passes."""
+        """Wall time over CPU time, if a worker's threads make that less than 1."""
         return min(1, self.profile.batch_seconds / self.profile.cpu_seconds)
 
     def _ordering_stall(self, at: "_SettingColumns") -> FloatArray:
@@ -206,7 +207,7 @@ class _SettingColumns:
     workers: FloatArray
     prefetch: FloatArray
     size: FloatArray
-    """Of a batch, as a multiple of the loader's own."""
+    """The batch size, as a multiple of the loader's own."""
     threads: FloatArray
     """0 where they are left as they are."""
     pinned: FloatArray
@@ -225,11 +226,11 @@ class _Unknowns:
         return self.rng.uniform(low, high, (self.machines, 1))
 
     def scale(self, low: float, high: float) -> FloatArray:
-        """Every order of magnitude in between is as likely."""
+        """Draw log-uniformly."""
         return np.asarray(np.exp(self.between(np.log(low), np.log(high))))
 
     def factor(self, spread: float) -> FloatArray:
-        """Near 1, and now and then far from it."""
+        """Draw a factor that is near 1, with heavy tails."""
         return np.asarray(
             np.exp(np.clip(spread * self.rng.standard_t(3, (self.machines, 1)), -3, 3))
         )

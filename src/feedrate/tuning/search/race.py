@@ -21,11 +21,11 @@ MOST_TRIALS = 12
 _WORTH_A_TRIAL = 0.012  # The gain that a challenger must promise, on average.
 _PRIOR_ERROR, _BLIND_ERROR = 0.05, 0.3
 _FEW = 8  # Without a prior, so few points are all timed, whatever their neighbours suggest.
-_TABLE_SIZE = 500_000  # Possibilities times points.
+_TABLE_SIZE = 500_000  # Particles times points.
 
 
 def plain_cost(settings: Settings) -> float:
-    """Twice as much of anything should buy 1%."""
+    """The default price of some settings: twice as much of anything should buy 1% of speed."""
     numbers = (float(value) for value in settings.values() if isinstance(value, Real))
     return sum(0.01 * math.log2(1 + value) for value in numbers if 0 < value < math.inf)
 

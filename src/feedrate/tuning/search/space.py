@@ -53,5 +53,5 @@ def distinct(points: Iterable[Settings]) -> list[Settings]:
 
 
 def key_of(settings: Settings) -> str:
-    """Equal for equal settings, whose values need not be hashable."""
+    """A key that is equal for equal settings, whose values need not be hashable."""
     return repr(sorted(settings.items()))
