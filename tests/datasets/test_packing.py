@@ -220,5 +220,5 @@ def test_a_malformed_index_with_a_true_checksum_is_refused_or_usable(tmp_path, v
 def test_a_newer_format_asks_for_an_upgrade():
     file = bytearray((STORED / "tiles" / INDEX).read_bytes())
     file[8] = stored.VERSION + 1
-    with pytest.raises(bundle.Unreadable, match="needs a newer feedrate"):
+    with pytest.raises(bundle.BundleError, match="needs a newer feedrate"):
         stored.load(LocalStorage(""), bytes(file))

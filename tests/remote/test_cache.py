@@ -14,9 +14,7 @@ from hypothesis import strategies as st
 
 import feedrate
 from feedrate.errors import InputError
-from feedrate.storage import samples
-from feedrate.storage.cache_directory import CacheDirectory
-from feedrate.storage.samples import Contents, SampleCache
+from feedrate.storage.cache import CacheDirectory, SampleCache, SampleVersions
 from support import feedrate as command
 from support import linux_only
 
@@ -61,10 +59,10 @@ def test_the_hit_rate_is_the_share_of_the_data(share, most, source, bucket, cach
 
 @linux_only
 def test_the_limit_holds_for_several_jobs_that_are_killed(source, tmp_path, cache):
-    def job(source, turns_over):
+    def job(source, evicts_oldest):
         files = cached(source, 300_000)
         if files._reader.cache:
-            files._reader.cache.turns_over = turns_over
+            files._reader.cache.evicts_oldest = evicts_oldest
         while True:
             epoch(files)
 
@@ -119,7 +117,7 @@ def test_a_full_disk_only_ends_the_caching(source, monkeypatch):
 @linux_only
 def test_the_end_of_the_disk_is_left_free(source, monkeypatch):
     usage = shutil.disk_usage(source)._replace(total=10**12, free=10**8)
-    monkeypatch.setattr(samples.shutil, "disk_usage", lambda _: usage)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     files = cached(source)
     assert epoch(files) == epoch(files) == 1
 
@@ -188,7 +186,7 @@ def test_mistakes_are_named(source):
 
 def test_a_cache_of_the_first_format_still_serves(tmp_path):
     stored = Path(__file__).parents[1] / "formats/samples-1"
-    contents = Contents(np.array([7, 8, 9], np.uint64), np.array([3, 3, 5]))
+    contents = SampleVersions(np.array([7, 8, 9], np.uint64), np.array([3, 3, 5]))
     directory = CacheDirectory(shutil.copytree(stored, tmp_path / "directory"))
     assert SampleCache(directory, "0" * 16, "", contents, 1000).get(range(3)) == [
         b"one",
@@ -199,7 +197,7 @@ def test_a_cache_of_the_first_format_still_serves(tmp_path):
 
 def test_a_sample_that_is_longer_than_its_object_outlives_a_change_to_another(tmp_path):
     def opened(*identities):
-        contents = Contents(np.array(identities, np.uint64), np.full(len(identities), 3))
+        contents = SampleVersions(np.array(identities, np.uint64), np.full(len(identities), 3))
         return SampleCache(CacheDirectory(tmp_path), "0" * 16, "", contents, 1000)
 
     assert opened(7, 8, 9).put({0: b"one", 1: b"decoded", 2: b"two"}) == 3

@@ -16,10 +16,10 @@ from feedrate.datasets import reading
 from feedrate.errors import InputError
 from feedrate.loader import autoscaler
 from feedrate.loader.controller import Controller
-from feedrate.storage.joining import join
-from feedrate.storage.process import own
+from feedrate.storage.limit import ConcurrencyLimit
+from feedrate.storage.per_process import per_process
+from feedrate.storage.remote import coalesce
 from feedrate.storage.stores import replies
-from feedrate.storage.window import Window
 from stores import needs_minio
 from support import wait_for, write_classes
 
@@ -87,7 +87,7 @@ def test_what_is_read_ahead_is_bounded(files, monkeypatch):
     loader = feedrate.DataLoader(dataset := files(), 4, shuffle=True)
     for _ in range(4):
         for _ in islice(loader, 9):
-            assert 0 < own(dataset._reader, "held", None).size_bytes <= 100_000
+            assert 0 < per_process(dataset._reader, "held", None).size_bytes <= 100_000
     assert each_once(loader)
 
 
@@ -129,7 +129,7 @@ def test_an_outage_skips_nothing_and_leaves_no_trace(files, bucket):
     bucket.proxy.fault = lambda _: "500"
     with pytest.raises(ConnectionError, match="500"):
         list(loader)
-    held = own(dataset._reader, "held", None).rows
+    held = per_process(dataset._reader, "held", None).rows
     wait_for(lambda: all(each.content.done() for each in held.values()))
     bucket.proxy.fault = lambda _: None
     assert held
@@ -197,23 +197,23 @@ ranges = st.lists(st.tuples(st.sampled_from("ab"), st.integers(0, 500), st.integ
 
 @given(ranges, st.integers(0, 30))
 def test_joined_requests_cover_each_range_and_little_else(ranges, gap):
-    joined = join(ranges, gap)
-    assert sorted(place for each in joined for place in each.places) == list(range(len(ranges)))
-    for key, start, end, places in joined:
-        own = [ranges[place] for place in places]
+    coalesced = coalesce(ranges, gap)
+    assert sorted(place for each in coalesced for place in each.indices) == list(range(len(ranges)))
+    for key, start, end, indices in coalesced:
+        own = [ranges[place] for place in indices]
         assert all(k == key and start <= at <= at + size <= end for k, at, size in own)
         assert end - start <= sum(size for _, _, size in own) + gap * (len(own) - 1)
 
 
 def test_the_window_follows_latency_and_throttling():
     def settled(latency, refused=lambda *_: False):
-        window = Window(128)
+        limit = ConcurrencyLimit(128)
         for turn in range(3000):
-            if refused(window.size, turn):
-                window.throttled()
+            if refused(limit.size, turn):
+                limit.record_throttling()
             else:
-                window.answered(latency(window.size), turn / 1000, backlog=True)
-        return window.size
+                limit.record_success(latency(limit.size), turn / 1000, backlog=True)
+        return limit.size
 
     assert settled(lambda _: 0.1) == 128
     assert settled(lambda _: 0.1, lambda _, turn: turn % 20 == 10) > 120

@@ -11,7 +11,7 @@ import pytest
 
 import feedrate
 from feedrate.errors import InputError, Outage, RunError
-from feedrate.storage import requests
+from feedrate.storage import request_pool
 from feedrate.storage.remote import RemoteStorage
 from feedrate.storage.stores.replies import failure
 from stores import KINDS, reply
@@ -88,7 +88,7 @@ def clock(monkeypatch):
     """For the retries, time passes only in a sleep."""
     clock = SimpleNamespace(now=1000.0, monotonic=lambda: clock.now)
     clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
-    monkeypatch.setattr(requests, "time", clock)
+    monkeypatch.setattr(request_pool, "time", clock)
     return clock
 
 

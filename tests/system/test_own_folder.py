@@ -6,7 +6,7 @@ import pytest
 import feedrate
 from feedrate.bench import api as benchmark
 from feedrate.errors import InputError
-from feedrate.storage.cache_directory import CacheDirectory
+from feedrate.storage.cache import CacheDirectory
 from feedrate.system.own_folder import (
     cache_folder,
     filling,

@@ -17,7 +17,7 @@ from feedrate.storage.base import Stamp, Storage
 
 
 @dataclass(frozen=True, eq=False)
-class Spans:
+class ShardSpans:
     """Where samples lie in shards, as rows of a shard's number, an offset and a size.
 
     A pack's records have checksums. A tar file has none, so its stamp shows a change instead.
@@ -49,13 +49,13 @@ class Spans:
         checksum = None if self.checksums is None else int(self.checksums[index])
         _checked(data, int(self.rows[index, 2]), checksum)
 
-    def take(self, indices: Integers) -> "Spans":
+    def take(self, indices: Integers) -> "ShardSpans":
         checksums = None if self.checksums is None else self.checksums[indices]
         return replace(self, rows=self.rows[indices], checksums=checksums)
 
 
 @dataclass(frozen=True)
-class Objects:
+class BoxInfo:
     """How to read the column `boxes`, which has each sample's left, top, right and bottom edges.
 
     The columns `width` and `height`, where they are above 0, state the size that was annotated.
@@ -73,7 +73,7 @@ class Objects:
 
 
 @dataclass(frozen=True)
-class Origin:
+class Provenance:
     """What was taken from the source, for `print(dataset)` and for messages."""
 
     format: str = ""
@@ -95,14 +95,14 @@ class Catalog:
     """By their names in lower case."""
     choice: TargetChoice = field(default_factory=TargetChoice)
     """The target that the source itself states, such as a class folder's name."""
-    spans: Spans | None = None
+    spans: ShardSpans | None = None
     """With these, a key is only a sample's name."""
-    objects: Objects | None = None
+    objects: BoxInfo | None = None
     masks: "Catalog | None" = None
     """The file of each sample's mask."""
     lines: NDArray[np.int32] | None = None
     """Each sample's line in a manifest."""
-    origin: Origin = field(default_factory=Origin)
+    origin: Provenance = field(default_factory=Provenance)
     notes: tuple[str, ...] = ()
     """What was chosen or passed over while reading, a line each."""
     source: str = ""
@@ -166,7 +166,7 @@ class Catalog:
             lines=None if self.lines is None else self.lines[indices],
         )
 
-    def noting(self, *notes: str) -> "Catalog":
+    def with_notes(self, *notes: str) -> "Catalog":
         return replace(self, notes=(*self.notes, *filter(None, notes)))
 
 

@@ -102,11 +102,11 @@ def read_labels(
     return Labels(title, tuple(classes), (*names, None), table, column.codes, offsets)
 
 
-def behind_background(labels: Labels, *, stands: bool, source: str) -> Labels:
+def with_background_class(labels: Labels, *, keeps_numbers: bool, source: str) -> Labels:
     """Detectors train class 0 as the background, so the classes of objects start at 1."""
     if labels.classes[:1] == (BACKGROUND,):
         return labels
-    if not stands:
+    if not keeps_numbers:
         numbers = np.where(labels.numbers < 0, labels.numbers, labels.numbers + 1)
         return replace(labels, classes=(BACKGROUND, *labels.classes), numbers=numbers)
     if (labels.numbers == 0).any():
@@ -178,7 +178,7 @@ def _own_classes(
 ) -> tuple[tuple[str, ...], dict[str, int]]:
     if numbers := whole_numbers(names):
         # 3 and 3.0 are one number, but 03 beside 3 may be another code.
-        _refuse_twins(
+        _refuse_near_duplicates(
             {name: (number, _padding(name)) for name, number in zip(names, numbers, strict=True)},
             where,
         )
@@ -186,7 +186,7 @@ def _own_classes(
         padded = {n: name for name, n in zip(names, numbers, strict=True) if _padding(name)}
         classes = tuple(padded.get(number, str(number)) for number in range(count))
         return classes, dict(zip(names, numbers, strict=True))
-    _refuse_twins({name: (fold(name), name) for name in names}, where)
+    _refuse_near_duplicates({name: (fold(name), name) for name in names}, where)
     if may_be_joined:
         _refuse_joined(names, where)
     if all(map(_NUMBER.fullmatch, names)):
@@ -194,7 +194,7 @@ def _own_classes(
     return tuple(names), {name: number for number, name in enumerate(names)}
 
 
-def _refuse_twins(forms: dict[str, tuple[object, object]], where: str) -> None:
+def _refuse_near_duplicates(forms: dict[str, tuple[object, object]], where: str) -> None:
     """Each name has what it may stand for, and what sets it apart from others that do."""
     first: dict[object, str] = {}
     for name, (meaning, detail) in forms.items():
@@ -227,7 +227,7 @@ def _numbers_among(
 
     Whole numbers count through classes that have other names, and negative ones stand.
     """
-    ways = [_places(map(form, classes)) for form in (str, tidy, _likeness)]
+    ways = [_places(map(form, classes)) for form in (str, tidy, _canonical)]
     first = int(list(classes[:1]) == [BACKGROUND])  # A source's own numbers do not count it.
     are_named = not any(map(_NUMBER.fullmatch, classes))
     are_places = are_named and whole_numbers(filter(None, names)) is not None
@@ -235,7 +235,7 @@ def _numbers_among(
     def number(label: str, name: str | None) -> int:
         if name is None:
             return UNKNOWN
-        for places, form in zip(ways, (label, name, _likeness(name)), strict=True):
+        for places, form in zip(ways, (label, name, _canonical(name)), strict=True):
             if form in places:
                 return places[form]
         whole = whole_number(name)
@@ -254,7 +254,7 @@ def _places(forms: Iterable[object]) -> dict[object, int]:
     return {form: place for place, form in enumerate(listed) if counts[form] == 1}
 
 
-def _likeness(name: str) -> object:
+def _canonical(name: str) -> object:
     return fold(name) if (whole := whole_number(name)) is None else whole
 
 

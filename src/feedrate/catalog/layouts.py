@@ -28,7 +28,7 @@ _OR_CLASSES = "If they are classes, list them in classes=."
 
 
 @dataclass(frozen=True)
-class Tree:
+class FolderTree:
     """The folders below one folder, by their paths from it."""
 
     counts: Mapping[str, int]
@@ -54,7 +54,7 @@ class Tree:
         return any(folder.startswith(f"{top}/") for folder in self.folders)
 
 
-class Classes(NamedTuple):
+class FolderClasses(NamedTuple):
     names: list[str]
     """None at all if the files have no labels."""
     choice: TargetChoice
@@ -100,9 +100,11 @@ def split_folder(
     return ""
 
 
-def class_folders(tree: Tree, request: Request, place: str, *, in_archive: bool = False) -> Classes:
+def class_folders(
+    tree: FolderTree, request: Request, place: str, *, in_archive: bool = False
+) -> FolderClasses:
     """As in torchvision's `ImageFolder`, each top folder is a class, even an empty one."""
-    names, unlabelled = tree.tops, Classes([], TargetChoice(), [])
+    names, unlabelled = tree.tops, FolderClasses([], TargetChoice(), [])
     if tree.is_flat:
         return unlabelled
     are_listed = request.lists_as_classes(names)
@@ -125,13 +127,13 @@ def class_folders(tree: Tree, request: Request, place: str, *, in_archive: bool 
     notes = [f"{listed(empty)} keeps its number as a class, with no sample."] if empty else []
     numbers = whole_numbers(names)
     if numbers is None or len(set(numbers)) < len(names):
-        return Classes(names, TargetChoice("label", classes=tuple(names)), notes)
+        return FolderClasses(names, TargetChoice("label", classes=tuple(names)), notes)
     if numbers != list(range(len(names))) and request.choice == TargetChoice():
         notes.append(
             "The folders' numbers are the labels. For ImageFolder's, which count the folders in "
             "the order of their names, pass classes=sorted(names)."
         )
-    return Classes(names, TargetChoice("label"), notes)
+    return FolderClasses(names, TargetChoice("label"), notes)
 
 
 def refuse_masks_among(keys: Sequence[str], place: str) -> None:
@@ -149,7 +151,9 @@ def refuse_masks_among(keys: Sequence[str], place: str) -> None:
                 )
 
 
-def _refuse_annotations(tree: Tree, place: str, *, are_listed: bool, in_archive: bool) -> None:
+def _refuse_annotations(
+    tree: FolderTree, place: str, *, are_listed: bool, in_archive: bool
+) -> None:
     """Images beside their masks or labels are never two classes, and masks are never samples."""
     siblings: dict[str, list[str]] = {}
     for folder in sorted(tree.folders, key=lambda folder: folder.count("/")):

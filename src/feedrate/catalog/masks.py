@@ -8,7 +8,7 @@ import numpy as np
 
 from feedrate.catalog.catalog import Catalog
 from feedrate.catalog.layouts import IMAGE_SUFFIX, MASK_SUFFIXES
-from feedrate.catalog.names import IMAGES, is_litter
+from feedrate.catalog.names import IMAGES, is_junk
 from feedrate.catalog.texts import Texts
 from feedrate.errors import InputError
 from feedrate.storage.base import Storage
@@ -22,8 +22,8 @@ def with_masks_in(catalog: Catalog, folder: Storage) -> Catalog:
     Folders count as far as the masks have them, so `images/val/7.jpg` goes with `val/7.png`.
     """
     by_stem: dict[str, list[str]] = {}
-    for key in folder.walk("", lambda name: not is_litter(name)):
-        if IMAGES.names(key) and not is_litter(key):
+    for key in folder.walk("", lambda name: not is_junk(name)):
+        if IMAGES.names(key) and not is_junk(key):
             by_stem.setdefault(key.rpartition(".")[0], []).append(key)
 
     def masks_of(row: int, key: str) -> list[str]:
@@ -70,7 +70,7 @@ def with_masks_by(catalog: Catalog, mask_of: Callable[[str], object]) -> Catalog
             raise InputError(f"masks= must give a path or None, and gave {mask!r:.60} for {image}.")
         if mask is not None and os.fspath(mask) != image:
             pairs[row] = os.fspath(mask).removeprefix(storage.locate(""))
-    storage.look_up(pairs.values())
+    storage.prefetch_sizes(pairs.values())
     for row, key in pairs.items():
         if storage.size(key) is None:
             raise InputError(

@@ -29,7 +29,7 @@ LABEL_COLUMNS = (
     {"labels", "class", "category", "target"},
     {"classname", "labelname", "categoryname", "classid", "labelid", "categoryid", "classindex"},
 )
-_LITTER = {
+_JUNK = {
     *("__macosx", "__pycache__", "$recycle.bin", "system volume information", "@eadir"),
     *("thumbs.db", "desktop.ini"),
 }
@@ -40,7 +40,7 @@ _SPLITS = {
     **dict.fromkeys(("eval", "evaluation"), "eval"),
     "dev": "dev",
 }
-_NAMED = 5
+_MAX_LISTED = 5
 
 
 class Wanted(NamedTuple):
@@ -60,9 +60,9 @@ class Wanted(NamedTuple):
 IMAGES = Wanted("image", IMAGE_SUFFIXES)
 
 
-def is_litter(key: str) -> bool:
+def is_junk(key: str) -> bool:
     name = key.rpartition("/")[2]
-    return name.startswith(".") or name.lower() in _LITTER
+    return name.startswith(".") or name.lower() in _JUNK
 
 
 def plain(title: str) -> str:
@@ -136,10 +136,10 @@ def choose_one_split(names: Sequence[str], split: str | None, place: str) -> str
     return found[0]
 
 
-def listed(names: Iterable[str], most: int = _NAMED) -> str:
+def listed(names: Iterable[str], limit: int = _MAX_LISTED) -> str:
     ordered = sorted(names)
-    more = f" and {format_count(len(ordered) - most, 'other')}" if len(ordered) > most else ""
-    return ", ".join(ordered[:most]) + more
+    more = f" and {format_count(len(ordered) - limit, 'other')}" if len(ordered) > limit else ""
+    return ", ".join(ordered[:limit]) + more
 
 
 def quoted(titles: Iterable[str]) -> str:

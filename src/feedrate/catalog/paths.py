@@ -66,7 +66,7 @@ def find_files(
     start = _choose_start(finder, paths, folders, place)
     keys = paths if start == _Start("") else Texts.of(map(start.key, paths))
     doubtful = np.flatnonzero(~_are_listed(storage, keys)).tolist()
-    storage.look_up(keys[row] for row in doubtful)
+    storage.prefetch_sizes(keys[row] for row in doubtful)
     mended: dict[int, str] = {}
     for row in doubtful:
         if (key := finder.find(keys[row])) is None:
@@ -106,7 +106,7 @@ def _choose_start(
     some = paths.some(np.unique(np.linspace(0, len(paths) - 1, _LOOKED_AT, dtype=int)).tolist())
     best, most = _Start(folders[0] if folders else ""), 0
     for starts in _starts(finder.storage, paths, some, folders):
-        finder.storage.look_up(start.key(path) for start in starts for path in some)
+        finder.storage.prefetch_sizes(start.key(path) for start in starts for path in some)
         counts = {s: sum(finder.find(s.key(path)) is not None for path in some) for s in starts}
         leaders = [start for start, count in counts.items() if count == max(counts.values())]
         if leaders and counts[leaders[0]] > most:

@@ -2,8 +2,8 @@
 
 import math
 
-MOST_SKIPPED = 0.05
+MAX_SKIPPED_SHARE = 0.05
 
 
 def allowed_skips(samples: int) -> int:
-    return min(math.ceil(MOST_SKIPPED * samples), samples - 1)
+    return min(math.ceil(MAX_SKIPPED_SHARE * samples), samples - 1)

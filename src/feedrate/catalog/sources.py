@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from feedrate.catalog.caching import cached_catalog
 from feedrate.catalog.catalog import Catalog
 from feedrate.catalog.filtering import rows_with
 from feedrate.catalog.formats import coco, folders, huggingface, manifest, pack, tar, voc, yolo
-from feedrate.catalog.formats.base import OPTIONAL, Source
+from feedrate.catalog.formats.base import FORMAT_OPTIONS, SourceFiles
 from feedrate.catalog.masks import with_masks_by, with_masks_in
 from feedrate.catalog.names import listed, of_split
-from feedrate.catalog.remembered import remembered
 from feedrate.catalog.request import Request
 from feedrate.errors import InputError
 from feedrate.storage.base import Storage
@@ -43,7 +43,7 @@ def open_catalog(
     files = None
     if request.file_root:
         files = _folder("file_root", request.file_root, [storage.locate("")], storage_options)
-    catalog = _read_or_recall(Source(storage, key, request, files, rescan))
+    catalog = _read_or_load_cached(SourceFiles(storage, key, request, files, rescan))
     catalog = replace(catalog, source=storage.locate("" if catalog.is_packed else key))
     catalog = replace(catalog, kind=_kind(request, is_packed=catalog.is_packed))
     if request.split:
@@ -62,7 +62,7 @@ def open_catalog(
     _check_annotations(catalog, request)
     for each in (storage, catalog.storage, catalog.masks and catalog.masks.storage):
         if isinstance(each, RemoteStorage):
-            each.inventory.settle()
+            each.inventory.freeze()
     return catalog
 
 
@@ -72,7 +72,7 @@ def _kind(request: Request, *, is_packed: bool) -> tuple[str, ...]:
     return (*suffixes, *(f"{name}={value}" for name, value in options.items() if value))
 
 
-def _read_or_recall(source: Source) -> Catalog:
+def _read_or_load_cached(source: SourceFiles) -> Catalog:
     """A store is listed at every opening, since nothing cheaper tells of a change."""
     storage, files, request = source.storage, source.files, source.request
     if isinstance(storage, RemoteStorage):
@@ -88,14 +88,14 @@ def _read_or_recall(source: Source) -> Catalog:
     def read(storage: Storage, files: Storage | None) -> Catalog:
         return _read(replace(source, storage=storage, files=files))
 
-    return remembered(storage, files, (source.key, request), read, rescan=source.rescan)
+    return cached_catalog(storage, files, (source.key, request), read, rescan=source.rescan)
 
 
-def _read_remote(source: Source, storage: RemoteStorage) -> Catalog:
+def _read_remote(source: SourceFiles, storage: RemoteStorage) -> Catalog:
     try:
         return _read(source)
     except InputError as error:
-        refusal = storage.inventory.refusal
+        refusal = storage.inventory.last_denial
         if refusal and "(403" not in str(error):
             raise InputError(f"{error} When asked for a file, {refusal.strerror}.") from None
         if not (source.key or refusal) and storage.entries() == ([], []):
@@ -103,9 +103,9 @@ def _read_remote(source: Source, storage: RemoteStorage) -> Catalog:
         raise
 
 
-def _read(source: Source) -> Catalog:
+def _read(source: SourceFiles) -> Catalog:
     layout, catalog = next((each, found) for each in FORMATS if (found := each.read(source)))
-    for option in OPTIONAL:
+    for option in FORMAT_OPTIONS:
         if getattr(source.request, option) and option not in layout.options:
             place = source.storage.locate(source.key)
             raise InputError(

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
-from feedrate.catalog.catalog import Catalog, Objects, Origin, Spans
+from feedrate.catalog.catalog import BoxInfo, Catalog, Provenance, ShardSpans
 from feedrate.catalog.cells import json_column
 from feedrate.catalog.columns import NULL, PARSERS, Coded, Column, Kind, Lists, Numbers
 from feedrate.catalog.labels import whole_numbers
@@ -32,14 +32,14 @@ class _ColumnFacts(msgspec.Struct):
 class _Facts(msgspec.Struct):
     columns: list[_ColumnFacts]
     choice: TargetChoice
-    objects: Objects | None
-    origin: Origin
+    objects: BoxInfo | None
+    origin: Provenance
     notes: list[str]
     shards: list[str] | None
     shard_stamps: list[tuple[int, int, int]]
 
 
-class _FirstFacts(msgspec.Struct):
+class _FactsV1(msgspec.Struct):
     classes: list[Any]
     columns: list[Any]
     shards: list[Any]
@@ -81,13 +81,15 @@ def load(storage: Storage, file: bytes) -> tuple[Catalog, dict[str, Any]]:
     facts, arrays = bundle.from_bytes(file, VERSION)
     try:
         if bundle.version_of(file) == 1:
-            return _migrated(storage, msgspec.convert(facts, _FirstFacts), _Reader(arrays)), facts
-        return _catalog(storage, msgspec.convert(facts, _Facts), _Reader(arrays)), facts
+            return _catalog_from_v1(
+                storage, msgspec.convert(facts, _FactsV1), _ArrayReader(arrays)
+            ), facts
+        return _catalog(storage, msgspec.convert(facts, _Facts), _ArrayReader(arrays)), facts
     except (KeyError, ValueError, RecursionError, msgspec.ValidationError):
-        raise bundle.Unreadable("is malformed") from None
+        raise bundle.BundleError("is malformed") from None
 
 
-def source_of_first_version(index: bytes, spans: Spans | None) -> bytes:
+def source_of_first_version(index: bytes, spans: ShardSpans | None) -> bytes:
     """The catalog of the source from which a pack of version 1 was made, as its plan covered it.
 
     That is the pack's own index, with the source's shards in place of the pack's.
@@ -114,7 +116,7 @@ def _file_arrays(catalog: Catalog, lead: str) -> dict[str, Any]:
     return arrays
 
 
-class _Reader:
+class _ArrayReader:
     """Takes arrays out of a bundle, and raises `ValueError` for any that could not be used."""
 
     def __init__(self, arrays: bundle.Arrays) -> None:
@@ -167,10 +169,10 @@ class _Reader:
         checksums = self.array(name, np.uint64, (count,)) if name in self.arrays else None
         if rows[:, 0].max() >= len(shards):
             raise ValueError("spans")
-        return Catalog(storage, keys, spans=Spans(tuple(shards), rows, checksums))
+        return Catalog(storage, keys, spans=ShardSpans(tuple(shards), rows, checksums))
 
 
-def _catalog(storage: Storage, facts: _Facts, reader: _Reader) -> Catalog:
+def _catalog(storage: Storage, facts: _Facts, reader: _ArrayReader) -> Catalog:
     def files(lead: str, count: int = -2) -> Catalog:
         catalog = reader.files(storage, lead, facts.shards, count)
         stamps = tuple(Stamp(*each) for each in facts.shard_stamps)
@@ -198,7 +200,7 @@ def _catalog(storage: Storage, facts: _Facts, reader: _Reader) -> Catalog:
     )
 
 
-def _column(reader: _Reader, number: int, facts: _ColumnFacts, count: int) -> Column:
+def _column(reader: _ArrayReader, number: int, facts: _ColumnFacts, count: int) -> Column:
     items: Coded | Numbers
     if facts.kind == "array":
         array = reader.arrays[f"array{number}"]
@@ -213,7 +215,7 @@ def _column(reader: _Reader, number: int, facts: _ColumnFacts, count: int) -> Co
     return column
 
 
-def _migrated(storage: Storage, facts: _FirstFacts, reader: _Reader) -> Catalog:
+def _catalog_from_v1(storage: Storage, facts: _FactsV1, reader: _ArrayReader) -> Catalog:
     """Version 1 held class numbers from 0, their names, and columns of JSON texts.
 
     The names become the column of labels, so a pack gives the targets that its source does.
@@ -233,7 +235,7 @@ def _migrated(storage: Storage, facts: _FirstFacts, reader: _Reader) -> Catalog:
             raise ValueError("boxes")
         columns["boxes"] = Lists(offsets, Numbers(rows[:, :4]))
         columns["label"] = Lists(offsets, Coded.of_names(rows[:, 4], classes))
-        objects = Objects(id_column="id" if "id" in columns else None)
+        objects = BoxInfo(id_column="id" if "id" in columns else None)
         choice = TargetChoice("label", classes=classes)
         return replace(catalog, columns=columns, choice=choice, objects=objects)
     codes = reader.array("labels", np.int64, (count,), (0, max(len(classes), 1)))

@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedrate.catalog.catalog import Catalog, Objects
+from feedrate.catalog.catalog import BoxInfo, Catalog
 from feedrate.catalog.cells import why_no_numbers
 from feedrate.catalog.columns import NULL, Coded, Column, Lists, Numbers, as_floats, first_true
 from feedrate.catalog.labels import (
     BACKGROUND,
     UNKNOWN,
     Labels,
-    behind_background,
     read_labels,
     whole_number,
     whole_numbers,
+    with_background_class,
 )
 from feedrate.catalog.names import IMAGES, label_column, listed, plain, quoted
 from feedrate.catalog.request import Request, TargetChoice
@@ -180,7 +180,7 @@ class Detections(Targets):
     """A dict of `boxes`, `labels`, `image_id` and those of `OBJECT_FIELDS` that the source has."""
 
     labels: Labels
-    objects: Objects
+    objects: BoxInfo
 
     def __getitem__(self, row: int) -> dict[str, Any]:
         """In the source's own units, which are the image's pixels unless `needs_size`."""
@@ -272,7 +272,7 @@ def unused_columns(catalog: Catalog) -> list[str]:
     ]
 
 
-def warn_of_other_numbers(targets: Targets, request: Request, stacklevel: int) -> None:
+def warn_if_numbering_differs(targets: Targets, request: Request, stacklevel: int) -> None:
     """Training and validation sets that are opened apart may number their classes differently."""
     catalog = targets.catalog
     if isinstance(targets, Values) or not catalog.source:
@@ -352,8 +352,8 @@ def _of_objects(catalog: Catalog, labels: Labels, choice: TargetChoice) -> Label
             f"in {catalog.name}, the column {labels.title!r} has no label for each box. Pass "
             "boxes=False to classify whole images by it."
         )
-    stands = choice.classes is None and whole_numbers(filter(None, labels.names)) is not None
-    return behind_background(labels, stands=stands, source=catalog.name)
+    keeps_numbers = choice.classes is None and whole_numbers(filter(None, labels.names)) is not None
+    return with_background_class(labels, keeps_numbers=keeps_numbers, source=catalog.name)
 
 
 def _values(catalog: Catalog, choice: TargetChoice, labels: Labels | None) -> Values:

@@ -37,8 +37,8 @@ class Text(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-def read_text(storage: Storage, key: str, most_bytes: int | None = None) -> Text:
-    _check_size(key, storage.size(key) or 0, most_bytes or MAX_BYTES)
+def read_text(storage: Storage, key: str, max_bytes: int | None = None) -> Text:
+    _check_size(key, storage.size(key) or 0, max_bytes or MAX_BYTES)
     with _reading(storage, key):
         data = storage.read(key)
     for signature, what in _NOT_TEXT.items():

@@ -29,7 +29,7 @@ def _default(context: typer.Context) -> None:
 def list_(folder: Folder = None) -> None:
     """Show what is stored, and its size."""
     from feedrate.report.text import TextTable, plain
-    from feedrate.storage.cache_directory import CacheDirectory
+    from feedrate.storage.cache import CacheDirectory
     from feedrate.system import own_folder as cache
 
     directory = CacheDirectory.at(folder)
@@ -96,7 +96,7 @@ def clear(
 ) -> None:
     """Remove what feedrate wrote, and nothing else. Running jobs read on without it."""
     from feedrate.report.text import plain
-    from feedrate.storage.cache_directory import CacheDirectory
+    from feedrate.storage.cache import CacheDirectory
     from feedrate.system import own_folder as cache
 
     directory, kinds = CacheDirectory.at(folder), [] if folder else list(cache.KINDS)

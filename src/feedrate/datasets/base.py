@@ -22,7 +22,7 @@ from feedrate.catalog.targets import (
     Size,
     Targets,
     targets_of,
-    warn_of_other_numbers,
+    warn_if_numbering_differs,
 )
 from feedrate.catalog.texts import Integers
 from feedrate.datasets import annotations
@@ -88,7 +88,7 @@ class CatalogDataset(Dataset[Any]):
         self._targets, self._rows = open_samples(
             source, request, where, rescan=rescan, storage_options=storage_options
         )
-        warn_of_other_numbers(self._targets, request, stacklevel=3)
+        warn_if_numbering_differs(self._targets, request, stacklevel=3)
         self._catalog = catalog = self._targets.catalog
         self._reader = SampleReader(catalog, open_cache(catalog, cache_dir, cache_size))
         masks = self._targets.files if isinstance(self._targets, Masks) else None

@@ -9,10 +9,9 @@ import numpy as np
 
 from feedrate.catalog.catalog import Catalog
 from feedrate.errors import InputError
-from feedrate.storage.cache_directory import CacheDirectory
-from feedrate.storage.inventory import NO_VERSION, number_of
+from feedrate.storage.cache import CacheDirectory, SampleCache, SampleVersions
+from feedrate.storage.inventory import NO_VERSION, hash_text
 from feedrate.storage.location import is_url
-from feedrate.storage.samples import Contents, SampleCache
 from feedrate.system.own_folder import digest
 from feedrate.units import format_bytes, parse_bytes
 
@@ -51,7 +50,7 @@ def _is_folder_name(value: object) -> bool:
     return isinstance(value, str | os.PathLike) and bool(os.fspath(value)) and not is_url(value)
 
 
-def _contents(catalog: Catalog) -> Contents:
+def _contents(catalog: Catalog) -> SampleVersions:
     spans = catalog.spans
     keys = spans.shards if spans else catalog.keys
     identities, sizes = np.empty(len(keys), np.uint64), np.empty(len(keys), np.int64)
@@ -59,8 +58,8 @@ def _contents(catalog: Catalog) -> Contents:
     for place, key in enumerate(keys):
         stamp = catalog.storage.stamp(key)
         version = opening if stamp.version == NO_VERSION else tuple(stamp)
-        identities[place], sizes[place] = number_of(f"{key}{version}"), stamp.size
+        identities[place], sizes[place] = hash_text(f"{key}{version}"), stamp.size
     if not spans:
-        return Contents(identities, sizes)
+        return SampleVersions(identities, sizes)
     shards, offsets, sizes = spans.rows.T
-    return Contents(identities[shards] + offsets.astype(np.uint64) * _SPREAD, sizes.copy())
+    return SampleVersions(identities[shards] + offsets.astype(np.uint64) * _SPREAD, sizes.copy())

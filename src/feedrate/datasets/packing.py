@@ -13,13 +13,13 @@ import numpy as np
 import xxhash
 
 from feedrate.catalog import stored
-from feedrate.catalog.catalog import Catalog, Origin, Spans
+from feedrate.catalog.boxes import size_columns
+from feedrate.catalog.catalog import Catalog, Provenance, ShardSpans
 from feedrate.catalog.columns import Coded, Column, Lists, Numbers
 from feedrate.catalog.filtering import Where
 from feedrate.catalog.formats.pack import INDEX, is_pack, read_pack, shard_name
-from feedrate.catalog.objects import size_columns
 from feedrate.catalog.request import Request, SourceOptions
-from feedrate.catalog.skipping import MOST_SKIPPED, allowed_skips
+from feedrate.catalog.skipping import MAX_SKIPPED_SHARE, allowed_skips
 from feedrate.catalog.targets import Detections, Values, targets_of
 from feedrate.catalog.texts import Integers
 from feedrate.datasets.base import Location, open_samples
@@ -180,7 +180,7 @@ def _described(job: PackJob, rows: Integers) -> Catalog:
         choice,
         objects=catalog.objects if isinstance(job.targets, Detections | Values) else None,
         masks=catalog.masks and Catalog(catalog.storage, catalog.masks.keys),
-        origin=Origin(split=catalog.origin.split),
+        origin=Provenance(split=catalog.origin.split),
     )
 
 
@@ -266,7 +266,8 @@ def _write_shards(
 def _refusal(problems: list[str], *, too_many: bool) -> InputError:
     more = [f"and {len(problems) - _NAMED_PROBLEMS:,} more"] * (len(problems) > _NAMED_PROBLEMS)
     remedy = (
-        f"Replace or remove them. They are more than {MOST_SKIPPED:.0%}, which is too many to skip."
+        f"Replace or remove them. They are more than {MAX_SKIPPED_SHARE:.0%}, which is too many "
+        "to skip."
         if too_many
         else 'Replace them, or pass on_error="skip" (--skip-bad). What is packed so far is kept.'
     )
@@ -282,9 +283,11 @@ def _write_index(job: PackJob, folder: Path, plan: str, shards: list[ShardReceip
     good = np.flatnonzero(sizes[:, 0])
     good = good[job.rows[good].argsort(kind="stable")]
 
-    def spans(part: int) -> Spans:
+    def spans(part: int) -> ShardSpans:
         rows = np.stack([numbers, offsets[:, part], sizes[:, part]], axis=1)
-        return Spans(tuple(map(shard_name, range(len(shards)))), rows[good], checksums[good, part])
+        return ShardSpans(
+            tuple(map(shard_name, range(len(shards)))), rows[good], checksums[good, part]
+        )
 
     catalog = _described(job, job.rows[good])
     masks = catalog.masks and replace(catalog.masks, spans=spans(1))

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from feedrate.catalog.catalog import Catalog
 from feedrate.errors import Outage
-from feedrate.storage.counters import Counters
-from feedrate.storage.joining import GAP_BYTES, Range
-from feedrate.storage.process import own
-from feedrate.storage.remote import RemoteStorage
-from feedrate.storage.samples import SampleCache
+from feedrate.storage.base import ByteRange
+from feedrate.storage.cache import SampleCache
+from feedrate.storage.per_process import per_process
+from feedrate.storage.remote import MAX_GAP_BYTES, RemoteStorage
+from feedrate.storage.traffic import TrafficCounters
 
 _AHEAD_BYTES, _MOST_AHEAD = 64_000_000, 1024
 MOST_HELD_BYTES = 256_000_000
@@ -56,7 +56,9 @@ class SampleReader:
         self.catalog, self.cache = catalog, cache
         storage = catalog.storage
         self._remote = storage if isinstance(storage, RemoteStorage) else None
-        self.counters = self._remote.counters if self._remote else Counters() if cache else None
+        self.counters = (
+            self._remote.counters if self._remote else TrafficCounters() if cache else None
+        )
         self.samples_ahead = 0
         """How far ahead it wants to be told."""
         if self._remote:
@@ -68,8 +70,8 @@ class SampleReader:
         """Without `now`, those that memory has no room for are left until they are read."""
         if not self._remote:
             return
-        with (held := own(self, "held", _ReadAheadBuffer)).lock:
-            ranges, more = dict[int, Range](), 0
+        with (held := per_process(self, "held", _ReadAheadBuffer)).lock:
+            ranges, more = dict[int, ByteRange](), 0
             for row in rows:
                 if row in held.rows and _met_an_outage(held.rows[row].content):
                     held.take(row)  # It may be over by now.
@@ -89,7 +91,7 @@ class SampleReader:
         if not self._remote:
             cached = self.cache.get(rows) if self.cache else ()
             return self._deliver(rows, dict(zip(rows, cached, strict=True)), self.counters)
-        with (held := own(self, "held", _ReadAheadBuffer)).lock:
+        with (held := per_process(self, "held", _ReadAheadBuffer)).lock:
             self.expect(rows, now=True)
             coming = {row: held.take(row) for row in dict.fromkeys(rows)}
             held.latest_turn = max((each.turn for each in coming.values()), default=0)
@@ -115,14 +117,14 @@ class SampleReader:
 
         return to_image_file(sample)
 
-    def _range(self, row: int) -> Range:
+    def _range(self, row: int) -> ByteRange:
         if spans := self.catalog.spans:
             return spans.of(row)
         key = self.catalog.keys[row]
         return key, 0, self.catalog.storage.stamp(key).size
 
     def _start(
-        self, remote: RemoteStorage, ranges: dict[int, Range], urgent: bool
+        self, remote: RemoteStorage, ranges: dict[int, ByteRange], urgent: bool
     ) -> dict[int, bytes | Future[bytes]]:
         if not ranges:
             return {}
@@ -130,7 +132,7 @@ class SampleReader:
         hits = {row: sample for row, sample in cached if sample is not None}
         missing = [row for row in ranges if row not in hits]
         # What lies between two records of a pack may well be in the cache.
-        gap = 0 if self.cache and self.catalog.is_packed else GAP_BYTES
+        gap = 0 if self.cache and self.catalog.is_packed else MAX_GAP_BYTES
         futures = remote.fetch([ranges[row] for row in missing], gap=gap, urgent=urgent)
         return {**hits, **dict(zip(missing, futures, strict=True))}
 
@@ -138,7 +140,7 @@ class SampleReader:
         self,
         rows: Sequence[int],
         contents: Mapping[int, bytes | Future[bytes] | None],
-        counters: Counters,
+        counters: TrafficCounters,
     ) -> Iterator[bytes]:
         """The misses go into the cache together, before the last sample is given."""
         missed: dict[int, bytes] = {}
@@ -156,7 +158,7 @@ class SampleReader:
             counters.add(hits=is_hit, misses=not is_hit, waited_seconds=waited)
             yield sample
 
-    def _fetch(self, row: int, coming: Future[bytes] | None, counters: Counters) -> bytes:
+    def _fetch(self, row: int, coming: Future[bytes] | None, counters: TrafficCounters) -> bytes:
         if coming is None:
             counters.add(fetched_bytes=len(sample := self.catalog.read(row)))
             return sample

@@ -47,7 +47,7 @@ class ReuseSampler(RankSampler):
             )
         super().__init__(len(dataset), seed)
         self._dataset, self._cache = dataset, dataset._reader.cache
-        self._cache.turns_over = True
+        self._cache.evicts_oldest = True
         self._most = _factor(max_reuse, "max_reuse")
         self._pace = _ReuseController(dataset) if reuse == "auto" else None
         self.reuse = 1.0 if self._pace else _factor(reuse, 'reuse, if it is not "auto",')
@@ -86,7 +86,7 @@ class ReuseSampler(RankSampler):
 
     def _held(self) -> Integers:
         """The indices of this data set's samples in the cache."""
-        rows, ours = self._cache.residents(), self._dataset._rows
+        rows, ours = self._cache.cached_rows(), self._dataset._rows
         rows = rows[int(len(rows) * _OLDEST_SHARE) :]
         places = ours.searchsorted(rows).clip(max=len(ours) - 1)
         return np.asarray(places[ours[places] == rows], np.int64)

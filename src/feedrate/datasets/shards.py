@@ -115,7 +115,7 @@ def receipt_of(folder: Path, number: int) -> Path:
 def finished_shards(job: PackJob, folder: Path) -> list[ShardReceipt]:
     """Those from an earlier call, up to the first that is unfinished, damaged or out of date."""
     shards: list[ShardReceipt] = []
-    with contextlib.suppress(OSError, bundle.Unreadable, TypeError):
+    with contextlib.suppress(OSError, bundle.BundleError, TypeError):
         while True:
             facts, arrays = bundle.from_bytes(receipt_of(folder, len(shards)).read_bytes())
             shard, start = ShardReceipt(**{**facts, **arrays}), shards[-1].end if shards else 0

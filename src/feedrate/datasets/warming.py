@@ -24,7 +24,7 @@ def _warm(reader: SampleReader, rows: Integers, report: Callable[[str], None]) -
     if (cache := reader.cache) is None:
         raise InputError("the cache has no room. Raise its size, or clear it.")
     # A job may use a part of the samples, so they are not taken from the front.
-    missing = np.random.default_rng(0).permutation(np.setdiff1d(rows, cache.residents()))
+    missing = np.random.default_rng(0).permutation(np.setdiff1d(rows, cache.cached_rows()))
     refused, reported = 0, time.monotonic()
     for count, row in enumerate(reader.in_turn(missing.tolist())):
         try:
@@ -37,4 +37,4 @@ def _warm(reader: SampleReader, rows: Integers, report: Callable[[str], None]) -
         if time.monotonic() > reported + 1:
             report(f"Fetched {count:,} of {format_count(len(missing), 'sample')}")
             reported = time.monotonic()
-    return len(np.intersect1d(rows, cache.residents()))
+    return len(np.intersect1d(rows, cache.cached_rows()))

@@ -24,7 +24,7 @@ from feedrate.loader.order import samplers
 from feedrate.loader.subsets import unwrap
 from feedrate.measure.costs import wait_share
 from feedrate.measure.torch_loader import is_auto, is_stream
-from feedrate.storage.counters import Counters
+from feedrate.storage.traffic import TrafficCounters
 from feedrate.system.machine import local_ranks
 from feedrate.system.ranks import rank
 from feedrate.system.scratch import scratch_folder
@@ -55,7 +55,7 @@ class Watcher:
 
         Two in a row with no second batch show a loop around `next(iter(loader))`.
         """
-        self._counters: Counters | None = None
+        self._counters: TrafficCounters | None = None
         self._epochs_told: list[int] | None = None
 
     def batches(self, loader: Any, begin: Callable[[], Iterator[Any]]) -> "TimedIterator":
@@ -222,7 +222,7 @@ class _ProfilingInit:
             self._init(number)
 
 
-def counters_of(loader: Any) -> Counters | None:
+def counters_of(loader: Any) -> TrafficCounters | None:
     dataset = unwrap(getattr(loader, "dataset", None))[0]
     return dataset._reader.counters if hasattr(type(dataset), "_path_of") else None
 

@@ -3,6 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO, NamedTuple, Protocol
 
+ByteRange = tuple[str, int, int]
+"""A key, an offset and a size."""
+
 
 class Stamp(NamedTuple):
     """It changes whenever a file does, or a folder's list of names. All 0 if there is none."""
@@ -22,14 +25,14 @@ class Storage(Protocol):
     def entries(self, prefix: str = "") -> tuple[list[str], list[str]]:
         """The names of the folders, and of the files, that lie directly in a folder."""
 
-    def look_up(self, keys: Iterable[str]) -> None:
+    def prefetch_sizes(self, keys: Iterable[str]) -> None:
         """Be told of keys whose sizes will be asked for."""
 
     def open(self, key: str) -> BinaryIO: ...
 
     def read(self, key: str) -> bytes: ...
 
-    def read_ranges(self, ranges: Iterable[tuple[str, int, int]]) -> Iterator[bytes]:
+    def read_ranges(self, ranges: Iterable[ByteRange]) -> Iterator[bytes]:
         """Each is a key, an offset and a size. Past a file's end there are fewer bytes."""
 
     def stamp(self, key: str) -> Stamp: ...

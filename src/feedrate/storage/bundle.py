@@ -11,19 +11,19 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-_MARK = b"FEEDRATE"
-_START = struct.Struct("<8sQQ")
-_TYPES = ("|u1", "<i4", "<i8", "<u8", "<f4")
+_MAGIC = b"FEEDRATE"
+_PREAMBLE = struct.Struct("<8sQQ")
+_DTYPES = ("|u1", "<i4", "<i8", "<u8", "<f4")
 
 Arrays = Mapping[str, NDArray[Any]]
 Parts = list[bytes | memoryview]
 
 
-class Unreadable(Exception):
+class BundleError(Exception):
     """Its text completes "the file ..."."""
 
 
-class _Header(msgspec.Struct):
+class _BundleHeader(msgspec.Struct):
     facts: dict[str, Any]
     arrays: dict[str, tuple[str, list[int]]]
 
@@ -44,34 +44,34 @@ def to_parts(facts: Mapping[str, Any], arrays: Arrays, version: int) -> Parts:
     body, checksum = [p for part in parts for p in (part, bytes(-len(part) % 8))], xxhash.xxh3_64()
     for part in body:
         checksum.update(part)
-    return [_START.pack(_MARK, version, checksum.intdigest()), *body]
+    return [_PREAMBLE.pack(_MAGIC, version, checksum.intdigest()), *body]
 
 
 def version_of(file: bytes) -> int:
     """Of the facts and arrays in a file that `from_bytes` has accepted."""
-    return int(_START.unpack_from(file)[1])
+    return int(_PREAMBLE.unpack_from(file)[1])
 
 
 def from_bytes(file: bytes, newest: int = 1) -> tuple[dict[str, Any], Arrays]:
     """The arrays are views of `file`."""
-    if len(file) < _START.size or not file.startswith(_MARK):
-        raise Unreadable("is cut short, or is not feedrate's")
-    _, version, checksum = _START.unpack_from(file)
-    body = memoryview(file)[_START.size :]
+    if len(file) < _PREAMBLE.size or not file.startswith(_MAGIC):
+        raise BundleError("is cut short, or is not feedrate's")
+    _, version, checksum = _PREAMBLE.unpack_from(file)
+    body = memoryview(file)[_PREAMBLE.size :]
     if xxhash.xxh3_64_intdigest(body) != checksum:
-        raise Unreadable("is damaged or cut short")
+        raise BundleError("is damaged or cut short")
     if not 1 <= version <= newest:
-        raise Unreadable(f"has format {version}, which needs a newer feedrate")
+        raise BundleError(f"has format {version}, which needs a newer feedrate")
     try:
         end = 8 + int.from_bytes(body[:8], "little")
         # Python's parser, since a file's name may hold a lone surrogate.
-        header, arrays = msgspec.convert(json.loads(bytes(body[8:end])), _Header), {}
-        for name, (kind, shape) in header.arrays.items():
-            if kind not in _TYPES or min(shape) < 0:
+        header, arrays = msgspec.convert(json.loads(bytes(body[8:end])), _BundleHeader), {}
+        for name, (dtype, shape) in header.arrays.items():
+            if dtype not in _DTYPES or min(shape) < 0:
                 raise ValueError(name)
             start = end + -end % 8
-            arrays[name] = np.frombuffer(body, kind, math.prod(shape), start).reshape(shape)
+            arrays[name] = np.frombuffer(body, dtype, math.prod(shape), start).reshape(shape)
             end = start + arrays[name].nbytes
     except (ValueError, OverflowError, RecursionError, msgspec.ValidationError):
-        raise Unreadable("is malformed") from None
+        raise BundleError("is malformed") from None
     return header.facts, arrays

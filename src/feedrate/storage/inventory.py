@@ -12,30 +12,30 @@ import numpy as np
 import xxhash
 
 from feedrate.storage.base import Stamp
-from feedrate.storage.requests import Requests
-from feedrate.storage.stores.base import Entry, Page, Store
+from feedrate.storage.request_pool import RequestPool
+from feedrate.storage.stores.base import ListingPage, ObjectInfo, Store
 
-_WORTH_LISTING = 32  # Keys in one folder. A page of a thousand costs about what these HEADs do.
+_MIN_KEYS_TO_LIST = 32  # Keys in one folder. A page of a thousand costs about what these HEADs do.
 
 
-def number_of(text: str) -> int:
+def hash_text(text: str) -> int:
     return xxhash.xxh3_64_intdigest(text.encode("utf-8", "surrogatepass"))
 
 
-NO_VERSION = number_of("")
+NO_VERSION = hash_text("")
 """The `Stamp.version` of an object whose server gives neither an ETag nor a date."""
 
 
 class Inventory:
     """Paths are the store's own. A folder's ends with a slash, except for the top one."""
 
-    def __init__(self, store: Store, requests: Requests) -> None:
+    def __init__(self, store: Store, requests: RequestPool) -> None:
         self._store, self._requests = store, requests
         self._seen: dict[str, Stamp | None] = {}
         self._listings: dict[str, tuple[list[str], list[str]]] = {}
-        self._settled = np.empty((3, 0), np.uint64)
+        self._frozen = np.empty((3, 0), np.uint64)
         """The hashes of the paths, in order; the sizes; and the versions."""
-        self.refusal: OSError | None = None
+        self.last_denial: OSError | None = None
         """The latest. A store that may not be listed refuses in place of saying "not found"."""
 
     def entries(self, folder: str) -> tuple[list[str], list[str]]:
@@ -43,23 +43,23 @@ class Inventory:
             self._listings[folder] = self._list(folder, deep=False)
         return self._listings[folder]
 
-    def below(self, folder: str) -> list[str]:
+    def list_recursively(self, folder: str) -> list[str]:
         return self._list(folder, deep=True)[1]
 
     def stamp(self, path: str) -> Stamp | None:
-        names, sizes, versions = self._settled
-        at = names.searchsorted(name := np.uint64(number_of(path)))
+        names, sizes, versions = self._frozen
+        at = names.searchsorted(name := np.uint64(hash_text(path)))
         if at < len(names) and names[at] == name:
             return Stamp(int(sizes[at]), int(versions[at]))
         if not self._is_known(path):
             try:
                 self._seen[path] = _stamp(self._requests.make(partial(self._store.head, path)))
             except (FileNotFoundError, PermissionError) as error:
-                self.refusal = error if isinstance(error, PermissionError) else self.refusal
+                self.last_denial = error if isinstance(error, PermissionError) else self.last_denial
                 self._seen[path] = None
         return self._seen.get(path)
 
-    def look_up(self, paths: Iterable[str]) -> None:
+    def prefetch_sizes(self, paths: Iterable[str]) -> None:
         """Find out about many at once."""
 
         def try_listing(folder: str) -> None:
@@ -68,21 +68,21 @@ class Inventory:
 
         unknown = [path for path in dict.fromkeys(paths) if not self._is_known(path)]
         counts = Counter(map(_folder_of, unknown))
-        self._requests.map(try_listing, (f for f, n in counts.items() if n >= _WORTH_LISTING))
+        self._requests.map(try_listing, (f for f, n in counts.items() if n >= _MIN_KEYS_TO_LIST))
         self._requests.map(self.stamp, (path for path in unknown if not self._is_known(path)))
 
-    def settle(self) -> None:
+    def freeze(self) -> None:
         """Move it all into arrays, which forked workers do not copy."""
-        rows = [(number_of(path), *stamp[:2]) for path, stamp in self._seen.items() if stamp]
-        table = np.concatenate([self._settled, np.array(rows, np.uint64).reshape(-1, 3).T], axis=1)
-        self._settled = np.ascontiguousarray(table[:, table[0].argsort(kind="stable")])
+        rows = [(hash_text(path), *stamp[:2]) for path, stamp in self._seen.items() if stamp]
+        table = np.concatenate([self._frozen, np.array(rows, np.uint64).reshape(-1, 3).T], axis=1)
+        self._frozen = np.ascontiguousarray(table[:, table[0].argsort(kind="stable")])
         self._seen, self._listings = {}, {}
 
     def _is_known(self, path: str) -> bool:
         return path in self._seen or _folder_of(path) in self._listings
 
     def _list(self, folder: str, *, deep: bool) -> tuple[list[str], list[str]]:
-        folders, files = dict[str, None](), dict[str, Entry]()
+        folders, files = dict[str, None](), dict[str, ObjectInfo]()
         for page in self._pages(folder, deep):
             folders |= dict.fromkeys(page.folders)
             files |= page.files
@@ -99,7 +99,7 @@ class Inventory:
                 names.append(path[len(folder) :])
         return [name[len(folder) : -1] for name in folders], names
 
-    def _pages(self, folder: str, deep: bool) -> Iterator[Page]:
+    def _pages(self, folder: str, deep: bool) -> Iterator[ListingPage]:
         token, tokens = None, set[str]()
         while True:
             yield (page := self._requests.make(partial(self._store.page, folder, token, deep=deep)))
@@ -110,8 +110,8 @@ class Inventory:
             tokens.add(token)
 
 
-def _stamp(entry: Entry) -> Stamp:
-    return Stamp(entry.size, number_of(entry.version))
+def _stamp(entry: ObjectInfo) -> Stamp:
+    return Stamp(entry.size, hash_text(entry.version))
 
 
 def _folder_of(path: str) -> str:

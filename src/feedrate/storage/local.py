@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 from feedrate.errors import InputError
-from feedrate.storage.base import Stamp
+from feedrate.storage.base import ByteRange, Stamp
 
 MAX_DEPTH = 64
-_MOST_OPEN = 16
+_MAX_OPEN_FILES = 16
 _TINY_BYTES = 8192
-_READING = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+_READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 
 def _seek_and_read(descriptor: int, size: int, offset: int) -> bytes:
@@ -55,7 +55,7 @@ class LocalStorage:
             raise InputError(f"cannot list {self.locate(prefix)}: {error.strerror}.") from None
         return folders, files
 
-    def look_up(self, keys: Iterable[str]) -> None:
+    def prefetch_sizes(self, keys: Iterable[str]) -> None:
         """A disk answers quickly enough when it is asked."""
 
     def open(self, key: str) -> BinaryIO:
@@ -63,7 +63,7 @@ class LocalStorage:
 
     def read(self, key: str) -> bytes:
         """A file object would double the cost of a tiny file."""
-        descriptor = os.open(self.locate(key), _READING)
+        descriptor = os.open(self.locate(key), _READ_FLAGS)
         try:
             data = os.read(descriptor, _TINY_BYTES)
             if len(data) < _TINY_BYTES and not os.read(descriptor, 1):
@@ -77,13 +77,13 @@ class LocalStorage:
         finally:
             os.close(descriptor)
 
-    def read_ranges(self, ranges: Iterable[tuple[str, int, int]]) -> Iterator[bytes]:
+    def read_ranges(self, ranges: Iterable[ByteRange]) -> Iterator[bytes]:
         """No file stays open afterwards, so there is nothing for a fork to share."""
         files: dict[str, io.FileIO] = {}
         try:
             for key, offset, size in ranges:
                 if key not in files:
-                    if len(files) == _MOST_OPEN:
+                    if len(files) == _MAX_OPEN_FILES:
                         files.popitem()[1].close()
                     files[key] = io.FileIO(self.locate(key))
                 number = files[key].fileno()

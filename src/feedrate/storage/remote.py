@@ -8,20 +8,21 @@ import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from feedrate.errors import InputError, Outage, RunError
-from feedrate.storage.base import Stamp
-from feedrate.storage.blocks import BlockReader
-from feedrate.storage.content_encoding import codecs_of, decode
-from feedrate.storage.counters import Counters
-from feedrate.storage.inventory import Inventory, number_of
-from feedrate.storage.joining import GAP_BYTES, Joined, Range, join
-from feedrate.storage.requests import Requests, resolve
+from feedrate.storage.base import ByteRange, Stamp
+from feedrate.storage.inventory import Inventory, hash_text
+from feedrate.storage.request_pool import RequestPool, resolve
 from feedrate.storage.stores import open_store
-from feedrate.storage.stores.base import MAX_REQUESTS, Content, TransientError
+from feedrate.storage.stores.base import MAX_REQUESTS, ObjectData, TransientError
+from feedrate.storage.stores.replies import codecs_of, decode_content
+from feedrate.storage.traffic import TrafficCounters
 from feedrate.units import parse_count, parse_seconds
 
+MAX_GAP_BYTES = 8192  # It spans the headers and the label between two images in a tar file.
+_MAX_REQUEST_BYTES = 4_000_000  # Past this, requests side by side are faster than one.
+_BLOCK_BYTES, _BLOCKS_AHEAD = 4_000_000, 8
 _CHANGED = "it has changed since the data set was opened. Open the data set again"
 _PEEK_BYTES = 1_000_000  # This much more of a compressed object is enough to decode its start.
 
@@ -31,11 +32,11 @@ class RemoteStorage:
         rest = dict(options)
         timeout = parse_seconds(rest.pop("timeout", 20), "timeout")
         retry_for = parse_seconds(rest.pop("retry_for", 60), "retry_for", allow_zero=True)
-        most = parse_count(str(rest.pop("max_requests", 128)), "max_requests", MAX_REQUESTS)
+        max_requests = parse_count(str(rest.pop("max_requests", 128)), "max_requests", MAX_REQUESTS)
         self.store, self.folder = open_store(url, rest, timeout)
         """`folder` is the root's path in the store."""
-        self.counters = Counters()
-        self.requests = Requests(self.counters, most, retry_for, timeout)
+        self.counters = TrafficCounters()
+        self.requests = RequestPool(self.counters, max_requests, retry_for, timeout)
         self.inventory = Inventory(self.store, self.requests)
 
     def walk(
@@ -59,8 +60,8 @@ class RemoteStorage:
                 known = entered[above]
             return known
 
-        with self._doing("list", prefix):
-            listed = self.requests.map(self.inventory.below, map(self._path, tops))
+        with self._explaining_failures("list", prefix):
+            listed = self.requests.map(self.inventory.list_recursively, map(self._path, tops))
         for top, names in zip(tops, listed, strict=True):
             keys = (top + name for name in names)
             yield from (key for key in keys if is_entered(key.rpartition("/")[0]))
@@ -69,9 +70,9 @@ class RemoteStorage:
         folders, files = self._entries(prefix)
         return list(filter(None, folders)), files
 
-    def look_up(self, keys: Iterable[str]) -> None:
-        with self._doing("read", ""):
-            self.inventory.look_up(self._path(key) for key in keys if self._is_inside(key))
+    def prefetch_sizes(self, keys: Iterable[str]) -> None:
+        with self._explaining_failures("read", ""):
+            self.inventory.prefetch_sizes(self._path(key) for key in keys if self._is_inside(key))
 
     def stamp(self, key: str) -> Stamp:
         return self._stamp(key) or Stamp()
@@ -83,17 +84,17 @@ class RemoteStorage:
         return self.store.url(self._path(key))
 
     def open(self, key: str) -> BinaryIO:
-        blocks = BlockReader(self.stamp(key).size, lambda at, n: self.fetch([(key, at, n)])[0])
+        blocks = _ReadAheadFile(self.stamp(key).size, lambda at, n: self.fetch([(key, at, n)])[0])
         return io.BufferedReader(blocks)
 
     def read(self, key: str) -> bytes:
         return self._get(key, 0, None)
 
-    def read_ranges(self, ranges: Iterable[Range]) -> Iterator[bytes]:
+    def read_ranges(self, ranges: Iterable[ByteRange]) -> Iterator[bytes]:
         return (future.result() for future in self.fetch(list(ranges)))
 
     def fetch(
-        self, ranges: Sequence[Range], *, gap: int = GAP_BYTES, urgent: bool = False
+        self, ranges: Sequence[ByteRange], *, gap: int = MAX_GAP_BYTES, urgent: bool = False
     ) -> list[Future[bytes]]:
         """Start to read. A future that is cancelled in time costs nothing.
 
@@ -102,25 +103,25 @@ class RemoteStorage:
         """
         futures = [Future[bytes]() for _ in ranges]
 
-        def task(joined: Joined) -> None:
+        def task(coalesced: CoalescedRange) -> None:
             whole = Future[bytes]()
 
             def part(start: int, size: int) -> bytes:
                 if not whole.done():
-                    resolve(whole, partial(self._get, *joined[:3]))
-                if size == joined.end - joined.start:  # Decoding may have changed its length.
+                    resolve(whole, partial(self._get, *coalesced[:3]))
+                if size == coalesced.end - coalesced.start:  # Decoding may have changed its length.
                     return whole.result()
-                return whole.result()[start - joined.start : start - joined.start + size]
+                return whole.result()[start - coalesced.start : start - coalesced.start + size]
 
-            for place in joined.places:
-                resolve(futures[place], partial(part, *ranges[place][1:]))
+            for index in coalesced.indices:
+                resolve(futures[index], partial(part, *ranges[index][1:]))
 
-        self.requests.start((partial(task, each) for each in join(ranges, gap)), urgent=urgent)
+        self.requests.start((partial(task, each) for each in coalesce(ranges, gap)), urgent=urgent)
         return futures
 
     def _entries(self, prefix: str) -> tuple[list[str], list[str]]:
         """Where an object's name holds `//`, there is a folder with an empty name."""
-        with self._doing("list", prefix):
+        with self._explaining_failures("list", prefix):
             if prefix.startswith("/") or (path := self._path(prefix)).startswith(".."):
                 raise FileNotFoundError(errno.ENOENT, "it lies outside the store")
             return self.inventory.entries(path and f"{path.removesuffix('/')}/")
@@ -132,27 +133,29 @@ class RemoteStorage:
         end = stamp.size if end is None else end
         if start >= min(end, stamp.size):
             return b""
-        content = self._get_stored(path, stamp, start, end)
+        content = self._get_encoded(path, stamp, start, end)
         if not (content.encoding and (codecs := codecs_of(content.encoding, path))):
             return content.data
         if (start, end) == (0, stamp.size):
-            return decode(content.data, codecs)
+            return decode_content(content.data, codecs)
         if start == 0 and end <= _PEEK_BYTES:  # A look at its start, to tell its format.
-            return decode(self._get_stored(path, stamp, 0, end + _PEEK_BYTES).data, codecs, end)
+            return decode_content(
+                self._get_encoded(path, stamp, 0, end + _PEEK_BYTES).data, codecs, end
+            )
         raise OSError(
             errno.ENOTSUP,
             f"it is stored with Content-Encoding: {content.encoding}, so it cannot be read in "
             "parts. Upload shards and packs uncompressed",
         )
 
-    def _get_stored(self, path: str, stamp: Stamp, start: int, end: int) -> Content:
+    def _get_encoded(self, path: str, stamp: Stamp, start: int, end: int) -> ObjectData:
         size = min(end, stamp.size) - start
 
-        def request() -> Content:
+        def request() -> ObjectData:
             content = self.store.get(path, None if size == stamp.size else (start, size))
             self.counters.add(fetched_bytes=len(content.data))
             resized = content.size not in (None, stamp.size) or len(content.data) > size
-            if resized or number_of(content.version) != stamp.version:
+            if resized or hash_text(content.version) != stamp.version:
                 raise OSError(errno.ESTALE, _CHANGED)
             if len(content.data) < size:
                 raise TransientError("the reply was cut short")
@@ -161,7 +164,7 @@ class RemoteStorage:
         return self.requests.make(request)
 
     def _stamp(self, key: str) -> Stamp | None:
-        with self._doing("read", key):
+        with self._explaining_failures("read", key):
             return self.inventory.stamp(self._path(key)) if self._is_inside(key) else None
 
     def _path(self, key: str) -> str:
@@ -176,9 +179,62 @@ class RemoteStorage:
         return bool(path) and not key.startswith("/") and path.partition("/")[0] != ".."
 
     @contextlib.contextmanager
-    def _doing(self, verb: str, key: str) -> Iterator[None]:
+    def _explaining_failures(self, verb: str, key: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             kind = RunError if isinstance(error, Outage) else InputError
             raise kind(f"cannot {verb} {self.locate(key)}: {error.strerror or error}.") from None
+
+
+class CoalescedRange(NamedTuple):
+    key: str
+    start: int
+    end: int
+    indices: list[int]
+    """Of the ranges that it covers."""
+
+
+def coalesce(ranges: Sequence[ByteRange], gap: int) -> list[CoalescedRange]:
+    """In the order in which they are first needed."""
+    coalesced: list[CoalescedRange] = []
+    for index in sorted(range(len(ranges)), key=ranges.__getitem__):
+        key, start, size = ranges[index]
+        last = coalesced[-1] if coalesced and coalesced[-1].key == key else None
+        if last and start <= last.end + gap and start + size - last.start <= _MAX_REQUEST_BYTES:
+            last.indices.append(index)
+            coalesced[-1] = last._replace(end=max(last.end, start + size))
+        else:
+            coalesced.append(CoalescedRange(key, start, start + size, [index]))
+    return sorted(coalesced, key=lambda each: min(each.indices))
+
+
+class _ReadAheadFile(io.RawIOBase):
+    def __init__(self, size: int, fetch: Callable[[int, int], Future[bytes]]) -> None:
+        self._size, self._fetch, self._position = size, fetch, 0
+        self._blocks: dict[int, Future[bytes]] = {}
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if self._position >= self._size:
+            return 0
+        first, inside = divmod(self._position, _BLOCK_BYTES)
+        wanted = range(first, min(first + _BLOCKS_AHEAD, -(-self._size // _BLOCK_BYTES)))
+        for number in self._blocks.keys() - set(wanted):
+            self._blocks.pop(number).cancel()
+        for number in wanted:
+            if number not in self._blocks:
+                self._blocks[number] = self._fetch(number * _BLOCK_BYTES, _BLOCK_BYTES)
+        data = self._blocks[first].result()[inside : inside + len(buffer)]
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)

@@ -1,7 +1,17 @@
 """What a data set has asked of its store and of its cache."""
 
-from dataclasses import dataclass
+import contextlib
+import mmap
+import os
+import threading
+import weakref
+from dataclasses import dataclass, fields
+from typing import Any
 
+import numpy as np
+
+from feedrate.storage.per_process import per_process
+from feedrate.system.scratch import scratch_folder
 from feedrate.units import format_bytes, format_count
 
 
@@ -29,3 +39,38 @@ class Traffic:
             f"Fetched {format_bytes(self.fetched_bytes)}{asked * bool(self.requests)}."
             f"{cached * bool(self.hits)}"
         )
+
+
+_COLUMNS = {field.name: column for column, field in enumerate(fields(Traffic))}
+_ROWS = 4096
+_BYTES = 8 * _ROWS * len(_COLUMNS)
+
+
+class TrafficCounters:
+    def __init__(self) -> None:
+        cleanup, self._path = contextlib.ExitStack(), ""
+        weakref.finalize(self, cleanup.close)
+        with contextlib.suppress(OSError):  # Each process then counts for itself.
+            path = cleanup.enter_context(scratch_folder()) / "counters"
+            path.write_bytes(bytes(_BYTES))
+            self._path = str(path)
+
+    def add(self, **amounts: float) -> None:
+        table, lock = per_process(self, "table", self._open)
+        row = os.getpid() % _ROWS * len(_COLUMNS)
+        with lock:
+            for name, amount in amounts.items():
+                table[row + _COLUMNS[name]] += amount
+
+    def read(self) -> Traffic:
+        table, _ = per_process(self, "table", self._open)
+        *counts, seconds = np.asarray(table).reshape(_ROWS, -1).sum(0).tolist()
+        return Traffic(*map(int, counts), seconds)  # type: ignore[call-arg]
+
+    def _open(self) -> tuple[Any, threading.Lock]:
+        try:
+            with open(self._path, "r+b") as file:
+                memory = mmap.mmap(file.fileno(), _BYTES)
+        except (OSError, ValueError):  # This copy has outlived the original.
+            memory = mmap.mmap(-1, _BYTES)
+        return memoryview(memory).cast("d"), threading.Lock()

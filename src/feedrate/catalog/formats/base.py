@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from feedrate.catalog.catalog import Catalog
 from feedrate.catalog.layouts import split_folder
-from feedrate.catalog.names import is_litter
+from feedrate.catalog.names import is_junk
 from feedrate.catalog.request import Request
 from feedrate.errors import InputError
 from feedrate.storage.base import Storage
 
 
-class Listing(NamedTuple):
+class FolderListing(NamedTuple):
     folders: list[str]
     files: list[str]
 
@@ -26,7 +26,7 @@ class Listing(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class SourceFiles:
     storage: Storage
     key: str
     """The file that was named, or nothing if it was the storage's root."""
@@ -35,12 +35,12 @@ class Source:
     """Where `file_root` points."""
     rescan: bool = False
 
-    def listing(self, folder: str = "") -> Listing:
+    def listing(self, folder: str = "") -> FolderListing:
         """Without litter. Each folder is listed once, however many formats look at it."""
         if folder not in self._listings:
             entries = self.storage.entries(folder)
-            kept = ([name for name in names if not is_litter(name)] for names in entries)
-            self._listings[folder] = Listing(*kept)
+            kept = ([name for name in names if not is_junk(name)] for names in entries)
+            self._listings[folder] = FolderListing(*kept)
         return self._listings[folder]
 
     def has_folder(self, folder: str) -> bool:
@@ -70,7 +70,7 @@ class Source:
         return start
 
     @cached_property
-    def _listings(self) -> dict[str, Listing]:
+    def _listings(self) -> dict[str, FolderListing]:
         return {}
 
 
@@ -91,12 +91,12 @@ class Format:
     """
 
     name: str
-    read: Callable[[Source], Catalog | None]
+    read: Callable[[SourceFiles], Catalog | None]
     options: tuple[str, ...] = ()
     """Those of `OPTIONAL` that it heeds. A caller who gives another is refused."""
 
 
-OPTIONAL = ("path_column", "file_root", "keypoints", "crowds")
+FORMAT_OPTIONS = ("path_column", "file_root", "keypoints", "crowds")
 
 
 def join(*parts: str) -> str:

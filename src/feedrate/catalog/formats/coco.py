@@ -9,12 +9,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from feedrate.catalog.catalog import Catalog, Objects, Origin
+from feedrate.catalog.boxes import object_columns, size_columns
+from feedrate.catalog.catalog import BoxInfo, Catalog, Provenance
 from feedrate.catalog.cells import json_column
 from feedrate.catalog.columns import Coded, Numbers
-from feedrate.catalog.formats.base import Format, Source, join
+from feedrate.catalog.formats.base import Format, SourceFiles, join
 from feedrate.catalog.names import choose_one_split, plain, tidy
-from feedrate.catalog.objects import object_columns, size_columns
 from feedrate.catalog.paths import find_files
 from feedrate.catalog.request import Request, TargetChoice
 from feedrate.catalog.tables.records import json_values
@@ -56,7 +56,7 @@ class _Instances(msgspec.Struct):
     categories: list[_Category]
 
 
-def read(source: Source) -> Catalog | None:
+def read(source: SourceFiles) -> Catalog | None:
     key, split = (source.key, None) if source.key else _annotation_file(source)
     if not key or (source.key and not _may_be_coco(source)):
         return None
@@ -72,15 +72,15 @@ def read(source: Source) -> Catalog | None:
         raise InputError(f"{key} is not a COCO instances file: {error}.") from None
     if not coco.images:
         raise InputError(f"{key} lists no images.")
-    return _catalog(source, key, split, coco).noting(*notes)
+    return _catalog(source, key, split, coco).with_notes(*notes)
 
 
-def _may_be_coco(source: Source) -> bool:
+def _may_be_coco(source: SourceFiles) -> bool:
     is_lines = source.key.lower().endswith((".jsonl", ".ndjson"))
     return not is_lines and bool(_OBJECT_START.match(source.head(4096)))
 
 
-def _annotation_file(source: Source) -> tuple[str, str | None]:
+def _annotation_file(source: SourceFiles) -> tuple[str, str | None]:
     """The file that makes a folder a COCO data set, if there is one, and its split."""
     request = source.request
     if folder := source.listing().folder("annotations"):
@@ -98,7 +98,7 @@ def _split_of(key: str) -> str:
     return posixpath.splitext(posixpath.basename(key))[0].rpartition("_")[2]
 
 
-def _catalog(source: Source, key: str, split: str | None, coco: _Instances) -> Catalog:
+def _catalog(source: SourceFiles, key: str, split: str | None, coco: _Instances) -> Catalog:
     """Classes come in the order of their ids."""
     categories = sorted(coco.categories, key=lambda each: _order(_id(each.id)))
     used = {_id(each.category_id) for each in coco.annotations}
@@ -134,9 +134,9 @@ def _catalog(source: Source, key: str, split: str | None, coco: _Instances) -> C
         keys,
         columns,
         TargetChoice("label", classes=names),
-        objects=Objects(id_column="id", category_ids=tuple(classes)),
-        origin=Origin(name=key, split=split, folder=folder),
-    ).noting(
+        objects=BoxInfo(id_column="id", category_ids=tuple(classes)),
+        origin=Provenance(name=key, split=split, folder=folder),
+    ).with_notes(
         note,
         f"Passed over {format_count(crowds, 'crowd')}, which crowds=True keeps." if crowds else "",
     )
@@ -192,7 +192,7 @@ def _places(ids: list[Id], what: str, name: str) -> dict[int | str, int]:
     return places
 
 
-def _folders(source: Source, key: str) -> list[str]:
+def _folders(source: SourceFiles, key: str) -> list[str]:
     """COCO itself has `annotations/instances_val2017.json` beside `val2017/`. Exporters differ."""
     own, split = posixpath.dirname(key), _split_of(key)
     folders = [

@@ -9,11 +9,11 @@ from pathlib import PurePosixPath
 
 import numpy as np
 
-from feedrate.catalog.catalog import Catalog, Origin
+from feedrate.catalog.catalog import Catalog, Provenance
 from feedrate.catalog.columns import Coded
-from feedrate.catalog.formats.base import Format, Source, join
-from feedrate.catalog.layouts import IMAGE_FOLDERS, Tree, class_folders, refuse_masks_among
-from feedrate.catalog.names import IMAGES, is_litter, listed
+from feedrate.catalog.formats.base import Format, SourceFiles, join
+from feedrate.catalog.layouts import IMAGE_FOLDERS, FolderTree, class_folders, refuse_masks_among
+from feedrate.catalog.names import IMAGES, is_junk, listed
 from feedrate.catalog.texts import Texts
 from feedrate.errors import InputError
 
@@ -23,7 +23,7 @@ _IMAGE_START = re.compile(
 _LISTS = (".csv", ".tsv", ".json", ".jsonl")
 
 
-def read(source: Source) -> Catalog | None:
+def read(source: SourceFiles) -> Catalog | None:
     """Classes and samples come in the order that torchvision's `ImageFolder` gives them."""
     if source.key:
         return None
@@ -41,7 +41,7 @@ def read(source: Source) -> Catalog | None:
         return _finished(catalog, split, passed_over)
 
     counts = {folder: len(keys) for folder, keys in by_folder.items()}
-    tree = Tree(counts, [folder[len(lead) :] for folder in folders])
+    tree = FolderTree(counts, [folder[len(lead) :] for folder in folders])
     classes, tops = class_folders(tree, request, place), tree.tops
     lists = [name for name in source.listing().files if name.lower().endswith(_LISTS)]
     if tree.is_flat:
@@ -65,11 +65,11 @@ def read(source: Source) -> Catalog | None:
     labels = Coded.of_names(np.repeat(np.arange(len(groups), dtype=np.int32), sizes), groups)
     keys = Texts.joined([*chain(*groups.values())])
     catalog = Catalog(source.storage, keys, {"label": labels}, classes.choice)
-    return _finished(catalog.noting(*classes.notes), split, passed_over)
+    return _finished(catalog.with_notes(*classes.notes), split, passed_over)
 
 
 def samples_under(
-    source: Source, top: str, passed_over: list[str], folders: list[str] | None = None
+    source: SourceFiles, top: str, passed_over: list[str], folders: list[str] | None = None
 ) -> Iterator[str]:
     """The keys of the wanted files, in no set order.
 
@@ -78,14 +78,14 @@ def samples_under(
     storage, wanted, is_valid = source.storage, source.request.wanted, source.request.is_valid_file
 
     def enter(folder: str) -> bool:
-        if litter := is_litter(folder):
+        if junk := is_junk(folder):
             passed_over.append(f"{folder}/")
         elif folders is not None:
             folders.append(folder)
-        return not litter
+        return not junk
 
     for key in storage.walk(top, enter):
-        if is_litter(key):
+        if is_junk(key):
             passed_over.append(key)
         elif is_valid:
             if is_valid(storage.locate(key)):
@@ -96,7 +96,7 @@ def samples_under(
             passed_over.append(key)
 
 
-def _top_folder(source: Source) -> tuple[str, str]:
+def _top_folder(source: SourceFiles) -> tuple[str, str]:
     """The folder that holds the samples, and the split that it is.
 
     With masks, that is the folder of images, whether the splits lie above it or below.
@@ -114,10 +114,10 @@ def _finished(catalog: Catalog, split: str, passed_over: list[str]) -> Catalog:
         *catalog.notes,
         f"Passed over {listed(passed_over)}." if passed_over else "",
     )
-    return replace(catalog, origin=Origin(split=split or None), notes=()).noting(*notes)
+    return replace(catalog, origin=Provenance(split=split or None), notes=()).with_notes(*notes)
 
 
-def _by_folder(source: Source, keys: Iterable[str]) -> list[tuple[str, Texts]]:
+def _by_folder(source: SourceFiles, keys: Iterable[str]) -> list[tuple[str, Texts]]:
     """All in order. Keys go into arrays as they come: strings would take thrice the room."""
     request, runs = source.request, dict[str, list[Texts]]()
     may_hold_masks = request.wanted == IMAGES and not (request.masks or request.is_valid_file)
@@ -132,7 +132,7 @@ def _by_folder(source: Source, keys: Iterable[str]) -> list[tuple[str, Texts]]:
     ]
 
 
-def _is_bare_image(source: Source, key: str) -> bool:
+def _is_bare_image(source: SourceFiles, key: str) -> bool:
     """A file with no extension is told by its first bytes."""
     if source.request.wanted != IMAGES or PurePosixPath(key).suffix or not source.storage.size(key):
         return False
@@ -143,7 +143,7 @@ def _is_bare_image(source: Source, key: str) -> bool:
     return bool(_IMAGE_START.match(start))
 
 
-def _hint(source: Source) -> str:
+def _hint(source: SourceFiles) -> str:
     if source.request.is_valid_file:
         return " is_valid_file accepted none."
     suffixes = " ".join(source.request.wanted.suffixes)

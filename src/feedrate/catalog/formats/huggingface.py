@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from feedrate.catalog.boxes import with_boxes
 from feedrate.catalog.catalog import Catalog
 from feedrate.catalog.cells import text_column
 from feedrate.catalog.columns import NULL, Coded, concatenated
-from feedrate.catalog.formats.base import Format, Source, join
-from feedrate.catalog.formats.box_rows import with_boxes
+from feedrate.catalog.formats.base import Format, SourceFiles, join
 from feedrate.catalog.formats.folders import samples_under
 from feedrate.catalog.formats.manifest import read_manifest
 from feedrate.catalog.names import listed
@@ -21,7 +21,7 @@ _NAMES = ("metadata.jsonl", "metadata.csv")
 _HEAD = 65_536  # Bytes in which the header or the first record has to name `file_name`.
 
 
-def read(source: Source) -> Catalog | None:
+def read(source: SourceFiles) -> Catalog | None:
     if source.key:
         return None
     split = source.split_folder
@@ -42,13 +42,13 @@ def read(source: Source) -> Catalog | None:
     catalog = replace(catalog, columns={**columns, **catalog.columns})
     named = {*catalog.keys, *keys, *(catalog.masks.keys if catalog.masks else ())}
     unnamed = [key for key in samples_under(source, split, []) if key not in named]
-    return with_boxes(replace(catalog, origin=origin), source.request).noting(
+    return with_boxes(replace(catalog, origin=origin), source.request).with_notes(
         f"Using the {split}/ folder." if split else "",
         f"Passed over {listed(unnamed)}, which {keys[0]} does not name." if unnamed else "",
     )
 
 
-def _metadata_files(source: Source, split: str) -> list[str]:
+def _metadata_files(source: SourceFiles, split: str) -> list[str]:
     """In the split's folder, or above it, or in each of its own folders."""
     for folder in dict.fromkeys((split, "")):
         if key := _metadata_in(source, folder):
@@ -60,7 +60,7 @@ def _metadata_files(source: Source, split: str) -> list[str]:
     return [key for folder in folders if (key := _metadata_in(source, folder))]
 
 
-def _metadata_in(source: Source, folder: str) -> str | None:
+def _metadata_in(source: SourceFiles, folder: str) -> str | None:
     keys = [join(folder, name) for name in source.listing(folder).files if name in _NAMES]
     with contextlib.suppress(OSError):
         heads = source.storage.read_ranges((key, 0, _HEAD) for key in keys)
@@ -70,7 +70,7 @@ def _metadata_in(source: Source, folder: str) -> str | None:
     return keys[0] if keys else None
 
 
-def _names_files(head: bytes, source: Source) -> bool:
+def _names_files(head: bytes, source: SourceFiles) -> bool:
     """Other data sets have a `metadata.csv` too, about other things."""
     return bool(source.request.path_column) or b"file_name" in head.replace(b"\0", b"").lower()
 

@@ -6,10 +6,10 @@ from collections import Counter
 from dataclasses import replace
 from itertools import islice
 
-from feedrate.catalog.catalog import Catalog, Origin
+from feedrate.catalog.boxes import with_boxes
+from feedrate.catalog.catalog import Catalog, Provenance
 from feedrate.catalog.columns import NULL, Coded, first_true
-from feedrate.catalog.formats.base import Format, Source, join
-from feedrate.catalog.formats.box_rows import with_boxes
+from feedrate.catalog.formats.base import Format, SourceFiles, join
 from feedrate.catalog.labels import whole_numbers
 from feedrate.catalog.names import IMAGES, Wanted, quoted, split_in
 from feedrate.catalog.paths import find_files
@@ -23,7 +23,7 @@ _LOOKED_AT = 10_000  # Rows, for a file that has one for each of its labels.
 _BESIDE = ("..", "images", "../images", "clips", "wavs", "audio", "../audio", "videos", "data")
 
 
-def read(source: Source) -> Catalog | None:
+def read(source: SourceFiles) -> Catalog | None:
     if not source.key:
         return None
     if source.request.wanted.names(source.key) or IMAGES.names(source.key):
@@ -33,10 +33,10 @@ def read(source: Source) -> Catalog | None:
         )
     catalog = with_boxes(read_manifest(source, source.key), source.request)
     key, rows = Counter(islice(catalog.keys, _LOOKED_AT)).most_common(1)[0]
-    return catalog.noting(f"Each row is a sample, and {key} has several." if rows > 1 else "")
+    return catalog.with_notes(f"Each row is a sample, and {key} has several." if rows > 1 else "")
 
 
-def read_manifest(source: Source, key: str) -> Catalog:
+def read_manifest(source: SourceFiles, key: str) -> Catalog:
     request, storage = source.request, source.files or source.storage
     table = read_table(source.storage, key, request)
     if (title := table.path_column) is None:
@@ -60,12 +60,12 @@ def read_manifest(source: Source, key: str) -> Catalog:
     columns = {
         name: each for name, each in table.columns.items() if name != title or name != "path"
     }
-    origin = Origin(name=key, path_column=title, folder=folder)
+    origin = Provenance(name=key, path_column=title, folder=folder)
     catalog = Catalog(storage, keys, columns, _stated(table), lines=table.lines, origin=origin)
     if isinstance(request.masks, str) and request.masks.lower() in table.columns:
         masks, _ = found(request.masks.lower(), IMAGES, ("masks",))
         catalog = replace(catalog, masks=Catalog(storage, masks))
-    return catalog.noting(*table.notes)
+    return catalog.with_notes(*table.notes)
 
 
 def _folders(key: str) -> list[str]:

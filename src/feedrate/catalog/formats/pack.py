@@ -6,11 +6,11 @@ import numpy as np
 
 from feedrate.catalog import stored
 from feedrate.catalog.catalog import Catalog
-from feedrate.catalog.formats.base import Format, Source
+from feedrate.catalog.formats.base import Format, SourceFiles
 from feedrate.catalog.names import IMAGES
 from feedrate.errors import InputError, Outage, RunError
 from feedrate.storage.base import Storage
-from feedrate.storage.bundle import Unreadable
+from feedrate.storage.bundle import BundleError
 
 INDEX = "index.feedrate"
 _REMEDY = "Copy the pack again, or make it anew."
@@ -26,7 +26,7 @@ def is_pack(storage: Storage, *, of_images: bool = False) -> bool:
     return any(storage.size(name) is not None for name in names)
 
 
-def read(source: Source) -> Catalog | None:
+def read(source: SourceFiles) -> Catalog | None:
     of_images = source.request.wanted == IMAGES
     if source.key == INDEX or (not source.key and is_pack(source.storage, of_images=of_images)):
         return read_pack(source.storage)[0]
@@ -38,22 +38,22 @@ def read_pack(storage: Storage) -> tuple[Catalog, dict[str, Any]]:
         catalog, facts = stored.load(storage, storage.read(INDEX))
         spans = catalog.spans
         if not spans or spans.checksums is None:
-            raise Unreadable("lists no shards")
+            raise BundleError("lists no shards")
         if spans.shards != tuple(map(shard_name, range(len(spans.shards)))):
-            raise Unreadable("lists other files than shards")
+            raise BundleError("lists other files than shards")
     except Outage as error:
         raise RunError(f"cannot read {storage.locate(INDEX)}: {error.strerror}.") from None
     except OSError as error:
         raise InputError(
             f"cannot read {storage.locate(INDEX)}: {error.strerror}. {_REMEDY}"
         ) from None
-    except Unreadable as error:
+    except BundleError as error:
         raise InputError(f"{storage.locate(INDEX)} {error}. {_REMEDY}") from None
     ends = np.zeros(len(spans.shards), np.int64)
     for each in (spans, catalog.masks and catalog.masks.spans):
         if each:
             np.maximum.at(ends, each.rows[:, 0], each.rows[:, 1] + each.rows[:, 2])
-    storage.look_up(spans.shards)
+    storage.prefetch_sizes(spans.shards)
     for name, end in zip(spans.shards, ends.tolist(), strict=True):
         if (size := storage.size(name)) != end:
             fault = "is missing" if size is None else f"has {size:,} bytes, not {end:,}"

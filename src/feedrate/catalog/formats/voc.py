@@ -8,13 +8,13 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from feedrate.catalog.catalog import Catalog, Objects, Origin
+from feedrate.catalog.boxes import object_columns, size_columns
+from feedrate.catalog.catalog import BoxInfo, Catalog, Provenance
 from feedrate.catalog.cells import text_column
 from feedrate.catalog.columns import Coded, Numbers
-from feedrate.catalog.formats.base import Format, Source, join
+from feedrate.catalog.formats.base import Format, SourceFiles, join
 from feedrate.catalog.layouts import IMAGE_FOLDERS
 from feedrate.catalog.names import IMAGES, choose_one_split, listed
-from feedrate.catalog.objects import object_columns, size_columns
 from feedrate.catalog.request import TargetChoice
 from feedrate.catalog.textfiles import read_small_files, read_text
 from feedrate.catalog.texts import Texts
@@ -23,13 +23,13 @@ from feedrate.errors import InputError
 _EDGES = ("xmin", "ymin", "xmax", "ymax")
 
 
-class _Object(NamedTuple):
+class _VocObject(NamedTuple):
     name: str
     box: list[float]
     is_difficult: bool
 
 
-def read(source: Source) -> Catalog | None:
+def read(source: SourceFiles) -> Catalog | None:
     if source.key or not source.request.wanted.accepts(".jpg"):
         return None
     top = source.split_folder
@@ -48,7 +48,7 @@ def read(source: Source) -> Catalog | None:
     if source.request.masks and not listing.folder("imagesets"):
         return None
     stems, split = _stems(source, top)
-    origin = Origin(split=split or top or inner or None, folder=images)
+    origin = Provenance(split=split or top or inner or None, folder=images)
     notes = [f"Using the split {origin.split}."] if origin.split else []
     if stems is None:
         stems = sorted(documents)
@@ -56,10 +56,10 @@ def read(source: Source) -> Catalog | None:
             notes.append(f"Passed over {listed(bare)}, for lack of an XML file.")
     keys = Texts.of(_only(files, stem, source, images) for stem in stems)
     if source.request.masks:
-        return Catalog(source.storage, keys, origin=origin).noting(*notes)
+        return Catalog(source.storage, keys, origin=origin).with_notes(*notes)
 
     names = [_only(documents, stem, source, annotations) for stem in stems]
-    sizes, owners, objects = list[list[float]](), list[int](), list[_Object]()
+    sizes, owners, objects = list[list[float]](), list[int](), list[_VocObject]()
     for row, content in enumerate(read_small_files(source.storage, names)):
         root = _parsed(content, names[row])
         sizes.append([_number(root, f"size/{side}", names[row], 0) for side in ("width", "height")])
@@ -73,11 +73,11 @@ def read(source: Source) -> Catalog | None:
     columns, note = object_columns(len(keys), owners, [each.box for each in objects], fields)
     columns |= size_columns(sizes)
     choice = TargetChoice("label")
-    catalog = Catalog(source.storage, keys, columns, choice, objects=Objects(), origin=origin)
-    return catalog.noting(*notes, note)
+    catalog = Catalog(source.storage, keys, columns, choice, objects=BoxInfo(), origin=origin)
+    return catalog.with_notes(*notes, note)
 
 
-def _by_stem(source: Source, folder: str, suffixes: tuple[str, ...]) -> dict[str, list[str]]:
+def _by_stem(source: SourceFiles, folder: str, suffixes: tuple[str, ...]) -> dict[str, list[str]]:
     keys: dict[str, list[str]] = {}
     for name in source.listing(folder).files:
         if name.lower().endswith(suffixes):
@@ -85,14 +85,14 @@ def _by_stem(source: Source, folder: str, suffixes: tuple[str, ...]) -> dict[str
     return keys
 
 
-def _only(keys: dict[str, list[str]], stem: str, source: Source, folder: str) -> str:
+def _only(keys: dict[str, list[str]], stem: str, source: SourceFiles, folder: str) -> str:
     if len(found := keys.get(stem, [])) != 1:
         has = f"both {listed(found)}" if found else "no file"
         raise InputError(f"{source.storage.locate(folder)} has {has} for the sample {stem}.")
     return found[0]
 
 
-def _stems(source: Source, top: str) -> tuple[list[str] | None, str | None]:
+def _stems(source: SourceFiles, top: str) -> tuple[list[str] | None, str | None]:
     """The samples of a split in `ImageSets/`, and its name. None where there are no such lists."""
     if not (sets := source.listing(top).folder("imagesets")):
         return None, None
@@ -122,14 +122,16 @@ def _parsed(content: bytes, key: str) -> ElementTree.Element:
     return root
 
 
-def _objects(root: ElementTree.Element, key: str) -> Iterator[_Object]:
+def _objects(root: ElementTree.Element, key: str) -> Iterator[_VocObject]:
     """A person's <part> has a box too, but is no object."""
     for number, element in enumerate(root.findall("object"), start=1):
         place = f"{key}, object {number}"
         if not (name := element.findtext("name", "").strip()):
             raise InputError(f"{place} has no <name>.")
         box = [_number(element, f"bndbox/{edge}", place) for edge in _EDGES]
-        yield _Object(name, box, element.findtext("difficult", "").strip().lower() in ("1", "true"))
+        yield _VocObject(
+            name, box, element.findtext("difficult", "").strip().lower() in ("1", "true")
+        )
 
 
 def _number(

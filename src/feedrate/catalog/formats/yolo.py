@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from feedrate.catalog.catalog import Catalog, Objects, Origin
+from feedrate.catalog.boxes import object_columns
+from feedrate.catalog.catalog import BoxInfo, Catalog, Provenance
 from feedrate.catalog.columns import Coded
-from feedrate.catalog.formats.base import Format, Source, join
+from feedrate.catalog.formats.base import Format, SourceFiles, join
 from feedrate.catalog.formats.folders import samples_under
 from feedrate.catalog.labels import MAX_CLASSES, whole_number, whole_numbers
 from feedrate.catalog.names import IMAGES, choose_one_split, listed, split_in, tidy
-from feedrate.catalog.objects import object_columns
 from feedrate.catalog.paths import find_files
 from feedrate.catalog.request import TargetChoice
 from feedrate.catalog.textfiles import decode, read_small_files, read_text
@@ -24,10 +24,10 @@ MAX_YAML_BYTES = 10_000_000
 
 _YAML = (".yaml", ".yml")
 _NAME_LISTS = ("classes.txt", "obj.names")
-_MOST_OUTSIDE = 0.1  # Of a side. Exporters leave boxes that reach a little past the edge.
+_MAX_OVERHANG = 0.1  # Of a side. Exporters leave boxes that reach a little past the edge.
 
 
-class _Settings(NamedTuple):
+class _YoloConfig(NamedTuple):
     key: str
     names: list[str] | None
     splits: dict[str, Any]
@@ -35,14 +35,14 @@ class _Settings(NamedTuple):
     has_keypoints: bool
 
 
-def read(source: Source) -> Catalog | None:
+def read(source: SourceFiles) -> Catalog | None:
     if source.request.masks or not source.request.wanted.accepts(".jpg"):
         return None
-    if (settings := _settings(source)) is None:
+    if (config := _find_config(source)) is None:
         return None
-    keys, split, notes = _images(source, settings)
+    keys, split, notes = _images(source, config)
     files = [_label_file(key) for key in keys]
-    source.storage.look_up(files)
+    source.storage.prefetch_sizes(files)
     present = [row for row, file in enumerate(files) if source.storage.size(file) is not None]
     if not present and split_in(split or "") != "test":
         raise InputError(
@@ -51,16 +51,16 @@ def read(source: Source) -> Catalog | None:
     owners, labels, corners = list[int](), list[int](), list[list[float]]()
     contents = read_small_files(source.storage, [files[row] for row in present])
     for row, content in zip(present, contents, strict=True):
-        for label, box in _boxes(decode(content, files[row]).content, files[row], settings):
+        for label, box in _boxes(decode(content, files[row]).content, files[row], config):
             owners.append(row)
             labels.append(label)
             corners.append(box)
-    names = tuple(settings.names or map(str, range(max(labels, default=0) + 1)))
+    names = tuple(config.names or map(str, range(max(labels, default=0) + 1)))
     columns, note = object_columns(
         len(keys), owners, corners, {"label": Coded.of_names(labels, names)}
     )
     bare = len(keys) - len(present)
-    is_listed = any(str(each).endswith(".txt") for each in settings.splits.values())
+    is_listed = any(str(each).endswith(".txt") for each in config.splits.values())
     orphans = [] if is_listed else _orphans(source, [files[row] for row in present])
     return Catalog(
         source.storage,
@@ -68,9 +68,9 @@ def read(source: Source) -> Catalog | None:
         columns,
         TargetChoice("label", classes=names),
         # YOLO's trainers read images through OpenCV, which turns them upright.
-        objects=Objects(is_relative=True, is_upright=True, category_ids=tuple(range(len(names)))),
-        origin=Origin(name=settings.key, split=split),
-    ).noting(
+        objects=BoxInfo(is_relative=True, is_upright=True, category_ids=tuple(range(len(names)))),
+        origin=Provenance(name=config.key, split=split),
+    ).with_notes(
         f"Using the split {split}." if split else "",
         *notes,
         note,
@@ -79,7 +79,7 @@ def read(source: Source) -> Catalog | None:
     )
 
 
-def _settings(source: Source) -> _Settings | None:
+def _find_config(source: SourceFiles) -> _YoloConfig | None:
     """None if the source is not YOLO's."""
     if source.key:
         return _from_yaml(source, source.key) if source.key.lower().endswith(_YAML) else None
@@ -105,10 +105,10 @@ def _settings(source: Source) -> _Settings | None:
     if not is_yolo:
         return None
     lines = read_text(source.storage, lists[0]).content.strip().splitlines() if lists else []
-    return _Settings("".join(lists[:1]), [*map(tidy, lines)] or None, {}, "", False)
+    return _YoloConfig("".join(lists[:1]), [*map(tidy, lines)] or None, {}, "", False)
 
 
-def _from_yaml(source: Source, key: str, *, may_be_other: bool = False) -> _Settings | None:
+def _from_yaml(source: SourceFiles, key: str, *, may_be_other: bool = False) -> _YoloConfig | None:
     text = read_text(source.storage, key, MAX_YAML_BYTES).content
     try:
         # All values stay text, since YAML would make False of a class called "no".
@@ -125,7 +125,7 @@ def _from_yaml(source: Source, key: str, *, may_be_other: bool = False) -> _Sett
     splits = {name: value for name, value in fields.items() if split_in(name) and value}
     root = fields.get("path", "")
     root = root if isinstance(root, str) else ""
-    return _Settings(key, _names(fields, key), splits, root, "kpt_shape" in fields)
+    return _YoloConfig(key, _names(fields, key), splits, root, "kpt_shape" in fields)
 
 
 def _names(fields: dict[str, Any], key: str) -> list[str]:
@@ -142,13 +142,13 @@ def _names(fields: dict[str, Any], key: str) -> list[str]:
     return list(map(tidy, names))
 
 
-def _images(source: Source, settings: _Settings) -> tuple[list[str], str | None, list[str]]:
+def _images(source: SourceFiles, config: _YoloConfig) -> tuple[list[str], str | None, list[str]]:
     """The keys in order, their split, and a note on the files among them that are no images."""
-    if settings.splits:
-        split = choose_one_split(list(settings.splits), source.request.split, settings.key)
-        entries = settings.splits[split]
+    if config.splits:
+        split = choose_one_split(list(config.splits), source.request.split, config.key)
+        entries = config.splits[split]
         places = [
-            _place(source, settings, e) for e in (entries if type(entries) is list else [entries])
+            _place(source, config, e) for e in (entries if type(entries) is list else [entries])
         ]
     else:
         split = source.split_folder
@@ -167,14 +167,14 @@ def _images(source: Source, settings: _Settings) -> tuple[list[str], str | None,
     return keys, split or None, [f"Passed over {listed(others)}."] if others else []
 
 
-def _place(source: Source, settings: _Settings, entry: object) -> str:
+def _place(source: SourceFiles, config: _YoloConfig, entry: object) -> str:
     """The folder of images, or the file that lists them.
 
     The YAML's `path` is often that of another machine, and Roboflow writes a `../` too many.
     """
     if not isinstance(entry, str):
-        raise InputError(f"in {settings.key}, a split must be a path or a list of paths.")
-    entry, root = (each.strip().replace("\\", "/") for each in (entry, settings.root))
+        raise InputError(f"in {config.key}, a split must be a path or a list of paths.")
+    entry, root = (each.strip().replace("\\", "/") for each in (entry, config.root))
     parts = entry.split("/")
     near = ["/".join(parts[-2:]), parts[-1]] if entry.startswith("/") or ":" in parts[0] else []
     candidates = [posixpath.join(root, entry), entry.removeprefix("../"), entry, *near]
@@ -184,12 +184,10 @@ def _place(source: Source, settings: _Settings, entry: object) -> str:
         place = "" if candidate == "." else candidate
         if source.storage.size(place) is not None or source.has_folder(place):
             return place
-    raise InputError(
-        f"{settings.key} names {entry}, but there is no {source.storage.locate(entry)}."
-    )
+    raise InputError(f"{config.key} names {entry}, but there is no {source.storage.locate(entry)}.")
 
 
-def _listed_images(source: Source, key: str) -> Texts:
+def _listed_images(source: SourceFiles, key: str) -> Texts:
     lines = read_text(source.storage, key).content.splitlines()
     numbers = [number for number, line in enumerate(lines, start=1) if line.strip()]
     if not numbers:
@@ -200,7 +198,7 @@ def _listed_images(source: Source, key: str) -> Texts:
     ).keys
 
 
-def _orphans(source: Source, used: list[str]) -> list[str]:
+def _orphans(source: SourceFiles, used: list[str]) -> list[str]:
     """The label files whose images are absent, in the folders called `labels` that are in use."""
     folders = {posixpath.dirname(key) for key in used if "/labels/" in f"/{key}"}
     names = (join(folder, name) for folder in folders for name in source.listing(folder).files)
@@ -217,14 +215,14 @@ def _label_file(key: str) -> str:
     return (f"{above}/labels/{below}" if found else below)[1:]
 
 
-def _boxes(text: str, key: str, settings: _Settings) -> Iterator[tuple[int, list[float]]]:
+def _boxes(text: str, key: str, config: _YoloConfig) -> Iterator[tuple[int, list[float]]]:
     """A line is a class and a box around its centre, or a class and a polygon."""
-    count = len(settings.names) if settings.names else MAX_CLASSES
+    count = len(config.names) if config.names else MAX_CLASSES
     for line, words in enumerate(map(str.split, text.splitlines()), start=1):
         if not words or words[0].startswith("#"):
             continue
         try:
-            label, *values = map(float, words[:5] if settings.has_keypoints else words)
+            label, *values = map(float, words[:5] if config.has_keypoints else words)
         except ValueError:
             values = []
         if len(values) < 4 or len(values) % 2:
@@ -236,7 +234,7 @@ def _boxes(text: str, key: str, settings: _Settings) -> Iterator[tuple[int, list
             raise InputError(
                 f"{key}, line {line}: there is no class {words[0]}. The last is {count - 1}."
             )
-        if not all(-_MOST_OUTSIDE <= value <= 1 + _MOST_OUTSIDE for value in values):
+        if not all(-_MAX_OVERHANG <= value <= 1 + _MAX_OVERHANG for value in values):
             raise InputError(
                 f"{key}, line {line}: the numbers must be shares of the image's sides, from 0 to 1."
             )

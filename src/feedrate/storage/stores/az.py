@@ -25,8 +25,15 @@ from azure.identity import ClientSecretCredential, DefaultAzureCredential
 from azure.storage.blob import BlobPrefix, BlobServiceClient, ContainerClient
 
 from feedrate.errors import InputError
-from feedrate.storage.process import own
-from feedrate.storage.stores.base import Content, Entry, Page, Span, TransientError, known_options
+from feedrate.storage.per_process import per_process
+from feedrate.storage.stores.base import (
+    ListingPage,
+    ObjectData,
+    ObjectInfo,
+    Span,
+    TransientError,
+    normalize_options,
+)
 from feedrate.storage.stores.credentials import Credentials, Token
 from feedrate.storage.stores.replies import (
     CONTENT_STATUSES,
@@ -71,22 +78,22 @@ _CAUSES = {
     "AccountIsDisabled": "the account is disabled",
     "BlobArchived": "the object is archived, and must be restored first",
 }
-_PLACE = re.compile(r"([\w$-]{1,63})(?:@([\w-]+)(?:\.(?:dfs|blob)\.([\w.-]+))?)?", re.ASCII)
+_AUTHORITY = re.compile(r"([\w$-]{1,63})(?:@([\w-]+)(?:\.(?:dfs|blob)\.([\w.-]+))?)?", re.ASCII)
 
 
 def connect(
     scheme: str, rest: str, options: Mapping[str, Any], timeout: float
-) -> "tuple[Azure, str]":
+) -> "tuple[AzureStore, str]":
     place, _, path = rest.partition("/")
     if re.search(r"[?&]sig=", rest):
         raise InputError('the address holds a SAS token. Pass storage_options={"sas_token": ...}.')
-    if not (parts := _PLACE.fullmatch(place)):
+    if not (parts := _AUTHORITY.fullmatch(place)):
         raise InputError(
             f"an address is {scheme}://container/path or "
             f"{scheme}://container@account.dfs.core.windows.net/path."
         )
     container, account, domain = parts.groups()
-    known = _with_login(known_options(options, _OPTIONS), account)
+    known = _with_login(normalize_options(options, _OPTIONS), account)
     if "endpoint_url" not in known:
         if not re.fullmatch(r"[\w-]+", account := known.get("account_name") or "", re.ASCII):
             raise InputError(
@@ -96,7 +103,7 @@ def connect(
         known["endpoint_url"] = f"https://{account}.blob.{domain or 'core.windows.net'}"
     if not re.fullmatch(r"https?://[^\s@?#]+", str(known["endpoint_url"])):
         raise InputError("endpoint_url must be an http(s):// address with no login and no query.")
-    return Azure(f"{scheme}://{place}", container, known, timeout), path
+    return AzureStore(f"{scheme}://{place}", container, known, timeout), path
 
 
 def _with_login(known: dict[str, Any], account: str | None) -> dict[str, Any]:
@@ -170,7 +177,7 @@ class _SharedTokens:
         return token
 
 
-class Azure:
+class AzureStore:
     def __init__(
         self, root: str, container: str, options: Mapping[str, Any], timeout: float
     ) -> None:
@@ -183,8 +190,8 @@ class Azure:
     def url(self, path: str) -> str:
         return f"{self._root}/{path}"
 
-    def page(self, prefix: str, token: str | None, *, deep: bool) -> Page:
-        with self._asking() as client:
+    def page(self, prefix: str, token: str | None, *, deep: bool) -> ListingPage:
+        with self._translating_errors() as client:
             listing = client.list_blobs if deep else client.walk_blobs
             pages = listing(prefix or None, include=["metadata"]).by_page(token)
             try:
@@ -192,25 +199,25 @@ class Azure:
             except (AttributeError, TypeError, DeserializationError):  # The SDK checks nothing.
                 raise TransientError("the store's reply is not a listing") from None
         files = {
-            each.name: Entry(each.size, version_of(each.etag))
+            each.name: ObjectInfo(each.size, version_of(each.etag))
             for each in found
             if not isinstance(each, BlobPrefix) and not _is_folder(each.metadata or {})
         }
         folders = [each.name for each in found if isinstance(each, BlobPrefix)]
-        return Page(folders, files, pages.continuation_token)
+        return ListingPage(folders, files, pages.continuation_token)
 
-    def head(self, path: str) -> Entry:
+    def head(self, path: str) -> ObjectInfo:
         headers = self._send("HEAD", path, None).headers
         if _is_folder({"hdi_isfolder": headers.get("x-ms-meta-hdi_isfolder")}):
             raise FileNotFoundError(errno.ENOENT, "it is a folder")
-        return Entry(int(headers.get("content-length")), version_of(headers.get("etag")))
+        return ObjectInfo(int(headers.get("content-length")), version_of(headers.get("etag")))
 
-    def get(self, path: str, span: Span | None) -> Content:
+    def get(self, path: str, span: Span | None) -> ObjectData:
         reply = self._send("GET", path, span)
         return content_of(reply, span, version_of(reply.headers.get("etag")))
 
     def _send(self, method: str, path: str, span: Span | None) -> Reply:
-        with self._asking() as client:
+        with self._translating_errors() as client:
             url = f"{self._endpoint}/{quote(self._container)}/{quote(path, '/~')}"
             headers = {"x-ms-version": client.api_version}
             headers |= {"x-ms-range": byte_range(span)} if span else {}
@@ -221,7 +228,7 @@ class Azure:
         return reply
 
     @contextlib.contextmanager
-    def _asking(self) -> Iterator[Any]:
+    def _translating_errors(self) -> Iterator[Any]:
         """The SDK's messages are never shown, since they may quote a SAS token."""
         try:
             yield self._client()
@@ -243,7 +250,7 @@ class Azure:
                 base_user_agent="feedrate",
             )
 
-        return own(self, "client", make)
+        return per_process(self, "client", make)
 
     def _credential(self) -> Any:
         options = self._options | self._credentials.given

@@ -1,9 +1,10 @@
-"""What an object store must offer.
+"""The protocol that each kind of object store implements.
 
-A store is pickled for spawned workers and inherited by forked ones. So it keeps its connections in
-`feedrate.storage.process.own`, and every secret in a `Credentials`. Many threads call it at once.
-It raises `TransientError` for a failure that is worth a retry, and otherwise an `OSError` whose
-`strerror` is fit to show. Neither holds a secret.
+A store is pickled for spawned workers and inherited by forked ones. It therefore keeps its
+connections in `per_process`, and every secret in a `Credentials`. Many threads call it at once.
+
+A store raises `TransientError` for a failure that is worth a retry, and otherwise an `OSError`
+whose `strerror` is fit to show. Neither may hold a secret.
 """
 
 import difflib
@@ -19,22 +20,22 @@ Span = tuple[int, int]
 """An offset and a size."""
 
 
-class Entry(NamedTuple):
+class ObjectInfo(NamedTuple):
     size: int
     version: str
     """It changes with the object's bytes. Listing, `head` and `get` must spell it alike."""
 
 
-class Page(NamedTuple):
+class ListingPage(NamedTuple):
     """Paths are whole, and a folder's ends with a slash."""
 
     folders: list[str]
-    files: dict[str, Entry]
+    files: dict[str, ObjectInfo]
     token: str | None
     """For the next page, if there is one."""
 
 
-class Content(NamedTuple):
+class ObjectData(NamedTuple):
     data: bytes
     """The stored bytes, which start at the offset that was asked for."""
     version: str
@@ -54,19 +55,21 @@ class TransientError(Exception):
 class Store(Protocol):
     def url(self, path: str) -> str: ...
 
-    def page(self, prefix: str, token: str | None, *, deep: bool) -> Page:
+    def page(self, prefix: str, token: str | None, *, deep: bool) -> ListingPage:
         """With `deep`, the files of all folders below, and no folders.
 
         A page without a token is the last. A reply that does not show that is an error.
         """
 
-    def head(self, path: str) -> Entry: ...
+    def head(self, path: str) -> ObjectInfo: ...
 
-    def get(self, path: str, span: Span | None) -> Content:
+    def get(self, path: str, span: Span | None) -> ObjectData:
         """A part of an object, or with no span all of it."""
 
 
-def known_options(given: Mapping[str, Any], names: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+def normalize_options(
+    given: Mapping[str, Any], names: Mapping[str, Sequence[str]]
+) -> dict[str, Any]:
     """`names` has each option's other spellings."""
     spellings = {each: name for name, others in names.items() for each in (name, *others)}
     for name in given:

@@ -18,7 +18,7 @@ import urllib3
 from urllib3.connection import HTTPConnection, HTTPSConnection, ProxyConfig
 
 from feedrate.errors import InputError
-from feedrate.storage.process import own
+from feedrate.storage.per_process import per_process
 from feedrate.storage.stores.base import Span, TransientError
 from feedrate.storage.stores.replies import Reply, byte_range, read_limit
 
@@ -37,7 +37,7 @@ class Connections:
         """`origin` is a scheme and a host, and `target` is quoted already."""
         if span:
             headers = {**headers, "Range": byte_range(span)}
-        host = own(self, origin, lambda: _Host(origin, self._timeout, self.verify))
+        host = per_process(self, origin, lambda: _Host(origin, self._timeout, self.verify))
         try:
             return host.exchange(target, headers, span)
         except ssl.SSLCertVerificationError as error:

@@ -27,7 +27,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from feedrate.errors import Outage
-from feedrate.storage.process import own
+from feedrate.storage.per_process import per_process
 from feedrate.storage.stores.base import TransientError
 
 _RENEW_AHEAD_SECONDS = 300  # The metadata services have the next token by then.
@@ -51,14 +51,14 @@ Provider = Callable[[], Token | None]
 """Gives None if it finds no credentials, and fails as a store does."""
 
 
-class _Held(NamedTuple):
+class _CachedToken(NamedTuple):
     value: Any
     issued_at: float
     renew_at: float
     expires_at: float
 
 
-class _Renewal:
+class _RenewalState:
     """One process's turn at the provider, and its latest failure there."""
 
     def __init__(self) -> None:
@@ -75,8 +75,8 @@ class Credentials:
         self.found_none = False
         """Whether the first search found nothing, so that the store is taken to be public."""
         self._found = self._searched_twice = False
-        self._held: _Held | None = None
-        self._slot: _Slot | None = None
+        self._cached: _CachedToken | None = None
+        self._slot: _SharedSlot | None = None
         self._id = secrets.randbits(64)
         _by_id[self._id] = self
 
@@ -86,36 +86,36 @@ class Credentials:
 
     def current(self, provider: Provider) -> Any:
         """The value to sign with, or None for a public store."""
-        held, now = self._held, time.time()
-        if held and now < held.renew_at:
-            return held.value
+        cached, now = self._cached, time.time()
+        if cached and now < cached.renew_at:
+            return cached.value
         if self.found_none:
             return None
-        renewal = own(self, "renewal", _Renewal)
-        if not renewal.lock.acquire(blocking=held is None or now >= held.expires_at):
-            return held and held.value  # It still works, and another thread is renewing it.
+        renewal = per_process(self, "renewal", _RenewalState)
+        if not renewal.lock.acquire(blocking=cached is None or now >= cached.expires_at):
+            return cached and cached.value  # It still works, and another thread is renewing it.
         try:
             self._renew(provider, renewal)
-            return self._held and self._held.value
+            return self._cached and self._cached.value
         finally:
             renewal.lock.release()
 
     def reject(self, value: Any) -> None:
         """Have the next request ask for a new token, because the store has refused this one."""
-        if (held := self._held) and held.value is value:
-            self._held = held._replace(renew_at=0, expires_at=0)
+        if (cached := self._cached) and cached.value is value:
+            self._cached = cached._replace(renew_at=0, expires_at=0)
 
     def search_again(self, provider: Provider) -> bool:
         """Whether there are credentials after all. Call it when the store turns out to need some.
 
         A metadata service that is too busy to answer looks just like a machine that has none.
         """
-        with own(self, "renewal", _Renewal).lock:
+        with per_process(self, "renewal", _RenewalState).lock:
             deadline = time.monotonic() + _SECOND_SEARCH_SECONDS
             while not (self._found or self._searched_twice):
                 with contextlib.suppress(TransientError, OSError):
                     if token := provider():
-                        self._hold(token)
+                        self._cache(token)
                         break
                 self._searched_twice = time.monotonic() >= deadline
                 time.sleep(0 if self._searched_twice else _BACKOFF_SECONDS)
@@ -128,26 +128,26 @@ class Credentials:
             "pickle holds no secret. Open the data set again in this process",
         )
 
-    def _renew(self, provider: Provider, renewal: _Renewal) -> None:
+    def _renew(self, provider: Provider, renewal: _RenewalState) -> None:
         shared = self._slot and self._slot.read()
-        if shared and (not self._held or shared.issued_at > self._held.issued_at):
-            self._held = shared
-        if self.found_none or (self._held and time.time() < self._held.renew_at):
+        if shared and (not self._cached or shared.issued_at > self._cached.issued_at):
+            self._cached = shared
+        if self.found_none or (self._cached and time.time() < self._cached.renew_at):
             return
         if time.monotonic() < renewal.backoff_until:
             raise TransientError(renewal.failure)
         try:
-            self._ask(provider)
+            self._fetch_token(provider)
         except TransientError as failure:
-            if (held := self._held) and (now := time.time()) < held.expires_at:
-                renew_at = min(now + _RENEW_AGAIN_SECONDS, held.expires_at)
-                self._held = held._replace(renew_at=renew_at)
+            if (cached := self._cached) and (now := time.time()) < cached.expires_at:
+                renew_at = min(now + _RENEW_AGAIN_SECONDS, cached.expires_at)
+                self._cached = cached._replace(renew_at=renew_at)
                 return
             renewal.failure = str(failure)
             renewal.backoff_until = time.monotonic() + _BACKOFF_SECONDS
             raise
 
-    def _ask(self, provider: Provider) -> None:
+    def _fetch_token(self, provider: Provider) -> None:
         try:
             token, reason = provider(), "none were found"
         except OSError as error:
@@ -155,29 +155,29 @@ class Credentials:
                 raise
             token, reason = None, str(error.strerror)
         if token:
-            self._hold(token)
-        elif self.missing and not self._held:
+            self._cache(token)
+        elif self.missing and not self._cached:
             raise self.missing_error()
         elif self._found:
             raise TransientError(f"cannot renew the credentials: {reason}")
         else:
             self.found_none = True
 
-    def _hold(self, token: Token) -> None:
+    def _cache(self, token: Token) -> None:
         now = time.time()
         renew_at = token.expires_at - min((token.expires_at - now) / 2, _RENEW_AHEAD_SECONDS)
         # A token may seem to have expired only because this machine's clock is ahead.
-        self._held = _Held(token.value, now, max(renew_at, now + 1), token.expires_at)
+        self._cached = _CachedToken(token.value, now, max(renew_at, now + 1), token.expires_at)
         self._found, self.found_none = True, False
         with contextlib.suppress(OSError):  # Without shared memory, each process renews for itself.
-            self._slot = self._slot or _Slot(_table(), next(_next_slot) % _SLOTS, self._id)
-            self._slot.write(self._held)
+            self._slot = self._slot or _SharedSlot(_table(), next(_next_slot) % _SLOTS, self._id)
+            self._slot.write(self._cached)
 
     def _state(self, *, with_secrets: bool) -> dict[str, Any]:
         state = vars(self) | {"_slot": None}
         if with_secrets:
             return state
-        return state | {"given": {}, "missing": self.missing or tuple(self.given), "_held": None}
+        return state | {"given": {}, "missing": self.missing or tuple(self.given), "_cached": None}
 
 
 def _reduce_for_worker(credentials: Credentials) -> tuple[Any, ...]:
@@ -203,22 +203,22 @@ def _table() -> Any:
     return RawArray("c", _SLOTS * _SLOT_BYTES)
 
 
-class _Slot(NamedTuple):
+class _SharedSlot(NamedTuple):
     """A place in shared memory. There is no lock: a torn or foreign entry fails its checksum."""
 
     table: Any
     number: int
     owner: int
 
-    def read(self) -> _Held | None:
+    def read(self) -> _CachedToken | None:
         entry = self.table[self.number * _SLOT_BYTES : (self.number + 1) * _SLOT_BYTES]
         length, checksum = _SLOT_HEADER.unpack_from(entry)
         data = entry[_SLOT_HEADER.size : _SLOT_HEADER.size + length]
         is_whole = xxhash.xxh3_64_intdigest(data, self.owner) == checksum
-        return _Held(*pickle.loads(data)) if is_whole else None
+        return _CachedToken(*pickle.loads(data)) if is_whole else None
 
-    def write(self, held: _Held) -> None:
-        data, start = pickle.dumps(tuple(held)), self.number * _SLOT_BYTES
+    def write(self, cached: _CachedToken) -> None:
+        data, start = pickle.dumps(tuple(cached)), self.number * _SLOT_BYTES
         entry = _SLOT_HEADER.pack(len(data), xxhash.xxh3_64_intdigest(data, self.owner)) + data
         if len(entry) <= _SLOT_BYTES:
             self.table[start : start + len(entry)] = entry

@@ -21,11 +21,25 @@ from google.auth.transport.requests import Request
 from google.oauth2.credentials import Credentials as AccessToken
 
 from feedrate.errors import InputError
-from feedrate.storage.content_encoding import codecs_of, decode
-from feedrate.storage.process import own
-from feedrate.storage.stores.base import Content, Entry, Page, Span, TransientError, known_options
+from feedrate.storage.per_process import per_process
+from feedrate.storage.stores.base import (
+    ListingPage,
+    ObjectData,
+    ObjectInfo,
+    Span,
+    TransientError,
+    normalize_options,
+)
 from feedrate.storage.stores.credentials import Credentials, Token
-from feedrate.storage.stores.replies import CONTENT_STATUSES, Reply, byte_range, content_of, failure
+from feedrate.storage.stores.replies import (
+    CONTENT_STATUSES,
+    Reply,
+    byte_range,
+    codecs_of,
+    content_of,
+    decode_content,
+    failure,
+)
 from feedrate.storage.stores.sessions import (
     NETWORK_ERRORS,
     network_failure,
@@ -53,18 +67,18 @@ _ENDPOINT = "https://storage.googleapis.com"
 _KEY_FILE = "GOOGLE_APPLICATION_CREDENTIALS"
 
 
-class _Object(msgspec.Struct):
+class _ObjectResource(msgspec.Struct):
     name: str
     size: int
     generation: str | int = ""
 
-    def entry(self) -> Entry:
-        return Entry(self.size, str(self.generation))
+    def entry(self) -> ObjectInfo:
+        return ObjectInfo(self.size, str(self.generation))
 
 
-class _Listing(msgspec.Struct, rename="camel"):
+class _ListResponse(msgspec.Struct, rename="camel"):
     kind: Literal["storage#objects"] | None = None
-    items: list[_Object] | None = None
+    items: list[_ObjectResource] | None = None
     prefixes: list[str] | None = None
     next_page_token: str | None = None
 
@@ -76,25 +90,31 @@ class _Listing(msgspec.Struct, rename="camel"):
 
 def connect(
     scheme: str, rest: str, options: Mapping[str, Any], timeout: float
-) -> "tuple[Google, str]":
+) -> "tuple[GoogleStore, str]":
     bucket, _, path = rest.partition("/")
     if not re.fullmatch(r"[a-z\d]([\w.-]{0,220}[a-z\d])?", bucket, re.ASCII):
         raise InputError(f"a {scheme}:// address begins with a bucket's name, and holds no login.")
-    known = known_options(options, _OPTIONS)
+    known = normalize_options(options, _OPTIONS)
     if emulator := os.environ.get("STORAGE_EMULATOR_HOST"):
         if "endpoint_url" not in known:
             known.setdefault("token", "anon")
         known.setdefault("endpoint_url", emulator if "://" in emulator else f"http://{emulator}")
     if not re.fullmatch(r"https?://[^\s@?#]+", str(known.setdefault("endpoint_url", _ENDPOINT))):
         raise InputError("endpoint_url must be an http(s):// address with no login and no query.")
-    pays = known.get("requester_pays")
-    known["payer"] = pays if isinstance(pays, str) else known.get("project") if pays else None
-    if pays and not known["payer"]:
+    requester_pays = known.get("requester_pays")
+    known["payer"] = (
+        requester_pays
+        if isinstance(requester_pays, str)
+        else known.get("project")
+        if requester_pays
+        else None
+    )
+    if requester_pays and not known["payer"]:
         raise InputError("storage_options: requester_pays needs the project to bill.")
-    return Google(scheme, bucket, known, timeout), path
+    return GoogleStore(scheme, bucket, known, timeout), path
 
 
-class Google:
+class GoogleStore:
     def __init__(
         self, scheme: str, bucket: str, options: Mapping[str, Any], timeout: float
     ) -> None:
@@ -112,17 +132,17 @@ class Google:
     def url(self, path: str) -> str:
         return f"{self._scheme}://{self._bucket}/{path}"
 
-    def page(self, prefix: str, token: str | None, *, deep: bool) -> Page:
+    def page(self, prefix: str, token: str | None, *, deep: bool) -> ListingPage:
         query = {"prefix": prefix, "delimiter": "" if deep else "/", "pageToken": token}
         query["fields"] = "kind,items(name,size,generation),prefixes,nextPageToken"
-        listing = self._resource(_Listing, "", query)
+        listing = self._resource(_ListResponse, "", query)
         files = {each.name: each.entry() for each in listing.items or ()}
-        return Page(listing.prefixes or [], files, listing.next_page_token)
+        return ListingPage(listing.prefixes or [], files, listing.next_page_token)
 
-    def head(self, path: str) -> Entry:
-        return self._resource(_Object, path, {"fields": "name,size,generation"}).entry()
+    def head(self, path: str) -> ObjectInfo:
+        return self._resource(_ObjectResource, path, {"fields": "name,size,generation"}).entry()
 
-    def get(self, path: str, span: Span | None) -> Content:
+    def get(self, path: str, span: Span | None) -> ObjectData:
         headers = {"User-Agent": "feedrate"} | ({"Range": byte_range(span)} if span else {})
         reply = self._send("/download", path, {"alt": "media"}, headers, span)
         return content_of(reply, span, reply.headers.get("x-goog-generation") or "")
@@ -153,7 +173,7 @@ class Google:
         login = None if self._public_token == "anon" else self._credentials.current(self._token)
         # Unless gzip is accepted, the store unpacks a gzipped object and ignores the range.
         headers = {**headers, "Accept-Encoding": "gzip", **(login or {})}
-        session = own(self, "session", new_session)
+        session = per_process(self, "session", new_session)
         try:
             response = session.get(url, headers=headers, timeout=self._timeout, stream=True)
             reply = read_reply(response, span)
@@ -236,4 +256,4 @@ def _key_file(token: object) -> str | None:
 
 def _decoded(reply: Reply) -> bytes:
     codecs = codecs_of(reply.headers.get("content-encoding") or "", "")
-    return decode(reply.body, codecs) if codecs else reply.body
+    return decode_content(reply.body, codecs) if codecs else reply.body

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Protocol
 
 import urllib3
 
-from feedrate.storage.stores.base import Content, Span, TransientError
+from feedrate.storage.stores.base import ObjectData, Span, TransientError
 
 CONTENT_STATUSES = (200, 206, 416)
-_MOST_ERROR_BYTES = 65_536
+_MAX_ERROR_BYTES = 65_536
 _CONTENT_RANGE = re.compile(r"\s*bytes[ =](\d+)-(\d+)/(\d+|\*)\s*", re.IGNORECASE)
 
 
@@ -36,14 +36,14 @@ def byte_range(span: Span) -> str:
 def read_limit(status: int, span: Span | None, length: int | None) -> int | None:
     """How much of a body to read, if not all. A server that ignores a range may send gigabytes."""
     if status >= 300:
-        return _MOST_ERROR_BYTES
+        return _MAX_ERROR_BYTES
     return span[1] if span and (status == 200 or (length or 0) > span[1]) else None
 
 
-def content_of(reply: Reply, span: Span | None, version: str) -> Content:
+def content_of(reply: Reply, span: Span | None, version: str) -> ObjectData:
     """The content of a reply with one of `CONTENT_STATUSES`, if it starts where `span` does."""
     if reply.status == 416:  # The object is empty, or has shrunk.
-        return Content(b"", version, 0)
+        return ObjectData(b"", version, 0)
     start = span[0] if span else 0
     if reply.status == 200:
         if start:
@@ -60,7 +60,7 @@ def content_of(reply: Reply, span: Span | None, version: str) -> Content:
     else:
         raise OSError(errno.EIO, "the server sends a part without a valid Content-Range")
     encoding = reply.headers.get("content-encoding") or ""
-    return Content(reply.body, version, int(size) if size.isdecimal() else None, encoding)
+    return ObjectData(reply.body, version, int(size) if size.isdecimal() else None, encoding)
 
 
 def failure(status: int, reason: str, headers: Headers) -> Exception:
@@ -82,3 +82,33 @@ def _retry_after(headers: Headers) -> float:
     with contextlib.suppress(urllib3.exceptions.InvalidHeader, OverflowError, ValueError):
         return float(urllib3.Retry().parse_retry_after(headers.get("retry-after") or "0"))
     return 0.0
+
+
+_CODECS = {"gzip": "gzip", "x-gzip": "gzip", "deflate": "gzip", "br": "brotli", "zstd": "zstd"}
+"""By pyarrow's names. Its gzip reads zlib streams too, which is what HTTP calls deflate."""
+_EXTENSIONS = {"gzip": (".gz", ".tgz"), "brotli": (".br",), "zstd": (".zst",)}
+
+
+def codecs_of(encoding: str, path: str) -> list[str]:
+    """The codecs to undo, in order.
+
+    Uploads often put `identity`, `aws-chunked` or a character set in this header, and those change
+    nothing. A file that is named `.gz` stays compressed, as it would be on a disk.
+    """
+    names = [name.strip() for name in reversed(encoding.lower().split(","))]
+    codecs = [_CODECS[name] for name in names if name in _CODECS]
+    return codecs[:-1] if codecs and path.lower().endswith(_EXTENSIONS[codecs[-1]]) else codecs
+
+
+def decode_content(data: bytes, codecs: list[str], size: int | None = None) -> bytes:
+    """All of the decoded bytes, or the first `size`, for which the start of `data` is enough."""
+    import pyarrow as pa
+
+    stream = pa.py_buffer(data)
+    try:
+        for codec in codecs:
+            stream = pa.input_stream(stream, compression=codec)
+        return bytes(stream.read(size))
+    except OSError as error:
+        reason = f"its Content-Encoding says {codecs[0]}, but it does not decode ({error})"
+        raise OSError(errno.EIO, reason) from None

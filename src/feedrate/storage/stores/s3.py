@@ -24,8 +24,15 @@ from botocore.config import Config
 from botocore.parsers import ResponseParserError
 
 from feedrate.errors import InputError, redact
-from feedrate.storage.process import own
-from feedrate.storage.stores.base import Content, Entry, Page, Span, TransientError, known_options
+from feedrate.storage.per_process import per_process
+from feedrate.storage.stores.base import (
+    ListingPage,
+    ObjectData,
+    ObjectInfo,
+    Span,
+    TransientError,
+    normalize_options,
+)
 from feedrate.storage.stores.connections import Connections
 from feedrate.storage.stores.credentials import Credentials, Token
 from feedrate.storage.stores.replies import (
@@ -63,19 +70,19 @@ _CAUSES = {
 _NETWORK = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
 _LISTING_FIELDS = {"IsTruncated", "KeyCount", "Name", "Contents", "CommonPrefixes"}
 _CODE = re.compile(rb"<Code>(\w{1,60})</Code>")
-_SIGNED_SECONDS, _MOST_SIGNED = 60, 4096  # S3 honours a signature for 15 minutes.
+_SIGNED_SECONDS, _MAX_SIGNATURES = 60, 4096  # S3 honours a signature for 15 minutes.
 
 
-def connect(_: str, rest: str, options: Mapping[str, Any], timeout: float) -> "tuple[S3, str]":
+def connect(_: str, rest: str, options: Mapping[str, Any], timeout: float) -> "tuple[S3Store, str]":
     bucket, _, path = rest.partition("/")
     if not re.fullmatch(r"[\w.-]{1,255}", bucket, re.ASCII):
         raise InputError("an s3:// address begins with a bucket's name, and holds no login.")
-    known = known_options(options, _OPTIONS)
+    known = normalize_options(options, _OPTIONS)
     known = {name: each.strip() if type(each) is str else each for name, each in known.items()}
     if ("key" in known) != ("secret" in known):
         raise InputError("storage_options needs both key and secret, or neither.")
     try:
-        store = S3(bucket, known, timeout)
+        store = S3Store(bucket, known, timeout)
         endpoint = urlsplit(store.client().meta.endpoint_url)
     except InputError:
         raise
@@ -88,23 +95,25 @@ def connect(_: str, rest: str, options: Mapping[str, Any], timeout: float) -> "t
     return store, path
 
 
-class _OurCredentials(botocore.credentials.Credentials):  # type: ignore[misc]
+class _DelegatedCredentials(botocore.credentials.Credentials):  # type: ignore[misc]
     """Makes a botocore client sign with what `current` gives, and search for nothing itself."""
 
     def __init__(self, current: Callable[[], Any]) -> None:
         super().__init__("", "")
         self.get_frozen_credentials = current
 
-    def load_credentials(self) -> "_OurCredentials":
+    def load_credentials(self) -> "_DelegatedCredentials":
         return self
 
 
-class S3:
+class S3Store:
     def __init__(self, bucket: str, options: Mapping[str, Any], timeout: float) -> None:
         self.bucket, self._timeout = bucket, timeout
         self._options = {name: each for name, each in options.items() if name not in _SECRETS}
         self._credentials = Credentials({n: options[n] for n in _SECRETS if n in options})
-        self._pays = {"RequestPayer": "requester"} if options.get("requester_pays") else {}
+        self._payer_arguments = (
+            {"RequestPayer": "requester"} if options.get("requester_pays") else {}
+        )
         if (verify := options.get("verify", True)) is True:
             verify = self._new_session().get_config_variable("ca_bundle") or True
         self._connections = Connections(timeout, verify)
@@ -114,7 +123,7 @@ class S3:
     def url(self, path: str) -> str:
         return f"s3://{self.bucket}/{path}"
 
-    def page(self, prefix: str, token: str | None, *, deep: bool) -> Page:
+    def page(self, prefix: str, token: str | None, *, deep: bool) -> ListingPage:
         asked = {"Prefix": prefix, "Delimiter": not deep and "/", "ContinuationToken": token}
         found = self.call("list_objects_v2", **{name: v for name, v in asked.items() if v})
         token = found.get("NextContinuationToken")
@@ -124,17 +133,17 @@ class S3:
             reason = "the store ends the listing early, with no token for the next page"
             raise OSError(errno.EIO, f"{reason}. It must support ListObjectsV2")
         files = {
-            each["Key"]: Entry(each["Size"], version_of(each.get("ETag")))
+            each["Key"]: ObjectInfo(each["Size"], version_of(each.get("ETag")))
             for each in found.get("Contents", ())
         }
         folders = [each["Prefix"] for each in found.get("CommonPrefixes", ())]
-        return Page(folders, files, token)
+        return ListingPage(folders, files, token)
 
-    def head(self, path: str) -> Entry:
+    def head(self, path: str) -> ObjectInfo:
         found = self.call("head_object", Key=path)
-        return Entry(found["ContentLength"], version_of(found.get("ETag")))
+        return ObjectInfo(found["ContentLength"], version_of(found.get("ETag")))
 
-    def get(self, path: str, span: Span | None) -> Content:
+    def get(self, path: str, span: Span | None) -> ObjectData:
         if self._lacks_route(keys := self.credentials()):
             self.head(path)
         assert self._route
@@ -151,7 +160,9 @@ class S3:
         """One of botocore's operations on the bucket."""
         keys = self.credentials()
         try:
-            reply = getattr(self.client(), operation)(Bucket=self.bucket, **arguments, **self._pays)
+            reply = getattr(self.client(), operation)(
+                Bucket=self.bucket, **arguments, **self._payer_arguments
+            )
         except exceptions.ClientError as error:
             about = error.response.get("ResponseMetadata", {})
             status, headers = about.get("HTTPStatusCode", 500), about.get("HTTPHeaders", {})
@@ -176,7 +187,7 @@ class S3:
         return (self._route and self._route[2]) or str(self.client().meta.region_name)
 
     def client(self) -> Any:
-        return own(self, "client", self._make_client)
+        return per_process(self, "client", self._make_client)
 
     def credentials(self) -> Any:
         """botocore's frozen credentials, or None for a public bucket."""
@@ -209,7 +220,7 @@ class S3:
         # The client is kept for as long as the store lives, so it must not keep the store alive.
         store = weakref.proxy(self)
         session.register_component(
-            "credential_provider", _OurCredentials(lambda: store.credentials())
+            "credential_provider", _DelegatedCredentials(lambda: store.credentials())
         )
         config = Config(
             retries={"total_max_attempts": 1},
@@ -225,7 +236,7 @@ class S3:
             verify=None if verify is True else verify,  # None lets REQUESTS_CA_BUNDLE count.
             config=config,
         )
-        sent, events = own(self, "sent", threading.local), client.meta.events
+        sent, events = per_process(self, "sent", threading.local), client.meta.events
         events.register("choose-signer.s3", lambda **_: None if store.credentials() else UNSIGNED)
         events.register("before-send.s3", lambda request, **_: setattr(sent, "request", request))
         return client
@@ -236,7 +247,7 @@ class S3:
 
     def _route_taken(self, key: str | None) -> tuple[str, str, str]:
         """From this thread's latest request, which has followed any redirect to another region."""
-        request = own(self, "sent", threading.local).request
+        request = per_process(self, "sent", threading.local).request
         address = urlsplit(request.url)
         base = address.path.removesuffix(quote(key or "", "/~")).rstrip("/")
         scope = re.search(r"/\d{8}/([^/]*)/", str(request.headers.get("Authorization")))
@@ -244,13 +255,13 @@ class S3:
 
     def _signed(self, url: str, region: str, keys: Any) -> Mapping[str, str]:
         """A range need not be signed, so one signature serves for all of a shard's samples."""
-        signed: dict[object, Mapping[str, str]] = own(self, "signed", dict)
+        signed: dict[object, Mapping[str, str]] = per_process(self, "signed", dict)
         name = (url, keys, time.time() // _SIGNED_SECONDS)
         if (headers := signed.get(name)) is None:
-            pays = {"x-amz-request-payer": "requester"} if self._pays else {}
+            pays = {"x-amz-request-payer": "requester"} if self._payer_arguments else {}
             request = AWSRequest("GET", url, pays)
             S3SigV4Auth(keys, "s3", region).add_auth(request)
-            if len(signed) >= _MOST_SIGNED:
+            if len(signed) >= _MAX_SIGNATURES:
                 signed.clear()
             headers = signed[name] = dict(request.headers.items())
         return headers

@@ -9,15 +9,24 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from feedrate.errors import InputError
-from feedrate.storage.process import own
-from feedrate.storage.stores.base import Content, Entry, Page, Span, known_options
+from feedrate.storage.per_process import per_process
+from feedrate.storage.stores.base import (
+    ListingPage,
+    ObjectData,
+    ObjectInfo,
+    Span,
+    normalize_options,
+)
 from feedrate.storage.stores.connections import Connections
 from feedrate.storage.stores.credentials import Credentials
 from feedrate.storage.stores.replies import CONTENT_STATUSES, Reply, content_of, failure, version_of
 
-_MOST_REDIRECTS = 8
-_REMEMBERED_SECONDS, _MOST_REMEMBERED = 60, 4096  # A redirect's target may be signed, and expire.
-_AS_THEY_ARE = "/%?&=+:@,;!$'()*~"
+_MAX_REDIRECTS = 8
+_REDIRECT_SECONDS, _MAX_CACHED_REDIRECTS = (
+    60,
+    4096,
+)  # A redirect's target may be signed, and expire.
+_SAFE_CHARACTERS = "/%?&=+:@,;!$'()*~"
 _USER_AGENT = {"User-Agent": "feedrate"}
 
 
@@ -29,7 +38,7 @@ class _Address(NamedTuple):
 
 def connect(
     scheme: str, rest: str, options: Mapping[str, Any], timeout: float
-) -> "tuple[Web, str]":
+) -> "tuple[WebStore, str]":
     try:
         address = urlsplit(f"{scheme}://{rest}")
         has_login = address.port != -1 and "@" in address.netloc
@@ -39,19 +48,19 @@ def connect(
         raise InputError(
             'the address holds a login. Pass storage_options={"headers": {"Authorization": ...}}.'
         )
-    known = known_options(options, {"headers": (), "verify": ()})
+    known = normalize_options(options, {"headers": (), "verify": ()})
     given = known.get("headers", {})
     headers = {str(name): str(value).strip() for name, value in given.items()}
     if not all(text.isprintable() for pair in headers.items() for text in pair):
         raise InputError("storage_options: a header holds a line break.")
-    secrets = {"query": quote(address.query, _AS_THEY_ARE), "headers": headers}
+    secrets = {"query": quote(address.query, _SAFE_CHARACTERS), "headers": headers}
     credentials = Credentials({name: value for name, value in secrets.items() if value})
     connections = Connections(timeout, known.get("verify", True))
-    path = _Path(address.path.lstrip("/"))
-    return Web(f"{scheme}://{address.netloc}", path, credentials, connections), path.plain
+    path = _TypedPath(address.path.lstrip("/"))
+    return WebStore(f"{scheme}://{address.netloc}", path, credentials, connections), path.plain
 
 
-class _Path:
+class _TypedPath:
     """The path of the user's address, which is sent as it was typed.
 
     A server tells `a%2Fb` from `a/b`, and a signature covers the exact spelling. Keys, which come
@@ -63,7 +72,7 @@ class _Path:
         names = [unquote(segment).replace("/", "%2F") for segment in segments]
         self.plain = "/".join(names)
         self._typed = {
-            (depth, name): quote(segment, _AS_THEY_ARE, errors="surrogateescape")
+            (depth, name): quote(segment, _SAFE_CHARACTERS, errors="surrogateescape")
             for depth, (name, segment) in enumerate(zip(names, segments, strict=True))
         }
         # The keys that a range of shards expands to inherit its escaped slashes.
@@ -78,9 +87,9 @@ class _Path:
         return quoted.replace("%252F", "%2F") if self._keeps_slashes else quoted
 
 
-class Web:
+class WebStore:
     def __init__(
-        self, origin: str, path: _Path, credentials: Credentials, connections: Connections
+        self, origin: str, path: _TypedPath, credentials: Credentials, connections: Connections
     ) -> None:
         """The query and the headers count as credentials, since either may hold a token."""
         self._origin, self._path = origin, path
@@ -89,38 +98,38 @@ class Web:
     def url(self, path: str) -> str:
         return f"{self._origin}/{path}"
 
-    def page(self, prefix: str, token: str | None, *, deep: bool) -> Page:
+    def page(self, prefix: str, token: str | None, *, deep: bool) -> ListingPage:
         raise OSError(
             errno.ENOTSUP,
             "a web server lists no folders, so the address must be that of a pack, a manifest, a "
             "COCO file or shards such as train-{000..127}.tar",
         )
 
-    def head(self, path: str) -> Entry:
+    def head(self, path: str) -> ObjectInfo:
         """By GET, since a signed address is valid for one method only."""
         reply, _ = self._follow(self._address(path), (0, 1))
         kind = (reply.headers.get("content-type") or "").partition(";")[0].strip().lower()
         if kind == "text/html" and reply.status != 416:  # A folder's page, or a login form.
             raise FileNotFoundError(errno.ENOENT, "it is a web page")
         _, version, size, _ = content_of(reply, (0, 1), _version(reply))
-        return Entry(len(self.get(path, None).data) if size is None else size, version)
+        return ObjectInfo(len(self.get(path, None).data) if size is None else size, version)
 
-    def get(self, path: str, span: Span | None) -> Content:
+    def get(self, path: str, span: Span | None) -> ObjectData:
         reply = self._get_part(path, span) if span else self._follow(self._address(path), None)[0]
         return content_of(reply, span, _version(reply))
 
     def _get_part(self, path: str, span: Span) -> Reply:
         """A shard's redirect is remembered for a while, or every sample would be two requests."""
-        redirects: dict[str, tuple[_Address, float]] = own(self, "redirects", dict)
+        redirects: dict[str, tuple[_Address, float]] = per_process(self, "redirects", dict)
         moved, until = redirects.get(path, (None, 0))
         if moved and time.monotonic() < until:
             with contextlib.suppress(OSError):  # The target has expired, so ask for a new one.
                 return self._follow(moved, span)[0]
         reply, reached = self._follow(first := self._address(path), span)
         if reached != first:
-            if len(redirects) >= _MOST_REMEMBERED:
+            if len(redirects) >= _MAX_CACHED_REDIRECTS:
                 redirects.clear()
-            redirects[path] = reached, time.monotonic() + _REMEMBERED_SECONDS
+            redirects[path] = reached, time.monotonic() + _REDIRECT_SECONDS
         return reply
 
     def _address(self, path: str) -> _Address:
@@ -134,7 +143,7 @@ class Web:
     def _follow(self, address: _Address, span: Span | None) -> tuple[Reply, _Address]:
         """The reply at the end of any redirects, and the address that gave it."""
         given = self._credentials.given.get("headers", {})
-        for _ in range(_MOST_REDIRECTS):
+        for _ in range(_MAX_REDIRECTS):
             headers = _USER_AGENT | given if address.origin == self._origin else _USER_AGENT
             reply = self._connections.get(*address, headers, span)
             if reply.status in CONTENT_STATUSES:
@@ -143,7 +152,7 @@ class Web:
                 reason = f"the server answers {reply.status} {reply.reason}"
                 raise failure(reply.status, reason, reply.headers)
             address = _redirected(address, str(reply.headers.get("location") or ""))
-        raise OSError(errno.ELOOP, f"the server redirects more than {_MOST_REDIRECTS} times")
+        raise OSError(errno.ELOOP, f"the server redirects more than {_MAX_REDIRECTS} times")
 
 
 def _redirected(address: _Address, location: str) -> _Address:
@@ -159,7 +168,7 @@ def _redirected(address: _Address, location: str) -> _Address:
         raise OSError(errno.EIO, f"the server redirects to {moved.scheme}://")
     target = (moved.path or "/") + (moved.query and f"?{moved.query}")
     # http.client has read the header's bytes as Latin-1.
-    return _Address(f"{moved.scheme}://{moved.netloc}", quote(target, _AS_THEY_ARE, "latin-1"))
+    return _Address(f"{moved.scheme}://{moved.netloc}", quote(target, _SAFE_CHARACTERS, "latin-1"))
 
 
 def _version(reply: Reply) -> str:

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 import numpy as np
 from numpy.typing import NDArray
 
-from feedrate.catalog.catalog import Catalog, Objects
+from feedrate.catalog.catalog import BoxInfo, Catalog
 from feedrate.catalog.columns import Coded, Column, Lists, Numbers
 from feedrate.catalog.request import TargetChoice
 from feedrate.catalog.texts import Integers, Texts, offsets_of
@@ -50,7 +50,7 @@ class ImageFiles:
         columns: dict[str, Column]
         if isinstance(targets, BoxTable):
             boxes, labels = Numbers(targets.rows[:, :4]), Coded.of_names(targets.rows[:, 4], names)
-            offsets, objects = targets.offsets, Objects()
+            offsets, objects = targets.offsets, BoxInfo()
             columns = {"boxes": Lists(offsets, boxes), "label": Lists(offsets, labels)}
         else:
             columns = {"label": Coded.of_names(targets, names)}

@@ -16,7 +16,7 @@ from feedrate.bench.workloads.images import noise as generated
 from feedrate.bench.workloads.images.files import BoxTable, ImageFiles, as_files
 from feedrate.catalog.catalog import Catalog
 from feedrate.catalog.request import Request
-from feedrate.catalog.skipping import MOST_SKIPPED, allowed_skips
+from feedrate.catalog.skipping import MAX_SKIPPED_SHARE, allowed_skips
 from feedrate.catalog.sources import open_catalog
 from feedrate.catalog.targets import ClassNumbers, Detections, Targets, targets_of
 from feedrate.catalog.texts import Integers
@@ -203,7 +203,7 @@ def _tolerate(problems: list[str], count: int, *, skip_bad: bool) -> None:
         raise InputError(f"{problems[0]}\nReplace the file, or pass --skip-bad.")
     if len(problems) > allowed_skips(count):
         raise InputError(
-            f"more than {MOST_SKIPPED:.0%} of the samples are bad, which is too many to skip. "
+            f"more than {MAX_SKIPPED_SHARE:.0%} of the samples are bad, which is too many to skip. "
             f"The first: {problems[0]}"
         )
 

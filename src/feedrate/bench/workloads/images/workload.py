@@ -96,7 +96,7 @@ class Workload:
         assert self.remote
         storage, keys = RemoteStorage(f"{self.remote.url}/", {}), range(len(self))
         storage.entries()
-        storage.inventory.settle()
+        storage.inventory.freeze()
         names = Texts.of(map(self.object_name, keys))
         return replace(self.samples.catalog(), storage=storage, keys=names)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import IO
 
 from feedrate.catalog.layouts import parents_of
-from feedrate.catalog.names import is_litter
+from feedrate.catalog.names import is_junk
 
 BLOCK = 512
 _MAX_LINKS = 40  # In a chain.
@@ -22,7 +22,7 @@ class Archive:
     passed_over: list[str] = field(default_factory=list)
 
 
-def read_archive(file: IO[bytes], suffixes: tuple[str, ...], most_bytes: int) -> Archive:
+def read_archive(file: IO[bytes], suffixes: tuple[str, ...], max_bytes: int) -> Archive:
     """In one pass, which keeps the contents of the files that have one of the `suffixes`.
 
     A tar file inside it counts as a folder, as ImageNet has one for each class.
@@ -48,13 +48,13 @@ def read_archive(file: IO[bytes], suffixes: tuple[str, ...], most_bytes: int) ->
             raise ValueError(f"it holds {name} twice")
         if member.isdir():
             archive.folders.add(name)
-        elif any(map(is_litter, name.split("/"))):
+        elif any(map(is_junk, name.split("/"))):
             archive.passed_over.append(name)
         elif member.isfile() and name.lower().endswith(".tar") and not lead:
             add_members(member.offset_data, name[: -len(".tar")])
         elif member.isfile():
             archive.files[name] = (member.offset_data, member.size)
-            if name.lower().endswith(suffixes) and member.size <= most_bytes:
+            if name.lower().endswith(suffixes) and member.size <= max_bytes:
                 file.seek(member.offset_data)
                 archive.texts[name] = file.read(member.size)
         elif member.islnk() or member.issym():
@@ -69,7 +69,7 @@ def read_archive(file: IO[bytes], suffixes: tuple[str, ...], most_bytes: int) ->
     _follow(links, archive)
     lowest = {name.rpartition("/")[0] for name in archive.files} | archive.folders
     archive.folders = {parent for folder in lowest if folder for parent in parents_of(f"{folder}/")}
-    archive.folders = {f for f in archive.folders if not any(map(is_litter, f.split("/")))}
+    archive.folders = {f for f in archive.folders if not any(map(is_junk, f.split("/")))}
     return archive
 
 

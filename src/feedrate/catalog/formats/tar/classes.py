@@ -10,7 +10,7 @@ import numpy as np
 from feedrate.catalog.catalog import Catalog
 from feedrate.catalog.cells import text_column
 from feedrate.catalog.columns import NULL, Coded
-from feedrate.catalog.layouts import Tree, class_folders, refuse_masks_among, split_folder
+from feedrate.catalog.layouts import FolderTree, class_folders, refuse_masks_among, split_folder
 from feedrate.catalog.names import LABEL_COLUMNS, listed, named, of_split
 from feedrate.catalog.request import Request, TargetChoice
 from feedrate.errors import InputError
@@ -29,12 +29,12 @@ class _Members:
     folders: frozenset[str]
     """All folders below it, with samples or not."""
 
-    def tree(self) -> Tree:
+    def tree(self) -> FolderTree:
         sizes = np.bincount(self.parents.codes).tolist()
         counts = dict[str, int]()
         for name, size in zip(self.parents.spellings, sizes, strict=True):
             counts[name] = counts.get(name, 0) + size
-        return Tree(counts, self.folders)
+        return FolderTree(counts, self.folders)
 
     def under(self, top: str) -> "_Members":
         lead = f"{top}/"
@@ -83,12 +83,12 @@ def with_splits_and_classes(
             )
         is_loose = columns["folder"].codes == NULL
         loose = catalog.keys.some(np.flatnonzero(is_loose).tolist())
-        catalog = _labelled_by("folder", catalog, classes.choice).noting(*classes.notes)
+        catalog = _labelled_by("folder", catalog, classes.choice).with_notes(*classes.notes)
         catalog = catalog.take(np.flatnonzero(~is_loose)) if loose else catalog
-        return catalog.noting(f"Passed over {listed(loose)}." if loose else "")
+        return catalog.with_notes(f"Passed over {listed(loose)}." if loose else "")
     if by_shard:
         choice = TargetChoice("label", classes=tuple(sorted(shards)))
-        return _labelled_by("shard", catalog, choice).noting("Each archive is a class.")
+        return _labelled_by("shard", catalog, choice).with_notes("Each archive is a class.")
     return catalog
 
 
@@ -113,7 +113,7 @@ def _of_split(members: _Members, request: Request, place: str) -> _Members:
         if not len(members.catalog):
             raise InputError(f"there is no {request.wanted.noun} under {split}/ in {place}.")
     origin = replace(members.catalog.origin, split=split or None)
-    return replace(members, catalog=replace(members.catalog, origin=origin).noting(note))
+    return replace(members, catalog=replace(members.catalog, origin=origin).with_notes(note))
 
 
 def _labelled_by(title: str, catalog: Catalog, choice: TargetChoice) -> Catalog:

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from feedrate.catalog.catalog import Catalog, Origin, Spans
+from feedrate.catalog.caching import cached_shard_catalog
+from feedrate.catalog.catalog import Catalog, Provenance, ShardSpans
 from feedrate.catalog.cells import json_columns
 from feedrate.catalog.columns import Column
-from feedrate.catalog.formats.base import Format, Source, join
+from feedrate.catalog.formats.base import Format, SourceFiles, join
 from feedrate.catalog.formats.folders import samples_under
 from feedrate.catalog.formats.tar.archive import BLOCK, Archive, read_archive
 from feedrate.catalog.formats.tar.classes import are_class_names, stem_of, with_splits_and_classes
@@ -24,7 +25,6 @@ from feedrate.catalog.names import (
     of_split,
     split_in,
 )
-from feedrate.catalog.remembered import remembered_shards
 from feedrate.catalog.request import Request
 from feedrate.catalog.texts import Texts, chunks
 from feedrate.errors import InputError, Outage, RunError
@@ -36,13 +36,13 @@ _SIDECARS = (".cls", ".cls2", ".class", ".label", ".target", ".json", ".txt")
 _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 
 
-def read(source: Source) -> Catalog | None:
+def read(source: SourceFiles) -> Catalog | None:
     shards, folder = _shards(source)
     if not shards:
         return None
     shards, split = _of_one_split(source, shards) if not folder else (shards, folder)
     request = replace(source.request, split=None) if split else source.request
-    catalog = remembered_shards(
+    catalog = cached_shard_catalog(
         source.storage,
         shards,
         replace(request, is_valid_file=None),
@@ -52,10 +52,10 @@ def read(source: Source) -> Catalog | None:
     if not split:
         return catalog
     note = f"Using the {format_count(len(shards), 'shard')} of the split {split}."
-    return replace(catalog, origin=replace(catalog.origin, split=split)).noting(note)
+    return replace(catalog, origin=replace(catalog.origin, split=split)).with_notes(note)
 
 
-def _shards(source: Source) -> tuple[list[str], str]:
+def _shards(source: SourceFiles) -> tuple[list[str], str]:
     """None if the source is no shards; and the folder of their split, if they have one."""
     if source.key:
         if source.storage.size(source.key) is not None:
@@ -92,7 +92,7 @@ def _expand(pattern: str) -> list[str]:
     ]
 
 
-def _of_one_split(source: Source, shards: list[str]) -> tuple[list[str], str | None]:
+def _of_one_split(source: SourceFiles, shards: list[str]) -> tuple[list[str], str | None]:
     """By names such as `imagenet-train-00.tar`. One archive a class may have a `train.tar` too."""
     request, place = source.request, source.storage.locate("")
     splits = set(map(split_in, shards))
@@ -114,7 +114,7 @@ def _of_one_split(source: Source, shards: list[str]) -> tuple[list[str], str | N
     return shards, None
 
 
-def _scan(source: Source, shards: Sequence[str], request: Request) -> Catalog:
+def _scan(source: SourceFiles, shards: Sequence[str], request: Request) -> Catalog:
     storage, place = source.storage, source.storage.locate(shards[0])
     stamps = tuple(map(storage.stamp, shards))  # Before reading, so that a change meanwhile shows.
     samples, folders, passed_over = list[Sample](), set[str](), list[str]()
@@ -127,13 +127,16 @@ def _scan(source: Source, shards: Sequence[str], request: Request) -> Catalog:
         field = f" with the field {request.path_column!r}" if request.path_column else ""
         raise InputError(f"there is no {request.wanted.noun}{field} in {place}.")
 
-    def spans(rows: Any) -> Spans:
-        return Spans(tuple(shards), np.array(rows, np.int64), stamps=stamps)
+    def spans(rows: Any) -> ShardSpans:
+        return ShardSpans(tuple(shards), np.array(rows, np.int64), stamps=stamps)
 
     columns: dict[str, Column] = {**json_columns(chunks(each.fields for each in samples), place)}
     if "path" in columns:  # That name is the key's.
         columns["json.path"] = columns.pop("path")
-    keys, origin = Texts.of(each.name for each in samples), Origin(path_column=request.path_column)
+    keys, origin = (
+        Texts.of(each.name for each in samples),
+        Provenance(path_column=request.path_column),
+    )
     catalog = Catalog(storage, keys, columns, origin=origin, spans=spans([s.span for s in samples]))
     if masks := [each.mask for each in samples if each.mask]:
         if bare := next((each.name for each in samples if not each.mask), None):
@@ -141,10 +144,10 @@ def _scan(source: Source, shards: Sequence[str], request: Request) -> Catalog:
         names, rows = zip(*masks, strict=True)
         catalog = replace(catalog, masks=Catalog(storage, Texts.of(names), spans=spans(rows)))
     catalog = with_splits_and_classes(catalog, folders, request, place)
-    return catalog.noting(f"Passed over {listed(passed_over)}." if passed_over else "")
+    return catalog.with_notes(f"Passed over {listed(passed_over)}." if passed_over else "")
 
 
-def _archive(source: Source, shard: str) -> Archive:
+def _archive(source: SourceFiles, shard: str) -> Archive:
     storage, wanted = source.storage, source.request.wanted
     if storage.size(shard) is None:
         raise InputError(f"there is no shard {storage.locate(shard)}.")

@@ -8,31 +8,26 @@ from typing import Any, TypeVar
 
 Value = TypeVar("Value")
 
-_owned: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDictionary()
+_values: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDictionary()
 _lock = threading.RLock()
 _inherited: list[object] = []  # Closing these might wait for a lock that a parent's thread held.
 
 
-def own(owner: object, name: str, make: Callable[[], Value]) -> Value:
+def per_process(owner: object, name: str, make: Callable[[], Value]) -> Value:
     """This process's value of that name for `owner`, made at the first call."""
-    value: Value | None = _owned.get(owner, {}).get(name)
+    value: Value | None = _values.get(owner, {}).get(name)
     if value is None:
         with _lock:
-            values = _owned.setdefault(owner, {})
+            values = _values.setdefault(owner, {})
             value = values[name] = values[name] if name in values else make()
     return value
-
-
-def disown(owner: object, name: str) -> None:
-    with _lock:
-        _owned.get(owner, {}).pop(name, None)
 
 
 def _after_fork() -> None:
     global _lock
     _lock = threading.RLock()
-    _inherited.extend(_owned.values())
-    _owned.clear()
+    _inherited.extend(_values.values())
+    _values.clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -13,20 +13,25 @@ from concurrent.futures import Future
 from typing import NamedTuple, TypeVar
 
 from feedrate.errors import Outage
-from feedrate.storage.counters import Counters
-from feedrate.storage.process import own
+from feedrate.storage.per_process import per_process
 from feedrate.storage.stores.base import TransientError
-from feedrate.storage.window import Window
+from feedrate.storage.traffic import TrafficCounters
 from feedrate.units import format_count, format_seconds
 
 Value = TypeVar("Value")
 Item = TypeVar("Item")
-Task = Callable[[], None]
+_QueuedCall = Callable[[], None]
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+_MIN_BACKOFF, _MAX_BACKOFF = 0.05, 2.0
 _FIRST_CONTACT_SECONDS = 3  # A store that has never answered is most likely a typing error.
 _NOTICEABLE_PAUSE = 10  # Training seems to hang, so the reason is logged.
 _IDLE_SECONDS = 2.0
+_INITIAL_LIMIT, _MIN_LIMIT_WHEN_SLOW = 64, 8
+_CONGESTION_FACTOR, _SLACK_SECONDS = (
+    3,
+    0.05,
+)  # Past this many times the best latency, the link is full.
+_PERIOD_SECONDS = 10
 _jitter = random.SystemRandom()  # The global generator is the user's.
 
 
@@ -35,43 +40,45 @@ class _Pause(NamedTuple):
     reason: str
 
 
-class Requests:
-    def __init__(self, counters: Counters, most: int, retry_for: float, timeout: float) -> None:
-        self._counters, self._most = counters, most
+class RequestPool:
+    def __init__(
+        self, counters: TrafficCounters, max_requests: int, retry_for: float, timeout: float
+    ) -> None:
+        self._counters, self._max_requests = counters, max_requests
         self._retry_for, self._timeout = retry_for, timeout
-        self._answered = False
+        self._has_answered = False
 
     def make(self, request: Callable[[], Value]) -> Value:
         """In this thread. In an outage all give up together, however long each has waited."""
         pool, started = self._pool(), time.monotonic()
-        for tries in itertools.count(1):
-            self._wait_as_asked(pool, started)
+        for attempt in itertools.count(1):
+            self._wait_for_retry_after(pool, started)
             began = time.monotonic()
-            self._counters.add(requests=1, retries=tries > 1)
+            self._counters.add(requests=1, retries=attempt > 1)
             try:
                 value = request()
             except TransientError as failure:
-                self._answered |= failure.retry_after > 0
-                since = pool.failed(began, failure, self._timeout + 2 * _LONGEST_PAUSE)
+                self._has_answered |= failure.retry_after > 0
+                since = pool.record_failure(began, failure, self._timeout + 2 * _MAX_BACKOFF)
                 waited = time.monotonic() - min(started, since)
-                is_unknown = not self._answered and waited >= _FIRST_CONTACT_SECONDS
-                if is_unknown or waited >= self._retry_for:
-                    spent = f"{format_count(tries, 'attempt')} and {format_seconds(waited)}"
+                never_answered = not self._has_answered and waited >= _FIRST_CONTACT_SECONDS
+                if never_answered or waited >= self._retry_for:
+                    spent = f"{format_count(attempt, 'attempt')} and {format_seconds(waited)}"
                     raise Outage(errno.EIO, f"{failure}, after {spent}") from None
-                longest = min(_FIRST_PAUSE * 2 ** min(tries - 1, 10), _LONGEST_PAUSE)
+                longest = min(_MIN_BACKOFF * 2 ** min(attempt - 1, 10), _MAX_BACKOFF)
                 time.sleep(_jitter.uniform(0, longest))
             else:
-                self._answered = True
-                pool.answered(began)
+                self._has_answered = True
+                pool.record_success(began)
                 return value
         raise AssertionError
 
-    def start(self, tasks: Iterable[Task], *, urgent: bool) -> None:
+    def start(self, tasks: Iterable[_QueuedCall], *, urgent: bool) -> None:
         """A task must raise nothing."""
         self._pool().add(list(tasks), urgent)
 
     def map(self, function: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
-        def task_for(item: Item, future: Future[Value]) -> Task:
+        def task_for(item: Item, future: Future[Value]) -> _QueuedCall:
             return lambda: resolve(future, lambda: function(item))
 
         pairs = [(item, Future[Value]()) for item in items]
@@ -82,17 +89,17 @@ class Requests:
             for _, future in pairs:
                 future.cancel()
 
-    def _wait_as_asked(self, pool: "_ThreadPool", started: float) -> None:
+    def _wait_for_retry_after(self, pool: "_ThreadPool", started: float) -> None:
         """One reply's Retry-After holds back every request of this process to the store."""
         while (now := time.monotonic()) < (pause := pool.pause).until:
             left = pause.until - now
             if max(left, now - started) > self._retry_for:
                 asked = f"and asks for a pause of {format_seconds(left)}"
                 raise Outage(errno.EIO, f"{pause.reason}, {asked}. To wait, raise retry_for")
-            time.sleep(left + _jitter.uniform(0, _FIRST_PAUSE))
+            time.sleep(left + _jitter.uniform(0, _MIN_BACKOFF))
 
     def _pool(self) -> "_ThreadPool":
-        return own(self, "pool", lambda: _ThreadPool(Window(self._most)))
+        return per_process(self, "pool", lambda: _ThreadPool(ConcurrencyLimit(self._max_requests)))
 
 
 def resolve(future: Future[Value], work: Callable[[], Value]) -> None:
@@ -105,18 +112,48 @@ def resolve(future: Future[Value], work: Callable[[], Value]) -> None:
             future.set_result(value)
 
 
+class ConcurrencyLimit:
+    def __init__(self, max_requests: int) -> None:
+        self._max_requests, self._size = max_requests, float(min(_INITIAL_LIMIT, max_requests))
+        self._mean_latency = 0.0
+        self._min_latencies = [
+            math.inf,
+            math.inf,
+        ]  # In this stretch of time, and in the one before.
+        self._period = 0
+
+    @property
+    def size(self) -> int:
+        return int(self._size)
+
+    def record_success(self, seconds: float, now: float, *, backlog: bool) -> None:
+        if (period := int(now // _PERIOD_SECONDS)) != self._period:
+            self._min_latencies, self._period = [math.inf, self._min_latencies[0]], period
+        self._min_latencies[0] = min(self._min_latencies[0], seconds)
+        self._mean_latency += (seconds - self._mean_latency) / 16
+        if self._mean_latency > _CONGESTION_FACTOR * min(self._min_latencies) + _SLACK_SECONDS:
+            # More would only hold up the batch that is due first.
+            self._size -= 0.25 * (self._size > _MIN_LIMIT_WHEN_SLOW + 0.25)
+        elif backlog:
+            self._size = min(self._size + 0.5, self._max_requests)
+
+    def record_throttling(self) -> None:
+        """On balance, the window shrinks once a tenth of the requests are refused."""
+        self._size = max(self._size - 4.5, 1)
+
+
 class _ThreadPool:
     """One process's threads. They end when idle, so a later fork finds none."""
 
-    def __init__(self, window: Window) -> None:
-        self._window, self._tasks = window, deque[Task]()
+    def __init__(self, limit: ConcurrencyLimit) -> None:
+        self._limit, self._tasks = limit, deque[_QueuedCall]()
         self._changed = threading.Condition()
         self._threads = self._idle = 0
         self._outage: tuple[float, float] | None = None
         """The first and the latest failure since a request last went well."""
         self.pause = _Pause(-math.inf, "")
 
-    def add(self, tasks: list[Task], urgent: bool) -> None:
+    def add(self, tasks: list[_QueuedCall], urgent: bool) -> None:
         with self._changed:
             if urgent:
                 self._tasks.extendleft(reversed(tasks))
@@ -125,13 +162,13 @@ class _ThreadPool:
             self._changed.notify(len(tasks))
         self._add_thread()
 
-    def answered(self, began: float) -> None:
+    def record_success(self, began: float) -> None:
         now = time.monotonic()
         with self._changed:
             self._outage = None
-            self._window.answered(now - began, now, backlog=bool(self._tasks))
+            self._limit.record_success(now - began, now, backlog=bool(self._tasks))
 
-    def failed(self, began: float, failure: TransientError, longest_gap: float) -> float:
+    def record_failure(self, began: float, failure: TransientError, longest_gap: float) -> float:
         """When the outage began."""
         with self._changed:
             resume_at = time.monotonic() + failure.retry_after
@@ -143,7 +180,7 @@ class _ThreadPool:
             if failure.retry_after:
                 self.pause = max(self.pause, _Pause(resume_at, str(failure)))
             if failure.throttled:
-                self._window.throttled()
+                self._limit.record_throttling()
             first, latest = self._outage or (began, began)
             self._outage = (first if began - latest < longest_gap else began, resume_at)
             return self._outage[0]
@@ -151,7 +188,7 @@ class _ThreadPool:
     def _add_thread(self) -> None:
         """Add only one, which adds the next, so that the caller is not held up."""
         with self._changed:
-            if len(self._tasks) <= self._idle or self._threads >= self._window.size:
+            if len(self._tasks) <= self._idle or self._threads >= self._limit.size:
                 return
             self._threads += 1
         try:
@@ -168,9 +205,9 @@ class _ThreadPool:
             task()
             del task
 
-    def _next(self) -> Task | None:
+    def _next(self) -> _QueuedCall | None:
         with self._changed:
-            if self._threads <= self._window.size:
+            if self._threads <= self._limit.size:
                 self._idle += 1
                 self._changed.wait_for(lambda: self._tasks, _IDLE_SECONDS)
                 self._idle -= 1

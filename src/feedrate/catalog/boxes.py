@@ -1,19 +1,64 @@
-"""A manifest with one row for each box becomes a catalog with one for each image."""
+"""Builds the columns of a detection data set, for every format that has boxes."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feedrate.catalog.catalog import Catalog, Objects
+from feedrate.catalog.catalog import BoxInfo, Catalog
 from feedrate.catalog.cells import why_no_numbers
-from feedrate.catalog.columns import NULL, Coded, Column, Numbers, as_floats, first_true
+from feedrate.catalog.columns import (
+    NULL,
+    Coded,
+    Column,
+    Lists,
+    Numbers,
+    as_floats,
+    first_true,
+    grouped,
+)
 from feedrate.catalog.names import label_column, named, plain
-from feedrate.catalog.objects import object_columns, size_columns
 from feedrate.catalog.paths import hashes_of
 from feedrate.catalog.request import BoxFormat, Request, TargetChoice
 from feedrate.catalog.texts import Integers
 from feedrate.errors import InputError
+from feedrate.units import format_count
+
+
+def object_columns(
+    count: int,
+    owners: Sequence[int] | Integers,
+    corners: Any,
+    fields: Mapping[str, Coded | Numbers],
+) -> tuple[dict[str, Column], str]:
+    """A list for each of `count` images in every column, and a note on what was left out.
+
+    Args:
+        owners: The image of each box.
+        corners: The left, top, right and bottom edge of each box.
+        fields: A value for each box, such as its label.
+    """
+    with np.errstate(over="ignore"):
+        boxes = np.asarray(corners, np.float32).reshape(-1, 4)
+    # torchvision's detectors refuse a box with no area.
+    valid = np.flatnonzero(np.isfinite(boxes).all(1) & (boxes[:, 2:] > boxes[:, :2]).all(1))
+    order, offsets = grouped(np.asarray(owners, np.int64)[valid], count)
+    columns: dict[str, Column] = {
+        title: Lists(offsets, column.take(valid[order]))
+        for title, column in {"boxes": Numbers(boxes), **fields}.items()
+    }
+    empty = len(boxes) - len(valid)
+    note = f"Passed over {format_count(empty, 'annotation')} with no valid box." if empty else ""
+    return columns, note
+
+
+def size_columns(sizes: Any) -> dict[str, Column]:
+    """From each image's stated width and height, which are 0 where there are none."""
+    width, height = np.nan_to_num(np.asarray(sizes, np.float64)).clip(0, 2**31).astype(np.int64).T
+    return {"width": Numbers(width), "height": Numbers(height)}
+
 
 # The titles of the four columns, and the format if those leave no doubt about it.
 _TITLES: tuple[tuple[str, BoxFormat | None], ...] = (
@@ -70,10 +115,12 @@ def with_boxes(catalog: Catalog, request: Request) -> Catalog:
     sizes = [as_floats(columns[side]) if side in columns else None for side in ("width", "height")]
     if sizes[0] is not None and sizes[1] is not None:
         columns |= size_columns(np.stack([sizes[0], sizes[1]], axis=1))
-    objects = Objects(is_relative=_are_relative(catalog, edges, rows))
+    objects = BoxInfo(is_relative=_are_relative(catalog, edges, rows))
     images = replace(catalog, columns={}).take(firsts)
     choice = TargetChoice(label)
-    return replace(images, columns=columns | listed, choice=choice, objects=objects).noting(note)
+    return replace(images, columns=columns | listed, choice=choice, objects=objects).with_notes(
+        note
+    )
 
 
 def _box_columns(catalog: Catalog) -> tuple[list[str], BoxFormat | None]:

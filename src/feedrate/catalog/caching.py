@@ -18,8 +18,8 @@ import psutil
 from feedrate.catalog import stored
 from feedrate.catalog.catalog import Catalog
 from feedrate.errors import InputError
-from feedrate.storage.base import Stamp, Storage
-from feedrate.storage.bundle import Unreadable
+from feedrate.storage.base import ByteRange, Stamp, Storage
+from feedrate.storage.bundle import BundleError
 from feedrate.storage.inventory import NO_VERSION
 from feedrate.storage.local import LocalStorage
 from feedrate.system.own_folder import (
@@ -32,9 +32,9 @@ from feedrate.system.own_folder import (
 )
 from feedrate.version import __version__
 
-FEWEST_SAMPLES = 1000
+MIN_SAMPLES = 1000
 
-_KEEP_FOLDER_TIMES = {
+_RELIABLE_FILE_SYSTEMS = {
     *("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "tmpfs", "overlay"),
     *("nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "apfs", "hfs"),
 }
@@ -42,7 +42,7 @@ _RELEASE = f"{__version__}/{stored.VERSION}"
 
 
 @dataclass(frozen=True)
-class _Watching(LocalStorage):
+class _RecordingStorage(LocalStorage):
     """Records the full paths of all that an answer depends on."""
 
     folders: set[str] = field(default_factory=set)
@@ -60,13 +60,13 @@ class _Watching(LocalStorage):
         self.files.add(self.locate(key))
         return super().read(key)
 
-    def read_ranges(self, ranges: Iterable[tuple[str, int, int]]) -> Iterator[bytes]:
+    def read_ranges(self, ranges: Iterable[ByteRange]) -> Iterator[bytes]:
         ranges = list(ranges)
         self.files.update(self.locate(key) for key, _, _ in ranges)
         return super().read_ranges(ranges)
 
 
-def remembered(
+def cached_catalog(
     storage: LocalStorage,
     files: LocalStorage | None,
     request: object,
@@ -77,31 +77,31 @@ def remembered(
     """`files` is where the samples lie if not in `storage`, and `request` all else that counts."""
     holder = files or storage
     name = digest(storage.root, os.path.realpath(storage.root), holder.root, request)
-    if not rescan and (found := _recalled(name, holder)):
+    if not rescan and (found := _load(name, holder)):
         catalog, stamps = found
         if all(list(storage.stamp(path)) == was for path, was in stamps.items()):
             return catalog
-    watching, started = _Watching(storage.root), time.time_ns()
-    catalog = read(watching, files and replace(watching, root=files.root))
+    recording, started = _RecordingStorage(storage.root), time.time_ns()
+    catalog = read(recording, files and replace(recording, root=files.root))
     masks = catalog.masks and replace(catalog.masks, storage=holder)
     catalog = replace(catalog, storage=holder, masks=masks)
-    if len(catalog) >= FEWEST_SAMPLES and not catalog.spans:  # Shards have ways of their own.
-        stamps = {path: storage.stamp(path) for path in watching.folders | watching.files}
+    if len(catalog) >= MIN_SAMPLES and not catalog.spans:  # Shards have ways of their own.
+        stamps = {path: storage.stamp(path) for path in recording.folders | recording.files}
         existing = {
             path: stamp
             for path, stamp in stamps.items()
             if stamp != Stamp() or os.path.exists(path)
         }
         are_settled = all(_is_settled(stamp, started) for stamp in existing.values())
-        if are_settled and _keep_their_times(watching.folders & existing.keys()):
-            _remember(name, catalog, stamps)
+        if are_settled and _have_reliable_mtimes(recording.folders & existing.keys()):
+            _save(name, catalog, stamps)
             return catalog
     with contextlib.suppress(OSError):
         _file(name).unlink()
     return catalog
 
 
-def remembered_shards(
+def cached_shard_catalog(
     storage: Storage,
     shards: Sequence[str],
     request: object,
@@ -111,20 +111,20 @@ def remembered_shards(
 ) -> Catalog:
     """A tar file has no index, so listing one means going through all of it."""
     started = time.time_ns()
-    storage.look_up(shards)
+    storage.prefetch_sizes(shards)
     name = digest(storage.locate(""), shards, request)
     stamps = {shard: storage.stamp(shard) for shard in shards}
-    found = None if rescan else _recalled(name, storage)
+    found = None if rescan else _load(name, storage)
     if found and found[1] == {shard: list(stamp) for shard, stamp in stamps.items()}:
         return found[0]
     catalog = read()
     if isinstance(storage, LocalStorage):
-        is_large = len(catalog) >= FEWEST_SAMPLES
+        is_large = len(catalog) >= MIN_SAMPLES
         shows_changes = is_large and all(_is_settled(each, started) for each in stamps.values())
     else:
         shows_changes = all(each.version != NO_VERSION for each in stamps.values())
     if shows_changes:
-        _remember(name, catalog, stamps)
+        _save(name, catalog, stamps)
     return catalog
 
 
@@ -132,8 +132,8 @@ def _file(name: str) -> Path:
     return cache_root() / "catalogs" / name
 
 
-def _recalled(name: str, storage: Storage) -> tuple[Catalog, dict[str, Any]] | None:
-    with contextlib.suppress(OSError, Unreadable, KeyError):
+def _load(name: str, storage: Storage) -> tuple[Catalog, dict[str, Any]] | None:
+    with contextlib.suppress(OSError, BundleError, KeyError):
         catalog, facts = stored.load(storage, _file(name).read_bytes())
         if facts["release"] == _RELEASE:
             mark_used(_file(name))
@@ -141,7 +141,7 @@ def _recalled(name: str, storage: Storage) -> tuple[Catalog, dict[str, Any]] | N
     return None
 
 
-def _remember(name: str, catalog: Catalog, stamps: Mapping[str, Stamp]) -> None:
+def _save(name: str, catalog: Catalog, stamps: Mapping[str, Stamp]) -> None:
     try:
         file = stored.dump(catalog, {"stamps": stamps, "release": _RELEASE})
         write_atomically(cache_folder("catalogs") / name, file)
@@ -156,7 +156,7 @@ def _is_settled(stamp: Stamp, started_ns: int) -> bool:
     return stamp.changed_ns > 0 and stamp.changed_ns + tick * 1e9 < started_ns
 
 
-def _keep_their_times(folders: Iterable[str]) -> bool:
+def _have_reliable_mtimes(folders: Iterable[str]) -> bool:
     """Whether all lie on file systems that are known to."""
     mounts = {each.mountpoint: each.fstype.lower() for each in psutil.disk_partitions(all=True)}
 
@@ -164,4 +164,4 @@ def _keep_their_times(folders: Iterable[str]) -> bool:
         path = Path(os.path.realpath(folder))
         return next((mounts[str(at)] for at in (path, *path.parents) if str(at) in mounts), "")
 
-    return all(file_system(folder) in _KEEP_FOLDER_TIMES for folder in folders)
+    return all(file_system(folder) in _RELIABLE_FILE_SYSTEMS for folder in folders)

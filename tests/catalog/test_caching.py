@@ -10,7 +10,7 @@ import pytest
 
 import feedrate
 import layouts
-from feedrate.catalog import remembered, sources
+from feedrate.catalog import caching, sources
 from feedrate.errors import InputError
 from layouts import tar, write
 
@@ -18,7 +18,7 @@ from layouts import tar, write
 @pytest.fixture
 def opened(monkeypatch):
     """The targets, and whether the source was read for them."""
-    monkeypatch.setattr(remembered, "FEWEST_SAMPLES", 1)
+    monkeypatch.setattr(caching, "MIN_SAMPLES", 1)
     mount(monkeypatch, "ext4")
     readings, read = [], sources._read
     monkeypatch.setattr(sources, "_read", lambda source: readings.append(1) or read(source))

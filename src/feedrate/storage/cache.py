@@ -1,17 +1,15 @@
-"""A cache of samples on a local disk. docs/cache.md has its rules and its format.
-
-Each source has a data file of entries, one after another, and an index with a slot for each sample.
-An entry is served only if it bears the sample's identity and its checksum holds, so readers take no
-lock, and nothing that a crash leaves can do harm. Writers share one lock for the whole folder.
-"""
+"""The hidden folder that holds the cached samples of any number of sources, under one limit."""
 
 import contextlib
 import os
+import re
 import shutil
 import struct
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import filelock
@@ -19,8 +17,117 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from feedrate.storage.cache_directory import FORMAT, HEADER, MARK, CacheDirectory, Header
-from feedrate.storage.process import own
+from feedrate.storage.per_process import per_process
+from feedrate.system.own_folder import SAMPLES_FOLDER, cache_root, make_private, make_root
+
+_MAGIC, _FORMAT = b"FRSAMPLE", 1
+_INDEX_HEADER = struct.Struct("<8s5Q")
+_CACHE_FILE = re.compile(r"[0-9a-f]{16}\.(index|data)")
+_UNUSED_SECONDS = 24 * 3600
+
+
+class _IndexHeader(NamedTuple):
+    """The start of an index. A slot for each sample follows, and then the source's address."""
+
+    magic: bytes
+    format: int
+    fingerprint: int
+    samples: int
+    position: int
+    """Where the next entry goes."""
+    lap: int
+    """How often writing has gone back to the start."""
+
+    @classmethod
+    def read(cls, index: BinaryIO) -> "_IndexHeader | None":
+        length = index.seek(0, os.SEEK_END)
+        index.seek(0)
+        header = cls(
+            *_INDEX_HEADER.unpack(index.read(_INDEX_HEADER.size).ljust(_INDEX_HEADER.size, b"\0"))
+        )
+        fits = _INDEX_HEADER.size + 8 * header.samples <= length and header.position < 2**47
+        return header if header[:2] == (_MAGIC, _FORMAT) and fits and header.lap < 2**16 else None
+
+    def pack(self) -> bytes:
+        return _INDEX_HEADER.pack(*self)
+
+    def slots(self, index: BinaryIO) -> NDArray[np.uint64]:
+        index.seek(_INDEX_HEADER.size)
+        content = index.read(8 * self.samples)
+        return np.frombuffer(content, "<u8", len(content) // 8)
+
+
+class CachedSource(NamedTuple):
+    path: Path
+    """Of its index."""
+    source: str
+    size_bytes: int
+    used_at: float
+
+
+@dataclass(frozen=True)
+class CacheDirectory:
+    folder: Path
+
+    @classmethod
+    def at(cls, cache_dir: str | os.PathLike[str] | None) -> "CacheDirectory":
+        """It is hidden, so that it is no class of a data set in the same folder.
+
+        A scratch disk has many users, and all but the first get a folder with their id in its name.
+        """
+        above = cache_root() if cache_dir is None else Path(cache_dir).expanduser().absolute()
+        usual = above / SAMPLES_FOLDER
+        if not hasattr(os, "geteuid"):
+            return cls(usual)
+        with_id = usual.with_name(f"{usual.name}-{os.geteuid()}")
+        is_taken = os.path.lexists(usual) and usual.lstat().st_uid != os.geteuid()
+        return cls(with_id if is_taken or os.path.exists(with_id) else usual)
+
+    def create(self) -> None:
+        if self.folder.parent == cache_root():
+            make_root()
+        make_private(self.folder)
+
+    def lock(self) -> filelock.BaseFileLock:
+        return filelock.FileLock(self.folder / "lock", thread_local=False)
+
+    def files_of(self, name: str) -> tuple[Path, Path]:
+        return self.folder / f"{name}.index", self.folder / f"{name}.data"
+
+    def used_bytes(self) -> int:
+        with os.scandir(self.folder) as found:
+            return sum(each.stat().st_size for each in found if _CACHE_FILE.fullmatch(each.name))
+
+    def sources(self) -> list[CachedSource]:
+        """The least recently used first."""
+        found = []
+        for path in self.folder.glob("*.index"):
+            with contextlib.suppress(OSError), open(path, "rb") as index:
+                if _CACHE_FILE.fullmatch(path.name):
+                    header, status = _IndexHeader.read(index), path.stat()
+                    index.seek(
+                        _INDEX_HEADER.size + 8 * header.samples if header else status.st_size
+                    )
+                    source = index.read(4096).decode("utf-8", "replace") or "(unfinished)"
+                    size = status.st_size + path.with_suffix(".data").stat().st_size
+                    found.append(CachedSource(path, source, size, status.st_mtime))
+        return sorted(found, key=lambda each: each.used_at)
+
+    def make_room(self, max_bytes: float, *, keep: Path) -> bool:
+        """Under the lock. Only a source that no job has used for a day makes way."""
+        if self.used_bytes() <= max_bytes:
+            return True
+        for each in self.sources():
+            if each.path != keep and each.used_at < time.time() - _UNUSED_SECONDS:
+                self.remove(each.path)
+                if self.used_bytes() <= max_bytes:
+                    return True
+        return False
+
+    def remove(self, index: Path) -> None:
+        index.with_suffix(".data").unlink(missing_ok=True)
+        index.unlink(missing_ok=True)
+
 
 _ENTRY = struct.Struct("<QQ")  # The identity, and the checksum.
 _WITH_LENGTH = 2**64 - 1
@@ -30,10 +137,10 @@ _LAPS = 2**16
 _SPARE_BYTES = 1_000_000_000  # Of the disk, for everybody else.
 _BACKOFF_SECONDS = 5.0  # After finding no room.
 _OPENING_SECONDS = 300  # Another rank may be compacting a large file.
-_WORTH_COMPACTING = 0.01
+_MAX_WASTE = 0.01
 
 
-class Contents(NamedTuple):
+class SampleVersions(NamedTuple):
     """What a source's samples are now. An identity changes with the version of its object."""
 
     identities: NDArray[np.uint64]
@@ -42,14 +149,19 @@ class Contents(NamedTuple):
 
 class SampleCache:
     def __init__(
-        self, directory: CacheDirectory, name: str, source: str, contents: Contents, limit: float
+        self,
+        directory: CacheDirectory,
+        name: str,
+        source: str,
+        versions: SampleVersions,
+        limit: float,
     ) -> None:
         """`limit` is for the whole directory. Raises OSError if that cannot be written."""
-        self.turns_over = False
+        self.evicts_oldest = False
         """Whether a new sample takes the place of the oldest, once there is no room."""
-        self.limit, self._directory, self._contents = limit, directory, contents
+        self.limit, self._directory, self._versions = limit, directory, versions
         self._index, self._data = directory.files_of(name)
-        self._fingerprint = xxhash.xxh3_64_intdigest(contents.identities.tobytes())
+        self._fingerprint = xxhash.xxh3_64_intdigest(versions.identities.tobytes())
         directory.create()
         with directory.lock().acquire(timeout=_OPENING_SECONDS):
             self.is_usable = self._open(source.encode("utf-8", "backslashreplace"))
@@ -57,7 +169,7 @@ class SampleCache:
     def get(self, rows: Sequence[int]) -> list[bytes | None]:
         try:
             with open(self._index, "rb", 0) as index, open(self._data, "rb", 0) as data:
-                found = [self._entry(index, data, row) for row in rows]
+                found = [self._read_entry(index, data, row) for row in rows]
         except OSError:
             return [None] * len(rows)
         if (state := self._state()).touch_at < time.monotonic():
@@ -90,36 +202,36 @@ class SampleCache:
                 state.back_off(0)
         return kept
 
-    def residents(self) -> NDArray[np.int64]:
+    def cached_rows(self) -> NDArray[np.int64]:
         """The rows that it holds, the oldest first."""
         try:
             with open(self._index, "rb", 0) as index:
-                header = Header.read(index)
+                header = _IndexHeader.read(index)
                 if header and header.fingerprint == self._fingerprint:
-                    return _residents(index, header)[0]
+                    return _live_entries(index, header)[0]
         except OSError:
             pass
         return np.empty(0, np.int64)
 
-    def _state(self) -> "_State":
-        return own(self, "state", lambda: _State(self._directory.lock()))
+    def _state(self) -> "_ProcessState":
+        return per_process(self, "state", lambda: _ProcessState(self._directory.lock()))
 
-    def _entry(self, index: BinaryIO, data: BinaryIO, row: int) -> bytes | None:
-        index.seek(HEADER.size + 8 * row)
+    def _read_entry(self, index: BinaryIO, data: BinaryIO, row: int) -> bytes | None:
+        index.seek(_INDEX_HEADER.size + 8 * row)
         if not (start := int.from_bytes(index.read(8), "little") % 2**_OFFSET_BITS):
             return None
         data.seek(start - 1)
-        head, size = data.read(_ENTRY.size), int(self._contents.sizes[row])
-        if int.from_bytes(head[:8], "little") == int(self._contents.identities[row]) ^ _WITH_LENGTH:
+        head, size = data.read(_ENTRY.size), int(self._versions.sizes[row])
+        if int.from_bytes(head[:8], "little") == int(self._versions.identities[row]) ^ _WITH_LENGTH:
             size = _stated_length(data)
             head += size.to_bytes(8, "little")
         sample = data.read(size)
-        return sample if head == self._head(row, sample) else None
+        return sample if head == self._entry_header(row, sample) else None
 
-    def _head(self, row: int, sample: bytes) -> bytes:
-        identity = int(self._contents.identities[row])
+    def _entry_header(self, row: int, sample: bytes) -> bytes:
+        identity = int(self._versions.identities[row])
         checksum = xxhash.xxh3_64_intdigest(sample, identity)
-        if len(sample) == self._contents.sizes[row]:
+        if len(sample) == self._versions.sizes[row]:
             return _ENTRY.pack(identity, checksum)
         return _ENTRY.pack(identity ^ _WITH_LENGTH, checksum) + len(sample).to_bytes(8, "little")
 
@@ -129,17 +241,17 @@ class SampleCache:
             yield index, data
 
     def _write(self, index: BinaryIO, data: BinaryIO, row: int, sample: bytes) -> bool:
-        header = Header.read(index)
+        header = _IndexHeader.read(index)
         if not header or header.fingerprint != self._fingerprint:
             return False  # Another job has seen a newer state of the source.
-        if self._entry(index, data, row) is not None:
+        if self._read_entry(index, data, row) is not None:
             return True
-        entry = self._head(row, sample) + sample
+        entry = self._entry_header(row, sample) + sample
         length, start, lap = data.seek(0, os.SEEK_END), header.position, header.lap
-        if not self.turns_over and lap:
+        if not self.evicts_oldest and lap:
             start, lap = length, lap - 1  # After the rest of the last lap, which is to stay.
         if not self._has_room(start + len(entry) - length):
-            if not self.turns_over or len(entry) > length:
+            if not self.evicts_oldest or len(entry) > length:
                 return False
             data.truncate(start)
             start, lap = 0, lap % (_LAPS - 1) + 1
@@ -149,7 +261,7 @@ class SampleCache:
         if lap == header.lap or not start:
             index.seek(0)
             index.write(header._replace(position=start + len(entry), lap=lap).pack())
-        index.seek(HEADER.size + 8 * row)
+        index.seek(_INDEX_HEADER.size + 8 * row)
         index.write((lap << _OFFSET_BITS | start + 1).to_bytes(8, "little"))
         return True
 
@@ -163,35 +275,35 @@ class SampleCache:
 
     def _open(self, source: bytes) -> bool:
         """Keep those entries of an earlier job that are still right, as far as the limit allows."""
-        count = len(self._contents.sizes)
+        count = len(self._versions.sizes)
         for path in (self._index, self._data):
             path.touch()
         with self._files() as (index, data):
-            header = Header.read(index)
+            header = _IndexHeader.read(index)
             same = header is not None and header.fingerprint == self._fingerprint
             if same and self._directory.make_room(self.limit, keep=self._index):
                 return True
-            index_bytes = HEADER.size + 8 * count + len(source)
+            index_bytes = _INDEX_HEADER.size + 8 * count + len(source)
             self._directory.make_room(self.limit - index_bytes, keep=self._index)
             ours = sum(file.seek(0, os.SEEK_END) for file in (index, data))
             if (room := self.limit - index_bytes - (self._directory.used_bytes() - ours)) > 0:
-                starts = _residents(index, header)[1] if header else np.empty(0, np.int64)
+                starts = _live_entries(index, header)[1] if header else np.empty(0, np.int64)
                 index.truncate(0)  # So that a crash from here on leaves an empty cache.
-                slots, end = self._carry_over(data, np.sort(starts), room)
+                slots, end = self._keep_valid_entries(data, np.sort(starts), room)
                 data.truncate(end)
-                index.seek(HEADER.size)
+                index.seek(_INDEX_HEADER.size)
                 index.write(slots.tobytes() + source)
                 index.seek(0)
-                index.write(Header(MARK, FORMAT, self._fingerprint, count, end, 0).pack())
+                index.write(_IndexHeader(_MAGIC, _FORMAT, self._fingerprint, count, end, 0).pack())
                 return True
         if not same:
             self._directory.remove(self._index)
         return same  # Others fill the limit by themselves, so trimming this one would not help.
 
-    def _carry_over(
+    def _keep_valid_entries(
         self, data: BinaryIO, starts: NDArray[np.int64], room: float
     ) -> tuple[NDArray[np.uint64], int]:
-        identities, sizes = self._contents
+        identities, sizes = self._versions
         order, slots = identities.argsort(), np.zeros(len(sizes), "<u8")
         known, kept, live = identities[order], [], 0
 
@@ -212,7 +324,7 @@ class SampleCache:
                 kept.append((row, start, size))
                 live += size
         last = max((start + size for _, start, size in kept), default=0)
-        compact, end = last > min(room, live * (1 + _WORTH_COMPACTING)), 0
+        compact, end = last > min(room, live * (1 + _MAX_WASTE)), 0
         for row, start, size in kept:
             if compact and start != end:
                 data.seek(start)
@@ -223,7 +335,7 @@ class SampleCache:
         return slots, end
 
 
-class _State:
+class _ProcessState:
     def __init__(self, file_lock: filelock.BaseFileLock) -> None:
         self.lock, self.file_lock = threading.Lock(), file_lock
         self.backoff_until = self.touch_at = 0.0
@@ -239,7 +351,9 @@ def _stated_length(data: BinaryIO) -> int:
     return min(int.from_bytes(data.read(8), "little"), os.fstat(data.fileno()).st_size)
 
 
-def _residents(index: BinaryIO, header: Header) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def _live_entries(
+    index: BinaryIO, header: _IndexHeader
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Their rows and their offsets, the oldest first."""
     slots = header.slots(index)
     rows = np.flatnonzero(slots)
