@@ -1,4 +1,4 @@
-"""Writes a data set in each layout. Sample `i` is `{i}.png`, whose pixels have the level `i`."""
+"""Writes a dataset in each layout. Sample `i` is `{i}.png`, whose pixels have the level `i`."""
 
 import csv
 import io

@@ -36,7 +36,7 @@ def mount(monkeypatch, kind):
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: [root])
 
 
-def test_folders_are_remembered_until_they_change(tmp_path, opened, cache):
+def test_folders_are_cached_until_they_change(tmp_path, opened, cache):
     write(tmp_path, {"a/0.jpg": "", "c/deep/0.jpg": ""})
     assert [opened(tmp_path), opened(tmp_path)] == [([0, 1], True), ([0, 1], False)]
     assert opened(tmp_path, rescan=True) == ([0, 1], True)
@@ -49,7 +49,7 @@ def test_folders_are_remembered_until_they_change(tmp_path, opened, cache):
     assert opened(tmp_path) == ([0, 2, 2], True)
 
 
-def test_a_manifest_is_remembered_until_it_or_its_files_change(tmp_path, opened):
+def test_a_manifest_is_cached_until_it_or_its_files_change(tmp_path, opened):
     manifest = write(
         tmp_path, {"lists/m.csv": "0.jpg,1\n1.jpg,2", "images/0.jpg": "", "images/1.jpg": ""}
     )
@@ -71,15 +71,13 @@ def test_an_edited_label_file_is_seen(tmp_path, opened):
 
 
 @pytest.mark.parametrize("kind", ["fuse.gcsfuse", "exfat"])
-def test_folders_are_not_remembered_where_they_may_keep_no_times(
-    tmp_path, opened, monkeypatch, kind
-):
+def test_folders_are_not_cached_where_they_may_keep_no_times(tmp_path, opened, monkeypatch, kind):
     mount(monkeypatch, kind)
     write(tmp_path, {"a/0.jpg": ""})
     assert [opened(tmp_path), opened(tmp_path)] == [([0], True)] * 2
 
 
-def test_shards_are_not_remembered_from_a_server_that_gives_no_version(tmp_path):
+def test_shards_are_not_cached_from_a_server_that_gives_no_version(tmp_path):
     class Unversioned(http.server.SimpleHTTPRequestHandler):
         def send_header(self, name, value):
             if name != "Last-Modified":

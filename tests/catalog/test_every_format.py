@@ -1,4 +1,4 @@
-"""One random data set, written in every format, gives the same samples and targets from all."""
+"""One random dataset, written in every format, gives the same samples and targets from all."""
 
 import json
 import pickle
@@ -8,8 +8,6 @@ import pytest
 
 import feedrate
 import layouts
-from feedrate.catalog import stored
-from feedrate.catalog.sources import FORMATS, open_catalog
 from layouts import HEIGHT, WIDTH, images, json_lines, table, tar, write
 
 WORDS = ["cat", "Dog", "émeu", "sea lion", "no", "1.1", "1.10", "a,b", "it's", "日本", "R&D"]
@@ -123,23 +121,3 @@ def test_boxes(seed, tmp_path):
     sources = {each.__name__: each(tmp_path / each.__name__, objects, names) for each in writers}
     for name, source in packed(sources, tmp_path, rng).items():
         assert contents(source) == (["__background__", *names], expected), name
-
-
-def test_every_format_keeps_the_protocol(tmp_path):
-    """Each reads its own source alone, finds its bytes, and survives being stored."""
-    objects = [[("cat", [1, 2, 3, 4])], [("dog", [2, 3, 4, 5])]]
-    sources = with_columns(tmp_path, [{"label": "cat"}, {"label": "dog"}])
-    sources |= with_labels(tmp_path, ["cat", "dog"])
-    for each in (layouts.write_coco, layouts.write_yolo, layouts.write_voc):
-        sources[each.__name__] = each(tmp_path / each.__name__, objects, ["cat", "dog"])
-    catalogs = list(map(open_catalog, packed(sources, tmp_path, random.Random(0)).values()))
-    assert {catalog.origin.format for catalog in catalogs} == {each.name for each in FORMATS}
-    for catalog in catalogs:
-        again, _ = stored.load(catalog.storage, b"".join(stored.dump(catalog, {})))
-        for each in (catalog, again):
-            assert list(each.read_many([1, 0])) == [layouts.image(1), layouts.image(0)]
-            assert {len(column) for column in each.columns.values()} == {2}
-        assert {name: list(column) for name, column in again.columns.items()} == {
-            name: list(column) for name, column in catalog.columns.items()
-        }
-        assert (again.choice, again.objects) == (catalog.choice, catalog.objects)

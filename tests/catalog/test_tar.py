@@ -144,7 +144,7 @@ def test_a_shard_that_changes_is_an_error(tmp_path, in_place, cached):
     while source.stat().st_ctime_ns == before.st_ctime_ns:
         write(tmp_path, {"s.tar" if in_place else "new": shard(1, 0)}).replace(source)
     os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
-    with pytest.raises(OSError, match=r"sample 0 .* has changed since the data set was opened"):
+    with pytest.raises(OSError, match=r"sample 0 .* has changed since the dataset was opened"):
         dataset[0]
 
 

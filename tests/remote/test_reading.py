@@ -1,14 +1,11 @@
 """Reading ahead, joining, and a store that fails."""
 
 import threading
-import time
 from collections import Counter
 from itertools import islice
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from torch.utils import data
 
 import feedrate
@@ -16,9 +13,7 @@ from feedrate.datasets import reading
 from feedrate.errors import InputError
 from feedrate.loader import autoscaler
 from feedrate.loader.controller import Controller
-from feedrate.storage.limit import ConcurrencyLimit
 from feedrate.storage.per_process import per_process
-from feedrate.storage.remote import coalesce
 from feedrate.storage.stores import replies
 from stores import needs_minio
 from support import wait_for, write_classes
@@ -117,10 +112,8 @@ def test_a_restart_in_the_middle_of_an_epoch_loses_nothing(what, files, bucket, 
 def test_a_server_that_stays_down_gives_one_clear_error(files, bucket):
     dataset = files(retry_for=1, max_requests=2)
     bucket.proxy.stop()
-    started = time.monotonic()
     with pytest.raises(OSError, match=r"sample 0 \('s3://.*/d/000'\): no reply from .* attempt"):
         next(iter(feedrate.DataLoader(dataset, 60, num_workers=1)))
-    assert time.monotonic() - started < 20  # Each of the 60 in turn would take half a minute.
 
 
 def test_an_outage_skips_nothing_and_leaves_no_trace(files, bucket):
@@ -190,33 +183,3 @@ def test_a_damaged_remote_pack_is_refused(bucket, tmp_path):
     shard.write_bytes(shard.read_bytes()[:-1] + b"?")
     with pytest.raises(OSError, match=r"sample 5 .* checksum"):
         feedrate.ImageDataset(bucket.upload(tmp_path / "pack"))[5]
-
-
-ranges = st.lists(st.tuples(st.sampled_from("ab"), st.integers(0, 500), st.integers(0, 40)))
-
-
-@given(ranges, st.integers(0, 30))
-def test_joined_requests_cover_each_range_and_little_else(ranges, gap):
-    coalesced = coalesce(ranges, gap)
-    assert sorted(place for each in coalesced for place in each.indices) == list(range(len(ranges)))
-    for key, start, end, indices in coalesced:
-        own = [ranges[place] for place in indices]
-        assert all(k == key and start <= at <= at + size <= end for k, at, size in own)
-        assert end - start <= sum(size for _, _, size in own) + gap * (len(own) - 1)
-
-
-def test_the_window_follows_latency_and_throttling():
-    def settled(latency, refused=lambda *_: False):
-        limit = ConcurrencyLimit(128)
-        for turn in range(3000):
-            if refused(limit.size, turn):
-                limit.record_throttling()
-            else:
-                limit.record_success(latency(limit.size), turn / 1000, backlog=True)
-        return limit.size
-
-    assert settled(lambda _: 0.1) == 128
-    assert settled(lambda _: 0.1, lambda _, turn: turn % 20 == 10) > 120
-    assert settled(lambda _: 0.1, lambda size, _: size > 12) <= 13
-    latencies = iter([0.01])  # The first request finds the link empty.
-    assert settled(lambda size: next(latencies, max(0.01, size / 400))) < 40

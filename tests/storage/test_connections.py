@@ -26,6 +26,17 @@ def test_requests_ca_bundle_is_trusted(kind, start, certificate, monkeypatch):
         store.open(retry_for=0).size("a")
 
 
+@pytest.mark.parametrize("kind", ["gs", "az"])
+def test_a_host_that_does_not_resolve_is_named(kind, start, monkeypatch):
+    def fail(*_, **__):
+        raise socket.gaierror(socket.EAI_NONAME, "in any language")
+
+    store = start(kind)
+    monkeypatch.setattr(socket, "getaddrinfo", fail)
+    with pytest.raises(RunError, match="no such host"):
+        store.open(retry_for=0).size("a")
+
+
 def proxy_to(store, logins, password="other"):
     """A proxy's answer: it serves a plain request itself, and tunnels only to the store."""
 

@@ -113,7 +113,7 @@ def test_another_program_uses_its_own_credentials_or_says_what_is_missing(start,
         refusals, ["key and secret", "token", "account_key", "headers"], strict=True
     ):
         assert refusal.startswith(
-            f"Outage: this copy of the data set was pickled without its {names}"
+            f"Outage: this copy of the dataset was pickled without its {names}"
         )
     assert all(request.login for each in mocks for request in each.requests)
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "theirs")

@@ -144,6 +144,14 @@ def test_a_listing_is_whole_or_an_error(store):
     assert storage.entries() == ([], list("abcde"))
 
 
+@listing_stores
+def test_a_denial_is_reported_once(store):
+    store.tamper = lambda *_: reply(403)
+    with pytest.raises(InputError, match=r"cannot list .*\(403") as caught:
+        feedrate.FileDataset(store.url, bytes, storage_options=store.options)
+    assert str(caught.value).count("(403") == 1
+
+
 def test_a_truncated_listing_without_a_token_is_an_error(start):
     store = start("s3")
     page = store.listing(0).replace(b"false", b"true")

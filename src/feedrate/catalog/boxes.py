@@ -1,4 +1,4 @@
-"""Builds the columns of a detection data set, for every format that has boxes."""
+"""Builds the columns of a detection dataset, from a format's boxes or a manifest's rows."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -33,9 +33,10 @@ def object_columns(
     corners: Any,
     fields: Mapping[str, Coded | Numbers],
 ) -> tuple[dict[str, Column], str]:
-    """A list for each of `count` images in every column, and a note on what was left out.
+    """Group boxes by image. Return a list column for each field, and a note on invalid boxes.
 
     Args:
+        count: The number of images.
         owners: The image of each box.
         corners: The left, top, right and bottom edge of each box.
         fields: A value for each box, such as its label.
@@ -55,7 +56,7 @@ def object_columns(
 
 
 def size_columns(sizes: Any) -> dict[str, Column]:
-    """From each image's stated width and height, which are 0 where there are none."""
+    """Make the columns `width` and `height` from each image's stated size, which may be 0."""
     width, height = np.nan_to_num(np.asarray(sizes, np.float64)).clip(0, 2**31).astype(np.int64).T
     return {"width": Numbers(width), "height": Numbers(height)}
 
@@ -79,7 +80,10 @@ _WHOLE_BOX = ({"bbox", "box", "boundingbox"},)
 
 
 def with_boxes(catalog: Catalog, request: Request) -> Catalog:
-    """The catalog as it is, if its rows are no boxes or the caller wants another target."""
+    """Turn a manifest with a row for each box into a catalog with a row for each image.
+
+    The catalog is returned as it is if its rows are not boxes, or the caller wants another target.
+    """
     if request.boxes is False or request.choice.target or request.masks:
         return catalog
     titles, stated = _box_columns(catalog)
@@ -136,7 +140,7 @@ def _box_columns(catalog: Catalog) -> tuple[list[str], BoxFormat | None]:
 
 
 def _images(catalog: Catalog) -> tuple[Integers, Integers]:
-    """The first row of each image, in order, and each row's image."""
+    """Return the first row of each image, in order, and the image of each row."""
     _, firsts, owners = np.unique(hashes_of(catalog.keys), return_index=True, return_inverse=True)
     return np.sort(firsts), firsts.argsort().argsort()[owners]
 
@@ -166,7 +170,7 @@ def _numbers(catalog: Catalog, titles: list[str]) -> NDArray[np.float64]:
 
 
 def _are_relative(catalog: Catalog, edges: NDArray[np.float64], rows: Integers) -> bool:
-    """Shares of a side may reach a little past 1, and no real box in pixels ends before 2."""
+    """Whether the boxes are fractions, which may pass 1. No real box in pixels ends before 2."""
     is_small = np.nanmax(edges[rows], axis=1) < 2
     if 2 * is_small.sum() <= len(rows):
         return False
@@ -185,7 +189,7 @@ def _corners(edges: NDArray[np.float64], layout: BoxFormat) -> NDArray[np.float6
 
 
 def _varies(column: Coded, firsts: Integers, owners: Integers) -> bool:
-    """Whether it describes boxes, and not images."""
+    """Whether a column differs within an image, so that it describes boxes and not images."""
     own, first = column.codes, column.codes[firsts][owners]
     pairs = zip(own[own != first].tolist(), first[own != first].tolist(), strict=True)
     return any(NULL in pair or len({*column.spellings.some(pair)}) > 1 for pair in pairs)

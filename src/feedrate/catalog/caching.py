@@ -1,8 +1,8 @@
-"""Keeps the catalog of a large source, but only where a change to the source would be seen.
+"""Caches the catalog of a large source, but only where a change to the source would show.
 
-Adding, removing or renaming a file changes its folder's times, so checking takes one `stat` for
-each folder, annotation file and shard, and none for a sample. Mounts of object stores, and FAT,
-do not keep those times, and a folder on them is listed at every opening.
+Adding, removing or renaming a file changes its folder's mtime, so validating takes one `stat` for
+each folder, annotation file and shard, and none for a sample. Mounted object stores and FAT do not
+update that mtime, so a folder on them is listed at every opening.
 """
 
 import contextlib
@@ -43,7 +43,7 @@ _RELEASE = f"{__version__}/{stored.VERSION}"
 
 @dataclass(frozen=True)
 class _RecordingStorage(LocalStorage):
-    """Records the full paths of all that an answer depends on."""
+    """Records the full path of every folder and file that a format looks at."""
 
     folders: set[str] = field(default_factory=set)
     files: set[str] = field(default_factory=set)
@@ -74,7 +74,11 @@ def cached_catalog(
     *,
     rescan: bool,
 ) -> Catalog:
-    """`files` is where the samples lie if not in `storage`, and `request` all else that counts."""
+    """Return the cached catalog if it is still valid, or else `read` one and cache it.
+
+    `files` is where the samples lie, if not in `storage`. `request` is everything else that the
+    catalog depends on, and its repr is part of the cache's key.
+    """
     holder = files or storage
     name = digest(storage.root, os.path.realpath(storage.root), holder.root, request)
     if not rescan and (found := _load(name, holder)):
@@ -85,7 +89,7 @@ def cached_catalog(
     catalog = read(recording, files and replace(recording, root=files.root))
     masks = catalog.masks and replace(catalog.masks, storage=holder)
     catalog = replace(catalog, storage=holder, masks=masks)
-    if len(catalog) >= MIN_SAMPLES and not catalog.spans:  # Shards have ways of their own.
+    if len(catalog) >= MIN_SAMPLES and not catalog.spans:  # Shards are cached separately.
         stamps = {path: storage.stamp(path) for path in recording.folders | recording.files}
         existing = {
             path: stamp
@@ -109,7 +113,7 @@ def cached_shard_catalog(
     *,
     rescan: bool,
 ) -> Catalog:
-    """A tar file has no index, so listing one means going through all of it."""
+    """Cache the catalog of tar shards, which have no index and must be scanned in full."""
     started = time.time_ns()
     storage.prefetch_sizes(shards)
     name = digest(storage.locate(""), shards, request)
@@ -145,19 +149,19 @@ def _save(name: str, catalog: Catalog, stamps: Mapping[str, Stamp]) -> None:
     try:
         file = stored.dump(catalog, {"stamps": stamps, "release": _RELEASE})
         write_atomically(cache_folder("catalogs") / name, file)
-    except (OSError, InputError):  # It only saves time.
+    except (OSError, InputError):  # Caching only saves time.
         return
     trim("catalogs")
 
 
 def _is_settled(stamp: Stamp, started_ns: int) -> bool:
-    """A second change within one tick of the file system's clock would go unnoticed."""
+    """Whether the last change is over a clock tick old, so that a further one would show."""
     tick = 0.05 if stamp.changed_ns % 10**9 else 2.0
     return stamp.changed_ns > 0 and stamp.changed_ns + tick * 1e9 < started_ns
 
 
 def _have_reliable_mtimes(folders: Iterable[str]) -> bool:
-    """Whether all lie on file systems that are known to."""
+    """Whether all the folders lie on file systems that are known to update a folder's mtime."""
     mounts = {each.mountpoint: each.fstype.lower() for each in psutil.disk_partitions(all=True)}
 
     def file_system(folder: str) -> str:

@@ -29,6 +29,7 @@ class ShardSpans:
     stamps: tuple[Stamp, ...] = ()
 
     def of(self, index: int) -> tuple[str, int, int]:
+        """Return a sample's shard, offset and size."""
         shard, offset, size = self.rows[index].tolist()
         return self.shards[shard], offset, size
 
@@ -41,11 +42,12 @@ class ShardSpans:
             if self.stamps and storage.stamp(self.shards[shard]) != self.stamps[shard]:
                 raise OSError(
                     errno.ESTALE,
-                    "the shard has changed since the data set was opened. Open the data set again",
+                    "the shard has changed since the dataset was opened. Open the dataset again",
                 )
             yield _checked(data, size, checksum)
 
     def check(self, index: int, data: bytes) -> None:
+        """Raise OSError if bytes that were fetched for a sample are short or damaged."""
         checksum = None if self.checksums is None else int(self.checksums[index])
         _checked(data, int(self.rows[index, 2]), checksum)
 
@@ -62,7 +64,7 @@ class BoxInfo:
     """
 
     is_relative: bool = False
-    """Whether edges are shares of the image's sides, and not pixels."""
+    """Whether edges are fractions of the image's sides, and not pixels."""
     is_upright: bool = False
     """Whether boxes were drawn after the image was turned as its EXIF orientation says."""
     is_shrunk: bool = False
@@ -74,7 +76,7 @@ class BoxInfo:
 
 @dataclass(frozen=True)
 class Provenance:
-    """What was taken from the source, for `print(dataset)` and for messages."""
+    """Which part of the source was read, and how. It is for `print(dataset)` and for messages."""
 
     format: str = ""
     name: str = ""
@@ -82,33 +84,38 @@ class Provenance:
     split: str | None = None
     path_column: str | None = None
     folder: str = ""
-    """Where that file's paths start, from the storage's root."""
+    """The folder in which that file's paths start, from the storage's root."""
 
 
 @dataclass(frozen=True, eq=False)
 class Catalog:
-    """It holds arrays and no Python object for a sample, so forked workers copy none of it."""
+    """The samples of a source.
+
+    It holds arrays, and no Python object for a sample, so forked workers copy none of it.
+    """
 
     storage: Storage
     keys: Texts
+    """Each sample's path from the storage's root, or its name inside a shard."""
     columns: Mapping[str, Column] = field(default_factory=dict)
-    """By their names in lower case."""
+    """The samples' metadata, by lower-case column names."""
     choice: TargetChoice = field(default_factory=TargetChoice)
     """The target that the source itself states, such as a class folder's name."""
     spans: ShardSpans | None = None
-    """With these, a key is only a sample's name."""
+    """Where the samples lie in shards. None if each is a file of its own."""
     objects: BoxInfo | None = None
+    """How to read the boxes, in a detection dataset."""
     masks: "Catalog | None" = None
     """The file of each sample's mask."""
     lines: NDArray[np.int32] | None = None
     """Each sample's line in a manifest."""
     origin: Provenance = field(default_factory=Provenance)
     notes: tuple[str, ...] = ()
-    """What was chosen or passed over while reading, a line each."""
+    """A line for each choice that was made, or thing that was left out, while reading."""
     source: str = ""
-    """Its full address, without any secret."""
+    """The source's full path or URL, without any secret."""
     kind: tuple[str, ...] = ()
-    """Which files were taken from there, such as their extensions. Each kind has its own cache."""
+    """Which of the source's files were taken, such as their extensions. It names the cache."""
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -123,7 +130,7 @@ class Catalog:
         return self.origin.name or self.source or self.storage.locate("")
 
     def find_column(self, name: str) -> str:
-        """The title of the column that a caller means."""
+        """Return the name of the column that a caller means, ignoring case and punctuation."""
         titles = dict.fromkeys(["path", *self.columns])
         found = [title for title in titles if plain(title) == plain(name)]
         if not found or (found[1:] and name.lower() not in titles):
@@ -131,18 +138,19 @@ class Catalog:
         return name.lower() if name.lower() in titles else found[0]
 
     def column(self, name: str) -> Column:
-        """Every source has `path`, which holds the keys."""
+        """Return a column. Every source has `path`, which holds the keys."""
         if (title := self.find_column(name)) in self.columns:
             return self.columns[title]
         return Coded(np.arange(len(self), dtype=np.int32), self.keys)
 
     def place(self, index: int) -> str:
-        """Where the source states a sample's columns."""
+        """Say where the source gives a sample's metadata, for an error message."""
         if self.lines is None:
             return self.locate(index)
         return f"{self.origin.name}, line {self.lines[index]}"
 
     def locate(self, index: int) -> str:
+        """Return a sample's full path or URL."""
         key = self.keys[index]
         return self.storage.locate(f"{self.spans.of(index)[0]}/{key}" if self.spans else key)
 
@@ -156,7 +164,7 @@ class Catalog:
         return map(self.storage.read, self.keys.some(indices))
 
     def take(self, indices: Integers) -> "Catalog":
-        """Some of the samples, in the order given. Dictionaries stay whole, as do the classes."""
+        """Select samples, in the given order. Dictionaries stay whole, and so do the classes."""
         return replace(
             self,
             keys=self.keys.take(indices),
@@ -167,6 +175,7 @@ class Catalog:
         )
 
     def with_notes(self, *notes: str) -> "Catalog":
+        """Return a copy with more notes. Empty ones are dropped."""
         return replace(self, notes=(*self.notes, *filter(None, notes)))
 
 

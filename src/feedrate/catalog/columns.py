@@ -25,9 +25,9 @@ PARSERS: dict[Kind, Callable[[str], Any]] = {
 
 @dataclass(frozen=True, eq=False)
 class Coded:
-    """Each row's code picks an entry of a dictionary, in which a value may stand more than once.
+    """A dictionary-encoded column: each row's code picks a spelling, and spellings may repeat.
 
-    Values keep their spelling: as labels, 1.1 and 1.10 are two classes.
+    Values keep their spelling, since as labels 1.1 and 1.10 are two classes.
     """
 
     codes: NDArray[np.int32]
@@ -51,27 +51,27 @@ class Coded:
             yield from map(dictionary.__getitem__, self.codes[start : start + CHUNK].tolist())
 
     def dictionary(self) -> list[Any]:
-        """The value of each code, and None at the end."""
+        """Return the value of each code, with None at the end for `NULL`."""
         return [*map(PARSERS[self.kind], self.spellings), None]
 
     def take(self, rows: Integers) -> "Coded":
         return replace(self, codes=self.codes[rows])
 
     def compacted(self) -> "Coded":
-        """Without the entries that no row uses."""
+        """Drop the dictionary entries that no row uses."""
         used = np.unique(self.codes[self.codes != NULL])
         codes = np.where(self.codes == NULL, NULL, used.searchsorted(self.codes))
         return Coded(codes.astype(np.int32), self.spellings.take(used.astype(np.int64)), self.kind)
 
     def texts(self) -> Texts:
-        """Each row's spelling. No row may be null."""
+        """Return each row's spelling. No row may be null."""
         is_plain = np.array_equal(self.codes, np.arange(len(self.spellings), dtype=np.int32))
         return self.spellings if is_plain else self.spellings.take(self.codes.astype(np.int64))
 
 
 @dataclass(frozen=True, eq=False)
 class Numbers:
-    """A number for each row, or an array of one shape."""
+    """A column with a number, or an array of a fixed shape, for each row."""
 
     array: NDArray[Any]
 
@@ -90,7 +90,7 @@ class Numbers:
 
 @dataclass(frozen=True, eq=False)
 class Lists:
-    """Row `i` holds the items from `offsets[i]` up to `offsets[i + 1]`."""
+    """A column of lists. Row `i` holds the items from `offsets[i]` up to `offsets[i + 1]`."""
 
     offsets: Integers
     items: Coded | Numbers
@@ -119,7 +119,7 @@ def first_true(flags: NDArray[np.bool_]) -> int | None:
 
 
 def concatenated(columns: Sequence[Coded]) -> Coded:
-    """Their rows one after another, as text unless they agree on a type."""
+    """Concatenate columns. The result is text unless they agree on a type."""
     kinds = {each.kind for each in columns if len(each.spellings)}
     kind: Kind = (
         "float" if kinds == {"integer", "float"} else kinds.pop() if len(kinds) == 1 else "text"
@@ -134,12 +134,12 @@ def concatenated(columns: Sequence[Coded]) -> Coded:
 
 
 def any_in_row(matches: NDArray[np.bool_], offsets: Integers) -> NDArray[np.bool_]:
-    """From whether each item of some lists matches, to whether each row has one that does."""
+    """Given whether each item of a list column matches, return whether each row has a match."""
     return np.diff(np.concatenate([[0], np.cumsum(matches)])[offsets]) > 0
 
 
 def as_floats(column: Column) -> NDArray[np.float64] | None:
-    """NaN for a missing value. None unless it holds a number or a boolean for each row."""
+    """Convert a column of numbers or booleans, with NaN for null. Return None for any other."""
     if isinstance(column, Numbers):
         return column.array.astype(np.float64) if column.array.ndim == 1 else None
     if isinstance(column, Lists) or (column.kind in ("text", "json") and len(column.spellings)):
@@ -148,6 +148,6 @@ def as_floats(column: Column) -> NDArray[np.float64] | None:
 
 
 def grouped(owners: Sequence[int] | Integers, count: int) -> tuple[Integers, Integers]:
-    """The order that puts items with their owners, and the offsets of each owner's list."""
+    """Return the order that groups items by their owner, and the offsets of each owner's list."""
     owners = np.asarray(owners, np.int64)
     return owners.argsort(kind="stable"), offsets_of(np.bincount(owners, minlength=count))

@@ -1,4 +1,4 @@
-"""Chooses samples by their columns, without reading any."""
+"""Implements `where=`: chooses samples by their columns, without reading any file."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -18,7 +18,7 @@ Where = Mapping[str, Any] | Callable[[dict[str, Any]], object]
 
 
 def select(targets: Targets, where: Where | None) -> Integers:
-    """The rows of the targets' catalog that match, in order."""
+    """Return the rows of the targets' catalog that match, in order."""
     count = len(targets.catalog)
     matches = np.ones(count, bool)
     if isinstance(where, Mapping):
@@ -34,7 +34,7 @@ def select(targets: Targets, where: Where | None) -> Integers:
 
 
 def rows_with(column: Column, wanted: Iterable[str]) -> NDArray[np.bool_]:
-    """The rows that hold one of some values, or whose list does."""
+    """Flag the rows that hold one of the wanted values, alone or in a list."""
     if isinstance(column, Lists):
         return any_in_row(rows_with(column.items, wanted), column.offsets)
     if isinstance(column, Numbers):
@@ -62,17 +62,17 @@ def _texts(name: object, wanted: Any) -> set[str]:
 
 
 def _text(value: object) -> str:
-    """3, 3.0 and "3" are one value."""
+    """Format a value so that 3, 3.0 and "3" are equal."""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def _spelling(text: str) -> str:
-    """`Train` is `train`, but a single letter keeps its case."""
+    """Fold case so that `Train` matches `train`. A single letter keeps its case."""
     return fold(text) if len(text) > 1 else text
 
 
 def _labels(targets: Targets) -> Labels | None:
-    """The field `label` is the chosen column of classes, unless another has that name."""
+    """Return the labels that the field `label` means, unless another column has that name."""
     labels = targets.labels
     is_free = labels and (labels.title == "label" or "label" not in targets.catalog.columns)
     return labels if is_free else None

@@ -1,4 +1,4 @@
-"""From a column of labels to class numbers."""
+"""Turns a column of labels into class numbers."""
 
 import difflib
 import re
@@ -20,9 +20,9 @@ from feedrate.errors import InputError
 
 BACKGROUND = "__background__"
 MAX_CLASSES = 1_000_000
-"""Whole-number labels from here on are ids, for which no list of classes is made."""
+"""Integer labels from this value up are taken for ids, and no list of classes is made."""
 UNKNOWN = np.iinfo(np.int64).min
-"""In place of the number of a label that is missing, or is not among the classes."""
+"""The class number of a label that is missing, or is not among the classes."""
 
 _NUMBER = re.compile(r"[-+]?\d{1,18}(\.\d{0,18}|,00?)?([eE][-+]?[01]?\d)?")
 _JOINERS = "|;, "
@@ -30,7 +30,7 @@ _JOINERS = "|;, "
 
 @dataclass(frozen=True, eq=False)
 class Labels:
-    """A label for each row; or with `offsets`, a list of them."""
+    """A column of labels with their class numbers: one a row, or a list if there are `offsets`."""
 
     title: str
     classes: tuple[str, ...]
@@ -42,12 +42,12 @@ class Labels:
     offsets: Integers | None
 
     def of_rows(self) -> Iterator[Any]:
-        """Each row's class name, or its list of them."""
+        """Yield each row's class name, or its list of them."""
         column = Coded.of_names(self.codes, (name or "" for name in self._class_names()[:-1]))
         return iter(column if self.offsets is None else Lists(self.offsets, column))
 
     def rows_with(self, chosen: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        """The rows that have one of the chosen codes."""
+        """Flag the rows that have one of the chosen codes."""
         matches = chosen[self.codes]
         return matches if self.offsets is None else any_in_row(matches, self.offsets)
 
@@ -62,12 +62,12 @@ class Labels:
         return self.codes[self.offsets[row] : self.offsets[row + 1]]
 
     def numbers_in_use(self) -> dict[str, int]:
-        """By the names of the classes that the source has."""
+        """Map the name of each class that occurs in the source to its number."""
         used = {number for number in self.numbers.tolist() if 0 <= number < len(self.classes)}
         return {self.classes[number]: number for number in sorted(used)}
 
     def look_like_values(self) -> bool:
-        """Whether they are fractions, or sentences that hardly repeat."""
+        """Whether the labels seem to be scores or captions, and not classes."""
         names = set(filter(None, self.names))
         if all(map(_NUMBER.fullmatch, names)):
             return whole_numbers(names) is None and bool(names)
@@ -84,7 +84,7 @@ class Labels:
 def read_labels(
     column: Column, title: str, classes: Sequence[str] | None, separator: str | None, source: str
 ) -> Labels:
-    """Whole numbers stand as they are. Text is numbered by `classes`, or else in sorted order."""
+    """Number labels. Integers keep their value, and text follows `classes` or is sorted."""
     column, offsets = _flattened(column, separator)
     written = list(column.spellings)
     names = _cleaned(written)
@@ -103,7 +103,10 @@ def read_labels(
 
 
 def with_background_class(labels: Labels, *, keeps_numbers: bool, source: str) -> Labels:
-    """Detectors train class 0 as the background, so the classes of objects start at 1."""
+    """Make room for the background, which detectors train as class 0.
+
+    With `keeps_numbers`, the labels are the source's own integers and are not shifted.
+    """
     if labels.classes[:1] == (BACKGROUND,):
         return labels
     if not keeps_numbers:
@@ -118,14 +121,14 @@ def with_background_class(labels: Labels, *, keeps_numbers: bool, source: str) -
 
 
 def whole_number(name: str) -> int | None:
-    """A spreadsheet writes 3 as 3.0 too."""
+    """Parse an integer, which a spreadsheet may write as "3.0". Return None for other text."""
     if (value := _decimal(name)) is None or abs(value) >= 10**18:
         return None
     return int(value) if value == value.to_integral_value() else None
 
 
 def whole_numbers(names: Iterable[str]) -> list[int] | None:
-    """None unless there are some, and all are whole."""
+    """Parse integers. Return None if there are no names, or if any is no integer."""
     numbers = []
     for name in names:
         if (number := whole_number(name)) is None:
@@ -144,7 +147,7 @@ def refuse_unknown(labels: Iterable[str], classes: Sequence[str]) -> None:
 
 
 def _flattened(column: Column, separator: str | None) -> tuple[Coded, Integers | None]:
-    """The labels one after another, and where each row's begin if any row has a list."""
+    """Return all labels in one column, and each row's offset if any row has a list."""
     offsets = None
     if isinstance(column, Lists):
         offsets, column = column.offsets, column.items
@@ -165,7 +168,7 @@ def _flattened(column: Column, separator: str | None) -> tuple[Coded, Integers |
 
 
 def _cleaned(written: Sequence[str]) -> list[str | None]:
-    """None for an empty label, and for a spreadsheet's word for nothing among numbers."""
+    """Strip the labels. An empty one becomes None, and so does "N/A" among numbers."""
     names = list(map(tidy, written))
     values = [name for name in names if not NO_VALUE.fullmatch(name)]
     if values and all(map(_NUMBER.fullmatch, values)):
@@ -195,7 +198,10 @@ def _own_classes(
 
 
 def _refuse_near_duplicates(forms: dict[str, tuple[object, object]], where: str) -> None:
-    """Each name has what it may stand for, and what sets it apart from others that do."""
+    """Refuse two names that mean the same but are spelled differently.
+
+    `forms` maps each name to its meaning, and to the detail that sets it apart.
+    """
     first: dict[object, str] = {}
     for name, (meaning, detail) in forms.items():
         if forms[twin := first.setdefault(meaning, name)][1] != detail:
@@ -206,7 +212,10 @@ def _refuse_near_duplicates(forms: dict[str, tuple[object, object]], where: str)
 
 
 def _refuse_joined(names: list[str], where: str) -> None:
-    """Signs of a list are a bar, parts that are labels too, and many mixtures of a few words."""
+    """Refuse labels that may be lists, such as `cat|dog`.
+
+    The signs are a bar, parts that are labels themselves, or many mixtures of a few words.
+    """
     known = set(names)
     for joiner in _JOINERS:
         lists = [list(map(str.strip, name.split(joiner))) for name in names if joiner in name]
@@ -223,9 +232,9 @@ def _refuse_joined(names: list[str], where: str) -> None:
 def _numbers_among(
     written: Sequence[str], names: Sequence[str | None], classes: Sequence[str]
 ) -> list[int]:
-    """A label is the class that is spelled as it is, or else the only one that is like it.
+    """Find each label's class: the one with its exact spelling, or else the only similar one.
 
-    Whole numbers count through classes that have other names, and negative ones stand.
+    If the classes have names, an integer label is an index into them. A negative one is kept.
     """
     ways = [_places(map(form, classes)) for form in (str, tidy, _canonical)]
     first = int(list(classes[:1]) == [BACKGROUND])  # A source's own numbers do not count it.
@@ -249,7 +258,7 @@ def _numbers_among(
 
 
 def _places(forms: Iterable[object]) -> dict[object, int]:
-    """Of the forms that only one class has."""
+    """Map each form that only one class has to that class's index."""
     counts = Counter(listed := list(forms))
     return {form: place for place, form in enumerate(listed) if counts[form] == 1}
 

@@ -1,4 +1,4 @@
-"""What a tree of folders says about its files, on a disk or inside an archive."""
+"""Recognises splits, classes and masks in a tree of folders, on a disk or inside an archive."""
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -32,9 +32,9 @@ class FolderTree:
     """The folders below one folder, by their paths from it."""
 
     counts: Mapping[str, int]
-    """The samples that lie directly in each folder that has some. The top is ""."""
+    """The number of samples directly in each folder that has any. The top folder is ""."""
     folders: Collection[str]
-    """All of them, with samples or not."""
+    """All the folders, with samples or not."""
 
     @cached_property
     def tops(self) -> list[str]:
@@ -42,7 +42,7 @@ class FolderTree:
 
     @cached_property
     def filled(self) -> set[str]:
-        """Those that have samples at any depth."""
+        """The folders that have samples at any depth."""
         return {parent for folder in self.counts for parent in parents_of(f"{folder}/")}
 
     @property
@@ -56,7 +56,7 @@ class FolderTree:
 
 class FolderClasses(NamedTuple):
     names: list[str]
-    """None at all if the files have no labels."""
+    """The class names, which are empty if the files have no labels."""
     choice: TargetChoice
     notes: list[str]
 
@@ -68,9 +68,9 @@ def parents_of(key: str) -> list[str]:
 def split_folder(
     names: Sequence[str], holds_folders: Callable[[str], bool], request: Request, place: str
 ) -> str:
-    """The folder of the split to read, or nothing if these are no splits.
+    """Return the folder of the split to read, or "" if these folders are not splits.
 
-    Classes may be called "train" or "test_tube" too, so one such name is not enough.
+    A class may be called "train" or "test_tube" too, so one such name is not enough.
     """
     splits = [name for name in names if split_in(name)]
     exact = [name for name in splits if is_split(name)]
@@ -103,7 +103,7 @@ def split_folder(
 def class_folders(
     tree: FolderTree, request: Request, place: str, *, in_archive: bool = False
 ) -> FolderClasses:
-    """As in torchvision's `ImageFolder`, each top folder is a class, even an empty one."""
+    """Find the classes. As in `ImageFolder`, each top folder is one, even if it is empty."""
     names, unlabelled = tree.tops, FolderClasses([], TargetChoice(), [])
     if tree.is_flat:
         return unlabelled
@@ -137,7 +137,7 @@ def class_folders(
 
 
 def refuse_masks_among(keys: Sequence[str], place: str) -> None:
-    """For the files of one folder, where `7_mask.png` would be a sample beside `7.png`."""
+    """Refuse a folder in which `7_mask.png` would become a sample beside `7.png`."""
     text = "\n".join(keys)
     if not any(f"{suffix}." in text for suffix in MASK_SUFFIXES):
         return
@@ -154,7 +154,7 @@ def refuse_masks_among(keys: Sequence[str], place: str) -> None:
 def _refuse_annotations(
     tree: FolderTree, place: str, *, are_listed: bool, in_archive: bool
 ) -> None:
-    """Images beside their masks or labels are never two classes, and masks are never samples."""
+    """Refuse a layout in which a folder of masks or labels would be taken for a class."""
     siblings: dict[str, list[str]] = {}
     for folder in sorted(tree.folders, key=lambda folder: folder.count("/")):
         siblings.setdefault(folder.rpartition("/")[0], []).append(folder)

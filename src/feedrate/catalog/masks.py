@@ -17,7 +17,7 @@ _OR_FUNCTION = "For another naming, pass masks= a function from an image's path 
 
 
 def with_masks_in(catalog: Catalog, folder: Storage) -> Catalog:
-    """A mask has its image's name, with any extension and perhaps a suffix such as `_mask`.
+    """Find each image's mask by its name, with any extension and perhaps a suffix like `_mask`.
 
     Folders count as far as the masks have them, so `images/val/7.jpg` goes with `val/7.png`.
     """
@@ -60,7 +60,7 @@ def with_masks_in(catalog: Catalog, folder: Storage) -> Catalog:
 
 
 def with_masks_by(catalog: Catalog, mask_of: Callable[[str], object]) -> Catalog:
-    """A file for which `mask_of` gives None, or the file's own path, is no sample."""
+    """Find each image's mask with a function. A file that maps to None or to itself is dropped."""
     if catalog.spans:
         raise InputError("a function for masks= gets a path, and samples in shards have none.")
     storage, pairs = catalog.storage, dict[int, str]()

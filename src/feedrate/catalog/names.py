@@ -1,4 +1,4 @@
-"""What the names of files, columns and splits say."""
+"""Conventions for the names of files, columns and splits."""
 
 import re
 import unicodedata
@@ -44,16 +44,19 @@ _MAX_LISTED = 5
 
 
 class Wanted(NamedTuple):
-    """Which files are samples."""
+    """Which files are samples, by their extensions."""
 
     noun: str
+    """What messages call a sample, such as "image"."""
     suffixes: tuple[str, ...]
-    """With none, all are."""
+    """The extensions. If there are none, every file is a sample."""
 
     def names(self, key: str) -> bool:
+        """Whether a key has one of the extensions."""
         return key.lower().endswith(self.suffixes)
 
     def accepts(self, key: str) -> bool:
+        """Whether a key is a sample."""
         return not self.suffixes or self.names(key)
 
 
@@ -61,34 +64,35 @@ IMAGES = Wanted("image", IMAGE_SUFFIXES)
 
 
 def is_junk(key: str) -> bool:
+    """Whether a file or folder is hidden, or was left by an operating system."""
     name = key.rpartition("/")[2]
     return name.startswith(".") or name.lower() in _JUNK
 
 
 def plain(title: str) -> str:
-    """A column's name in lower case, without spaces or punctuation."""
+    """Return a column's name in lower case, without spaces or punctuation."""
     return re.sub(r"[\W_]", "", title.casefold())
 
 
 def fold(text: str) -> str:
-    """What is left of a word whichever way it was typed."""
+    """Normalise case, Unicode, spaces and a final full stop, to compare typed words."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".")
 
 
 def tidy(name: str) -> str:
-    """A class's name without what cannot be seen: spaces around it, kinds of space, and NULs."""
+    """Normalise what is invisible in a class name: outer spaces, kinds of space, and NULs."""
     return re.sub(r"\s", " ", unicodedata.normalize("NFC", name).replace("\0", "").strip())
 
 
 def named(titles: Iterable[str], groups: Sequence[set[str]]) -> list[str]:
-    """The titles that are in the first group that has any."""
+    """Return the titles that belong to the first group that has any."""
     plains = [(title, plain(title)) for title in titles]
     matches = ([title for title, name in plains if name in group] for group in groups)
     return next((found for found in matches if found), [])
 
 
 def label_column(titles: Iterable[str], source: str) -> str | None:
-    """The column whose name says that it holds the labels."""
+    """Return the column whose name says that it holds the labels, if there is one."""
     if len(found := named(titles, LABEL_COLUMNS)) > 1:
         raise InputError(
             f"in {source}, the columns {' and '.join(map(repr, found))} could each be the label. "
@@ -102,13 +106,13 @@ def is_split(name: str) -> bool:
 
 
 def split_in(name: str) -> str | None:
-    """The split that a name such as `val2017` or `imagenet-validation-00.tar` mentions."""
+    """Return the split that a name such as `val2017` or `imagenet-validation-00.tar` mentions."""
     found = {_SPLITS[word] for word in re.findall(r"[a-z]+", name.lower()) if word in _SPLITS}
     return found.pop() if len(found) == 1 else None
 
 
 def of_split(names: Iterable[str], split: str) -> list[str]:
-    """The names that mention a split. Failing that, `val`, `valid` and `validation` are one."""
+    """Return the names that mention a split, or failing that a synonym, as `valid` is of `val`."""
     names, wanted = sorted(names), split.lower()
     word = re.compile(rf"(?<![a-z]){re.escape(wanted)}(?![a-z])")
     # `train_val` is neither of its parts.
@@ -121,7 +125,7 @@ def of_split(names: Iterable[str], split: str) -> list[str]:
 
 
 def choose_split(names: Sequence[str], split: str | None, place: str) -> list[str]:
-    """Of names that stand for splits: those asked for, or else those to train on, or else all."""
+    """Choose the names of the requested split. The default is train, or else all of them."""
     found = of_split(names, split or "train")
     if not found and (split or len(set(map(split_in, names))) > 1):
         asked = f"no split {split!r}" if split else "several splits, and none to train on"
@@ -137,6 +141,7 @@ def choose_one_split(names: Sequence[str], split: str | None, place: str) -> str
 
 
 def listed(names: Iterable[str], limit: int = _MAX_LISTED) -> str:
+    """Format names for a message, as in "a, b and 3 others"."""
     ordered = sorted(names)
     more = f" and {format_count(len(ordered) - limit, 'other')}" if len(ordered) > limit else ""
     return ", ".join(ordered[:limit]) + more

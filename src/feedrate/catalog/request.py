@@ -1,4 +1,4 @@
-"""The arguments that say how to read a source, which every data set and `pack` share."""
+"""The arguments that say how to read a source, which every dataset and `pack` share."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Set
@@ -17,7 +17,7 @@ _EXCLUSIVE = (
 
 
 class SourceOptions(TypedDict, total=False):
-    """`ImageDataset` describes each of them."""
+    """The keyword arguments as a user gives them. `ImageDataset` documents each."""
 
     label: str | None
     label_separator: str | None
@@ -34,7 +34,7 @@ class SourceOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class TargetChoice:
-    """Which columns make the target. A source may state one, and the caller's comes first."""
+    """Which columns make the target. A source may state a choice, and the caller's overrides it."""
 
     label: str | None = None
     label_separator: str | None = None
@@ -44,6 +44,8 @@ class TargetChoice:
 
 @dataclass(frozen=True)
 class Request:
+    """The validated `SourceOptions`, and which files are samples."""
+
     wanted: Wanted = IMAGES
     choice: TargetChoice = field(default_factory=TargetChoice)
     split: str | None = None

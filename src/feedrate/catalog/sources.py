@@ -8,28 +8,19 @@ import numpy as np
 from feedrate.catalog.caching import cached_catalog
 from feedrate.catalog.catalog import Catalog
 from feedrate.catalog.filtering import rows_with
-from feedrate.catalog.formats import coco, folders, huggingface, manifest, pack, tar, voc, yolo
+from feedrate.catalog.formats import discover, folders
 from feedrate.catalog.formats.base import FORMAT_OPTIONS, SourceFiles
 from feedrate.catalog.masks import with_masks_by, with_masks_in
 from feedrate.catalog.names import listed, of_split
 from feedrate.catalog.request import Request
 from feedrate.errors import InputError
-from feedrate.storage.base import Storage
+from feedrate.storage.base import AccessDeniedError, Storage
 from feedrate.storage.local import LocalStorage
 from feedrate.storage.location import StorageOptions, is_url, open_location
 from feedrate.storage.remote import RemoteStorage
 
-FORMATS = (
-    pack.FORMAT,
-    coco.FORMAT,
-    yolo.FORMAT,
-    voc.FORMAT,
-    huggingface.FORMAT,
-    tar.FORMAT,
-    manifest.FORMAT,
-    folders.FORMAT,
-)
-"""The first that knows a source reads it. The last two take any file and any folder."""
+FORMATS = discover()
+"""The first of these that recognises a source reads it."""
 
 
 def open_catalog(
@@ -39,6 +30,7 @@ def open_catalog(
     rescan: bool = False,
     storage_options: StorageOptions | None = None,
 ) -> Catalog:
+    """List the samples at a path or a URL. With `rescan`, ignore any cached catalog."""
     storage, key = open_location(os.fspath(location), storage_options)
     files = None
     if request.file_root:
@@ -73,7 +65,7 @@ def _kind(request: Request, *, is_packed: bool) -> tuple[str, ...]:
 
 
 def _read_or_load_cached(source: SourceFiles) -> Catalog:
-    """A store is listed at every opening, since nothing cheaper tells of a change."""
+    """Read a source. Only local ones are cached here: nothing cheap shows a change in a store."""
     storage, files, request = source.storage, source.files, source.request
     if isinstance(storage, RemoteStorage):
         return _read_remote(source, storage)
@@ -92,13 +84,14 @@ def _read_or_load_cached(source: SourceFiles) -> Catalog:
 
 
 def _read_remote(source: SourceFiles, storage: RemoteStorage) -> Catalog:
+    """Read from a store, and explain a failure that a denial or an empty prefix may have caused."""
     try:
         return _read(source)
     except InputError as error:
-        refusal = storage.inventory.last_denial
-        if refusal and "(403" not in str(error):
-            raise InputError(f"{error} When asked for a file, {refusal.strerror}.") from None
-        if not (source.key or refusal) and storage.entries() == ([], []):
+        denial = storage.inventory.last_denial
+        if denial and not isinstance(error, AccessDeniedError):
+            raise InputError(f"{error} When asked for a file, {denial.strerror}.") from None
+        if not (source.key or denial) and storage.entries() == ([], []):
             raise InputError(f"there is nothing at {storage.locate('').rstrip('/')}.") from None
         raise
 
@@ -115,7 +108,7 @@ def _read(source: SourceFiles) -> Catalog:
 
 
 def _folder(name: str, path: str, near: list[str], options: StorageOptions | None) -> Storage:
-    """A relative path may start from the current folder or from the source's, but not from both."""
+    """Open the folder that an option names, relative to either the current folder or the source."""
     places = [path]
     if not (is_url(path) or os.path.isabs(os.path.expanduser(path))):
         places = [] if is_url(near[0]) else places
@@ -133,7 +126,7 @@ def _folder(name: str, path: str, near: list[str], options: StorageOptions | Non
 
 
 def _of_split(catalog: Catalog, split: str) -> Catalog:
-    """Where the format has not taken the split already, a column called `split` may have it."""
+    """Select a split by the column `split`, unless the format has selected it already."""
     if catalog.origin.split and of_split([catalog.origin.split], split):
         return catalog
     if (column := catalog.columns.get("split")) is None:

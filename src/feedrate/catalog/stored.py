@@ -1,6 +1,6 @@
-"""A catalog as a bundle: the index of a pack, and what is remembered of any other source.
+"""Serialises a catalog as a bundle, for a pack's index and for the cache of catalogs.
 
-docs/packs.md has the format.
+docs/explanation/formats.md has the format.
 """
 
 import json
@@ -46,6 +46,7 @@ class _FactsV1(msgspec.Struct):
 
 
 def dump(catalog: Catalog, more: Mapping[str, Any]) -> bundle.Parts:
+    """Serialise a catalog, with `more` facts of the caller's."""
     arrays, columns = _file_arrays(catalog, ""), []
     if catalog.masks:
         arrays |= _file_arrays(catalog.masks, "masks.")
@@ -77,7 +78,7 @@ def dump(catalog: Catalog, more: Mapping[str, Any]) -> bundle.Parts:
 
 
 def load(storage: Storage, file: bytes) -> tuple[Catalog, dict[str, Any]]:
-    """The catalog, and all of the file's facts. Raises `bundle.Unreadable`."""
+    """Return the catalog and all of the file's facts, or raise `BundleError`."""
     facts, arrays = bundle.from_bytes(file, VERSION)
     try:
         if bundle.version_of(file) == 1:
@@ -90,7 +91,7 @@ def load(storage: Storage, file: bytes) -> tuple[Catalog, dict[str, Any]]:
 
 
 def source_of_first_version(index: bytes, spans: ShardSpans | None) -> bytes:
-    """The catalog of the source from which a pack of version 1 was made, as its plan covered it.
+    """Rebuild the source's catalog as a pack of version 1 hashed it, to check the pack against.
 
     That is the pack's own index, with the source's shards in place of the pack's.
     """
@@ -117,7 +118,7 @@ def _file_arrays(catalog: Catalog, lead: str) -> dict[str, Any]:
 
 
 class _ArrayReader:
-    """Takes arrays out of a bundle, and raises `ValueError` for any that could not be used."""
+    """Takes arrays out of a bundle, and raises `ValueError` for any that is invalid."""
 
     def __init__(self, arrays: bundle.Arrays) -> None:
         self.arrays = arrays
@@ -125,7 +126,7 @@ class _ArrayReader:
     def array(
         self, name: str, kind: type, shape: tuple[int, ...], bounds: tuple[int, int] | None = None
     ) -> Any:
-        """A length of -1 is any length. The upper bound is outside."""
+        """Check and return an array. -1 in `shape` is any length, and `bounds` is half-open."""
         found = self.arrays[name]
         fits = all(want in (have, -1) for have, want in zip(found.shape, shape, strict=True))
         outside = bounds and found.size and not bounds[0] <= found.min() <= found.max() < bounds[1]
@@ -216,7 +217,7 @@ def _column(reader: _ArrayReader, number: int, facts: _ColumnFacts, count: int) 
 
 
 def _catalog_from_v1(storage: Storage, facts: _FactsV1, reader: _ArrayReader) -> Catalog:
-    """Version 1 held class numbers from 0, their names, and columns of JSON texts.
+    """Read version 1, which held class numbers from 0, their names, and columns of JSON texts.
 
     The names become the column of labels, so a pack gives the targets that its source does.
     """

@@ -32,14 +32,14 @@ Size = tuple[int, int]
 """A width and a height."""
 
 NO_LABEL = -1
-"""A loss refuses it, where 0 would be trained on."""
+"""The target of an unlabelled sample. A loss refuses -1, whereas it would train on 0."""
 OBJECT_FIELDS = ("area", "iscrowd", "difficult", "segmentation", "keypoints")
 """The columns that have an item for each box."""
 
 _NO_TARGETS = {"id", "index", "unnamed0", "imageid", "split", "width", "height", "size"}
 _MADE_BY_FORMATS = {"folder", "shard"}
 _numbered: dict[tuple[str, str | None, bool], dict[str, int]] = {}
-"""The classes of each source that this process has opened."""
+"""The class numbers of each source that this process has opened."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +48,7 @@ class Targets:
 
     catalog: Catalog
     choice: TargetChoice
-    """All that was chosen, so that a pack can give the same targets."""
+    """The resolved choice, which a pack stores so that it gives the same targets."""
     labels: Labels | None
 
     @property
@@ -59,11 +59,11 @@ class Targets:
         raise NotImplementedError
 
     def summary(self, rows: Integers) -> list[Any]:
-        """For `dataset.targets`, which reads no file."""
+        """Return the values of `dataset.targets`, without reading any file."""
         return [self[row] for row in rows.tolist()]
 
     def notes(self, *, is_filtered: bool) -> list[str]:
-        """On what the source holds and the caller may have overlooked."""
+        """Return remarks on what the source holds and the caller may have overlooked."""
         splits = self.catalog.columns.get("split")
         if is_filtered or self.catalog.origin.split or not isinstance(splits, Coded):
             return []
@@ -71,7 +71,7 @@ class Targets:
         return [f"Using all splits: {listed(names)}. Pass split= for one."] * (len(names) > 1)
 
     def restricted(self, rows: Integers) -> "Targets":
-        """Checks the rows that are used. The others may lack a target."""
+        """Check the rows in use, and return the targets for them. Other rows may lack a target."""
         if self.labels:
             _check_labels(self.catalog, self.labels, rows)
         return self
@@ -79,6 +79,8 @@ class Targets:
 
 @dataclass(frozen=True, eq=False)
 class ClassNumbers(Targets):
+    """One class number for each sample."""
+
     def __getitem__(self, row: int) -> int:
         return int(self.labels.numbers[self.labels.codes[row]]) if self.labels else NO_LABEL
 
@@ -103,7 +105,7 @@ class ClassNumbers(Targets):
         return notes
 
     def restricted(self, rows: Integers) -> Targets:
-        """A test split may have no labels at all."""
+        """Allow a split with no labels at all, as a test split may be."""
         labels = self.labels
         if labels and all(labels.names[code] is None for code in np.unique(labels.codes[rows])):
             return replace(self, labels=None, choice=replace(self.choice, classes=self.classes))
@@ -112,6 +114,8 @@ class ClassNumbers(Targets):
 
 @dataclass(frozen=True, eq=False)
 class MultiHot(Targets):
+    """A vector with a 1 for each of a sample's classes."""
+
     labels: Labels
 
     def __getitem__(self, row: int) -> NDArray[np.float32]:
@@ -167,7 +171,7 @@ class Values(Targets):
 
 @dataclass(frozen=True, eq=False)
 class Masks(Targets):
-    """The data set reads the mask. This names its file."""
+    """The path of each sample's mask, which the dataset then reads."""
 
     files: Catalog
 
@@ -183,7 +187,7 @@ class Detections(Targets):
     objects: BoxInfo
 
     def __getitem__(self, row: int) -> dict[str, Any]:
-        """In the source's own units, which are the image's pixels unless `needs_size`."""
+        """Return the target in the source's units, which are pixels unless `needs_size`."""
         columns, target = self.catalog.columns, dict[str, Any]()
         for name in ("boxes", *OBJECT_FIELDS):
             if isinstance(column := columns.get(name), Lists):
@@ -211,7 +215,7 @@ class Detections(Targets):
         return (size[0], size[1]) if all(size) else None
 
     def in_pixels(self, row: int, size: Size) -> dict[str, Any]:
-        """For the image as it was decoded, which must have the size that was annotated."""
+        """Return the target in the pixels of the decoded image, whose size must match."""
         target, stated = self[row], self.stated_size(row) or size
         if stated != size and not (self.objects.is_shrunk and _is_shrunk_from(stated, size)):
             turned = " If its EXIF orientation turns it, pass exif_transpose=True."
@@ -244,6 +248,7 @@ class Detections(Targets):
 
 
 def targets_of(catalog: Catalog, request: Request) -> Targets:
+    """Choose the kind of target, from the caller's options and the catalog's columns."""
     choice = _merged(catalog, request.choice)
     if choice.target:  # Any labels are only for `classes` and `where`.
         return _values(catalog, choice, _labels(catalog, choice) if choice.label else None)
@@ -262,7 +267,7 @@ def targets_of(catalog: Catalog, request: Request) -> Targets:
 
 
 def unused_columns(catalog: Catalog) -> list[str]:
-    """Those that could hold a target."""
+    """Return the columns that could hold a target."""
     return [
         title
         for title, column in catalog.columns.items()
@@ -273,7 +278,7 @@ def unused_columns(catalog: Catalog) -> list[str]:
 
 
 def warn_if_numbering_differs(targets: Targets, request: Request, stacklevel: int) -> None:
-    """Training and validation sets that are opened apart may number their classes differently."""
+    """Warn if this source numbers a class differently from one that was opened earlier."""
     catalog = targets.catalog
     if isinstance(targets, Values) or not catalog.source:
         return
@@ -297,7 +302,7 @@ def warn_if_numbering_differs(targets: Targets, request: Request, stacklevel: in
 
 
 def _merged(catalog: Catalog, asked: TargetChoice) -> TargetChoice:
-    """What the source states holds as far as the caller has not chosen otherwise."""
+    """Combine the source's choice of target with the caller's, which takes precedence."""
     stated = catalog.choice
     if asked.target or asked == TargetChoice():
         return replace(stated, target=asked.target or stated.target)
@@ -330,7 +335,7 @@ def _label_column(catalog: Catalog) -> str | None:
 
 
 def _no_class_in(column: Column, title: str) -> str | None:
-    """A mask's path, or a fraction in a column that need not hold classes by its name."""
+    """Return a value that is no class: a mask's path, or a fraction in a column called target."""
     if not isinstance(column, Coded):
         return None
     if column.kind == "float" and plain(title) == "target":
@@ -368,7 +373,7 @@ def _values(catalog: Catalog, choice: TargetChoice, labels: Labels | None) -> Va
 
 
 def _is_shrunk_from(stated: Size, size: Size) -> bool:
-    """Whether both have one shape, but for rounding."""
+    """Whether both sizes have the same aspect ratio, up to rounding."""
     return abs(stated[0] * size[1] - stated[1] * size[0]) <= max(stated)
 
 

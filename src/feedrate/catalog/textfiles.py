@@ -1,4 +1,4 @@
-"""Text files, in the encodings that people's programs save them in."""
+"""Reads text files, in the encodings that spreadsheets and editors save them in."""
 
 import codecs
 import contextlib
@@ -11,8 +11,8 @@ from itertools import chain, repeat
 from typing import NamedTuple
 
 from feedrate.catalog.texts import chunks
-from feedrate.errors import InputError, Outage, RunError
-from feedrate.storage.base import Storage
+from feedrate.errors import InputError
+from feedrate.storage.base import Storage, storage_error
 from feedrate.units import format_bytes
 
 MAX_BYTES = 2_000_000_000
@@ -50,7 +50,7 @@ def read_text(storage: Storage, key: str, max_bytes: int | None = None) -> Text:
 
 
 def read_small_files(storage: Storage, keys: Sequence[str]) -> Iterator[bytes]:
-    """The annotations of single samples, which a store sends side by side."""
+    """Yield the contents of per-sample annotation files, which a store sends concurrently."""
     for chunk in chunks(keys):
         sizes = [storage.size(key) or 0 for key in chunk]
         for key, size in zip(chunk, sizes, strict=True):
@@ -63,7 +63,7 @@ def read_small_files(storage: Storage, keys: Sequence[str]) -> Iterator[bytes]:
 
 
 def decode(data: bytes, name: str) -> Text:
-    """From Unicode in any of its forms, or from Windows-1252."""
+    """Decode any form of Unicode, or Windows-1252."""
     from bs4.dammit import UnicodeDammit  # Only when needed: folders and packs have no text.
 
     if data in _EMPTY:  # It would be taken for a failure to decode.
@@ -73,7 +73,7 @@ def decode(data: bytes, name: str) -> Text:
     is_unicode = encoding.startswith("utf")
     if decoded.contains_replacement_characters or not (is_unicode or encoding == _EXCEL):
         raise _not_text(name)
-    # Joined files carry a mark in their middle too, fixed-width exports pad with NULs, and DOS
+    # Concatenated files carry a BOM in the middle, fixed-width exports pad with NULs, and DOS
     # programs end a file with Ctrl-Z.
     text = text.replace("\ufeff", "").replace("\0", "").rstrip("\x1a")
     note = f"{name} is not UTF-8, and was read as Windows-1252."
@@ -81,7 +81,7 @@ def decode(data: bytes, name: str) -> Text:
 
 
 def lines_of(text: str) -> Iterator[str]:
-    """The text is let go a piece at a time, so that a large table and its columns share room."""
+    """Yield lines, and free the text piece by piece, so that a large table is not held twice."""
     pieces, start = deque[str](), 0
     while start < len(text):
         end = found.end() if (found := _LINE_END.search(text, start + _PIECE)) else len(text)
@@ -106,5 +106,5 @@ def _reading(storage: Storage, key: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        kind = RunError if isinstance(error, Outage) else InputError
-        raise kind(f"cannot read {storage.locate(key)}: {error.strerror}.") from None
+        message = f"cannot read {storage.locate(key)}: {error.strerror}."
+        raise storage_error(message, error) from None

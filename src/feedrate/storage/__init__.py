@@ -1,1 +1,5 @@
-"""Where bytes come from, and where feedrate keeps its own."""
+"""Reads bytes from a disk or an object store, and caches them.
+
+`location.open_location` turns a path or a URL into a `base.Storage`. That is a `LocalStorage`, or a
+`RemoteStorage` over one of the `stores`.
+"""

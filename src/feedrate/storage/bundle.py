@@ -1,4 +1,7 @@
-"""A file of JSON facts and plain arrays, with a version and a checksum. docs/packs.md has it."""
+"""The bundle format: JSON facts and plain arrays in one file, with a version and a checksum.
+
+A pack's index and a cached catalog are bundles. docs/explanation/formats.md has the layout.
+"""
 
 import json
 import math
@@ -20,7 +23,7 @@ Parts = list[bytes | memoryview]
 
 
 class BundleError(Exception):
-    """Its text completes "the file ..."."""
+    """A bundle cannot be read. The message completes the sentence "The file ..."."""
 
 
 class _BundleHeader(msgspec.Struct):
@@ -33,7 +36,7 @@ def to_bytes(facts: Mapping[str, Any], arrays: Arrays, version: int = 1) -> byte
 
 
 def to_parts(facts: Mapping[str, Any], arrays: Arrays, version: int) -> Parts:
-    """They are views of the arrays."""
+    """Serialise a bundle as a list of buffers, without copying the arrays."""
     little = {
         name: np.ascontiguousarray(a, a.dtype.newbyteorder("<")) for name, a in arrays.items()
     }
@@ -48,12 +51,12 @@ def to_parts(facts: Mapping[str, Any], arrays: Arrays, version: int) -> Parts:
 
 
 def version_of(file: bytes) -> int:
-    """Of the facts and arrays in a file that `from_bytes` has accepted."""
+    """Return the version of a file that `from_bytes` has accepted."""
     return int(_PREAMBLE.unpack_from(file)[1])
 
 
 def from_bytes(file: bytes, newest: int = 1) -> tuple[dict[str, Any], Arrays]:
-    """The arrays are views of `file`."""
+    """Parse a bundle of a version up to `newest`. The arrays are views of `file`."""
     if len(file) < _PREAMBLE.size or not file.startswith(_MAGIC):
         raise BundleError("is cut short, or is not feedrate's")
     _, version, checksum = _PREAMBLE.unpack_from(file)
@@ -64,7 +67,7 @@ def from_bytes(file: bytes, newest: int = 1) -> tuple[dict[str, Any], Arrays]:
         raise BundleError(f"has format {version}, which needs a newer feedrate")
     try:
         end = 8 + int.from_bytes(body[:8], "little")
-        # Python's parser, since a file's name may hold a lone surrogate.
+        # msgspec's parser refuses the lone surrogates that a file name may hold.
         header, arrays = msgspec.convert(json.loads(bytes(body[8:end])), _BundleHeader), {}
         for name, (dtype, shape) in header.arrays.items():
             if dtype not in _DTYPES or min(shape) < 0:

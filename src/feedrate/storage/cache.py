@@ -1,4 +1,12 @@
-"""The hidden folder that holds the cached samples of any number of sources, under one limit."""
+"""The cache of samples on a local disk. docs/explanation/formats.md has its format.
+
+A `CacheDirectory` holds any number of sources under one size limit. Each source is a `SampleCache`:
+a data file of entries, one after another, and an index with a slot for each sample.
+
+An entry is served only if it bears the sample's identity and its checksum matches. Readers
+therefore take no lock, and whatever a crash leaves behind is harmless. Writers share one lock for
+the whole directory.
+"""
 
 import contextlib
 import os
@@ -24,22 +32,33 @@ _MAGIC, _FORMAT = b"FRSAMPLE", 1
 _INDEX_HEADER = struct.Struct("<8s5Q")
 _CACHE_FILE = re.compile(r"[0-9a-f]{16}\.(index|data)")
 _UNUSED_SECONDS = 24 * 3600
+_ENTRY = struct.Struct("<QQ")  # The identity, and the checksum.
+_WITH_LENGTH = 2**64 - 1
+"""XORed into an entry's identity if the entry states its length, as a decoded object's must."""
+_OFFSET_BITS = 48  # A slot holds an offset plus one in these bits, and the lap above them.
+_LAPS = 2**16
+_SPARE_BYTES = 1_000_000_000  # This much of the disk is left free.
+_BACKOFF_SECONDS = 5.0  # How long writing pauses after the cache was found full.
+_OPENING_SECONDS = 300  # Another rank may be compacting a large file.
+_MAX_WASTE = 0.01
 
 
 class _IndexHeader(NamedTuple):
-    """The start of an index. A slot for each sample follows, and then the source's address."""
+    """The start of an index file. A slot for each sample follows, and then the source's URL."""
 
     magic: bytes
     format: int
     fingerprint: int
+    """A hash of all the samples' identities, which changes when the source does."""
     samples: int
     position: int
-    """Where the next entry goes."""
+    """The offset in the data file at which the next entry goes."""
     lap: int
-    """How often writing has gone back to the start."""
+    """How often writing has wrapped around to the start of the data file."""
 
     @classmethod
     def read(cls, index: BinaryIO) -> "_IndexHeader | None":
+        """Read the header, or return None if the index is damaged or has another format."""
         length = index.seek(0, os.SEEK_END)
         index.seek(0)
         header = cls(
@@ -58,8 +77,10 @@ class _IndexHeader(NamedTuple):
 
 
 class CachedSource(NamedTuple):
+    """A source in the cache, as `feedrate cache` lists it."""
+
     path: Path
-    """Of its index."""
+    """The path of its index file."""
     source: str
     size_bytes: int
     used_at: float
@@ -67,13 +88,16 @@ class CachedSource(NamedTuple):
 
 @dataclass(frozen=True)
 class CacheDirectory:
+    """The folder that holds the cached samples of all sources."""
+
     folder: Path
 
     @classmethod
     def at(cls, cache_dir: str | os.PathLike[str] | None) -> "CacheDirectory":
-        """It is hidden, so that it is no class of a data set in the same folder.
+        """Return the directory inside `cache_dir`, or inside feedrate's own folder.
 
-        A scratch disk has many users, and all but the first get a folder with their id in its name.
+        It is hidden, so that a dataset in the same folder does not take it for a class. On a disk
+        that several users share, all but the first get a folder with their user id in its name.
         """
         above = cache_root() if cache_dir is None else Path(cache_dir).expanduser().absolute()
         usual = above / SAMPLES_FOLDER
@@ -99,7 +123,7 @@ class CacheDirectory:
             return sum(each.stat().st_size for each in found if _CACHE_FILE.fullmatch(each.name))
 
     def sources(self) -> list[CachedSource]:
-        """The least recently used first."""
+        """List the cached sources, the least recently used first."""
         found = []
         for path in self.folder.glob("*.index"):
             with contextlib.suppress(OSError), open(path, "rb") as index:
@@ -114,7 +138,10 @@ class CacheDirectory:
         return sorted(found, key=lambda each: each.used_at)
 
     def make_room(self, max_bytes: float, *, keep: Path) -> bool:
-        """Under the lock. Only a source that no job has used for a day makes way."""
+        """Evict sources unused for a day until `max_bytes` is met, and return whether it is.
+
+        The caller must hold the lock.
+        """
         if self.used_bytes() <= max_bytes:
             return True
         for each in self.sources():
@@ -129,25 +156,16 @@ class CacheDirectory:
         index.unlink(missing_ok=True)
 
 
-_ENTRY = struct.Struct("<QQ")  # The identity, and the checksum.
-_WITH_LENGTH = 2**64 - 1
-"""Inverts the identity of an entry that states its length, as a decoded object's must."""
-_OFFSET_BITS = 48  # Of a slot, which holds an offset plus one. The lap is above them.
-_LAPS = 2**16
-_SPARE_BYTES = 1_000_000_000  # Of the disk, for everybody else.
-_BACKOFF_SECONDS = 5.0  # After finding no room.
-_OPENING_SECONDS = 300  # Another rank may be compacting a large file.
-_MAX_WASTE = 0.01
-
-
 class SampleVersions(NamedTuple):
-    """What a source's samples are now. An identity changes with the version of its object."""
+    """The current state of a source's samples. An identity changes whenever its file does."""
 
     identities: NDArray[np.uint64]
     sizes: NDArray[np.int64]
 
 
 class SampleCache:
+    """The cached samples of one source, by their rows in its catalog."""
+
     def __init__(
         self,
         directory: CacheDirectory,
@@ -156,9 +174,9 @@ class SampleCache:
         versions: SampleVersions,
         limit: float,
     ) -> None:
-        """`limit` is for the whole directory. Raises OSError if that cannot be written."""
+        """Open the cache, or raise OSError. `limit` is in bytes, for the whole directory."""
         self.evicts_oldest = False
-        """Whether a new sample takes the place of the oldest, once there is no room."""
+        """Whether a new sample replaces the oldest once the cache is full."""
         self.limit, self._directory, self._versions = limit, directory, versions
         self._index, self._data = directory.files_of(name)
         self._fingerprint = xxhash.xxh3_64_intdigest(versions.identities.tobytes())
@@ -167,6 +185,7 @@ class SampleCache:
             self.is_usable = self._open(source.encode("utf-8", "backslashreplace"))
 
     def get(self, rows: Sequence[int]) -> list[bytes | None]:
+        """Return each row's sample, or None for a miss."""
         try:
             with open(self._index, "rb", 0) as index, open(self._data, "rb", 0) as data:
                 found = [self._read_entry(index, data, row) for row in rows]
@@ -179,7 +198,7 @@ class SampleCache:
         return found
 
     def put(self, samples: Mapping[int, bytes]) -> int:
-        """By row. Gives how many it then holds. No failure here may stop the reading."""
+        """Store samples by row, and return how many are cached. Disk errors are ignored."""
         state, kept = self._state(), 0
         if time.monotonic() < state.backoff_until:
             samples = {
@@ -203,7 +222,7 @@ class SampleCache:
         return kept
 
     def cached_rows(self) -> NDArray[np.int64]:
-        """The rows that it holds, the oldest first."""
+        """Return the rows that are cached, the oldest first."""
         try:
             with open(self._index, "rb", 0) as index:
                 header = _IndexHeader.read(index)
@@ -249,7 +268,7 @@ class SampleCache:
         entry = self._entry_header(row, sample) + sample
         length, start, lap = data.seek(0, os.SEEK_END), header.position, header.lap
         if not self.evicts_oldest and lap:
-            start, lap = length, lap - 1  # After the rest of the last lap, which is to stay.
+            start, lap = length, lap - 1  # Append, to keep the rest of the last lap.
         if not self._has_room(start + len(entry) - length):
             if not self.evicts_oldest or len(entry) > length:
                 return False
@@ -274,7 +293,7 @@ class SampleCache:
         return self._directory.make_room(self.limit - more, keep=self._index)
 
     def _open(self, source: bytes) -> bool:
-        """Keep those entries of an earlier job that are still right, as far as the limit allows."""
+        """Keep an earlier job's valid entries, up to the limit. Return whether there is a cache."""
         count = len(self._versions.sizes)
         for path in (self._index, self._data):
             path.touch()
@@ -298,11 +317,12 @@ class SampleCache:
                 return True
         if not same:
             self._directory.remove(self._index)
-        return same  # Others fill the limit by themselves, so trimming this one would not help.
+        return same  # Other sources fill the limit, so trimming this one would not help.
 
     def _keep_valid_entries(
         self, data: BinaryIO, starts: NDArray[np.int64], room: float
     ) -> tuple[NDArray[np.uint64], int]:
+        """Compact the entries that still match a sample. Return the slots and the data's end."""
         identities, sizes = self._versions
         order, slots = identities.argsort(), np.zeros(len(sizes), "<u8")
         known, kept, live = identities[order], [], 0
@@ -342,19 +362,19 @@ class _ProcessState:
         self.refused_bytes = 0
 
     def back_off(self, refused_bytes: int) -> None:
-        """For a while, only smaller samples are tried."""
+        """Try only smaller samples for a while."""
         self.backoff_until, self.refused_bytes = time.monotonic() + _BACKOFF_SECONDS, refused_bytes
 
 
 def _stated_length(data: BinaryIO) -> int:
-    """At most the file's length, since the entry may be damaged."""
+    """Read an entry's length, capped at the file's size in case the entry is damaged."""
     return min(int.from_bytes(data.read(8), "little"), os.fstat(data.fileno()).st_size)
 
 
 def _live_entries(
     index: BinaryIO, header: _IndexHeader
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Their rows and their offsets, the oldest first."""
+    """Return the rows and offsets of the entries not yet overwritten, the oldest first."""
     slots = header.slots(index)
     rows = np.flatnonzero(slots)
     laps = (slots[rows] >> np.uint64(_OFFSET_BITS)).astype(np.int64)

@@ -1,4 +1,7 @@
-"""Which objects a store holds, each with the version in which it was first seen."""
+"""Lists a store's objects, and records the size and version in which each was first seen.
+
+Later replies are compared with that record, so a dataset never mixes two versions of an object.
+"""
 
 import contextlib
 import errno
@@ -15,10 +18,11 @@ from feedrate.storage.base import Stamp
 from feedrate.storage.request_pool import RequestPool
 from feedrate.storage.stores.base import ListingPage, ObjectInfo, Store
 
-_MIN_KEYS_TO_LIST = 32  # Keys in one folder. A page of a thousand costs about what these HEADs do.
+_MIN_KEYS_TO_LIST = 32  # A page of a thousand keys costs about as much as this many HEADs.
 
 
 def hash_text(text: str) -> int:
+    """Hash a path or a version to 64 bits."""
     return xxhash.xxh3_64_intdigest(text.encode("utf-8", "surrogatepass"))
 
 
@@ -27,16 +31,16 @@ NO_VERSION = hash_text("")
 
 
 class Inventory:
-    """Paths are the store's own. A folder's ends with a slash, except for the top one."""
+    """The known objects, by their paths in the store. A folder's path is empty or ends in "/"."""
 
     def __init__(self, store: Store, requests: RequestPool) -> None:
         self._store, self._requests = store, requests
         self._seen: dict[str, Stamp | None] = {}
         self._listings: dict[str, tuple[list[str], list[str]]] = {}
         self._frozen = np.empty((3, 0), np.uint64)
-        """The hashes of the paths, in order; the sizes; and the versions."""
+        """Three rows: the sorted hashes of the paths, the sizes, and the versions."""
         self.last_denial: OSError | None = None
-        """The latest. A store that may not be listed refuses in place of saying "not found"."""
+        """The latest denial of access. A store that forbids listing says that for a missing key."""
 
     def entries(self, folder: str) -> tuple[list[str], list[str]]:
         if folder not in self._listings:
@@ -47,6 +51,7 @@ class Inventory:
         return self._list(folder, deep=True)[1]
 
     def stamp(self, path: str) -> Stamp | None:
+        """Return an object's stamp, or None if it is missing. An unlisted one costs a request."""
         names, sizes, versions = self._frozen
         at = names.searchsorted(name := np.uint64(hash_text(path)))
         if at < len(names) and names[at] == name:
@@ -60,7 +65,7 @@ class Inventory:
         return self._seen.get(path)
 
     def prefetch_sizes(self, paths: Iterable[str]) -> None:
-        """Find out about many at once."""
+        """Look up many objects concurrently, and list their folder where that is cheaper."""
 
         def try_listing(folder: str) -> None:
             with contextlib.suppress(OSError):
@@ -72,7 +77,7 @@ class Inventory:
         self._requests.map(self.stamp, (path for path in unknown if not self._is_known(path)))
 
     def freeze(self) -> None:
-        """Move it all into arrays, which forked workers do not copy."""
+        """Move the records into arrays, which forked workers share without copying."""
         rows = [(hash_text(path), *stamp[:2]) for path, stamp in self._seen.items() if stamp]
         table = np.concatenate([self._frozen, np.array(rows, np.uint64).reshape(-1, 3).T], axis=1)
         self._frozen = np.ascontiguousarray(table[:, table[0].argsort(kind="stable")])

@@ -26,6 +26,8 @@ _read_at = getattr(os, "pread", _seek_and_read)
 
 @dataclass(frozen=True)
 class LocalStorage:
+    """A `Storage` for the files under the folder `root`."""
+
     root: str
 
     def walk(
@@ -56,13 +58,13 @@ class LocalStorage:
         return folders, files
 
     def prefetch_sizes(self, keys: Iterable[str]) -> None:
-        """A disk answers quickly enough when it is asked."""
+        """Do nothing, since a `stat` is cheap."""
 
     def open(self, key: str) -> BinaryIO:
         return open(self.locate(key), "rb")
 
     def read(self, key: str) -> bytes:
-        """A file object would double the cost of a tiny file."""
+        """Read a whole file. A tiny one needs no file object, which would double its cost."""
         descriptor = os.open(self.locate(key), _READ_FLAGS)
         try:
             data = os.read(descriptor, _TINY_BYTES)
@@ -78,7 +80,7 @@ class LocalStorage:
             os.close(descriptor)
 
     def read_ranges(self, ranges: Iterable[ByteRange]) -> Iterator[bytes]:
-        """No file stays open afterwards, so there is nothing for a fork to share."""
+        """Read ranges, and close every file afterwards, so that a fork inherits none."""
         files: dict[str, io.FileIO] = {}
         try:
             for key, offset, size in ranges:

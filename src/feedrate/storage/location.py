@@ -1,4 +1,4 @@
-"""From a path or a URL to its storage."""
+"""Turns a path or a URL into its storage."""
 
 import os
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ def is_url(source: object) -> bool:
 def open_location(
     source: str, options: StorageOptions | None = None
 ) -> tuple[LocalStorage | RemoteStorage, str]:
-    """The storage for a folder; or the storage that holds a file, with that file's key."""
+    """Return a folder's storage and an empty key, or the storage above a file and its name."""
     if not isinstance(options, Mapping | None):
         raise InputError(f"storage_options must be a dict, not a {type(options).__name__}.")
     if is_url(source):
@@ -39,7 +39,7 @@ def open_location(
 
 
 def _open_remote(storage: RemoteStorage) -> tuple[RemoteStorage, str]:
-    """An empty object may only be the mark of a folder."""
+    """Decide whether a URL names a file. An empty object may only mark a folder."""
     above, slash, name = storage.folder.rpartition("/")
     storage.folder = above + slash
     if name and not ("{" in name or storage.size(name)):

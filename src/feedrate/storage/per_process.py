@@ -1,4 +1,8 @@
-"""Threads, locks and connections, which must pass through neither a fork nor a pickle."""
+"""Keeps threads, locks and connections off the objects that use them.
+
+Such values survive neither a fork nor a pickle. They live here, and each process makes its own on
+first use, so that a dataset can be forked or pickled at any moment.
+"""
 
 import os
 import threading
@@ -14,7 +18,7 @@ _inherited: list[object] = []  # Closing these might wait for a lock that a pare
 
 
 def per_process(owner: object, name: str, make: Callable[[], Value]) -> Value:
-    """This process's value of that name for `owner`, made at the first call."""
+    """Return this process's value of that name for `owner`. The first call makes it."""
     value: Value | None = _values.get(owner, {}).get(name)
     if value is None:
         with _lock:

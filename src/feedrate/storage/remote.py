@@ -1,4 +1,8 @@
-"""Files in an object store, as they were when each was first listed."""
+"""A `Storage` over an object store, which serves each file as it was when it was first listed.
+
+Ranges that lie close together are fetched in one request. Every reply is checked against the
+`Inventory`, and the `RequestPool` provides the threads and the retries.
+"""
 
 import contextlib
 import errno
@@ -10,8 +14,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 
-from feedrate.errors import InputError, Outage, RunError
-from feedrate.storage.base import ByteRange, Stamp
+from feedrate.storage.base import ByteRange, Stamp, storage_error
 from feedrate.storage.inventory import Inventory, hash_text
 from feedrate.storage.request_pool import RequestPool, resolve
 from feedrate.storage.stores import open_store
@@ -21,13 +24,15 @@ from feedrate.storage.traffic import TrafficCounters
 from feedrate.units import parse_count, parse_seconds
 
 MAX_GAP_BYTES = 8192  # It spans the headers and the label between two images in a tar file.
-_MAX_REQUEST_BYTES = 4_000_000  # Past this, requests side by side are faster than one.
+_MAX_REQUEST_BYTES = 4_000_000  # Past this, concurrent requests are faster than one.
 _BLOCK_BYTES, _BLOCKS_AHEAD = 4_000_000, 8
-_CHANGED = "it has changed since the data set was opened. Open the data set again"
+_CHANGED = "it has changed since the dataset was opened. Open the dataset again"
 _PEEK_BYTES = 1_000_000  # This much more of a compressed object is enough to decode its start.
 
 
 class RemoteStorage:
+    """The objects under a URL. `options` are the user's `storage_options`."""
+
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         rest = dict(options)
         timeout = parse_seconds(rest.pop("timeout", 20), "timeout")
@@ -42,7 +47,7 @@ class RemoteStorage:
     def walk(
         self, prefix: str = "", enter: Callable[[str], bool] = lambda _: True
     ) -> Iterator[str]:
-        """The top folders are listed side by side, each with all that is below it."""
+        """Yield the keys under a folder. Its subfolders are listed concurrently, each in full."""
         folders, files = self._entries(prefix)
         lead = f"{prefix}/" if prefix else ""
         yield from (lead + name for name in files)
@@ -96,10 +101,11 @@ class RemoteStorage:
     def fetch(
         self, ranges: Sequence[ByteRange], *, gap: int = MAX_GAP_BYTES, urgent: bool = False
     ) -> list[Future[bytes]]:
-        """Start to read. A future that is cancelled in time costs nothing.
+        """Start to read ranges, and return a future for each. Cancelling one may save its request.
 
-        The range from 0 to an object's size gives what `read` does: the decoded object, which is
-        longer than the range if it is stored with a Content-Encoding.
+        Ranges at most `gap` bytes apart share a request, and `urgent` ones go to the front of the
+        queue. The range from 0 to an object's size gives what `read` does: the decoded object,
+        which is longer than the range if it is stored with a Content-Encoding.
         """
         futures = [Future[bytes]() for _ in ranges]
 
@@ -120,7 +126,7 @@ class RemoteStorage:
         return futures
 
     def _entries(self, prefix: str) -> tuple[list[str], list[str]]:
-        """Where an object's name holds `//`, there is a folder with an empty name."""
+        """List a folder. An object whose name holds `//` makes a subfolder with an empty name."""
         with self._explaining_failures("list", prefix):
             if prefix.startswith("/") or (path := self._path(prefix)).startswith(".."):
                 raise FileNotFoundError(errno.ENOENT, "it lies outside the store")
@@ -149,6 +155,7 @@ class RemoteStorage:
         )
 
     def _get_encoded(self, path: str, stamp: Stamp, start: int, end: int) -> ObjectData:
+        """Fetch bytes as they are stored, and check that the object has not changed."""
         size = min(end, stamp.size) - start
 
         def request() -> ObjectData:
@@ -168,7 +175,7 @@ class RemoteStorage:
             return self.inventory.stamp(self._path(key)) if self._is_inside(key) else None
 
     def _path(self, key: str) -> str:
-        """An object's name may hold `//`, so only a key that leaves the root is normalised."""
+        """Return a key's path in the store. Names may hold `//`, so only `.` and `..` resolve."""
         if key.partition("/")[0] not in (".", ".."):
             return self.folder + key
         path = posixpath.normpath(self.folder + key)
@@ -183,20 +190,22 @@ class RemoteStorage:
         try:
             yield
         except OSError as error:
-            kind = RunError if isinstance(error, Outage) else InputError
-            raise kind(f"cannot {verb} {self.locate(key)}: {error.strerror or error}.") from None
+            message = f"cannot {verb} {self.locate(key)}: {error.strerror or error}."
+            raise storage_error(message, error) from None
 
 
 class CoalescedRange(NamedTuple):
+    """One request, which covers several ranges."""
+
     key: str
     start: int
     end: int
     indices: list[int]
-    """Of the ranges that it covers."""
+    """The positions of those ranges in the caller's list."""
 
 
 def coalesce(ranges: Sequence[ByteRange], gap: int) -> list[CoalescedRange]:
-    """In the order in which they are first needed."""
+    """Merge ranges that are at most `gap` apart, and order the requests by their first use."""
     coalesced: list[CoalescedRange] = []
     for index in sorted(range(len(ranges)), key=ranges.__getitem__):
         key, start, size = ranges[index]
@@ -210,6 +219,8 @@ def coalesce(ranges: Sequence[ByteRange], gap: int) -> list[CoalescedRange]:
 
 
 class _ReadAheadFile(io.RawIOBase):
+    """A remote file for sequential reading, which keeps the next few blocks in flight."""
+
     def __init__(self, size: int, fetch: Callable[[int, int], Future[bytes]]) -> None:
         self._size, self._fetch, self._position = size, fetch, 0
         self._blocks: dict[int, Future[bytes]] = {}

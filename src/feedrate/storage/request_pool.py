@@ -1,4 +1,4 @@
-"""Makes requests side by side and in the order given, and repeats those that fail."""
+"""Runs a store's requests on threads, retries failures, and adapts how many are in flight."""
 
 import errno
 import itertools
@@ -23,14 +23,14 @@ Item = TypeVar("Item")
 _QueuedCall = Callable[[], None]
 
 _MIN_BACKOFF, _MAX_BACKOFF = 0.05, 2.0
-_FIRST_CONTACT_SECONDS = 3  # A store that has never answered is most likely a typing error.
+_FIRST_CONTACT_SECONDS = 3  # A store that has never answered is most likely a typo.
 _NOTICEABLE_PAUSE = 10  # Training seems to hang, so the reason is logged.
 _IDLE_SECONDS = 2.0
 _INITIAL_LIMIT, _MIN_LIMIT_WHEN_SLOW = 64, 8
 _CONGESTION_FACTOR, _SLACK_SECONDS = (
     3,
     0.05,
-)  # Past this many times the best latency, the link is full.
+)  # Latency past this multiple means a full link.
 _PERIOD_SECONDS = 10
 _jitter = random.SystemRandom()  # The global generator is the user's.
 
@@ -41,6 +41,8 @@ class _Pause(NamedTuple):
 
 
 class RequestPool:
+    """The threads and the retry policy for one store. Each process has its own threads."""
+
     def __init__(
         self, counters: TrafficCounters, max_requests: int, retry_for: float, timeout: float
     ) -> None:
@@ -49,7 +51,10 @@ class RequestPool:
         self._has_answered = False
 
     def make(self, request: Callable[[], Value]) -> Value:
-        """In this thread. In an outage all give up together, however long each has waited."""
+        """Make a request in this thread, retrying on `TransientError` for up to `retry_for`.
+
+        That time counts from the start of an outage, so all waiting requests give up together.
+        """
         pool, started = self._pool(), time.monotonic()
         for attempt in itertools.count(1):
             self._wait_for_retry_after(pool, started)
@@ -74,10 +79,12 @@ class RequestPool:
         raise AssertionError
 
     def start(self, tasks: Iterable[_QueuedCall], *, urgent: bool) -> None:
-        """A task must raise nothing."""
+        """Queue tasks for the threads, at the front if `urgent`. A task must not raise."""
         self._pool().add(list(tasks), urgent)
 
     def map(self, function: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
+        """Call a function on each item concurrently, and return the results in order."""
+
         def task_for(item: Item, future: Future[Value]) -> _QueuedCall:
             return lambda: resolve(future, lambda: function(item))
 
@@ -90,7 +97,7 @@ class RequestPool:
                 future.cancel()
 
     def _wait_for_retry_after(self, pool: "_ThreadPool", started: float) -> None:
-        """One reply's Retry-After holds back every request of this process to the store."""
+        """Wait out any Retry-After, which holds back all of this process's requests."""
         while (now := time.monotonic()) < (pause := pool.pause).until:
             left = pause.until - now
             if max(left, now - started) > self._retry_for:
@@ -103,6 +110,7 @@ class RequestPool:
 
 
 def resolve(future: Future[Value], work: Callable[[], Value]) -> None:
+    """Do `work` and put its outcome in `future`, unless that has been cancelled."""
     if future.set_running_or_notify_cancel():
         try:
             value = work()
@@ -113,13 +121,18 @@ def resolve(future: Future[Value], work: Callable[[], Value]) -> None:
 
 
 class ConcurrencyLimit:
+    """How many requests to keep in flight.
+
+    The limit rises while requests are queued, and falls when latency grows or the store throttles.
+    """
+
     def __init__(self, max_requests: int) -> None:
         self._max_requests, self._size = max_requests, float(min(_INITIAL_LIMIT, max_requests))
         self._mean_latency = 0.0
         self._min_latencies = [
             math.inf,
             math.inf,
-        ]  # In this stretch of time, and in the one before.
+        ]  # In this period, and in the one before.
         self._period = 0
 
     @property
@@ -138,19 +151,19 @@ class ConcurrencyLimit:
             self._size = min(self._size + 0.5, self._max_requests)
 
     def record_throttling(self) -> None:
-        """On balance, the window shrinks once a tenth of the requests are refused."""
+        """Lower the limit by nine successes' worth, so it shrinks once a tenth are throttled."""
         self._size = max(self._size - 4.5, 1)
 
 
 class _ThreadPool:
-    """One process's threads. They end when idle, so a later fork finds none."""
+    """One process's threads. They end when idle, so that a later fork finds none."""
 
     def __init__(self, limit: ConcurrencyLimit) -> None:
         self._limit, self._tasks = limit, deque[_QueuedCall]()
         self._changed = threading.Condition()
         self._threads = self._idle = 0
         self._outage: tuple[float, float] | None = None
-        """The first and the latest failure since a request last went well."""
+        """The times of the first and the latest failure since the last success."""
         self.pause = _Pause(-math.inf, "")
 
     def add(self, tasks: list[_QueuedCall], urgent: bool) -> None:
@@ -169,7 +182,7 @@ class _ThreadPool:
             self._limit.record_success(now - began, now, backlog=bool(self._tasks))
 
     def record_failure(self, began: float, failure: TransientError, longest_gap: float) -> float:
-        """When the outage began."""
+        """Record a failure, and return the time at which the outage began."""
         with self._changed:
             resume_at = time.monotonic() + failure.retry_after
             if failure.retry_after >= _NOTICEABLE_PAUSE and self.pause.until < began:
@@ -186,7 +199,7 @@ class _ThreadPool:
             return self._outage[0]
 
     def _add_thread(self) -> None:
-        """Add only one, which adds the next, so that the caller is not held up."""
+        """Start at most one thread, which starts the next, so that the caller is not held up."""
         with self._changed:
             if len(self._tasks) <= self._idle or self._threads >= self._limit.size:
                 return

@@ -1,4 +1,4 @@
-"""What a data set has asked of its store and of its cache."""
+"""Counts a dataset's requests, bytes and cache hits, over all of its workers."""
 
 import contextlib
 import mmap
@@ -17,19 +17,33 @@ from feedrate.units import format_bytes, format_count
 
 @dataclass(frozen=True)
 class Traffic:
+    """What a dataset has fetched so far, as `dataset.traffic` reports it.
+
+    Example:
+        ```python
+        dataset = feedrate.ImageDataset("s3://bucket/train", cache_size="50GB")
+        for batch in feedrate.DataLoader(dataset, 256, collate_fn=list):
+            pass
+        print(dataset.traffic.fetched_bytes, dataset.traffic.hit_rate)
+        ```
+    """
+
     fetched_bytes: int = 0
+    """The bytes that came from the source."""
     requests: int = 0
-    """With those for listing, and with the retries."""
+    """All requests to the store, including listings and retries."""
     retries: int = 0
+    """The requests that repeated a failed one."""
     hits: int = 0
-    """Samples that came from the cache."""
+    """The samples that came from the cache."""
     misses: int = 0
-    """Samples that came from the source."""
+    """The samples that came from the source."""
     waited_seconds: float = 0
-    """For the source and for writing to the cache, summed over the workers."""
+    """The time spent waiting for the source and writing to the cache, summed over the workers."""
 
     @property
     def hit_rate(self) -> float:
+        """The share of the samples that came from the cache."""
         return self.hits / max(self.hits + self.misses, 1)
 
     def __str__(self) -> str:
@@ -47,6 +61,12 @@ _BYTES = 8 * _ROWS * len(_COLUMNS)
 
 
 class TrafficCounters:
+    """The running totals behind `Traffic`, which workers add to however they were started.
+
+    They lie in a memory-mapped temporary file. Each process adds to the row that its pid picks, so
+    none waits for another.
+    """
+
     def __init__(self) -> None:
         cleanup, self._path = contextlib.ExitStack(), ""
         weakref.finalize(self, cleanup.close)

@@ -13,7 +13,7 @@ from feedrate.catalog.boxes import object_columns, size_columns
 from feedrate.catalog.catalog import BoxInfo, Catalog, Provenance
 from feedrate.catalog.cells import json_column
 from feedrate.catalog.columns import Coded, Numbers
-from feedrate.catalog.formats.base import Format, SourceFiles, join
+from feedrate.catalog.formats.base import Example, Format, SourceFiles, join
 from feedrate.catalog.names import choose_one_split, plain, tidy
 from feedrate.catalog.paths import find_files
 from feedrate.catalog.request import Request, TargetChoice
@@ -81,7 +81,7 @@ def _may_be_coco(source: SourceFiles) -> bool:
 
 
 def _annotation_file(source: SourceFiles) -> tuple[str, str | None]:
-    """The file that makes a folder a COCO data set, if there is one, and its split."""
+    """Return the file that makes a folder a COCO dataset, if there is one, and its split."""
     request = source.request
     if folder := source.listing().folder("annotations"):
         files = [name for name in source.listing(folder).files if name.endswith(".json")]
@@ -99,7 +99,7 @@ def _split_of(key: str) -> str:
 
 
 def _catalog(source: SourceFiles, key: str, split: str | None, coco: _Instances) -> Catalog:
-    """Classes come in the order of their ids."""
+    """Build the catalog. Classes come in the order of their ids."""
     categories = sorted(coco.categories, key=lambda each: _order(_id(each.id)))
     used = {_id(each.category_id) for each in coco.annotations}
     first = categories[0] if categories[1:] else None
@@ -159,7 +159,7 @@ def _fields(kept: list[_Annotation], request: Request, key: str) -> dict[str, Co
 
 
 def _keypoints(kept: list[_Annotation], key: str) -> Any:
-    """An object without any has as many as the others, none of them visible."""
+    """Return the keypoints. An object without any gets as many as the others, all invisible."""
     first = next((each.keypoints for each in kept if each.keypoints), None)
     if first is None:
         raise InputError(f"{key} has no keypoints. COCO keeps them in person_keypoints_*.json.")
@@ -173,7 +173,7 @@ def _keypoints(kept: list[_Annotation], key: str) -> Any:
 
 
 def _id(value: Id) -> int | str:
-    """7, 7.0 and "7" are one id."""
+    """Normalise an id, so that 7, 7.0 and "7" are equal."""
     if type(value) is int:
         return value
     text = str(value).strip().removesuffix(".0")
@@ -193,7 +193,10 @@ def _places(ids: list[Id], what: str, name: str) -> dict[int | str, int]:
 
 
 def _folders(source: SourceFiles, key: str) -> list[str]:
-    """COCO itself has `annotations/instances_val2017.json` beside `val2017/`. Exporters differ."""
+    """List the folders that may hold the images.
+
+    COCO itself has `annotations/instances_val2017.json` beside `val2017/`, but exporters differ.
+    """
     own, split = posixpath.dirname(key), _split_of(key)
     folders = [
         posixpath.normpath(join(own, above, inner) or ".")
@@ -205,4 +208,15 @@ def _folders(source: SourceFiles, key: str) -> list[str]:
     return [own, *folders] if is_own else folders
 
 
-FORMAT = Format("COCO", read, ("file_root", "keypoints", "crowds"))
+_EXAMPLE = """{
+    "images": [{"id": 1, "file_name": "a.png"}, {"id": 2, "file_name": "b.png"}],
+    "annotations": [{"image_id": 1, "category_id": 7, "bbox": [1, 2, 30, 20]}],
+    "categories": [{"id": 7, "name": "cat"}]
+}"""
+FORMAT = Format(
+    "COCO",
+    read,
+    priority=200,
+    options=("file_root", "keypoints", "crowds"),
+    example=Example("boxes.json", ("a.png", "b.png"), {"boxes.json": _EXAMPLE}),
+)

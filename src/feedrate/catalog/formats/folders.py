@@ -11,7 +11,7 @@ import numpy as np
 
 from feedrate.catalog.catalog import Catalog, Provenance
 from feedrate.catalog.columns import Coded
-from feedrate.catalog.formats.base import Format, SourceFiles, join
+from feedrate.catalog.formats.base import Example, Format, SourceFiles, join
 from feedrate.catalog.layouts import IMAGE_FOLDERS, FolderTree, class_folders, refuse_masks_among
 from feedrate.catalog.names import IMAGES, is_junk, listed
 from feedrate.catalog.texts import Texts
@@ -24,7 +24,7 @@ _LISTS = (".csv", ".tsv", ".json", ".jsonl")
 
 
 def read(source: SourceFiles) -> Catalog | None:
-    """Classes and samples come in the order that torchvision's `ImageFolder` gives them."""
+    """Read a folder. Classes and samples come in the order of torchvision's `ImageFolder`."""
     if source.key:
         return None
     request, (top, split) = source.request, _top_folder(source)
@@ -71,7 +71,7 @@ def read(source: SourceFiles) -> Catalog | None:
 def samples_under(
     source: SourceFiles, top: str, passed_over: list[str], folders: list[str] | None = None
 ) -> Iterator[str]:
-    """The keys of the wanted files, in no set order.
+    """Yield the keys of the wanted files, in any order.
 
     All other files are added to `passed_over`, and the folders that were entered to `folders`.
     """
@@ -97,7 +97,7 @@ def samples_under(
 
 
 def _top_folder(source: SourceFiles) -> tuple[str, str]:
-    """The folder that holds the samples, and the split that it is.
+    """Return the folder that holds the samples, and the name of its split.
 
     With masks, that is the folder of images, whether the splits lie above it or below.
     """
@@ -118,7 +118,7 @@ def _finished(catalog: Catalog, split: str, passed_over: list[str]) -> Catalog:
 
 
 def _by_folder(source: SourceFiles, keys: Iterable[str]) -> list[tuple[str, Texts]]:
-    """All in order. Keys go into arrays as they come: strings would take thrice the room."""
+    """Group keys by folder, sorted. They go straight into arrays, since strings are far larger."""
     request, runs = source.request, dict[str, list[Texts]]()
     may_hold_masks = request.wanted == IMAGES and not (request.masks or request.is_valid_file)
     for folder, run in groupby(keys, lambda key: key.rpartition("/")[0]):
@@ -133,7 +133,7 @@ def _by_folder(source: SourceFiles, keys: Iterable[str]) -> list[tuple[str, Text
 
 
 def _is_bare_image(source: SourceFiles, key: str) -> bool:
-    """A file with no extension is told by its first bytes."""
+    """Whether a file with no extension starts as an image does."""
     if source.request.wanted != IMAGES or PurePosixPath(key).suffix or not source.storage.size(key):
         return False
     try:
@@ -150,4 +150,4 @@ def _hint(source: SourceFiles) -> str:
     return suffixes and f" They are recognised by these extensions: {suffixes}"
 
 
-FORMAT = Format("folders", read)
+FORMAT = Format("folders", read, priority=1000, example=Example("", ("cat/a.png", "dog/b.png"), {}))

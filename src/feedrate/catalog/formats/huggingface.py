@@ -10,7 +10,7 @@ from feedrate.catalog.boxes import with_boxes
 from feedrate.catalog.catalog import Catalog
 from feedrate.catalog.cells import text_column
 from feedrate.catalog.columns import NULL, Coded, concatenated
-from feedrate.catalog.formats.base import Format, SourceFiles, join
+from feedrate.catalog.formats.base import Example, Format, SourceFiles, join
 from feedrate.catalog.formats.folders import samples_under
 from feedrate.catalog.formats.manifest import read_manifest
 from feedrate.catalog.names import listed
@@ -49,7 +49,7 @@ def read(source: SourceFiles) -> Catalog | None:
 
 
 def _metadata_files(source: SourceFiles, split: str) -> list[str]:
-    """In the split's folder, or above it, or in each of its own folders."""
+    """Find the metadata in the split's folder, or above it, or in each of its subfolders."""
     for folder in dict.fromkeys((split, "")):
         if key := _metadata_in(source, folder):
             return [key]
@@ -71,7 +71,7 @@ def _metadata_in(source: SourceFiles, folder: str) -> str | None:
 
 
 def _names_files(head: bytes, source: SourceFiles) -> bool:
-    """Other data sets have a `metadata.csv` too, about other things."""
+    """Whether this is Hugging Face's metadata. Other datasets have a `metadata.csv` too."""
     return bool(source.request.path_column) or b"file_name" in head.replace(b"\0", b"").lower()
 
 
@@ -95,4 +95,12 @@ def _joined(parts: list[Catalog]) -> Catalog:
     )
 
 
-FORMAT = Format("Hugging Face folder", read, ("path_column",))
+FORMAT = Format(
+    "Hugging Face folder",
+    read,
+    priority=500,
+    options=("path_column",),
+    example=Example(
+        "", ("a.png", "b.png"), {"metadata.csv": "file_name,label\na.png,cat\nb.png,dog"}
+    ),
+)

@@ -9,7 +9,7 @@ from itertools import islice
 from feedrate.catalog.boxes import with_boxes
 from feedrate.catalog.catalog import Catalog, Provenance
 from feedrate.catalog.columns import NULL, Coded, first_true
-from feedrate.catalog.formats.base import Format, SourceFiles, join
+from feedrate.catalog.formats.base import Example, Format, SourceFiles, join
 from feedrate.catalog.labels import whole_numbers
 from feedrate.catalog.names import IMAGES, Wanted, quoted, split_in
 from feedrate.catalog.paths import find_files
@@ -19,7 +19,7 @@ from feedrate.catalog.tables.reading import read_table
 from feedrate.catalog.texts import Texts
 from feedrate.errors import InputError
 
-_LOOKED_AT = 10_000  # Rows, for a file that has one for each of its labels.
+_LOOKED_AT = 10_000  # This many rows are searched for a file that is listed twice.
 _BESIDE = ("..", "images", "../images", "clips", "wavs", "audio", "../audio", "videos", "data")
 
 
@@ -29,7 +29,7 @@ def read(source: SourceFiles) -> Catalog | None:
     if source.request.wanted.names(source.key) or IMAGES.names(source.key):
         raise InputError(
             f"{source.key} is one {source.request.wanted.noun}. Give the folder that holds the "
-            "data set."
+            "dataset."
         )
     catalog = with_boxes(read_manifest(source, source.key), source.request)
     key, rows = Counter(islice(catalog.keys, _LOOKED_AT)).most_common(1)[0]
@@ -69,7 +69,7 @@ def read_manifest(source: SourceFiles, key: str) -> Catalog:
 
 
 def _folders(key: str) -> list[str]:
-    """Its own folder, and those in which competitions and speech corpora keep the files."""
+    """List where paths may start: the manifest's folder, then those that are customary."""
     own, name = posixpath.split(key)
     stems = dict.fromkeys(filter(None, (posixpath.splitext(name)[0], split_in(name))))
     named = (
@@ -82,7 +82,7 @@ def _folders(key: str) -> list[str]:
 
 
 def _stated(table: Table) -> TargetChoice:
-    """Without a header, the only column beside the path is the label if it holds classes."""
+    """Choose the label of a table without a header: the only other column, if it holds classes."""
     others = [title for title in table.columns if title != table.path_column]
     if table.has_header or len(others) != 1 or not _holds_classes(table.columns[others[0]]):
         return TargetChoice()
@@ -90,7 +90,7 @@ def _stated(table: Table) -> TargetChoice:
 
 
 def _holds_classes(column: Coded) -> bool:
-    """Ages and scores have fractions, boxes several numbers, and captions hardly repeat."""
+    """Whether a column holds classes, and not fractions, boxes, paths or captions."""
     names = set(column.spellings)
     if column.kind == "float":
         return whole_numbers(names) is not None
@@ -101,4 +101,12 @@ def _holds_classes(column: Coded) -> bool:
     return not any(" " in name for name in names) or 2 * len(names) <= len(column)
 
 
-FORMAT = Format("manifest", read, ("path_column", "file_root"))
+FORMAT = Format(
+    "manifest",
+    read,
+    priority=900,
+    options=("path_column", "file_root"),
+    example=Example(
+        "list.csv", ("a.png", "b.png"), {"list.csv": "path,label\na.png,cat\nb.png,dog"}
+    ),
+)

@@ -1,4 +1,4 @@
-"""Opens a pack. docs/packs.md has the format."""
+"""A pack, as `feedrate.pack` writes it. docs/explanation/formats.md has the format."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from feedrate.catalog.catalog import Catalog
 from feedrate.catalog.formats.base import Format, SourceFiles
 from feedrate.catalog.names import IMAGES
 from feedrate.errors import InputError, Outage, RunError
-from feedrate.storage.base import Storage
+from feedrate.storage.base import Storage, storage_error
 from feedrate.storage.bundle import BundleError
 
 INDEX = "index.feedrate"
@@ -21,7 +21,7 @@ def shard_name(number: int) -> str:
 
 
 def is_pack(storage: Storage, *, of_images: bool = False) -> bool:
-    """Where images are wanted, a shard with no index can only be a pack that has lost it."""
+    """Whether a folder is a pack. Among images, a shard with no index is a pack that lost it."""
     names = (INDEX, shard_name(0)) if of_images else (INDEX,)
     return any(storage.size(name) is not None for name in names)
 
@@ -44,9 +44,8 @@ def read_pack(storage: Storage) -> tuple[Catalog, dict[str, Any]]:
     except Outage as error:
         raise RunError(f"cannot read {storage.locate(INDEX)}: {error.strerror}.") from None
     except OSError as error:
-        raise InputError(
-            f"cannot read {storage.locate(INDEX)}: {error.strerror}. {_REMEDY}"
-        ) from None
+        message = f"cannot read {storage.locate(INDEX)}: {error.strerror}. {_REMEDY}"
+        raise storage_error(message, error) from None
     except BundleError as error:
         raise InputError(f"{storage.locate(INDEX)} {error}. {_REMEDY}") from None
     ends = np.zeros(len(spans.shards), np.int64)
@@ -61,4 +60,4 @@ def read_pack(storage: Storage) -> tuple[Catalog, dict[str, Any]]:
     return catalog, facts
 
 
-FORMAT = Format("pack", read, ("keypoints",))
+FORMAT = Format("pack", read, priority=100, options=("keypoints",))

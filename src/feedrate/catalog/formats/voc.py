@@ -12,7 +12,7 @@ from feedrate.catalog.boxes import object_columns, size_columns
 from feedrate.catalog.catalog import BoxInfo, Catalog, Provenance
 from feedrate.catalog.cells import text_column
 from feedrate.catalog.columns import Coded, Numbers
-from feedrate.catalog.formats.base import Format, SourceFiles, join
+from feedrate.catalog.formats.base import Example, Format, SourceFiles, join
 from feedrate.catalog.layouts import IMAGE_FOLDERS
 from feedrate.catalog.names import IMAGES, choose_one_split, listed
 from feedrate.catalog.request import TargetChoice
@@ -93,7 +93,7 @@ def _only(keys: dict[str, list[str]], stem: str, source: SourceFiles, folder: st
 
 
 def _stems(source: SourceFiles, top: str) -> tuple[list[str] | None, str | None]:
-    """The samples of a split in `ImageSets/`, and its name. None where there are no such lists."""
+    """Return the samples of a split in `ImageSets/`, and its name, or None if there is no list."""
     if not (sets := source.listing(top).folder("imagesets")):
         return None, None
     tasks = ("segmentation", "main") if source.request.masks else ("main",)
@@ -123,7 +123,7 @@ def _parsed(content: bytes, key: str) -> ElementTree.Element:
 
 
 def _objects(root: ElementTree.Element, key: str) -> Iterator[_VocObject]:
-    """A person's <part> has a box too, but is no object."""
+    """Yield the objects. A person's <part> has a box too, but is not one."""
     for number, element in enumerate(root.findall("object"), start=1):
         place = f"{key}, object {number}"
         if not (name := element.findtext("name", "").strip()):
@@ -144,4 +144,17 @@ def _number(
         raise InputError(f"{place}: {path} must be a number, not {text!r:.40}.") from None
 
 
-FORMAT = Format("Pascal VOC", read)
+_EXAMPLE = """<annotation><object>
+    <name>cat</name>
+    <bndbox><xmin>1</xmin><ymin>2</ymin><xmax>30</xmax><ymax>20</ymax></bndbox>
+</object></annotation>"""
+FORMAT = Format(
+    "Pascal VOC",
+    read,
+    priority=400,
+    example=Example(
+        "",
+        ("JPEGImages/a.png", "JPEGImages/b.png"),
+        {"Annotations/a.xml": _EXAMPLE, "Annotations/b.xml": _EXAMPLE},
+    ),
+)

@@ -9,7 +9,7 @@ import yaml
 from feedrate.catalog.boxes import object_columns
 from feedrate.catalog.catalog import BoxInfo, Catalog, Provenance
 from feedrate.catalog.columns import Coded
-from feedrate.catalog.formats.base import Format, SourceFiles, join
+from feedrate.catalog.formats.base import Example, Format, SourceFiles, join
 from feedrate.catalog.formats.folders import samples_under
 from feedrate.catalog.labels import MAX_CLASSES, whole_number, whole_numbers
 from feedrate.catalog.names import IMAGES, choose_one_split, listed, split_in, tidy
@@ -80,7 +80,7 @@ def read(source: SourceFiles) -> Catalog | None:
 
 
 def _find_config(source: SourceFiles) -> _YoloConfig | None:
-    """None if the source is not YOLO's."""
+    """Return the dataset's configuration, or None if the source is not YOLO's."""
     if source.key:
         return _from_yaml(source, source.key) if source.key.lower().endswith(_YAML) else None
     top = source.listing()
@@ -121,7 +121,7 @@ def _from_yaml(source: SourceFiles, key: str, *, may_be_other: bool = False) -> 
     if not fields.keys() & {"names", "nc"}:
         if may_be_other:
             return None
-        raise InputError(f"{key} has no `names`, so it does not describe a YOLO data set.")
+        raise InputError(f"{key} has no `names`, so it does not describe a YOLO dataset.")
     splits = {name: value for name, value in fields.items() if split_in(name) and value}
     root = fields.get("path", "")
     root = root if isinstance(root, str) else ""
@@ -143,7 +143,7 @@ def _names(fields: dict[str, Any], key: str) -> list[str]:
 
 
 def _images(source: SourceFiles, config: _YoloConfig) -> tuple[list[str], str | None, list[str]]:
-    """The keys in order, their split, and a note on the files among them that are no images."""
+    """Return the keys in order, their split, and a note on the files that are not images."""
     if config.splits:
         split = choose_one_split(list(config.splits), source.request.split, config.key)
         entries = config.splits[split]
@@ -168,7 +168,7 @@ def _images(source: SourceFiles, config: _YoloConfig) -> tuple[list[str], str | 
 
 
 def _place(source: SourceFiles, config: _YoloConfig, entry: object) -> str:
-    """The folder of images, or the file that lists them.
+    """Find a split's folder of images, or the file that lists them.
 
     The YAML's `path` is often that of another machine, and Roboflow writes a `../` too many.
     """
@@ -199,7 +199,7 @@ def _listed_images(source: SourceFiles, key: str) -> Texts:
 
 
 def _orphans(source: SourceFiles, used: list[str]) -> list[str]:
-    """The label files whose images are absent, in the folders called `labels` that are in use."""
+    """Return the label files that have no image, in the `labels` folders that are in use."""
     folders = {posixpath.dirname(key) for key in used if "/labels/" in f"/{key}"}
     names = (join(folder, name) for folder in folders for name in source.listing(folder).files)
     return [
@@ -210,13 +210,13 @@ def _orphans(source: SourceFiles, used: list[str]) -> list[str]:
 
 
 def _label_file(key: str) -> str:
-    """The last folder called `images` becomes `labels`."""
+    """Return an image's label file: the last folder called `images` becomes `labels`."""
     above, found, below = f"/{posixpath.splitext(key)[0]}.txt".rpartition("/images/")
     return (f"{above}/labels/{below}" if found else below)[1:]
 
 
 def _boxes(text: str, key: str, config: _YoloConfig) -> Iterator[tuple[int, list[float]]]:
-    """A line is a class and a box around its centre, or a class and a polygon."""
+    """Parse a label file. A line is a class with a centred box, or with a polygon."""
     count = len(config.names) if config.names else MAX_CLASSES
     for line, words in enumerate(map(str.split, text.splitlines()), start=1):
         if not words or words[0].startswith("#"):
@@ -244,4 +244,13 @@ def _boxes(text: str, key: str, config: _YoloConfig) -> Iterator[tuple[int, list
         yield int(label), [min(xs), min(ys), max(xs), max(ys)]
 
 
-FORMAT = Format("YOLO", read)
+FORMAT = Format(
+    "YOLO",
+    read,
+    priority=300,
+    example=Example(
+        "data.yaml",
+        ("images/a.png", "images/b.png"),
+        {"data.yaml": "names: [cat]\ntrain: images", "labels/a.txt": "0 0.5 0.5 0.2 0.1"},
+    ),
+)

@@ -1,4 +1,4 @@
-"""One short file for each kind of object store. A store makes one request, and never retries."""
+"""One module for each kind of object store. A store makes one request a call, and never retries."""
 
 from collections.abc import Mapping
 from importlib import import_module
@@ -16,7 +16,7 @@ _MODULES = {
 
 
 def open_store(url: str, options: Mapping[str, Any], timeout: float) -> tuple[Store, str]:
-    """The store that holds an address, and the address's path in it."""
+    """Connect to the store that a URL names. Return it, and the URL's path in it."""
     scheme, _, rest = url.strip().partition("://")
     if (name := _MODULES.get(scheme.lower())) is None:
         raise InputError(

@@ -1,7 +1,7 @@
 """Azure Blob Storage, which also serves the files of Data Lake Storage.
 
-Objects are asked for through the SDK's pipeline, which signs. Its `download_blob` splits a large
-read, asks for more about a page blob, and repeats a broken read whatever it is told.
+Objects are requested through the SDK's pipeline, which signs them. Its `download_blob` is avoided:
+it splits a large read, makes extra requests for a page blob, and always retries a broken read.
 """
 
 import base64
@@ -107,7 +107,10 @@ def connect(
 
 
 def _with_login(known: dict[str, Any], account: str | None) -> dict[str, Any]:
-    """What the environment holds for another account is passed over."""
+    """Add the account and its secret from a connection string, or from the environment.
+
+    Variables that are meant for another account are ignored.
+    """
     account = account or known.get("account_name")
     if not any(known.get(name) for name in ("anon", *_SECRETS)):
         if text := _variable("CONNECTION_STRING"):
@@ -146,7 +149,10 @@ def _variable(*names: str) -> str | None:
 
 
 class _SharedTokens:
-    """Gives the SDK the token that all threads and workers share. Each new one may run `az`."""
+    """A credential for the SDK that shares one token among all threads and workers.
+
+    Fetching a token is slow, since it may run the `az` command.
+    """
 
     def __init__(self, credentials: Credentials, issuer: Any, problem: str) -> None:
         self._credentials, self._issuer, self._problem = credentials, issuer, problem
@@ -229,7 +235,7 @@ class AzureStore:
 
     @contextlib.contextmanager
     def _translating_errors(self) -> Iterator[Any]:
-        """The SDK's messages are never shown, since they may quote a SAS token."""
+        """Yield the client, and replace the SDK's errors, whose text may quote a SAS token."""
         try:
             yield self._client()
         except (AzureError, *NETWORK_ERRORS) as error:
@@ -294,7 +300,7 @@ class AzureStore:
 
 
 def _is_folder(metadata: Mapping[str, str]) -> bool:
-    """With a hierarchical namespace, each folder is an empty blob too."""
+    """Whether a blob stands for a folder, as it does in a hierarchical namespace."""
     return any(
         name.lower() == "hdi_isfolder" and str(value).lower() == "true"
         for name, value in metadata.items()

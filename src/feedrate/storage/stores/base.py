@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 from feedrate.errors import InputError, redact
 
 MAX_REQUESTS = 1024
-"""The highest `max_requests`."""
+"""The highest value of the option `max_requests`."""
 
 Span = tuple[int, int]
 """An offset and a size."""
@@ -23,31 +23,34 @@ Span = tuple[int, int]
 class ObjectInfo(NamedTuple):
     size: int
     version: str
-    """It changes with the object's bytes. Listing, `head` and `get` must spell it alike."""
+    """A text that changes with the object's bytes. `page`, `head` and `get` must agree on it."""
 
 
 class ListingPage(NamedTuple):
-    """Paths are whole, and a folder's ends with a slash."""
+    """One page of a listing. Paths are full, and a folder's ends with a slash."""
 
     folders: list[str]
     files: dict[str, ObjectInfo]
     token: str | None
-    """For the next page, if there is one."""
+    """The token of the next page, if there is one."""
 
 
 class ObjectData(NamedTuple):
+    """The reply to a `get`."""
+
     data: bytes
     """The stored bytes, which start at the offset that was asked for."""
     version: str
     size: int | None
-    """Of the whole object, if the reply tells."""
+    """The size of the whole object, if the reply states it."""
     encoding: str = ""
     """The Content-Encoding that the object is stored in."""
 
 
 class TransientError(Exception):
+    """A failure that is worth a retry. `retry_after` is the pause that the server asks for."""
+
     def __init__(self, reason: str, *, throttled: bool = False, retry_after: float = 0) -> None:
-        """`retry_after` is the pause that the server asks for, in seconds."""
         super().__init__(redact(reason))
         self.throttled, self.retry_after = throttled, retry_after
 
@@ -56,21 +59,36 @@ class Store(Protocol):
     def url(self, path: str) -> str: ...
 
     def page(self, prefix: str, token: str | None, *, deep: bool) -> ListingPage:
-        """With `deep`, the files of all folders below, and no folders.
+        """List one page. With `deep`, list the files at every depth, and no folders.
 
-        A page without a token is the last. A reply that does not show that is an error.
+        A page without a token is the last. Raise an error if a reply does not show whether it is.
         """
 
     def head(self, path: str) -> ObjectInfo: ...
 
     def get(self, path: str, span: Span | None) -> ObjectData:
-        """A part of an object, or with no span all of it."""
+        """Fetch a part of an object, or all of it if `span` is None."""
+
+
+def is_caused_by(error: BaseException, kind: type[BaseException]) -> bool:
+    """Whether `error` wraps an exception of `kind`, through any number of HTTP libraries."""
+    pending: list[object] = [error]
+    seen = set[int]()
+    while pending:
+        if isinstance(each := pending.pop(), kind):
+            return True
+        if isinstance(each, BaseException) and id(each) not in seen:
+            seen.add(id(each))
+            # urllib3 keeps the original among the arguments, and Azure's SDK in an attribute.
+            wrapped = *each.args, getattr(each, "inner_exception", None)
+            pending += [each.__cause__, each.__context__, *wrapped]
+    return False
 
 
 def normalize_options(
     given: Mapping[str, Any], names: Mapping[str, Sequence[str]]
 ) -> dict[str, Any]:
-    """`names` has each option's other spellings."""
+    """Rename options to their main spellings, and refuse unknown ones. `names` has the aliases."""
     spellings = {each: name for name, others in names.items() for each in (name, *others)}
     for name in given:
         if str(name).lower() not in spellings:

@@ -1,7 +1,7 @@
-"""GET over kept connections.
+"""Makes GET requests over keep-alive connections.
 
-urllib3 opens each connection, through any proxy and in TLS. The requests on it are then made by
-`http.client`: a sample is a request, and urllib3's own take 1.6 times the CPU time.
+urllib3 opens each connection, through any proxy and with TLS. `http.client` then makes the requests
+on it: every sample is a request, and urllib3's own take 1.6 times the CPU time.
 """
 
 import contextlib
@@ -26,15 +26,16 @@ _PORTS = {"http": 80, "https": 443}
 
 
 class Connections:
+    """Keep-alive connections to any host. `verify` may be the path of the certificates to trust."""
+
     def __init__(self, timeout: float, verify: bool | str | os.PathLike[str] = True) -> None:
-        """`verify` may be the path of the certificates to trust."""
         self._timeout = timeout
         self.verify = verify if isinstance(verify, bool) else str(verify)
         if isinstance(self.verify, str) and not os.path.exists(self.verify):
             raise InputError(f"verify names no file of certificates: {self.verify!r}")
 
     def get(self, origin: str, target: str, headers: Mapping[str, str], span: Span | None) -> Reply:
-        """`origin` is a scheme and a host, and `target` is quoted already."""
+        """Make one request. `origin` is a scheme and a host, and `target` is already quoted."""
         if span:
             headers = {**headers, "Range": byte_range(span)}
         host = per_process(self, origin, lambda: _Host(origin, self._timeout, self.verify))
@@ -84,7 +85,7 @@ class _Host:
         except BaseException as error:
             connection.close()
             if isinstance(error, http.client.RemoteDisconnected):
-                self._idle = []  # The server has closed one that lay idle, and so the older ones.
+                self._idle = []  # The older idle connections will have been closed too.
             raise
         if reply.isclosed() and not reply.will_close:
             self._idle.append(connection)
@@ -102,7 +103,7 @@ class _Host:
         return connection
 
     def _connect(self) -> HTTPConnection:
-        """The route to the origin: straight, through a tunnel, or to a proxy that forwards."""
+        """Prepare a connection: direct, through a tunnel, or to a proxy that forwards."""
         proxy, timeout, tls = self.proxy, self._timeout, self._tls
         host, port = (str(proxy.host), proxy.port) if proxy else (self._name, self._port)
         if not tls:
@@ -118,7 +119,7 @@ class _Host:
 
 
 def _proxy_for(scheme: str, netloc: str) -> urllib3.util.Url | None:
-    """The proxy that the environment names, with its port filled in."""
+    """Return the proxy that the environment names, with its port filled in."""
     text = urllib.request.getproxies().get(scheme)
     if not text or urllib.request.proxy_bypass(netloc):
         return None
@@ -140,7 +141,7 @@ def _login_headers(login: str | None) -> dict[str, str]:
 
 
 def _tls_context(verify: bool | str) -> ssl.SSLContext:
-    """As in botocore and `requests`, certificates that are named replace the usual ones."""
+    """Make a TLS context. As in botocore and `requests`, given certificates replace the default."""
     if verify is True:
         verify = os.environ.get("REQUESTS_CA_BUNDLE") or True
     if isinstance(verify, str):

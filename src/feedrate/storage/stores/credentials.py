@@ -37,18 +37,20 @@ _SECOND_SEARCH_SECONDS = 3
 _SLOTS, _SLOT_BYTES = 16, 16_384
 _SLOT_HEADER = struct.Struct("<QQ")  # The length, and the checksum.
 
-_by_id: dict[int, "Credentials"] = {}  # Strong, because a pickle may outlive its data set.
+_by_id: dict[int, "Credentials"] = {}  # Strong, because a pickle may outlive its dataset.
 _next_slot = itertools.count()
 
 
 class Token(NamedTuple):
+    """What a provider issues."""
+
     value: Any
     """Whatever the store signs with. It must be picklable."""
     expires_at: float = math.inf
 
 
 Provider = Callable[[], Token | None]
-"""Gives None if it finds no credentials, and fails as a store does."""
+"""Fetches a token, or returns None if it finds no credentials. It raises as a store does."""
 
 
 class _CachedToken(NamedTuple):
@@ -59,7 +61,7 @@ class _CachedToken(NamedTuple):
 
 
 class _RenewalState:
-    """One process's turn at the provider, and its latest failure there."""
+    """One process's lock on the provider, and its latest failure there."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -68,6 +70,8 @@ class _RenewalState:
 
 
 class Credentials:
+    """The secrets of one store. `given` holds those from the user's options."""
+
     def __init__(self, given: Mapping[str, Any]) -> None:
         self.given = dict(given)
         self.missing: tuple[str, ...] = ()
@@ -85,7 +89,7 @@ class Credentials:
         return _restore, (self._state(with_secrets=get_spawning_popen() is not None),)
 
     def current(self, provider: Provider) -> Any:
-        """The value to sign with, or None for a public store."""
+        """Return the value to sign with, renewed if it is due, or None for a public store."""
         cached, now = self._cached, time.time()
         if cached and now < cached.renew_at:
             return cached.value
@@ -106,9 +110,10 @@ class Credentials:
             self._cached = cached._replace(renew_at=0, expires_at=0)
 
     def search_again(self, provider: Provider) -> bool:
-        """Whether there are credentials after all. Call it when the store turns out to need some.
+        """Search for credentials once more, when the store turns out to need some.
 
         A metadata service that is too busy to answer looks just like a machine that has none.
+        Return whether any were found.
         """
         with per_process(self, "renewal", _RenewalState).lock:
             deadline = time.monotonic() + _SECOND_SEARCH_SECONDS
@@ -124,8 +129,8 @@ class Credentials:
     def missing_error(self) -> Outage:
         return Outage(
             errno.EACCES,
-            f"this copy of the data set was pickled without its {' and '.join(self.missing)}, as a "
-            "pickle holds no secret. Open the data set again in this process",
+            f"this copy of the dataset was pickled without its {' and '.join(self.missing)}, as a "
+            "pickle holds no secret. Open the dataset again in this process",
         )
 
     def _renew(self, provider: Provider, renewal: _RenewalState) -> None:
@@ -181,7 +186,7 @@ class Credentials:
 
 
 def _reduce_for_worker(credentials: Credentials) -> tuple[Any, ...]:
-    """Shared memory can go only to a process that is being started."""
+    """Pickle with the secrets. Shared memory can only go to a process that is being started."""
     slot = credentials._slot if get_spawning_popen() else None
     return _restore, (credentials._state(with_secrets=True) | {"_slot": slot},)
 
@@ -199,7 +204,7 @@ ForkingPickler.register(Credentials, _reduce_for_worker)
 
 @functools.cache
 def _table() -> Any:
-    """It is never freed, since a worker may write to it after the parent has dropped a data set."""
+    """Allocate the shared slots, for good: a worker may write after its dataset is dropped."""
     return RawArray("c", _SLOTS * _SLOT_BYTES)
 
 

@@ -83,7 +83,7 @@ class _ListResponse(msgspec.Struct, rename="camel"):
     next_page_token: str | None = None
 
     def __post_init__(self) -> None:
-        """The store leaves empty lists out, so any JSON object might pass for the last page."""
+        """Refuse other JSON, which could pass for a last page since empty lists are left out."""
         if self.kind is None and self.items is None and self.prefixes is None:
             raise ValueError("it is no listing")
 
@@ -164,7 +164,7 @@ class GoogleStore:
         headers: dict[str, str],
         span: Span | None,
     ) -> Reply:
-        """Ask about an object, or with no path about the bucket's objects."""
+        """Make a request about an object, or about the bucket's objects if `path` is empty."""
         fields = {
             name: each for name, each in {**query, "userProject": self._payer}.items() if each
         }
@@ -185,8 +185,10 @@ class GoogleStore:
         return reply
 
     def _failure(self, reply: Reply, login: Any, *, listing: bool) -> Exception:
-        """The store's own message is never shown, since it may quote the request."""
+        """Make the exception for a reply, without the store's text, which may quote the request."""
         status, cause = reply.status, _CAUSES.get(reply.status, "the store refuses")
+        # The API's codes are the same for a missing bucket and a missing object, and for any
+        # missing parameter, so only its text tells them apart. That only chooses our wording.
         message = _decoded(reply).lower() if status in (400, 404) else b""
         if status == 404 and (listing or b"bucket does not exist" in message):
             cause = "there is no such bucket"
@@ -205,7 +207,7 @@ class GoogleStore:
         return failure(status, f"{cause} ({status})", reply.headers)
 
     def _token(self) -> Token | None:
-        """Its value is the headers that sign a request."""
+        """Fetch a token, whose value is the headers that sign a request."""
         if (found := self._find_credentials()) is None:
             return None
         try:
@@ -222,7 +224,7 @@ class GoogleStore:
         return Token(headers, expiry)
 
     def _find_credentials(self) -> Any:
-        """The token is never shown: what was meant as a path may be a key."""
+        """Load the credentials. No error quotes the `token` option, since it may be a key."""
         token = self._credentials.given.get("token", self._public_token)
         if token is None or token in _DEFAULT_TOKENS:
             try:
@@ -249,7 +251,7 @@ class GoogleStore:
 
 
 def _key_file(token: object) -> str | None:
-    """The absolute path, if the token names a file."""
+    """Return the absolute path, if the token names a file."""
     path = os.path.expanduser(token) if isinstance(token, str | os.PathLike) else ""
     return os.path.abspath(path) if os.path.isfile(path) else None
 

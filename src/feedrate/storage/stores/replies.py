@@ -1,4 +1,4 @@
-"""What an HTTP reply means, whichever store gave it and whichever client received it."""
+"""Interprets HTTP replies for every store: statuses, ranges, Retry-After and Content-Encoding."""
 
 import contextlib
 import errno
@@ -11,11 +11,14 @@ from feedrate.storage.stores.base import ObjectData, Span, TransientError
 
 CONTENT_STATUSES = (200, 206, 416)
 _MAX_ERROR_BYTES = 65_536
+_CODECS = {"gzip": "gzip", "x-gzip": "gzip", "deflate": "gzip", "br": "brotli", "zstd": "zstd"}
+"""pyarrow's name for each encoding. Its gzip also reads zlib streams, which HTTP calls deflate."""
+_EXTENSIONS = {"gzip": (".gz", ".tgz"), "brotli": (".br",), "zstd": (".zst",)}
 _CONTENT_RANGE = re.compile(r"\s*bytes[ =](\d+)-(\d+)/(\d+|\*)\s*", re.IGNORECASE)
 
 
 class Headers(Protocol):
-    """They are looked up in lower case."""
+    """The headers of any HTTP client, looked up by lower-case names."""
 
     def get(self, name: str, /) -> Any: ...
 
@@ -25,23 +28,23 @@ class Reply(NamedTuple):
     reason: str
     headers: Headers
     body: bytes
-    """As it was sent, with any Content-Encoding still applied."""
+    """The body as it was sent, with any Content-Encoding still applied."""
 
 
 def byte_range(span: Span) -> str:
-    """The value of a Range header."""
+    """Format the value of a Range header."""
     return f"bytes={span[0]}-{span[0] + span[1] - 1}"
 
 
 def read_limit(status: int, span: Span | None, length: int | None) -> int | None:
-    """How much of a body to read, if not all. A server that ignores a range may send gigabytes."""
+    """Return how much of a body to read, or None for all. A server may ignore a range."""
     if status >= 300:
         return _MAX_ERROR_BYTES
     return span[1] if span and (status == 200 or (length or 0) > span[1]) else None
 
 
 def content_of(reply: Reply, span: Span | None, version: str) -> ObjectData:
-    """The content of a reply with one of `CONTENT_STATUSES`, if it starts where `span` does."""
+    """Check that a reply with one of `CONTENT_STATUSES` holds `span`, and return its content."""
     if reply.status == 416:  # The object is empty, or has shrunk.
         return ObjectData(b"", version, 0)
     start = span[0] if span else 0
@@ -64,7 +67,7 @@ def content_of(reply: Reply, span: Span | None, version: str) -> ObjectData:
 
 
 def failure(status: int, reason: str, headers: Headers) -> Exception:
-    """The exception for a status that is no success."""
+    """Make the exception for a failed status."""
     if status in (408, 429) or (status >= 500 and status != 501):
         return TransientError(
             reason, throttled=status in (429, 503), retry_after=_retry_after(headers)
@@ -74,23 +77,19 @@ def failure(status: int, reason: str, headers: Headers) -> Exception:
 
 
 def version_of(etag: str | None) -> str:
+    """Normalise an ETag, which listings and headers spell differently."""
     return (etag or "").removeprefix("W/").strip('"')
 
 
 def _retry_after(headers: Headers) -> float:
-    """The header holds seconds or a date."""
+    """Parse Retry-After, which holds seconds or a date."""
     with contextlib.suppress(urllib3.exceptions.InvalidHeader, OverflowError, ValueError):
         return float(urllib3.Retry().parse_retry_after(headers.get("retry-after") or "0"))
     return 0.0
 
 
-_CODECS = {"gzip": "gzip", "x-gzip": "gzip", "deflate": "gzip", "br": "brotli", "zstd": "zstd"}
-"""By pyarrow's names. Its gzip reads zlib streams too, which is what HTTP calls deflate."""
-_EXTENSIONS = {"gzip": (".gz", ".tgz"), "brotli": (".br",), "zstd": (".zst",)}
-
-
 def codecs_of(encoding: str, path: str) -> list[str]:
-    """The codecs to undo, in order.
+    """Return the codecs to undo for a Content-Encoding, in order.
 
     Uploads often put `identity`, `aws-chunked` or a character set in this header, and those change
     nothing. A file that is named `.gz` stays compressed, as it would be on a disk.
@@ -101,7 +100,7 @@ def codecs_of(encoding: str, path: str) -> list[str]:
 
 
 def decode_content(data: bytes, codecs: list[str], size: int | None = None) -> bytes:
-    """All of the decoded bytes, or the first `size`, for which the start of `data` is enough."""
+    """Decode all of `data`, or only the first `size` bytes, for which a prefix is enough."""
     import pyarrow as pa
 
     stream = pa.py_buffer(data)

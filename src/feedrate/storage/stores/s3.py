@@ -1,13 +1,14 @@
-"""S3 and its likes.
+"""Amazon S3, and the stores that speak its API.
 
-botocore finds the credentials and the bucket's region, lists and signs. Samples are fetched from
-the address that it arrived at, over plain connections.
+botocore finds the credentials and the bucket's region, lists and signs. Samples are then fetched
+from the URL that botocore arrived at, over `Connections`, which takes less CPU time.
 """
 
 import errno
 import math
 import os
 import re
+import ssl
 import threading
 import time
 import weakref
@@ -31,6 +32,7 @@ from feedrate.storage.stores.base import (
     ObjectInfo,
     Span,
     TransientError,
+    is_caused_by,
     normalize_options,
 )
 from feedrate.storage.stores.connections import Connections
@@ -157,7 +159,7 @@ class S3Store:
         return content_of(reply, span, version_of(reply.headers.get("etag")))
 
     def call(self, operation: str, **arguments: Any) -> Any:
-        """One of botocore's operations on the bucket."""
+        """Call one of botocore's operations on the bucket."""
         keys = self.credentials()
         try:
             reply = getattr(self.client(), operation)(
@@ -171,9 +173,10 @@ class S3Store:
         except ResponseParserError:
             raise TransientError("the store's reply is cut short, or is not XML") from None
         except exceptions.SSLError as error:
-            kind = OSError if "CERTIFICATE_VERIFY_FAILED" in str(error) else None
             why = f"no secure connection: {error.kwargs['error']}"
-            raise kind(errno.EIO, why) if kind else TransientError(why) from None
+            if is_caused_by(error, ssl.SSLCertVerificationError):
+                raise OSError(errno.EIO, why) from None
+            raise TransientError(why) from None
         except _NETWORK:
             raise TransientError(f"no reply from {self.client().meta.endpoint_url}") from None
         except exceptions.BotoCoreError as error:
@@ -190,11 +193,11 @@ class S3Store:
         return per_process(self, "client", self._make_client)
 
     def credentials(self) -> Any:
-        """botocore's frozen credentials, or None for a public bucket."""
+        """Return botocore's frozen credentials, or None for a public bucket."""
         return None if self._options.get("anon") else self._credentials.current(self._token)
 
     def _token(self) -> Token | None:
-        """With a new session, since a file may hold newer keys by now."""
+        """Fetch credentials with a new session, since a file may hold newer keys by now."""
         session, given = self._new_session(), self._credentials.given
         if "key" in given:
             session.set_credentials(given["key"], given["secret"], given.get("token"))
@@ -242,11 +245,11 @@ class S3Store:
         return client
 
     def _lacks_route(self, keys: Any) -> bool:
-        """An unsigned request has not shown which region to sign for."""
+        """Whether the URL or the region is unknown. Only a signed request shows the region."""
         return self._route is None or bool(keys and not self._route[2])
 
     def _route_taken(self, key: str | None) -> tuple[str, str, str]:
-        """From this thread's latest request, which has followed any redirect to another region."""
+        """Read the route off this thread's latest request, which has followed any redirect."""
         request = per_process(self, "sent", threading.local).request
         address = urlsplit(request.url)
         base = address.path.removesuffix(quote(key or "", "/~")).rstrip("/")
@@ -254,7 +257,7 @@ class S3Store:
         return f"{address.scheme}://{address.netloc}", base, scope[1] if scope else ""
 
     def _signed(self, url: str, region: str, keys: Any) -> Mapping[str, str]:
-        """A range need not be signed, so one signature serves for all of a shard's samples."""
+        """Return signed headers. Range is left unsigned, so a shard's samples share a signature."""
         signed: dict[object, Mapping[str, str]] = per_process(self, "signed", dict)
         name = (url, keys, time.time() // _SIGNED_SECONDS)
         if (headers := signed.get(name)) is None:
@@ -267,7 +270,7 @@ class S3Store:
         return headers
 
     def _failure(self, status: int, code: str, headers: Headers, keys: Any) -> Exception:
-        """`keys` are those that signed the request."""
+        """Make the exception for a reply. `keys` are those that signed the request."""
         named = f"{status} {code}" if code and code != str(status) else str(status)
         reason = f"{_CAUSES.get(code, 'the store refuses')} ({named})"
         if code in ("ExpiredToken", "TokenRefreshRequired"):
@@ -283,13 +286,14 @@ class S3Store:
 
 
 def _provider_failure(error: Any) -> Exception:
-    """A service that issues credentials may recover. A mistake in a profile will not."""
+    """Classify a provider's error: a service may recover, but a mistake in a profile will not."""
     reason = f"cannot get credentials: {redact(str(error)).strip().rstrip('.')}"
     if isinstance(error, exceptions.CredentialRetrievalError):
         is_service = error.kwargs.get("provider") != "custom-process"
         return TransientError(reason, retry_after=1 if is_service else 0)
     if isinstance(error, exceptions.ClientError):
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
-        if status == 429 or status >= 500 or "Throttling" in reason:
+        code = error.response.get("Error", {}).get("Code", "")
+        if status == 429 or status >= 500 or "Throttling" in code:  # STS throttles with a 400.
             return TransientError(reason, retry_after=1)
     return TransientError(reason) if isinstance(error, _NETWORK) else OSError(errno.EINVAL, reason)

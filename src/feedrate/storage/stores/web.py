@@ -1,4 +1,4 @@
-"""A web server. It cannot list, so it serves a pack, a manifest or named shards."""
+"""A plain web server. It cannot list folders, so it serves a pack, a manifest or named shards."""
 
 import contextlib
 import errno
@@ -88,10 +88,11 @@ class _TypedPath:
 
 
 class WebStore:
+    """One origin. The query and the headers count as credentials, since either may hold a token."""
+
     def __init__(
         self, origin: str, path: _TypedPath, credentials: Credentials, connections: Connections
     ) -> None:
-        """The query and the headers count as credentials, since either may hold a token."""
         self._origin, self._path = origin, path
         self._credentials, self._connections = credentials, connections
 
@@ -106,7 +107,7 @@ class WebStore:
         )
 
     def head(self, path: str) -> ObjectInfo:
-        """By GET, since a signed address is valid for one method only."""
+        """Describe an object with a one-byte GET, since a signed URL allows only one method."""
         reply, _ = self._follow(self._address(path), (0, 1))
         kind = (reply.headers.get("content-type") or "").partition(";")[0].strip().lower()
         if kind == "text/html" and reply.status != 416:  # A folder's page, or a login form.
@@ -119,7 +120,7 @@ class WebStore:
         return content_of(reply, span, _version(reply))
 
     def _get_part(self, path: str, span: Span) -> Reply:
-        """A shard's redirect is remembered for a while, or every sample would be two requests."""
+        """Fetch a range. Redirects are cached briefly, or every sample would be two requests."""
         redirects: dict[str, tuple[_Address, float]] = per_process(self, "redirects", dict)
         moved, until = redirects.get(path, (None, 0))
         if moved and time.monotonic() < until:
@@ -141,7 +142,7 @@ class WebStore:
         )
 
     def _follow(self, address: _Address, span: Span | None) -> tuple[Reply, _Address]:
-        """The reply at the end of any redirects, and the address that gave it."""
+        """Follow any redirects, and return the last reply with the address that gave it."""
         given = self._credentials.given.get("headers", {})
         for _ in range(_MAX_REDIRECTS):
             headers = _USER_AGENT | given if address.origin == self._origin else _USER_AGENT
@@ -156,7 +157,7 @@ class WebStore:
 
 
 def _redirected(address: _Address, location: str) -> _Address:
-    """The location is never shown, since it is often signed."""
+    """Resolve a redirect. No error quotes the location, since it is often signed."""
     try:
         moved = urlsplit(urljoin("".join(address), location))
         is_valid = moved.hostname and moved.port != 0 and "@" not in moved.netloc

@@ -15,7 +15,7 @@ _MAX_LINKS = 40  # In a chain.
 @dataclass
 class Archive:
     files: dict[str, tuple[int, int]] = field(default_factory=dict)
-    """Each one's offset and size, in the archive's order. A link has those of its file."""
+    """Each file's offset and size, in the archive's order. A link has those of its target."""
     folders: set[str] = field(default_factory=set)
     texts: dict[str, bytes] = field(default_factory=dict)
     """The contents of the small files that were asked for."""
@@ -23,10 +23,10 @@ class Archive:
 
 
 def read_archive(file: IO[bytes], suffixes: tuple[str, ...], max_bytes: int) -> Archive:
-    """In one pass, which keeps the contents of the files that have one of the `suffixes`.
+    """Scan an archive once, keeping the contents of small files with one of the `suffixes`.
 
-    A tar file inside it counts as a folder, as ImageNet has one for each class.
-    Raises `tarfile.TarError` or `ValueError` if it is damaged.
+    A tar file inside it counts as a folder, as ImageNet has one for each class. A damaged archive
+    raises `tarfile.TarError` or `ValueError`.
     """
     archive, links = Archive(), dict[str, str]()
 

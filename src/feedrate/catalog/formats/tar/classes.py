@@ -25,7 +25,7 @@ class _Members:
 
     catalog: Catalog
     parents: Coded
-    """Each sample's folder, from that one."""
+    """Each sample's folder, relative to that one."""
     folders: frozenset[str]
     """All folders below it, with samples or not."""
 
@@ -51,7 +51,7 @@ class _Members:
 def with_splits_and_classes(
     catalog: Catalog, folders: set[str], request: Request, place: str
 ) -> Catalog:
-    """Adds the columns `folder` and `shard`, and takes one as the label if there is none."""
+    """Add the columns `folder` and `shard`, and take one as the label if there is none."""
     parents = text_column(posixpath.dirname(key) for key in catalog.keys)
     members = _of_split(_Members(catalog, parents, frozenset(folders)), request, place)
     catalog, tree = members.catalog, members.tree()
@@ -93,7 +93,7 @@ def with_splits_and_classes(
 
 
 def are_class_names(stems: Iterable[str]) -> bool:
-    """`cat` and `n01440764` are, and `shard-000` is not."""
+    """Whether names look like classes, as `cat` and `n01440764` do and `shard-0` does not."""
     return all(_WORDNET_ID.fullmatch(stem) or not _SERIAL.search(stem) for stem in stems)
 
 
@@ -102,7 +102,7 @@ def stem_of(shard: str) -> str:
 
 
 def _of_split(members: _Members, request: Request, place: str) -> _Members:
-    """Goes down to where the archive branches, and into the split to read if it has several."""
+    """Descend to where the archive branches, and into the split to read if it has several."""
     split = None
     while len((tree := members.tree()).tops) == 1 and "" not in tree.counts:
         split = tree.tops[0] if request.split and of_split(tree.tops, request.split) else split

@@ -28,7 +28,7 @@ class Sample(NamedTuple):
 
 
 def samples_in(archive: Archive, number: int, place: str, request: Request) -> Iterator[Sample]:
-    """What is neither a sample nor part of one is added to the archive's `passed_over`."""
+    """Yield an archive's samples. Members that belong to none are added to its `passed_over`."""
     chosen, mask = (
         str(each or "").lstrip(".").lower() for each in (request.path_column, request.masks)
     )
@@ -53,7 +53,7 @@ def samples_in(archive: Archive, number: int, place: str, request: Request) -> I
 
 
 def _keyed(archive: Archive, request: Request) -> Iterator[tuple[str, dict[str, str]]]:
-    """Each key, with the name of each of its fields."""
+    """Yield each key, with the member's name for each of its fields."""
     groups: dict[str, list[str]] = {}
     for name in archive.files:
         folder, slash, base = name.rpartition("/")
@@ -72,7 +72,10 @@ def _keyed(archive: Archive, request: Request) -> Iterator[tuple[str, dict[str, 
 
 
 def _are_a_series(key: str, names: list[str], archive: Archive, request: Request) -> bool:
-    """`cat.1.jpg` and `cat.2.jpg` are two samples. `7.0.jpg` and `7.1.jpg` with `7.cls` one."""
+    """Whether members with one key are separate samples.
+
+    `cat.1.jpg` and `cat.2.jpg` are two samples, but `7.0.jpg` and `7.1.jpg` with `7.cls` are one.
+    """
     if "." in (request.path_column or "").strip("."):  # The caller names a field such as `0.jpg`.
         return False
     fields = {name: name[len(key) + 1 :] for name in names}
@@ -91,7 +94,7 @@ def _is_numbered(field: str) -> bool:
 def _fields(
     archive: Archive, texts: dict[str, str], place: str, request: Request
 ) -> dict[str, Any]:
-    """A text under its field's name, and the entries of a JSON object under their own."""
+    """Parse a sample's sidecars. A text is one field, and so is each entry of a JSON object."""
     fields: dict[str, Any] = {}
     for field, name in texts.items():
         text = decode(archive.texts[name], f"{name} in {place}").content.strip()

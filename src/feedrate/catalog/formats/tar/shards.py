@@ -28,6 +28,7 @@ from feedrate.catalog.names import (
 from feedrate.catalog.request import Request
 from feedrate.catalog.texts import Texts, chunks
 from feedrate.errors import InputError, Outage, RunError
+from feedrate.storage.base import storage_error
 from feedrate.units import format_count
 
 MAX_SHARDS = 100_000
@@ -56,7 +57,7 @@ def read(source: SourceFiles) -> Catalog | None:
 
 
 def _shards(source: SourceFiles) -> tuple[list[str], str]:
-    """None if the source is no shards; and the folder of their split, if they have one."""
+    """Return the shards, which are empty for another format, and the folder of their split."""
     if source.key:
         if source.storage.size(source.key) is not None:
             return [source.key] if _is_tar(source.key, source.head(BLOCK)) else [], ""
@@ -79,7 +80,7 @@ def _is_tar(key: str, start: bytes) -> bool:
 
 
 def _expand(pattern: str) -> list[str]:
-    """The names that `shard-{000..127}.tar` stands for. None if there is no such range."""
+    """Return the names that `shard-{000..127}.tar` stands for, or none if it has no range."""
     literals, bounds = _RANGE.split(pattern)[::3], _RANGE.findall(pattern)
     counts = [max(int(last) - int(first) + 1, 0) for first, last in bounds]
     if np.prod(counts, dtype=float) > MAX_SHARDS:
@@ -93,7 +94,7 @@ def _expand(pattern: str) -> list[str]:
 
 
 def _of_one_split(source: SourceFiles, shards: list[str]) -> tuple[list[str], str | None]:
-    """By names such as `imagenet-train-00.tar`. One archive a class may have a `train.tar` too."""
+    """Choose shards by names like `imagenet-train-00.tar`. A lone `train.tar` may be a class."""
     request, place = source.request, source.storage.locate("")
     splits = set(map(split_in, shards))
     if request.split and of_split(shards, request.split):
@@ -160,10 +161,11 @@ def _archive(source: SourceFiles, shard: str) -> Archive:
     except Outage as error:
         raise RunError(f"cannot read {storage.locate(shard)}: {error.strerror}.") from None
     except (tarfile.TarError, OSError, ValueError, RecursionError) as error:
-        raise InputError(
+        raise storage_error(
             f"cannot read {storage.locate(shard)}: {str(error).rstrip('.')}. A shard must be "
-            "whole, and not compressed."
+            "whole, and not compressed.",
+            error,
         ) from None
 
 
-FORMAT = Format("tar", read, ("path_column",))
+FORMAT = Format("tar", read, priority=600, options=("path_column",))

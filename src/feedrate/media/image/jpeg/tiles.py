@@ -4,7 +4,9 @@ Entropy decoding is most of a JPEG's cost, and a decoder cannot skip to the midd
 is a run of MCUs in one row, whose place in the scan is known from an index. Only DC values tie a
 tile to the one before it, as differences. So tiles can be joined bit by bit, once the first DC of
 each component is coded again. Restart markers would do that too, but they cannot end a row of any
-width, and they turn off libjpeg-turbo's fast path. docs/packs.md has the format.
+width, and they turn off libjpeg-turbo's fast path.
+
+docs/explanation/formats.md has the format.
 """
 
 from typing import Any
