@@ -59,7 +59,7 @@ def _compiled() -> Callable[[int, int, int], None] | None:
 
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        machine = llvm.ScalingTarget.from_default_triple().create_target_machine(
+        machine = llvm.Target.from_default_triple().create_target_machine(
             cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), jit=True
         )
         llvm.check_jit_execution()
