@@ -1,7 +1,7 @@
 # Each target sets up what it needs, in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
-PEERS ?= test_conformance
+PEERS ?= test_adapters
 
 .PHONY: bench test test-forkserver test-slow test-thorough test-minio test-peers test-oldest lint
 

@@ -55,7 +55,7 @@ def serve_epochs(endpoint: str, workers: int) -> None:
 
 
 def compare(sources: list[str], size: int, latency: float, workers: int, rounds: int) -> None:
-    from feedrate.bench.link import Link
+    from feedrate.bench.result import Link
     from feedrate.bench.runner.s3.link import open_link
 
     with tempfile.TemporaryDirectory() as folder:

@@ -24,7 +24,7 @@ from torch.utils.data import Sampler
 from torchvision import transforms as T
 
 import feedrate
-from feedrate.bench.link import Link
+from feedrate.bench.result import Link
 from feedrate.bench.runner.s3.link import open_link
 
 RESULTS = Path(__file__).parents[1] / "docs/results/reuse.json"

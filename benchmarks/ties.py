@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from feedrate.bench.adapter import Workload
 from feedrate.bench.adapters.torch import Torch
-from feedrate.bench.workloads.images.workload import Workload
 
 
 @dataclass
@@ -33,11 +33,11 @@ class WithExtraWork:
     def __len__(self) -> int:
         return len(self.data)
 
-    def read(self, index: int) -> bytes:
+    def __getitem__(self, index: int) -> Any:
         self.samples += 1
         if self.samples % 3 == 0:
-            self.data.transform(self.data.decode(self.data.read(index)), self.data.target(index))
-        return self.data.read(index)
+            self.data[index]
+        return self.data[index]
 
     def collate(self, samples: list[Any]) -> Any:
         self.batches += 1

@@ -1,4 +1,4 @@
-"""A pool of threads as a contender, in every scenario on a disk.
+"""An adapter for a pool of threads, which takes part in every scenario on a local disk.
 
 feedrate bench --loaders torch,examples/own_adapter.py:Threads --where label=0,2,7 --ranks 2
 """

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from feedrate.bench.changes import Changes
-from feedrate.bench.checkup import Checkup
+from feedrate.bench.compare import Changes
+from feedrate.bench.doctor import Checkup
 from feedrate.bench.result import Benchmark, Collection
 from feedrate.checks.result import Checked
 from feedrate.diagnosis.result import Diagnosis, Watched

@@ -92,11 +92,10 @@ class Sharing(feedrate.Adapter):
     filters = splits_ranks = True
 
     def build(self, data, folder):
-        time.sleep(0.2 * bool(data.where))
         return Resuming(data)
 
 
-class Boasting(Plain):
+class FalseClaims(Plain):
     filters = splits_ranks = True
 
 
@@ -133,7 +132,7 @@ class StuckRank(Sharing):
         return super().build(data, folder)
 
 
-class Careless:
+class PoorLoader:
     """It shuffles only near neighbours, passes over bad files, and forgets its place."""
 
     def __init__(self, data):
@@ -155,4 +154,4 @@ class Buffered(feedrate.Adapter):
         return "it has no boxes" if data.task == "detection" else None
 
     def build(self, data, folder):
-        return Careless(data)
+        return PoorLoader(data)

@@ -79,7 +79,7 @@ def test_tune_prints_the_line_to_paste_and_saves_its_result(call, tmp_path, monk
     assert "<svg" in (tmp_path / "t.html").read_text()
 
 
-def test_tune_takes_a_bare_data_set_from_a_module(call, tmp_path):
+def test_tune_takes_a_bare_dataset_from_a_module(call, tmp_path):
     done = feedrate("tune", "train:dataset", "--batch-size", 5, "--budget", 6, "--json", "t.json")
     assert done.returncode == 0
     assert (
@@ -105,7 +105,7 @@ def test_tune_takes_a_bare_data_set_from_a_module(call, tmp_path):
         ("tune train.py:make --allow shuffle", "allow takes persistent_workers"),
         ("tune train.py:make --batch-sizes 8,many", "--batch-sizes takes whole numbers"),
         ("tune train.py:absent", "defines no 'absent'"),
-        ("tune train.py:number", "not a DataLoader or a data set"),
+        ("tune train.py:number", "not a DataLoader or a dataset"),
         ("tune train.py:broken", "failed: KeyError: 'colour' (train.py, line 17)"),
         ("tune train.py:make --batch-size 2", "has a batch size of its own"),
         ("tune absent:loader", "there is no module 'absent'"),

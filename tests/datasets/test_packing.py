@@ -11,7 +11,8 @@ import torch
 
 import feedrate
 import support
-from feedrate.bench.workloads.images import selection as data
+from feedrate.bench.workloads.base import WorkloadRequest
+from feedrate.bench.workloads.images import ImageWorkload
 from feedrate.catalog import stored
 from feedrate.catalog.formats.pack import INDEX
 from feedrate.datasets import packing, shards
@@ -45,7 +46,7 @@ def test_a_pack_holds_what_its_source_does(source, tmp_path, raw):
     assert sorted(os.listdir(tmp_path)) == ["pack", "pets"]
     files = feedrate.FileDataset(made, lambda file: by_pillow(file).tobytes())
     assert [file for file, _ in files] == [pixels for _, pixels, _ in contents(source)[1]]
-    chosen = data.select(data.open_source(made.path, None, 21), 21, skip_bad=False, repeat=False)
+    chosen = ImageWorkload.open(WorkloadRequest(str(made.path), 21))
     unpacked = {
         by_pillow(chosen.samples.storage.read(key)).tobytes() for key in chosen.samples.keys
     }

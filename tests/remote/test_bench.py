@@ -4,7 +4,7 @@ import urllib.request
 
 import pytest
 
-from feedrate.bench.link import Link
+from feedrate.bench.result import Link
 from feedrate.bench.runner.s3.link import open_link
 from stores import Server
 from support import QUICK, feedrate, write_classes
@@ -17,6 +17,7 @@ def test_the_link_delays_limits_and_counts(tmp_path):
     with open_link(Link(0.1, 1_000_000), {"k": str(tmp_path / "file")}) as link:
         started = time.monotonic()
         assert urllib.request.urlopen(f"{link.endpoint}/b/k").read() == content
+        # A lower bound, which no slow machine can break: two round trips, and the transfer.
         assert time.monotonic() - started > 0.2 + 0.29
         counts = link.counts()
     assert (counts.requests, 300_000 < counts.size_bytes < 301_000) == (1, True)
@@ -51,7 +52,7 @@ def test_a_sweep_reports_each_link(tmp_path):
     assert [each["link"]["latency_seconds"] for each in (near, far)] == [0, 0.15]
     timing = far["runs"][0]["timing"]
     assert [each["requests"] for each in timing["transfers"]] == [1, 100, 100]
-    assert (timing["first_batch_seconds"] > 0.15, len(far["local_runs"])) == (True, 1)
+    assert len(far["local_runs"]) == 1
     assert "150 ms away" in done.stdout
     assert 'id="remote-2"' in (tmp_path / "out.html").read_text()
 

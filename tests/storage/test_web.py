@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import feedrate
-from feedrate.bench.link import Link
+from feedrate.bench.result import Link
 from feedrate.bench.runner.s3.link import open_link
 from feedrate.errors import InputError
 from stores import write_certificate

@@ -11,14 +11,14 @@ from feedrate.notices import Notice
 from feedrate.report.text import join_names
 from feedrate.units import format_bytes, format_rate, format_seconds
 
-_FED = 0.9  # MLPerf Storage's bar for an accelerator's utilisation.
+_GOOD_UTILISATION = 0.9  # MLPerf Storage's bar for an accelerator's utilisation.
 _BUSY_MACHINE = 0.1
 _WIDE_SPREAD = 0.1
 _MOST_NAMED = 5
 
 
 def recommend(ranked: list[LoaderResult]) -> tuple[str | None, str]:
-    """The loader to use, and why. Of those that tie, it is the one that asks least of its user."""
+    """Return the loader to use, and why. Of those that tie, it is the one that is least trouble."""
     local = [result for result in ranked if result.scenario == "local" and result.rank]
     if not local:
         return None, "No loader could be ranked."
@@ -46,12 +46,17 @@ def recommend(ranked: list[LoaderResult]) -> tuple[str | None, str]:
             f"Converting the samples took {format_seconds(took)} and {format_bytes(size)}."
         )
     if (busy := best.median(lambda timing: timing.utilisation)) is not None:
-        verdict = "so loading is not the limit" if busy >= _FED else "so loading is still the limit"
+        verdict = (
+            "so loading is not the limit"
+            if busy >= _GOOD_UTILISATION
+            else "so loading is still the limit"
+        )
         lines.append(f"The step is busy {busy:.0%} of the time, {verdict}.")
     return best.loader, " ".join(lines)
 
 
 def cautions(ranked: list[LoaderResult]) -> Iterator[Notice]:
+    """Yield the reasons not to take a ranking at face value."""
     timed = [result for result in ranked if result.rank]
     runs = [run for result in timed for run in result.runs]
     ranks = {(result.loader, result.scenario): result.rank or 0 for result in timed}
@@ -97,9 +102,10 @@ def cautions(ranked: list[LoaderResult]) -> Iterator[Notice]:
         if odd := [loader for loader, state in states if state not in (wanted, "unknown")]:
             message = f"The page cache was not {wanted} in some runs of {join_names(odd)}."
             yield Notice(f"not-{wanted}", message, remedy)
-    cramped = [(r.loader, t.reason) for r in timed for t in r.trials if t.code == "shm"]
-    if cramped:
-        message = f"A setting of {join_names(name for name, _ in cramped)} was {cramped[-1][1]}."
+    short_of_shm = [(r.loader, t.reason) for r in timed for t in r.trials if t.code == "shm"]
+    if short_of_shm:
+        loaders = join_names(name for name, _ in short_of_shm)
+        message = f"A setting of {loaders} was {short_of_shm[-1][1]}."
         yield Notice("shm", message, "In Docker, --shm-size sets its size.")
 
 

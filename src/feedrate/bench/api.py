@@ -1,4 +1,4 @@
-"""A whole benchmark, from its options to its results."""
+"""Runs a whole benchmark, from its options to its results."""
 
 import contextlib
 import time
@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterator
 
 import filelock
 
+from feedrate.bench.adapters import resolve_names
 from feedrate.bench.result import Benchmark
-from feedrate.bench.runner.adapter_info import gather, resolve_names
+from feedrate.bench.runner.adapter_info import describe_all
 from feedrate.bench.runner.client import AdapterClient
-from feedrate.bench.runner.nodes import Nodes, under_torchrun
-from feedrate.bench.runner.plan import BenchOptions, make_plan
+from feedrate.bench.runner.nodes import TorchrunNodes, under_torchrun
+from feedrate.bench.runner.plan import BenchOptions
 from feedrate.bench.scenarios.follower import follow
+from feedrate.bench.scenarios.planning import make_plan
 from feedrate.bench.scenarios.schedule import OnProgress, Schedule
 from feedrate.errors import InputError
 from feedrate.system.own_folder import cache_folder, size_limit, trim
@@ -24,13 +26,13 @@ def run_benchmark(
     on_progress: OnProgress = lambda *_: None,
     on_result: Callable[[Benchmark], None] = lambda _: None,
 ) -> Benchmark | None:
-    """`on_result` is given the benchmark so far, each time that it grows.
+    """Rank the loaders. `on_result` is given the benchmark so far, each time that it grows.
 
-    Under torchrun only the first rank has results, and the others give None.
+    Under torchrun only the first rank has results, and the others return None.
     """
     targets = resolve_names(options.loaders)
-    nodes = Nodes() if under_torchrun() else None
-    if nodes and nodes.is_spare:
+    nodes = TorchrunNodes() if under_torchrun() else None
+    if nodes and not nodes.takes_part:
         return None
     with nodes.connected() if nodes else contextlib.nullcontext(), _trimming_conversions():
         if nodes and options.ranks not in (1, nodes.per_node * nodes.count):
@@ -38,16 +40,16 @@ def run_benchmark(
         if nodes and nodes.node:
             follow(nodes, options, lambda what: on_progress(what, None))
             return None
-        with _only_benchmark(on_progress):
+        with _exclusive(on_progress):
             on_progress("reading the data", None)
             plan = make_plan(options, nodes)
-            entries = {each.name: AdapterClient(each, plan) for each in gather(targets, plan)}
-            return Schedule(plan, entries, on_progress, on_result).carry_out()
+            clients = {info.name: AdapterClient(info, plan) for info in describe_all(targets, plan)}
+            return Schedule(plan, clients, on_progress, on_result).run()
 
 
 @contextlib.contextmanager
-def _only_benchmark(on_progress: OnProgress) -> Iterator[None]:
-    """Two at once would spoil each other's timings, and fill the same folders."""
+def _exclusive(on_progress: OnProgress) -> Iterator[None]:
+    """Wait for any other benchmark: two would spoil each other's timings, and share folders."""
     lock = _benchmark_lock()
     try:
         lock.acquire(timeout=0)
@@ -62,8 +64,8 @@ def _only_benchmark(on_progress: OnProgress) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _trimming_conversions() -> Iterator[None]:
-    """Trim at the end, since only then is it known which conversions this benchmark needs."""
-    size_limit("converted")  # A mistake in it should show before the work is done.
+    """Trim the cached conversions at the end, when it is known which this benchmark needs."""
+    size_limit("converted")  # A mistake in the limit should show before the work is done.
     lock, started = _benchmark_lock(), time.time() - _MTIME_TICK_SECONDS
     try:
         yield

@@ -3,9 +3,9 @@
 import math
 import statistics
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Literal
 
-from feedrate.bench.changes import Change, Changes, Verdict
 from feedrate.bench.result import Benchmark, LoaderResult
 from feedrate.errors import InputError
 from feedrate.measure.stats import holm, welch
@@ -15,9 +15,41 @@ _FALSE_ALARMS = 0.05
 _BROKEN = ("wrong", "failed", "unavailable")
 _SAME_WORK = ("content", "transform", "batch_size", "consumer")
 
+ChangeVerdict = Literal["slower", "broken", "faster", "mended", "same", "undecided", "new", "gone"]
+
+
+@dataclass(frozen=True)
+class Change:
+    loader: str
+    scenario: str
+    """The scenario, with its link, its ranks or its labels."""
+    verdict: ChangeVerdict
+    old: float | None = None
+    new: float | None = None
+    """The two speeds, in samples a second."""
+    ratio: float | None = None
+    p_value: float | None = None
+    """Corrected for the number of results that were compared."""
+    versions: str = ""
+    """The versions of libraries that changed."""
+
+
+@dataclass(frozen=True)
+class Changes:
+    """The result of `feedrate compare`."""
+
+    changes: tuple[Change, ...]
+    threshold: float
+    baseline: str | None
+    notices: tuple[Notice, ...]
+
+    @property
+    def regressions(self) -> list[Change]:
+        return [each for each in self.changes if each.verdict in ("slower", "broken")]
+
 
 def compare(old: Benchmark, new: Benchmark, threshold: float, baseline: str | None) -> Changes:
-    """With a `baseline`, each run counts as a multiple of that loader's in the same round."""
+    """Compare two benchmarks. With a `baseline`, each speed is divided by that loader's."""
     if old.workload.samples != new.workload.samples:
         counts = f"{old.workload.samples:,} and {new.workload.samples:,}"
         raise InputError(f"the benchmarks have {counts} samples. Give both the same --samples.")
@@ -32,12 +64,12 @@ def compare(old: Benchmark, new: Benchmark, threshold: float, baseline: str | No
     changes = []
     for key in olds | news:
         pair = olds.get(key), news.get(key)
-        twins: list[LoaderResult | None] = [None, None]
+        references: list[LoaderResult | None] = [None, None]
         if baseline:
-            twins = [each.get((baseline, key[1])) for each in (olds, news)]
-            if not all(twin and twin.rank for twin in twins):
-                twins = [old.result(baseline), new.result(baseline)]
-        logs = list(map(_logs, pair, twins))
+            references = [each.get((baseline, key[1])) for each in (olds, news)]
+            if not all(reference and reference.rank for reference in references):
+                references = [old.result(baseline), new.result(baseline)]
+        logs = list(map(_log_speeds, pair, references))
         if key[0] != baseline or not all(logs):
             changes += _change(key, *pair, *logs)
     if not any(each.verdict not in ("new", "gone") for each in changes):
@@ -48,15 +80,15 @@ def compare(old: Benchmark, new: Benchmark, threshold: float, baseline: str | No
     return Changes(judged, threshold, baseline, tuple(_notices(old, new, baseline, judged)))
 
 
-def _logs(result: LoaderResult | None, twin: LoaderResult | None) -> list[float]:
-    """Each benchmark finds a step of its own for S3, so those runs count over the disk's."""
+def _log_speeds(result: LoaderResult | None, reference: LoaderResult | None) -> list[float]:
+    """Return the logarithm of each run's speed, over the reference's in the same round."""
     if result is None or result.status != "ok":
         return []
-    if result.scenario == "remote":
-        twin = replace(result, runs=result.local_runs)
-    if twin is None:
+    if result.scenario == "remote":  # Each benchmark chooses its own step, so use the disk's runs.
+        reference = replace(result, runs=result.local_runs)
+    if reference is None:
         return [math.log(speed) for speed in result.speeds]
-    return [math.log(a / b) for a, b in zip(result.speeds, twin.speeds, strict=False)]
+    return [math.log(a / b) for a, b in zip(result.speeds, reference.speeds, strict=False)]
 
 
 def _change(
@@ -83,7 +115,7 @@ def _change(
     return []
 
 
-def _verdict(change: Change, threshold: float) -> Verdict:
+def _verdict(change: Change, threshold: float) -> ChangeVerdict:
     if change.ratio is None or abs(change.ratio - 1) < threshold:
         return change.verdict
     if change.p_value is None or change.p_value > _FALSE_ALARMS:

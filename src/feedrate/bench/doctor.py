@@ -1,9 +1,10 @@
-"""What this machine allows, and which loaders are ready on it."""
+"""Reports what this machine allows, and which loaders are ready on it."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-from feedrate.bench.checkup import Checkup, LoaderStatus
-from feedrate.bench.runner.adapter_info import describe, resolve_names
+from feedrate.bench.adapters import resolve_names
+from feedrate.bench.runner.adapter_info import describe
 from feedrate.bench.runner.environments import Environment
 from feedrate.notices import Notice
 from feedrate.system.machine import Machine, describe_machine
@@ -13,20 +14,38 @@ from feedrate.units import format_bytes
 _PHOTO_BATCH_BYTES = 64 * 3 * 224 * 224 * 4
 
 
+@dataclass(frozen=True)
+class LoaderStatus:
+    loader: str
+    installed: bool
+    detail: str
+    """The library's version, or how to install it."""
+
+
+@dataclass(frozen=True)
+class Checkup:
+    """The result of `feedrate doctor`."""
+
+    machine: Machine
+    loaders: tuple[LoaderStatus, ...]
+    cache: str
+    notices: tuple[Notice, ...]
+
+
 def examine() -> Checkup:
     machine = describe_machine()
-    loaders = tuple(map(_state, resolve_names(())))
+    loaders = tuple(map(_loader_status, resolve_names(())))
     return Checkup(machine, loaders, str(cache_root()), tuple(_notices(machine)))
 
 
-def _state(target: str) -> LoaderStatus:
-    contender = describe(target)
-    environment = Environment(contender.requires)
+def _loader_status(target: str) -> LoaderStatus:
+    info = describe(target)
+    environment = Environment(info.requires)
     if environment.python is None:
-        install = f"feedrate bench --install --loaders {contender.name}"
-        return LoaderStatus(contender.name, False, f"{install}\n{contender.install_hint}".strip())
+        install = f"feedrate bench --install --loaders {info.name}"
+        return LoaderStatus(info.name, False, f"{install}\n{info.install_hint}".strip())
     name, version = next(iter(environment.versions().items()))
-    return LoaderStatus(contender.name, True, f"{name} {version}")
+    return LoaderStatus(info.name, True, f"{name} {version}")
 
 
 def _notices(machine: Machine) -> Iterator[Notice]:

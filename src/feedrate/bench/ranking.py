@@ -14,7 +14,7 @@ _STATUSES = ("ok", "wrong", "failed", "unsupported", "unavailable")
 
 
 def rank(results: Iterable[LoaderResult]) -> list[LoaderResult]:
-    """The results in order, each with its median, its rank and the loaders that it ties with."""
+    """Return the results in order, each with its median, its rank and its ties."""
     results = sorted(map(_summarised, results), key=lambda result: _STATUSES.index(result.status))
     ranked: list[LoaderResult] = []
     contests = [
@@ -33,7 +33,7 @@ def rank(results: Iterable[LoaderResult]) -> list[LoaderResult]:
 
 
 def in_doubt(ranked: list[LoaderResult]) -> set[tuple[str, str]]:
-    """The loader and scenario of each result that more runs could move.
+    """Return the loader and scenario of each result whose rank more runs could change.
 
     A tie may hide a large difference. And a difference that is only just significant is no reason
     to stop: whoever looks after every round will see one by chance far more often than 5%.
@@ -48,9 +48,9 @@ def in_doubt(ranked: list[LoaderResult]) -> set[tuple[str, str]]:
 
 
 def _groups(ordered: list[LoaderResult]) -> list[list[LoaderResult]]:
-    """Loaders that all tie with each other.
+    """Split results into groups whose members all tie with each other.
 
-    Ties do not carry over: A may tie with B, and B with C, while A beats C. Such a group is parted
+    Ties are not transitive: A may tie with B, and B with C, while A beats C. Such a group is split
     at its widest gap, so that the loaders which are most alike stay together.
     """
     if not any(_differ(a, b) for a, b in combinations(ordered, 2)):

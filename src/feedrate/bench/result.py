@@ -1,14 +1,14 @@
-"""What a benchmark found."""
+"""What a benchmark found. These records are stored as JSON, so their fields keep their names."""
 
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from feedrate.bench.link import Link
 from feedrate.measure.timing import Settings, Timing, Trial
 from feedrate.notices import Notice
 from feedrate.system.machine import Machine
+from feedrate.units import format_bytes, format_seconds
 
 Status = Literal["ok", "wrong", "failed", "unsupported", "unavailable"]
 Scenario = Literal["local", "cold", "filtered", "ranks", "filtered-ranks", "shuffle", "remote"]
@@ -18,13 +18,27 @@ PageCache = Literal["warm", "cold", "mixed", "unknown"]
 
 
 @dataclass(frozen=True)
+class Link:
+    """The latency and the bandwidth that are put between a loader and its store."""
+
+    latency_seconds: float = 0
+    """The time of a round trip."""
+    bytes_per_second: float | None = None
+
+    def __str__(self) -> str:
+        away = f"{format_seconds(self.latency_seconds)} away" if self.latency_seconds else "direct"
+        return away + (f" at {format_bytes(rate)}/s" if (rate := self.bytes_per_second) else "")
+
+
+@dataclass(frozen=True)
 class WorkloadFacts:
-    """The work that every contender was given."""
+    """The work that every loader was given."""
 
     name: str
-    task: Literal["classification", "detection"]
+    task: str
+    """Such as "classification" or "detection"."""
     samples: int
-    """In one epoch."""
+    """The samples in one epoch."""
     source_samples: int
     classes: tuple[str, ...]
     size_bytes: int
@@ -45,6 +59,8 @@ class Fault:
 
 @dataclass(frozen=True)
 class Conversion:
+    """What writing the samples in a library's own format cost."""
+
     seconds: float
     size_bytes: int
 
@@ -70,7 +86,7 @@ class ShuffleScore:
 
 @dataclass(frozen=True)
 class Features:
-    """What a loader did when it was tried, in a few words each."""
+    """What a loader did when `--features` tried it, in a few words each."""
 
     boxes: str
     resume: str
@@ -83,12 +99,12 @@ class Run:
 
     timing: Timing
     page_cache: PageCache
-    """Judged by the blocks that the run read from disk."""
+    """The state of the page cache, judged by the blocks that the run read from disk."""
 
 
 @dataclass(frozen=True)
 class LoaderResult:
-    """One loader in one scenario."""
+    """The result of one loader in one scenario."""
 
     loader: str
     status: Status
@@ -104,7 +120,7 @@ class LoaderResult:
     runs: tuple[Run, ...] = ()
     trials: tuple[Trial, ...] = ()
     batch_trials: tuple[Trial, ...] = ()
-    """The chosen settings at other batch sizes."""
+    """Trials of the chosen settings at other batch sizes."""
     conversion: Conversion | None = None
     faults: tuple[Fault, ...] = ()
     reason: str = ""
@@ -114,16 +130,18 @@ class LoaderResult:
     code: str = ""
     """The adapter's source."""
     link: Link | None = None
+    """The emulated network of a remote result."""
     consumer: str = ""
+    """The step that a remote result fed."""
     local_runs: tuple[Run, ...] = ()
-    """These three are for a remote result. Each of its runs has a twin from the disk."""
+    """For each run of a remote result, the run from the local disk that it is paired with."""
     space: tuple[Settings, ...] = ()
     """All settings that tuning could choose from."""
     ranks: int = 1
     where: tuple[str, ...] = ()
     """The labels that a filter kept."""
     samples: int | None = None
-    """In a whole epoch, over all ranks."""
+    """The samples in a whole epoch, over all ranks."""
     shuffle: ShuffleScore | None = None
     features: Features | None = None
     installation: Installation | None = None
@@ -134,15 +152,20 @@ class LoaderResult:
         return [run.timing.samples_per_second for run in self.runs]
 
     @property
+    def decodes(self) -> bool:
+        """Whether the loader decodes. One that stores decoded samples names its decoder "none"."""
+        return self.decoder.partition(":")[0] != "none"
+
+    @property
     def conditions(self) -> str:
-        """The scenario, and all that tells it from the same one in another benchmark."""
+        """The scenario with its ranks, labels and link, to match results between benchmarks."""
         ranks = f"{self.ranks} ranks" * (self.ranks > 1)
         given = (ranks, ",".join(self.where), str(self.link or ""))
         details = "; ".join(filter(None, given))
         return f"{self.scenario} ({details})" if details else self.scenario
 
     def place(self, ranked: "list[LoaderResult]") -> str:
-        """Its rank, with "=" before a shared one."""
+        """Format the rank, with "=" before a shared one."""
         return f"{'=' * (sum(other.rank == self.rank for other in ranked) > 1)}{self.rank}"
 
     def median(self, figure: Callable[[Timing], float | None]) -> float | None:
@@ -156,7 +179,7 @@ class PaperRun:
 
     loader: str
     experiment: Literal["grid", "alone", "model"]
-    """Ten batches; or a whole epoch, without and with the model."""
+    """A run of the grid has ten batches. The others are an epoch without and with the model."""
     scenario: Scenario
     workers: int | None
     """None for a loader that has no such setting."""
@@ -169,6 +192,8 @@ class PaperRun:
 
 @dataclass(frozen=True)
 class Benchmark:
+    """The whole result of `feedrate bench`."""
+
     machine: Machine
     workload: WorkloadFacts
     results: tuple[LoaderResult, ...]
@@ -178,6 +203,7 @@ class Benchmark:
     started_at: str
     complete: bool
     cells: tuple[PaperRun, ...] = ()
+    """The runs of the paper's protocol."""
 
     def ranked(self, scenario: Scenario = "local") -> list[LoaderResult]:
         return [each for each in self.results if each.scenario == scenario and each.rank]

@@ -2,30 +2,32 @@
 
 import math
 import sys
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
 
-from feedrate.bench.link import Link
 from feedrate.cli.output import HtmlPath, JsonPath, check_writable, save, show
-from feedrate.cli.source_options import conditions, reads_a_source
+from feedrate.cli.source_options import given, parse_where, with_source_options
 from feedrate.errors import InputError
 from feedrate.units import parse_bytes, parse_count, parse_counts, parse_seconds
+
+if TYPE_CHECKING:
+    from feedrate.bench.result import Link
 
 MAX_SAMPLES = 100_000_000
 MAX_BATCH_SIZE = 65_536
 MAX_LATENCY_SECONDS = 2
 
 
-@reads_a_source
+@with_source_options
 def bench(
     data: Annotated[
         str | None,
         Argument(
             metavar="[DATA]",
             help="A path or URL: class folders, a flat folder, a manifest, COCO, YOLO or "
-            "VOC data, tar shards or a pack. Or `cifar10`. By default, generated noise.",
+            "VOC data, tar shards or a pack. Or a name, such as `cifar10`. By default, noise.",
         ),
     ] = None,
     loaders: Annotated[
@@ -44,7 +46,7 @@ def bench(
             min=1,
             max=1000,
             metavar="N",
-            help="Runs a loader. By default 5, or up to 15 in a close call.",
+            help="Runs of each loader. By default 5, or up to 15 in a close call.",
         ),
     ] = None,
     run_time: Annotated[str, Option(metavar="TIME", help="The least that a run lasts.")] = "2s",
@@ -52,7 +54,8 @@ def bench(
         str | None, Option(metavar="TIME", help="Emulate a training step, such as 50ms.")
     ] = None,
     model: Annotated[
-        Literal["resnet18", "fasterrcnn"] | None, Option(help="Train a real model on the batches.")
+        str | None,
+        Option(metavar="NAME", help="Train a real model: resnet18, or fasterrcnn for boxes."),
     ] = None,
     size: Annotated[
         int | None, Option(min=32, max=4096, metavar="PIXELS", help="The side of delivered images.")
@@ -99,7 +102,7 @@ def bench(
         str | None,
         Option(metavar="s3://B/PREFIX", help="Upload there for --remote, and remove it after."),
     ] = None,
-    epochs: Annotated[int, Option(min=1, max=2, metavar="1|2", help="Of a remote run.")] = 2,
+    epochs: Annotated[int, Option(min=1, max=2, metavar="1|2", help="Epochs in a remote run.")] = 2,
     skip_bad: Annotated[
         bool, Option("--skip-bad", help="Leave out files that cannot be decoded, up to 5%.")
     ] = False,
@@ -112,13 +115,12 @@ def bench(
     *,
     source_options: Any,
 ) -> None:
-    """Rank loaders on a data set, each verified and tuned."""
+    """Rank loaders on a dataset, each verified and tuned."""
     from feedrate.bench.api import run_benchmark
     from feedrate.bench.result import Benchmark
     from feedrate.bench.runner.plan import BenchOptions
-    from feedrate.bench.runner.protocol import Consumer
     from feedrate.bench.views.benchmark import show_benchmark
-    from feedrate.catalog.request import Request
+    from feedrate.bench.workloads.base import WorkloadRequest
     from feedrate.report.json_format import to_json
     from feedrate.report.progress import Progress
     from feedrate.system.own_folder import write_atomically
@@ -128,26 +130,21 @@ def bench(
     if data is not None and not data.strip():
         raise InputError("DATA is empty. Give a path, or leave it out for generated noise.")
     check_writable(json, html, inputs=(data,))
+    is_remote = remote or latency or bandwidth or bucket
+    workload_options = given(source_options | {"size": size, "validation": validation})
     options = BenchOptions(
-        data=data,
-        request=Request.of(source_options),
+        workload=WorkloadRequest(data, _samples(samples), batch_size, workload_options, skip_bad),
         loaders=tuple(filter(None, (name.strip() for name in ",".join(loaders or []).split(",")))),
-        samples=_samples(samples),
-        size=size,
-        validation=validation,
-        batch_size=batch_size,
         batch_sizes=_batch_sizes(batch_sizes),
-        consumer=Consumer(parse_seconds(step, "--step", allow_zero=True) if step else None, model),
+        step_seconds=parse_seconds(step, "--step", allow_zero=True) if step else None,
+        model=model,
         runs=runs,
         run_seconds=parse_seconds(run_time, "--run-time"),
         timeout_seconds=parse_seconds(timeout, "--timeout"),
         install=install,
         cold=cold,
-        skip_bad=skip_bad,
         fresh=fresh,
-        links=_links(latency, bandwidth, bucket)
-        if remote or latency or bandwidth or bucket
-        else (),
+        links=_links(latency, bandwidth, bucket) if is_remote else (),
         bucket=bucket,
         epochs=epochs,
         where=_labels(where),
@@ -159,13 +156,13 @@ def bench(
     if options.run_seconds > options.timeout_seconds / 4:
         raise InputError("--run-time may be a quarter of --timeout at most. Raise --timeout too.")
 
-    def keep(so_far: Benchmark) -> None:
+    def save_so_far(so_far: Benchmark) -> None:
         if json and (so_far.complete or json.is_file() or not json.exists()):
             write_atomically(json, to_json(so_far))
 
     try:
         with Progress() as progress:
-            benchmark = run_benchmark(options, progress.update, keep)
+            benchmark = run_benchmark(options, progress.update, save_so_far)
     except KeyboardInterrupt:
         print("Interrupted. The same command goes on from here.", file=sys.stderr)
         raise typer.Exit(130) from None
@@ -180,7 +177,9 @@ def bench(
         raise typer.Exit(1)
 
 
-def _links(latency: str | None, bandwidth: str | None, bucket: str | None) -> tuple[Link, ...]:
+def _links(latency: str | None, bandwidth: str | None, bucket: str | None) -> "tuple[Link, ...]":
+    from feedrate.bench.result import Link
+
     texts = (latency or ("0" if bucket else "30ms")).split(",")
     delays = [parse_seconds(text, "--latency", allow_zero=True) for text in texts]
     if max(delays) > MAX_LATENCY_SECONDS:
@@ -191,7 +190,7 @@ def _links(latency: str | None, bandwidth: str | None, bucket: str | None) -> tu
 
 
 def _labels(where: list[str] | None) -> tuple[str, ...]:
-    wanted = conditions(where)
+    wanted = parse_where(where)
     if other := [name for name in wanted if name.lower() != "label"]:
         raise InputError(f"--where takes label=A,B, as other libraries store no {other[0]!r}.")
     return tuple(label for labels in wanted.values() for label in labels)

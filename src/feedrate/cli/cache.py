@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from feedrate.cli.output import show
-from feedrate.cli.source_options import Conditions, conditions, reads_a_source
+from feedrate.cli.source_options import WhereOption, parse_where, with_source_options
 from feedrate.errors import InputError
 from feedrate.units import format_bytes, format_count, parse_bytes
 
@@ -15,7 +15,7 @@ app = typer.Typer(help="List, warm or clear what feedrate stores.", rich_markup_
 
 Folder = Annotated[
     Path | None,
-    Option("--dir", help="A data set's cache_dir. By default, feedrate's own folder."),
+    Option("--dir", help="A dataset's cache_dir. By default, feedrate's own folder."),
 ]
 
 
@@ -45,14 +45,14 @@ def list_(folder: Folder = None) -> None:
 
 
 @app.command()
-@reads_a_source
+@with_source_options
 def warm(
-    source: Annotated[str, Argument(metavar="SOURCE", help="The path or URL of a data set.")],
+    source: Annotated[str, Argument(metavar="SOURCE", help="The path or URL of a dataset.")],
     folder: Folder = None,
     size: Annotated[
         str | None, Option("--size", metavar="SIZE", help="The cache_size, such as 50GB.")
     ] = None,
-    where: Conditions = None,
+    where: WhereOption = None,
     extensions: Annotated[
         str | None,
         Option(metavar="A,B|all", help="For a FileDataset: its extensions. By default, images."),
@@ -60,8 +60,8 @@ def warm(
     *,
     source_options: Any,
 ) -> None:
-    """Fetch a data set's samples into the cache, until that is full."""
-    limit, wanted = size and parse_bytes(size, "--size"), conditions(where)
+    """Fetch a dataset's samples into the cache, until that is full."""
+    limit, wanted = size and parse_bytes(size, "--size"), parse_where(where)
     from feedrate.catalog.names import IMAGE_SUFFIXES
     from feedrate.datasets import warming
     from feedrate.datasets.files import FileDataset

@@ -24,10 +24,10 @@ def check(
     seconds = parse_seconds(budget, "--budget")
 
     from feedrate.checks import api
-    from feedrate.cli.user_code import named_loader
+    from feedrate.cli.user_code import load_loader
 
     with contextlib.redirect_stdout(sys.stderr):  # Standard output is for the result alone.
-        checked = api.check(named_loader(target, batch_size), budget=seconds)
+        checked = api.check(load_loader(target, batch_size), budget=seconds)
     # All ranks have the same result. If another one failed first, torchrun would end the first.
     if os.environ.get("TORCHELASTIC_RUN_ID") and os.environ.get("RANK", "0") != "0":
         return

@@ -8,7 +8,7 @@ from feedrate.cli.loader_options import (
     BudgetOption,
     StepOption,
     TargetArgument,
-    step_of,
+    step_factory,
 )
 from feedrate.cli.output import HtmlPath, JsonPath, TracePath, check_writable, save, show
 from feedrate.system.importing import split_target
@@ -26,13 +26,13 @@ def diagnose(
 ) -> None:
     """Find whether your loader slows training, why, and what to change."""
     check_writable(json, html, trace, inputs=(split_target(target)[0],))
-    seconds, consumer = parse_seconds(budget, "--budget"), step_of(step)
+    seconds, make_step = parse_seconds(budget, "--budget"), step_factory(step)
 
-    from feedrate.cli.user_code import named_loader
+    from feedrate.cli.user_code import load_loader
     from feedrate.diagnosis import diagnose as api
 
     with contextlib.redirect_stdout(sys.stderr):  # Standard output is for the result alone.
-        found = api.diagnose(named_loader(target, batch_size), step=consumer(), budget=seconds)
+        found = api.diagnose(load_loader(target, batch_size), step=make_step(), budget=seconds)
     if found.rank == 0:
         show(found)
         save(found, json, html, trace)

@@ -11,7 +11,7 @@ TargetArgument = Annotated[
     str,
     Argument(
         metavar="TARGET",
-        help="file.py:name or module:name of a DataLoader, a data set, or a function that "
+        help="file.py:name or module:name of a DataLoader, a dataset, or a function that "
         "returns one.",
     ),
 ]
@@ -25,18 +25,18 @@ StepOption = Annotated[
 ]
 BudgetOption = Annotated[str, Option(metavar="TIME", help="The longest that it may take.")]
 BatchSizeOption = Annotated[
-    int | None, Option(min=1, metavar="N", help="For a bare data set. By default 64.")
+    int | None, Option(min=1, metavar="N", help="For a bare dataset. By default 64.")
 ]
 
 
-def step_of(step: str | None) -> Callable[[], Any]:
-    """A time is checked now. The user's own function is imported by calling the result."""
+def step_factory(step: str | None) -> Callable[[], Any]:
+    """Parse `--step`. A time is checked now, and a user's function is imported on the call."""
     if step and ":" in step:
 
         def load() -> Any:
-            from feedrate.cli.user_code import named_step
+            from feedrate.cli.user_code import load_step
 
-            return named_step(step)
+            return load_step(step)
 
         return load
     seconds = parse_seconds(step, "--step", allow_zero=True) if step else None

@@ -7,20 +7,20 @@ import typer
 from typer import Argument, Option
 
 from feedrate.cli.output import show
-from feedrate.cli.source_options import Conditions, conditions, reads_a_source
+from feedrate.cli.source_options import WhereOption, parse_where, with_source_options
 from feedrate.units import parse_bytes
 
 
-@reads_a_source
+@with_source_options
 def pack(
     source: Annotated[
         str,
-        Argument(metavar="SOURCE", help="The path or URL of a data set of images."),
+        Argument(metavar="SOURCE", help="The path or URL of a dataset of images."),
     ],
     destination: Annotated[
         str, Argument(metavar="DESTINATION", help="A folder that is new or empty.")
     ],
-    where: Conditions = None,
+    where: WhereOption = None,
     max_side: Annotated[
         int | None, Option(min=1, max=65_500, metavar="PIXELS", help="Shrink larger images.")
     ] = None,
@@ -41,7 +41,7 @@ def pack(
     source_options: Any,
 ) -> None:
     """Write images in the form that feedrate reads fastest."""
-    wanted, shard_bytes = conditions(where), parse_bytes(shard_size, "--shard-size")
+    wanted, shard_bytes = parse_where(where), parse_bytes(shard_size, "--shard-size")
     from feedrate.datasets import packing
     from feedrate.report.text import plain
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from feedrate.bench import views  # noqa: F401  # Registers the views of its results.
-from feedrate.bench.changes import Changes
-from feedrate.bench.checkup import Checkup
+from feedrate.bench.compare import Changes
+from feedrate.bench.doctor import Checkup
 from feedrate.bench.result import Benchmark, Collection
 from feedrate.checks.result import Checked
 from feedrate.diagnosis.result import Diagnosis, Watched
@@ -18,7 +18,7 @@ from feedrate.tuning.result import Tuning
 from feedrate.units import format_bytes
 
 MOST_BYTES = 500_000_000
-_TOLD_BY: dict[str, type] = {
+_TYPE_BY_KEY: dict[str, type] = {
     "results": Benchmark,
     "benchmarks": Collection,
     "changes": Changes,
@@ -28,10 +28,11 @@ _TOLD_BY: dict[str, type] = {
     "findings": Checked,
     "loaders": Checkup,
 }
+"""A file does not name its type, so it is told by a key that only that type has."""
 
 
 def open_saved(path: Path) -> Any:
-    """It may be gzipped, and in any encoding that JSON allows."""
+    """Return the result in a file, which may be gzipped and in any encoding that JSON allows."""
     try:
         with open(path, "rb") as file:
             is_gzipped = file.peek(2)[:2] == b"\x1f\x8b"
@@ -39,7 +40,9 @@ def open_saved(path: Path) -> Any:
         if len(text) > MOST_BYTES:
             raise InputError(f"it is larger than {format_bytes(MOST_BYTES)}.")
         data = json.loads(text)
-        kinds = [kind for key, kind in _TOLD_BY.items() if isinstance(data, dict) and key in data]
+        kinds = [
+            kind for key, kind in _TYPE_BY_KEY.items() if isinstance(data, dict) and key in data
+        ]
         if not kinds:
             raise InputError("it holds no results of feedrate. Give a file that --json wrote.")
         return from_json(text, kinds[0])

@@ -10,7 +10,7 @@ from typer import Option
 
 from feedrate.errors import InputError
 
-Conditions = Annotated[
+WhereOption = Annotated[
     list[str] | None,
     Option(metavar="FIELD=A,B", help="Only the samples that match, as in label=dog,truck."),
 ]
@@ -44,7 +44,7 @@ def _source_options(
     keypoints: Annotated[bool, Option("--keypoints", help="Read COCO's keypoints.")] = False,
     crowds: Annotated[bool, Option("--crowds", help="Keep COCO's crowds.")] = False,
 ) -> dict[str, Any]:
-    """Those whose form in Python is not the one on the command line."""
+    """Declare the options, and convert those whose form in Python is not the command line's."""
     columns = None if target is None else _values(target)
     return {
         "target": columns[0] if columns and len(columns) == 1 else columns,
@@ -54,15 +54,15 @@ def _source_options(
     }
 
 
-def reads_a_source(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command the options above, which reach it together as `source_options`."""
+def with_source_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the options above, which reach it together as `source_options`."""
     own, added = (dict(inspect.signature(each).parameters) for each in (command, _source_options))
     del own["source_options"]
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
-        given = {name: arguments.pop(name) for name in added}
-        command(**arguments, source_options=given | _source_options(**given))
+        typed = {name: arguments.pop(name) for name in added}
+        command(**arguments, source_options=typed | _source_options(**typed))
 
     # Typer reads a command's options from these two.
     run.__signature__ = inspect.Signature([*own.values(), *added.values()])  # type: ignore[attr-defined]
@@ -70,7 +70,17 @@ def reads_a_source(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def conditions(texts: list[str] | None) -> dict[str, list[str]]:
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    """Keep the options that the user gave. Only `--boxes none` gives a False."""
+    return {
+        name: value
+        for name, value in options.items()
+        if value is not None and (value is not False or name == "boxes")
+    }
+
+
+def parse_where(texts: list[str] | None) -> dict[str, list[str]]:
+    """Parse each `--where FIELD=A,B`."""
     found: dict[str, list[str]] = {}
     for text in texts or ():
         name, _, rest = text.partition("=")
@@ -81,6 +91,6 @@ def conditions(texts: list[str] | None) -> dict[str, list[str]]:
 
 
 def _values(text: str) -> list[str]:
-    """They are read as a row of CSV, so that one with a comma in it can be quoted."""
+    """Split a list as a row of CSV, so that a value with a comma in it can be quoted."""
     row = next(csv.reader([" ".join(text.splitlines())], skipinitialspace=True), [])
     return list(filter(None, map(str.strip, row)))

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from feedrate.cli.loader_options import BatchSizeOption, StepOption, TargetArgument, step_of
+from feedrate.cli.loader_options import BatchSizeOption, StepOption, TargetArgument, step_factory
 from feedrate.cli.output import HtmlPath, JsonPath, check_writable, save, show
 from feedrate.system.importing import split_target
 from feedrate.units import parse_bytes, parse_counts, parse_seconds
@@ -45,25 +45,25 @@ def tune(
 ) -> None:
     """Find the fastest settings for your own DataLoader."""
     check_writable(json, html, inputs=(split_target(target)[0],))
-    consumer = step_of(step)
+    make_step = step_factory(step)
     seconds = None if budget.lower() == "none" else parse_seconds(budget, "--budget")
     limit = parse_bytes(max_memory, "--max-memory") if max_memory else None
-    patience = parse_seconds(timeout, "--timeout") if timeout else None
+    timeout_seconds = parse_seconds(timeout, "--timeout") if timeout else None
     sizes = None if batch_sizes is None else parse_counts(batch_sizes, "--batch-sizes")
 
-    from feedrate.cli.user_code import named_loader
+    from feedrate.cli.user_code import load_loader
     from feedrate.tuning import api
 
     with contextlib.redirect_stdout(sys.stderr):  # Standard output is for the result alone.
         best = api.tune(
-            named_loader(target, batch_size),
-            step=consumer(),
+            load_loader(target, batch_size),
+            step=make_step(),
             budget=seconds,
             strategy=strategy,
             batch_sizes=sizes,
             allow=allow.replace(",", " ").replace("-", "_").split(),
             max_memory=limit,
-            timeout=patience,
+            timeout=timeout_seconds,
             fresh=fresh,
         )
     show(best)

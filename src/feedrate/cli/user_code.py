@@ -1,4 +1,4 @@
-"""The loader and the step that a user names on the command line."""
+"""Imports the loader and the step that a user names on the command line."""
 
 import contextlib
 import sys
@@ -14,9 +14,9 @@ from feedrate.system.importing import load_target
 _SLOW_IMPORT_SECONDS = 10.0
 
 
-def named_loader(target: str, batch_size: int | None) -> DataLoader[Any]:
-    """A bare data set gets a plain loader, shuffled if it can be."""
-    with _blaming(target):
+def load_loader(target: str, batch_size: int | None) -> DataLoader[Any]:
+    """Import a loader. A bare dataset gets a plain one, shuffled if it can be."""
+    with _user_errors(target):
         found: Any = _load(target)
         if isinstance(found, type) or (callable(found) and not _is_data(found)):
             found = found()
@@ -26,13 +26,13 @@ def named_loader(target: str, batch_size: int | None) -> DataLoader[Any]:
             return found
         if not _is_data(found):
             raise InputError(
-                f"{target} gives a {type(found).__name__}, not a DataLoader or a data set."
+                f"{target} gives a {type(found).__name__}, not a DataLoader or a dataset."
             )
         return DataLoader(found, batch_size or 64, shuffle=not isinstance(found, IterableDataset))
 
 
-def named_step(target: str) -> Callable[[Any], object]:
-    with _blaming(target):
+def load_step(target: str) -> Callable[[Any], object]:
+    with _user_errors(target):
         found = _load(target)
     if not callable(found):
         raise InputError(f"--step {target} is a {type(found).__name__}, not a function of a batch.")
@@ -40,7 +40,7 @@ def named_step(target: str) -> Callable[[Any], object]:
 
 
 def _load(target: str) -> object:
-    """Says why it takes long, since a script may train to its end on import."""
+    """Import the target, with a hint if that takes long: a script may train on import."""
     hint = (
         f"Still importing {target.rpartition(':')[0]}. If it trains, put that under "
         "`if __name__ == '__main__'`, or watch it with `feedrate run`."
@@ -62,7 +62,7 @@ def _is_data(found: object) -> bool:
 
 
 @contextlib.contextmanager
-def _blaming(target: str) -> Iterator[None]:
+def _user_errors(target: str) -> Iterator[None]:
     """Turn a failure of the user's code into a message with its line."""
     try:
         yield

@@ -1,21 +1,27 @@
-"""One short file a library. Each is a recipe that can be copied."""
+"""The built-in adapters: one short file for each library, written to be copied."""
+
+import difflib
+from collections.abc import Sequence
+
+from feedrate.errors import InputError
+from feedrate.system.importing import split_target
 
 BUILT_IN = {
     "feedrate": "feedrate:Feedrate",
-    "feedrate-packed": "feedrate:Packed",
-    "feedrate-raw": "feedrate:Raw",
+    "feedrate-packed": "feedrate:FeedratePacked",
+    "feedrate-raw": "feedrate:FeedrateRaw",
     "torch": "torch:Torch",
     "torch-tv": "torch_tv:TorchvisionDecoder",
     "torchdata": "torchdata:Torchdata",
     "webdataset": "webdataset:WebDataset",
     "ffcv": "ffcv:FFCV",
-    "ffcv-raw": "ffcv:Raw",
+    "ffcv-raw": "ffcv:FFCVRaw",
     "deeplake": "deeplake:DeepLake",
     "hub": "hub:Hub",
     "squirrel": "squirrel:Squirrel",
     "dali": "dali:DALI",
     "turboloader": "turboloader:TurboLoader",
-    "turboloader-raw": "turboloader:Raw",
+    "turboloader-raw": "turboloader:TurboLoaderRaw",
     "litdata": "litdata:LitData",
     "mosaic": "mosaic:Mosaic",
     "datasets": "datasets:Datasets",
@@ -23,3 +29,21 @@ BUILT_IN = {
     "grain": "grain:Grain",
     "ray": "ray:Ray",
 }
+
+
+def resolve_names(names: Sequence[str]) -> list[str]:
+    """Return the `module:Class` for each name in `--loaders`. With no names, all built-in ones."""
+    targets = []
+    for name in names or BUILT_IN:
+        if name.lower() in BUILT_IN:
+            targets.append(f"{__name__}.{BUILT_IN[name.lower()]}")
+        elif ":" in name or name.endswith(".py"):
+            targets.append(":".join(split_target(name)))
+        else:
+            close = difflib.get_close_matches(name.lower(), BUILT_IN, n=1)
+            hint = f"Did you mean {close[0]}? " if close else ""
+            raise InputError(
+                f"there is no loader {name!r}. {hint}Choose from {', '.join(BUILT_IN)}, "
+                "or give your own as file.py:Class."
+            )
+    return targets

@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from feedrate.bench.adapter import Adapter, Settings, Space, Workload
+from feedrate.bench.adapter import Adapter, ImageWorkload, Settings, Space
 
 
 def is_readable(path: str) -> bool:
-    """It has no decoder for GIF, and fails on some kinds of BMP and TIFF."""
+    """DALI has no decoder for GIF, and fails on some kinds of BMP and TIFF."""
     with contextlib.suppress(OSError), Image.open(path) as image:
         return image.format in ("JPEG", "MPO", "PNG", "WEBP")
     return True  # What to do with a broken file is for DALI to say.
 
 
-def window_around_boxes(data: Workload, index: Any, far: Any) -> tuple[Any, Any]:
+def window_around_boxes(data: ImageWorkload, index: Any, far: Any) -> tuple[Any, Any]:
     """The recipe's crop as two corners. DALI's own `random_bbox_crop` would cut or drop boxes."""
     from nvidia.dali import fn, math, types
 
@@ -38,7 +38,7 @@ def window_around_boxes(data: Workload, index: Any, far: Any) -> tuple[Any, Any]
     return start, math.max(math.ceil(far - (far - inner[1]) * far_share), start + 1)
 
 
-def follow_window(data: Workload, index: int, window: Any, flip: bool) -> dict[str, Any]:
+def follow_window(data: ImageWorkload, index: int, window: Any, flip: bool) -> dict[str, Any]:
     import torch
 
     start, end = window
@@ -51,7 +51,7 @@ def follow_window(data: Workload, index: int, window: Any, flip: bool) -> dict[s
 
 
 def read_s3(url: str, **options: Any) -> tuple[Any, Any]:
-    """It must list the objects itself. Given their names, it asks for their sizes one by one."""
+    """Let DALI list the objects. Given their names, it would ask for their sizes one by one."""
     from nvidia.dali import fn, types
 
     root, _, folder = url.rpartition("/")
@@ -63,7 +63,9 @@ def read_s3(url: str, **options: Any) -> tuple[Any, Any]:
     return file, fn.reductions.sum(digits * places, keep_dims=True)
 
 
-def graph(data: Workload, reader: Any, order_seed: int, dont_use_mmap: bool) -> tuple[Any, ...]:
+def graph(
+    data: ImageWorkload, reader: Any, order_seed: int, dont_use_mmap: bool
+) -> tuple[Any, ...]:
     """Images and their indices; and for detection, each one's window and flip."""
     from nvidia.dali import fn, types
 
@@ -100,10 +102,10 @@ def graph(data: Workload, reader: Any, order_seed: int, dont_use_mmap: bool) -> 
     return fn.crop_mirror_normalize(image, mirror=flip, mean=mean, std=std), index, *boxed
 
 
-class Epochs:
+class DALILoader:
     """One pipeline for all epochs, so that it works ahead across their ends."""
 
-    def __init__(self, data: Workload, define: Callable[..., Any], count: int) -> None:
+    def __init__(self, data: ImageWorkload, define: Callable[..., Any], count: int) -> None:
         self._data, self._define = data, define
         self._share = -(-count // data.ranks)  # It pads each rank's shard to the longest.
         labelled = range(len(data) if data.task == "classification" else 0)
@@ -140,7 +142,7 @@ class Epochs:
         self._start(**state)
 
 
-class DALI(Adapter):
+class DALI(Adapter[ImageWorkload]):
     name = "dali"
     requires = ("nvidia-dali-cuda130==2.4.0",)
     modules = ("nvidia.dali",)
@@ -148,7 +150,7 @@ class DALI(Adapter):
     decoder = "libjpeg-turbo"
     reads_remote = filters = splits_ranks = True
 
-    def space(self, data: Workload) -> Space:
+    def space(self, data: ImageWorkload) -> Space:
         return {
             "num_threads": self.worker_counts(data),  # They also download, one object each.
             "concurrency": ["BACKEND", "FULL"],
@@ -156,10 +158,10 @@ class DALI(Adapter):
             "prefetch_queue_depth": [2],
         }
 
-    def queue(self, data: Workload, settings: Settings) -> int:
+    def queue(self, data: ImageWorkload, settings: Settings) -> int:
         return int(settings["prefetch_queue_depth"])
 
-    def convert(self, data: Workload, folder: Path) -> None:
+    def convert(self, data: ImageWorkload, folder: Path) -> None:
         """It reads the files in place if it can. If not, a copy has the odd ones as plain BMPs."""
         if all(is_readable(data.path(i)) for i in range(len(data))):
             return
@@ -169,7 +171,7 @@ class DALI(Adapter):
             else:
                 data.decode(data.read(i)).save(folder / f"{i:09}", "BMP")
 
-    def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+    def build(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
         from nvidia.dali import fn
         from nvidia.dali.pipeline import OperatorConcurrency, pipeline_def
 
@@ -181,7 +183,7 @@ class DALI(Adapter):
             reader = partial(fn.readers.file, files=files, labels=kept)
         settings["concurrency"] = OperatorConcurrency[settings["concurrency"]]
         define = pipeline_def(graph, batch_size=data.batch_size, device_id=None)
-        return Epochs(data, partial(define, data, reader, **settings), len(kept))
+        return DALILoader(data, partial(define, data, reader, **settings), len(kept))
 
-    def build_resumable(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+    def build_resumable(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
         return self.build(data, folder, enable_checkpointing=True, **settings)

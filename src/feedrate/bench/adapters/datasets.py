@@ -3,24 +3,24 @@
 import itertools
 import tempfile
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from feedrate.bench.adapter import Adapter, Space, Workload
+from feedrate.bench.adapter import Adapter, EpochCounter, ImageWorkload, Space
 
 
-def file_rows(data: Workload) -> Iterator[dict[str, Any]]:
+def file_rows(data: ImageWorkload) -> Iterator[dict[str, Any]]:
     for i in range(len(data)):
         yield {"image": data.read(i), "target": data.target(i)}
 
 
-def load_batch(data: Workload, rows: list[dict[str, Any]]) -> Any:
+def load_batch(data: ImageWorkload, rows: list[dict[str, Any]]) -> Any:
     return data.collate([data.transform(data.decode(row["image"]), row["target"]) for row in rows])
 
 
-def mapped(data: Workload, folder: Path) -> Any:
+def mapped(data: ImageWorkload, folder: Path) -> Any:
     """This rank's rows. Indices stay in memory, or a later run would find them in the folder."""
     from datasets import load_from_disk
     from datasets.distributed import split_dataset_by_node
@@ -42,7 +42,7 @@ def mapped(data: Workload, folder: Path) -> Any:
     return rows
 
 
-def streamed(data: Workload) -> Any:
+def streamed(data: ImageWorkload) -> Any:
     from datasets import load_dataset
     from datasets.distributed import split_dataset_by_node
 
@@ -62,22 +62,10 @@ def streamed(data: Workload) -> Any:
 
 
 @dataclass
-class Epochs:
-    """A stream repeats its order unless it is told the epoch."""
-
-    loader: Any
-    numbers: Iterator[int] = field(default_factory=itertools.count)
-
-    def __iter__(self) -> Iterator[Any]:
-        self.loader.dataset.set_epoch(next(self.numbers))
-        yield from self.loader
-
-
-@dataclass
-class Resumable:
+class ResumableStream:
     """Only an IterableDataset has a state. With workers, it takes torchdata's loader to save it."""
 
-    data: Workload
+    data: ImageWorkload
     rows: Any
     epoch: int = 0
     stream: Any = None
@@ -102,7 +90,7 @@ class Resumable:
         self.epoch, self.saved = state["epoch"], state
 
 
-class Datasets(Adapter):
+class Datasets(Adapter[ImageWorkload]):
     name = "datasets"
     requires = ("datasets>=5.2,<6", "s3fs>=2024")
     modules = ("datasets", "datasets.distributed", "s3fs")
@@ -113,11 +101,11 @@ class Datasets(Adapter):
     }
     reads_remote = filters = splits_ranks = True
 
-    def space(self, data: Workload) -> Space:
+    def space(self, data: ImageWorkload) -> Space:
         # A worker with no shard does nothing.
         return self.dataloader_space(data, len(data.shards()))
 
-    def convert(self, data: Workload, folder: Path) -> None:
+    def convert(self, data: ImageWorkload, folder: Path) -> None:
         from datasets import Dataset, Features, List, Value
 
         target = List(List(Value("float32"))) if data.task == "detection" else Value("int64")
@@ -128,11 +116,12 @@ class Datasets(Adapter):
             )
             rows.save_to_disk(str(folder), num_shards=len(data.shards()))
 
-    def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+    def build(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
         from torch.utils.data import DataLoader
 
+        rows = streamed(data) if data.remote else mapped(data, folder)
         loader = DataLoader(
-            streamed(data) if data.remote else mapped(data, folder),
+            rows,
             batch_size=data.batch_size,
             shuffle=not data.remote,
             collate_fn=partial(load_batch, data),
@@ -140,7 +129,8 @@ class Datasets(Adapter):
             persistent_workers=settings["num_workers"] > 0,
             **settings,
         )
-        return data.in_step(Epochs(loader)) if data.remote else loader
+        # A stream repeats its order unless it is told the epoch.
+        return data.in_step(EpochCounter(loader, rows.set_epoch)) if data.remote else loader
 
-    def build_resumable(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
-        return Resumable(data, mapped(data, folder))
+    def build_resumable(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
+        return ResumableStream(data, mapped(data, folder))

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from feedrate.bench.adapter import Adapter, Space, Workload
-from feedrate.bench.workloads.sampler import EpochSampler
+from feedrate.bench.adapter import Adapter, EpochSampler, ImageWorkload, Space
 
 
-def load_row(data: Workload, row: Any) -> Any:
+def load_row(data: ImageWorkload, row: Any) -> Any:
     return data.transform(data.decode(row["image"]), json.loads(row["target"]))
 
 
@@ -21,7 +20,7 @@ def labels_of(target: Any) -> Any:
     return target if isinstance(target, int) else np.array([box[4] for box in target], np.int32)
 
 
-def condition(data: Workload) -> str:
+def condition(data: ImageWorkload) -> str:
     if data.task == "detection":
         return " OR ".join(f"CONTAINS(labels, {label})" for label in data.where)
     return f"labels IN ({', '.join(map(str, data.where))})"
@@ -34,10 +33,10 @@ def set_concurrency(threads: int, _worker: int = 0) -> None:
 
 
 @dataclass
-class Batches:
+class AsyncRows:
     """For S3. A batch's rows are fetched all at once, where `pytorch()` would wait for each."""
 
-    data: Workload
+    data: ImageWorkload
     dataset: Any
 
     def __len__(self) -> int:
@@ -49,13 +48,13 @@ class Batches:
         return [load_row(self.data, {"image": image, "target": target}) for image, target in rows]
 
 
-class DeepLake(Adapter):
+class DeepLake(Adapter[ImageWorkload]):
     name = "deeplake"
     requires = ("deeplake>=4.7,<5",)
     modules = ("deeplake",)
     reads_remote = filters = splits_ranks = True
 
-    def space(self, data: Workload) -> Space:
+    def space(self, data: ImageWorkload) -> Space:
         if not data.remote:
             return self.dataloader_space(data)
         threads = {"concurrency": [16, 64]}  # Requests at once, in each process.
@@ -63,7 +62,7 @@ class DeepLake(Adapter):
         with_workers = {"num_workers": counts, "prefetch_factor": [2]}
         return [{"num_workers": [0]} | threads, with_workers | threads]
 
-    def convert(self, data: Workload, folder: Path) -> None:
+    def convert(self, data: ImageWorkload, folder: Path) -> None:
         import deeplake
 
         dataset = deeplake.create(str(folder / "lake"))
@@ -78,7 +77,7 @@ class DeepLake(Adapter):
             dataset.append({"image": images, "target": texts, "labels": labels})
         dataset.commit()
 
-    def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+    def build(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
         import deeplake
         from torch.utils.data import DataLoader
 
@@ -92,7 +91,7 @@ class DeepLake(Adapter):
         if data.where:
             dataset = dataset.query(f"SELECT * WHERE {condition(data)}")
         load = partial(load_row, data)
-        rows: Any = Batches(data, dataset) if data.remote else dataset.pytorch(transform=load)
+        rows: Any = AsyncRows(data, dataset) if data.remote else dataset.pytorch(transform=load)
         return DataLoader(
             rows,
             batch_size=data.batch_size,

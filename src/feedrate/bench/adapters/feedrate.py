@@ -1,17 +1,22 @@
-"""feedrate's ImageDataset under its DataLoader: on the files, on a pack, and on raw pixels."""
+"""feedrate's DataLoader. Images come from its ImageDataset: on the files, or on a pack."""
 
-import itertools
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from PIL import Image
 
 import feedrate
-from feedrate.bench.adapter import Adapter, Settings, Workload
-from feedrate.bench.raw import too_large_when_decoded
+from feedrate.bench.adapter import (
+    Adapter,
+    EpochCounter,
+    ImageWorkload,
+    Settings,
+    Workload,
+    too_large_when_decoded,
+)
 
 
 @dataclass
@@ -39,86 +44,93 @@ class AroundBoxes:
         }
 
 
-@dataclass
-class Epochs:
-    """A DistributedSampler has to be told each epoch, as in any training loop."""
+def image_dataset(data: ImageWorkload, source: Any) -> Any:
+    """Follow the recipe with torchvision's transforms, which an ImageDataset fuses."""
+    from torchvision import transforms
+    from torchvision.transforms import v2
 
-    loader: Any
-    numbers: Iterator[int] = field(default_factory=itertools.count)
+    recipe, detection = data.recipe, data.task == "detection"
+    stretch = transforms.Resize([recipe.size] * 2)
+    steps = {
+        "none": [],
+        "resize": [stretch],
+        "around-boxes": [],
+        "random-resized": [transforms.RandomResizedCrop(recipe.size)],
+        "centre": [transforms.Resize(recipe.shorter_side), transforms.CenterCrop(recipe.size)],
+    }[recipe.crop]
+    steps += [transforms.RandomHorizontalFlip()] if recipe.flips and not detection else []
+    steps += [transforms.ToTensor(), transforms.Normalize(recipe.mean, recipe.std)]
+    if share := (recipe.cutout / recipe.size) ** 2:
+        steps += [transforms.RandomErasing(1, (share, share), (1, 1))]
+    with_boxes = v2.Compose([AroundBoxes(recipe.size), v2.Resize([recipe.size] * 2)])
+    return feedrate.ImageDataset(
+        source,
+        transforms.Compose(steps),
+        transforms=with_boxes if detection else None,
+        where={"label": data.where_labels} if data.where else None,
+    )
 
-    def __iter__(self) -> Iterator[Any]:
-        self.loader.set_epoch(next(self.numbers))
-        yield from self.loader
 
-
-class Feedrate(Adapter):
+class Feedrate(Adapter[Any]):
     name = "feedrate"
+    workloads: ClassVar[Sequence[str]] = ("dataset",)
     decoder = "libjpeg-turbo"
     modules = ("feedrate.datasets.images", "feedrate.loader.dataloader")
     reads_remote = filters = splits_ranks = True
 
-    def source(self, data: Workload, folder: Path) -> Any:
-        """In a program of your own, the path or the URL of the data."""
+    def unsupported(self, data: Any) -> str | None:
+        if data.remote and not isinstance(data, ImageWorkload):
+            return "from S3 it reads only images"
+        return None
+
+    def source(self, data: ImageWorkload, folder: Path) -> Any:
+        """In a program of your own, this is the path or the URL of the data."""
         return data.remote_catalog() if data.remote else data.samples.catalog()
 
     def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
-        from torch.utils.data import DistributedSampler
-        from torchvision import transforms
-        from torchvision.transforms import v2
+        from torch.utils.data import DistributedSampler, Subset
 
-        recipe, detection = data.recipe, data.task == "detection"
-        stretch = transforms.Resize([recipe.size] * 2)
-        steps = {
-            "none": [],
-            "resize": [stretch],
-            "around-boxes": [],
-            "random-resized": [transforms.RandomResizedCrop(recipe.size)],
-            "centre": [transforms.Resize(recipe.shorter_side), transforms.CenterCrop(recipe.size)],
-        }[recipe.crop]
-        steps += [transforms.RandomHorizontalFlip()] if recipe.flips and not detection else []
-        steps += [transforms.ToTensor(), transforms.Normalize(recipe.mean, recipe.std)]
-        if share := (recipe.cutout / recipe.size) ** 2:
-            steps += [transforms.RandomErasing(1, (share, share), (1, 1))]
-        with_boxes = v2.Compose([AroundBoxes(recipe.size), v2.Resize([recipe.size] * 2)])
-        images = feedrate.ImageDataset(
-            self.source(data, folder),
-            transforms.Compose(steps),
-            transforms=with_boxes if detection else None,
-            where={"label": data.where_labels} if data.where else None,
-        )
-        split: Any = DistributedSampler(images, drop_last=True) if data.ranks > 1 else None
+        dataset: Any = data
+        collate: Any = data.collate
+        if isinstance(data, ImageWorkload):
+            dataset = image_dataset(data, self.source(data, folder))
+            collate = collate if data.task == "detection" else None
+        elif data.where:
+            dataset = Subset(dataset, data.kept())
+        split: Any = DistributedSampler(dataset, drop_last=True) if data.ranks > 1 else None
         loader = feedrate.DataLoader(
-            images,
+            dataset,
             batch_size=data.batch_size,
             shuffle=not split,
             sampler=split,
             num_workers=(workers := settings.get("num_workers", "auto")),
-            collate_fn=data.collate if detection else None,
+            collate_fn=collate,
             pin_memory=data.gpu,
             persistent_workers=workers != 0,
         )
-        return Epochs(loader) if split else loader
+        return EpochCounter(loader, loader.set_epoch) if split else loader
 
     def queue(self, data: Workload, settings: Settings) -> int:
         return 2 * data.cpus + 2
 
 
-class Packed(Feedrate):
+class FeedratePacked(Feedrate):
     name = "feedrate-packed"
+    workloads = ("images",)
 
-    def convert(self, data: Workload, folder: Path) -> None:
+    def convert(self, data: ImageWorkload, folder: Path) -> None:
         feedrate.pack(data.samples.catalog(), folder / "pack", progress=False)
 
-    def source(self, data: Workload, folder: Path) -> Any:
+    def source(self, data: ImageWorkload, folder: Path) -> Any:
         return f"{data.remote.url}/pack" if data.remote else folder / "pack"
 
 
-class Raw(Packed):
+class FeedrateRaw(FeedratePacked):
     name = "feedrate-raw"
     decoder = "none: raw pixels"
 
-    def unsupported(self, data: Workload) -> str | None:
+    def unsupported(self, data: ImageWorkload) -> str | None:
         return too_large_when_decoded(data)
 
-    def convert(self, data: Workload, folder: Path) -> None:
+    def convert(self, data: ImageWorkload, folder: Path) -> None:
         feedrate.pack(data.samples.catalog(), folder / "pack", raw=True, progress=False)

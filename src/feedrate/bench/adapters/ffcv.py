@@ -7,13 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from feedrate.bench.adapter import Adapter, Settings, Space, Workload
-from feedrate.bench.raw import decoded_bytes, too_large_when_decoded
+from feedrate.bench.adapter import (
+    Adapter,
+    ImageWorkload,
+    Settings,
+    Space,
+    decoded_bytes,
+    too_large_when_decoded,
+)
 
 
 @dataclass
-class Decoded:
-    data: Workload
+class DecodedImages:
+    data: ImageWorkload
 
     def __len__(self) -> int:
         return len(self.data)
@@ -22,7 +28,7 @@ class Decoded:
         return self.data.decode(self.data.read(index)), self.data.target(index)
 
 
-class FFCV(Adapter):
+class FFCV(Adapter[ImageWorkload]):
     name = "ffcv"
     requires = ("ffcv==1.0.2", "numba", "opencv-python-headless")
     modules = ("ffcv", "ffcv.transforms", "ffcv.fields.decoders")
@@ -35,24 +41,24 @@ class FFCV(Adapter):
     filters = splits_ranks = True
     write_mode = "jpg"
 
-    def unsupported(self, data: Workload) -> str | None:
+    def unsupported(self, data: ImageWorkload) -> str | None:
         if data.task == "detection":
             return "each field has a pipeline of its own, so boxes cannot follow a crop or a flip"
         return None
 
-    def space(self, data: Workload) -> Space:
+    def space(self, data: ImageWorkload) -> Space:
         return {"num_workers": self.worker_counts(data), "batches_ahead": [3]}
 
-    def queue(self, data: Workload, settings: Settings) -> int:
+    def queue(self, data: ImageWorkload, settings: Settings) -> int:
         return int(settings["batches_ahead"])
 
     def uses_processes(self, settings: Settings) -> bool:
         return False  # Its workers are threads.
 
-    def room(self, data: Workload, index: int) -> int:
+    def room(self, data: ImageWorkload, index: int) -> int:
         return 4 * Path(data.path(index)).stat().st_size
 
-    def convert(self, data: Workload, folder: Path) -> None:
+    def convert(self, data: ImageWorkload, folder: Path) -> None:
         from ffcv.fields import IntField, RGBImageField
         from ffcv.writer import DatasetWriter
 
@@ -60,9 +66,9 @@ class FFCV(Adapter):
         fields = {"image": RGBImageField(self.write_mode, jpeg_quality=90), "label": IntField()}
         page_size = 1 << max(23, max(self.room(data, i) for i in range(len(data))).bit_length())
         writer = DatasetWriter(str(folder / "data.beton"), fields, page_size, data.cpus)
-        writer.from_indexed_dataset(Decoded(data))
+        writer.from_indexed_dataset(DecodedImages(data))
 
-    def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+    def build(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
         from ffcv import transforms
         from ffcv.fields import decoders
         from ffcv.loader import Loader, OrderOption
@@ -100,13 +106,13 @@ class FFCV(Adapter):
         return loader
 
 
-class Raw(FFCV):
+class FFCVRaw(FFCV):
     name = "ffcv-raw"
     decoder = "none: raw pixels"
     write_mode = "raw"
 
-    def unsupported(self, data: Workload) -> str | None:
+    def unsupported(self, data: ImageWorkload) -> str | None:
         return super().unsupported(data) or too_large_when_decoded(data)
 
-    def room(self, data: Workload, index: int) -> int:
+    def room(self, data: ImageWorkload, index: int) -> int:
         return decoded_bytes(data, index)

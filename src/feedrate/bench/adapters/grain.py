@@ -7,25 +7,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from feedrate.bench.adapter import Adapter, Settings, Space, Workload
+from feedrate.bench.adapter import Adapter, ImageWorkload, Settings, Space
 
 _BUFFER = 2  # Batches, for each thread or process.
 
 
-def load_record(data: Workload, record: bytes) -> Any:
+def load_record(data: ImageWorkload, record: bytes) -> Any:
     target, _, file = record.partition(b"\n")
     return data.transform(data.decode(file), json.loads(target))
 
 
 def use_one_thread(*_: int) -> None:
-    """Or each of Grain's threads and processes would start one for every CPU."""
+    """Keep each of Grain's threads and processes from starting a thread for every CPU."""
     import torch
 
     torch.set_num_threads(1)
 
 
 @dataclass
-class Epochs:
+class GrainLoader:
     """Cuts one endless iterator into epochs, since each new iterator spawns its workers anew."""
 
     batches: Any
@@ -76,25 +76,25 @@ class Epochs:
         self.iterator, self.first, self.position = iter(stream), first, first
 
 
-class Grain(Adapter):
+class Grain(Adapter[ImageWorkload]):
     name = "grain"
     requires = ("grain>=0.2,<0.3",)
     modules = ("grain", "array_record.python.array_record_module")
     filters = splits_ranks = True
 
-    def space(self, data: Workload) -> Space:
+    def space(self, data: ImageWorkload) -> Space:
         counts = self.worker_counts(data)
         return [{"num_workers": [0]}, {"method": ["thread", "process"], "num_workers": counts}]
 
     def uses_processes(self, settings: Settings) -> bool:
         return settings.get("method") == "process"
 
-    def queue(self, data: Workload, settings: Settings) -> int:
+    def queue(self, data: ImageWorkload, settings: Settings) -> int:
         # A process has a buffer at each end of its pipe, and a batch in hand.
         each = 2 * _BUFFER + 1 if self.uses_processes(settings) else _BUFFER
         return each * int(settings["num_workers"])
 
-    def convert(self, data: Workload, folder: Path) -> None:
+    def convert(self, data: ImageWorkload, folder: Path) -> None:
         from array_record.python.array_record_module import ArrayRecordWriter
 
         for number, shard in enumerate(data.shards()):
@@ -105,7 +105,7 @@ class Grain(Adapter):
                 writer.write(json.dumps(data.target(i)).encode() + b"\n" + data.read(i))
             writer.close()
 
-    def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+    def build(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
         import grain
         from absl import flags
 
@@ -122,4 +122,6 @@ class Grain(Adapter):
             .map(partial(load_record, data))
             .batch(data.batch_size, batch_fn=data.collate)
         )
-        return Epochs(batches, settings.get("method", "thread"), settings["num_workers"], data.gpu)
+        return GrainLoader(
+            batches, settings.get("method", "thread"), settings["num_workers"], data.gpu
+        )

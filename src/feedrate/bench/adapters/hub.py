@@ -7,17 +7,17 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from feedrate.bench.adapter import Adapter, Settings, Space, Workload
+from feedrate.bench.adapter import Adapter, ImageWorkload, Settings, Space
 
 
-def load_row(data: Workload, row: dict[str, Any]) -> Any:
+def load_row(data: ImageWorkload, row: dict[str, Any]) -> Any:
     target = row["target"].tolist() if data.task == "detection" else row["target"].item()
     image, target = data.transform(data.decode(row["image"].tobytes()), target)
     # The shuffle buffer takes only tensors and arrays.
     return image, target if data.task == "detection" else np.array(target)
 
 
-class Hub(Adapter):
+class Hub(Adapter[ImageWorkload]):
     name = "hub"
     requires = ("hub==2.7.5", "numpy<2", "numcodecs<0.16")
     modules = ("hub", "hub.core.query", "hub.integrations.pytorch.dataset")
@@ -26,16 +26,16 @@ class Hub(Adapter):
     reads_remote = filters = True
     splits_ranks = True  # `pytorch()` finds the process group, and gives each rank an equal part.
 
-    def space(self, data: Workload) -> Space:
+    def space(self, data: ImageWorkload) -> Space:
         # In each epoch every worker makes its S3 clients anew, so with more it starts too slowly.
         counts = self.worker_counts(data, 4 * data.cpus)
         return {"num_workers": [0, *counts]}
 
-    def queue(self, data: Workload, settings: Settings) -> int:
+    def queue(self, data: ImageWorkload, settings: Settings) -> int:
         buffered = data.shuffle_buffer // data.batch_size if settings["num_workers"] else 0
         return super().queue(data, settings) + buffered
 
-    def convert(self, data: Workload, folder: Path) -> None:
+    def convert(self, data: ImageWorkload, folder: Path) -> None:
         import hub
 
         # A worker reads whole chunks, so there must be enough of them.
@@ -49,7 +49,7 @@ class Hub(Adapter):
                 dataset.image.append(np.frombuffer(data.read(i), np.uint8))
                 dataset.target.append(target.reshape(-1, 5) if data.task == "detection" else target)
 
-    def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+    def build(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
         import hub
 
         if data.remote:

@@ -10,18 +10,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-from feedrate.bench.adapter import Adapter, Space, Workload
-from feedrate.system.jobs.supervisor import can_fork
+from feedrate.bench.adapter import Adapter, ImageWorkload, Space, can_fork
 
 _CHUNK_BYTES = 64_000_000  # As its docs advise.
 
 
-def stored(data: Workload, index: int) -> dict[str, Any]:
+def stored(data: ImageWorkload, index: int) -> dict[str, Any]:
     return {"image": data.read(index), "target": json.dumps(data.target(index))}
 
 
-def decode(data: Workload, file: bytes) -> Any:
-    """What it does for a `litdata.Image`, with Pillow for the files that this cannot read."""
+def decode(data: ImageWorkload, file: bytes) -> Any:
+    """Decode as for a `litdata.Image`, and with Pillow the files that this cannot read."""
     import torch
     from litdata.streaming.serializers import ImageSerializer
 
@@ -34,7 +33,7 @@ def decode(data: Workload, file: bytes) -> Any:
     return data.decode(file)
 
 
-def load_sample(data: Workload, sample: dict[str, Any]) -> Any:
+def load_sample(data: ImageWorkload, sample: dict[str, Any]) -> Any:
     return data.transform(decode(data, sample["image"]), json.loads(sample["target"]))
 
 
@@ -46,7 +45,7 @@ def allow_http(_worker: int = 0) -> None:
 
 
 @dataclass
-class Epochs:
+class RestartAfterBreak:
     """A persistent worker counts only the epochs that it ends, so a break calls for new workers."""
 
     loader: Any
@@ -60,7 +59,7 @@ class Epochs:
         self.broken_off = False
 
 
-class LitData(Adapter):
+class LitData(Adapter[ImageWorkload]):
     name = "litdata"
     requires = ("litdata>=0.2,<0.3",)
     modules = ("litdata", "obstore")
@@ -68,11 +67,11 @@ class LitData(Adapter):
     decoder = "torchvision"
     reads_remote = filters = splits_ranks = True
 
-    def space(self, data: Workload) -> Space:
+    def space(self, data: ImageWorkload) -> Space:
         # Each worker downloads several chunks at once.
         return self.dataloader_space(data, 4 * data.cpus)
 
-    def convert(self, data: Workload, folder: Path) -> None:
+    def convert(self, data: ImageWorkload, folder: Path) -> None:
         import litdata
 
         size = sum(os.path.getsize(data.path(i)) for i in range(len(data)))
@@ -87,14 +86,14 @@ class LitData(Adapter):
             verbose=False,
         )
 
-    def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+    def build(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
         loader: Any = self.build_resumable(data, folder, **settings)
         if data.ranks > 1:
             # It deals out whole batches, which leaves out much of a small set. Steps stay equal.
             loader.dataset.set_batch_size(1)
-        return Epochs(loader)
+        return RestartAfterBreak(loader)
 
-    def build_resumable(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+    def build_resumable(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
         import litdata
 
         if data.remote and data.remote.endpoint.startswith("http://"):
@@ -109,7 +108,7 @@ class LitData(Adapter):
         loader: Iterable[Any] = litdata.StreamingDataLoader(
             dataset.subset(data.kept()) if data.where else dataset,
             batch_size=data.batch_size,
-            shuffle=True,  # Not on the data set, where it would change what the indices mean.
+            shuffle=True,  # Not on the dataset, where it would change what the indices mean.
             collate_fn=data.collate,
             pin_memory=data.gpu,
             persistent_workers=settings["num_workers"] > 0,

@@ -8,17 +8,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-from feedrate.bench.adapter import Adapter, Space, Workload
+from feedrate.bench.adapter import Adapter, ImageWorkload, Space
 
 _SHARD_BYTES = 1 << 26  # Its default.
 
 
-def load_batch(data: Workload, samples: list[dict[str, Any]]) -> Any:
+def load_batch(data: ImageWorkload, samples: list[dict[str, Any]]) -> Any:
     return data.collate([data.transform(data.decode(s["image"]), s["target"]) for s in samples])
 
 
 @dataclass
-class Indexed:
+class MapStyleView:
     """It has no filter, but any sample can be asked for. This hides that it is also a stream."""
 
     dataset: Any
@@ -27,18 +27,18 @@ class Indexed:
         return self.dataset[index]
 
 
-class Mosaic(Adapter):
+class Mosaic(Adapter[ImageWorkload]):
     name = "mosaic"
     requires = ("mosaicml-streaming>=0.13,<0.14",)
     modules = ("streaming", "boto3")
     environ: ClassVar[Mapping[str, str]] = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     reads_remote = filters = splits_ranks = True
 
-    def space(self, data: Workload) -> Space:
+    def space(self, data: ImageWorkload) -> Space:
         # A worker downloads one shard at a time.
         return self.dataloader_space(data, len(data.shards()))
 
-    def convert(self, data: Workload, folder: Path) -> None:
+    def convert(self, data: ImageWorkload, folder: Path) -> None:
         import streaming
 
         size = sum(os.path.getsize(data.path(i)) for i in range(len(data)))
@@ -48,7 +48,7 @@ class Mosaic(Adapter):
             for i in range(len(data)):
                 writer.write({"image": data.read(i), "target": data.target(i)})
 
-    def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+    def build(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
         import streaming
         from torch.utils.data import DataLoader
 
@@ -65,7 +65,7 @@ class Mosaic(Adapter):
         settings |= {"batch_size": data.batch_size, "collate_fn": partial(load_batch, data)}
         settings |= {"pin_memory": data.gpu, "persistent_workers": settings["num_workers"] > 0}
         if data.where:
-            indexed: Any = Indexed(dataset)
+            indexed: Any = MapStyleView(dataset)
             return DataLoader(indexed, sampler=data.sampler(), **settings)
         loader: Iterable[Any] = streaming.StreamingDataLoader(dataset, **settings)
         return loader

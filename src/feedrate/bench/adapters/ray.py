@@ -13,12 +13,12 @@ from typing import Any, ClassVar
 import cloudpickle
 import numpy as np
 
-from feedrate.bench.adapter import Adapter, Settings, Space, Workload
+from feedrate.bench.adapter import Adapter, ImageWorkload, Settings, Space
 
 _PREFETCH = 2  # Batches.
 
 
-def load_batch(data: Workload, rows: Any) -> dict[str, Any]:
+def load_batch(data: ImageWorkload, rows: Any) -> dict[str, Any]:
     images, targets = data.collate(
         [data.transform(data.decode(r["image"]), json.loads(r["target"])) for r in rows.to_pylist()]
     )
@@ -28,7 +28,7 @@ def load_batch(data: Workload, rows: Any) -> dict[str, Any]:
     return {"image": images.numpy(), "target": np.array(texts)}
 
 
-def as_tensors(data: Workload, batch: dict[str, Any]) -> Any:
+def as_tensors(data: ImageWorkload, batch: dict[str, Any]) -> Any:
     import torch
 
     if data.task == "classification":
@@ -41,12 +41,13 @@ def as_tensors(data: Workload, batch: dict[str, Any]) -> Any:
 
 
 def warm_up(rows: Any) -> Any:
-    importlib.import_module("feedrate.bench.workloads.images.transforms")
+    for module in ImageWorkload.modules:
+        importlib.import_module(module)
     return rows
 
 
 def start_cluster(cpus: int) -> tuple[str, str]:
-    """Its address, and the home folder that has its token."""
+    """Start a local cluster. Return its address, and the home folder that has its token."""
     import ray.data
 
     # Without this file, it asks three clouds' metadata services where it runs, whatever is off.
@@ -60,7 +61,7 @@ def start_cluster(cpus: int) -> tuple[str, str]:
     return started.address_info["gcs_address"], home
 
 
-def read(data: Workload, folder: Path, node: int, nodes: int) -> Any:
+def read(data: ImageWorkload, folder: Path, node: int, nodes: int) -> Any:
     import ray.data
     from pyarrow.fs import S3FileSystem
     from ray.data.expressions import col
@@ -82,29 +83,25 @@ def read(data: Workload, folder: Path, node: int, nodes: int) -> Any:
     return rows.map_batches(load, batch_size=data.batch_size, batch_format="pyarrow")
 
 
-def rank_share(data: Workload, folder: Path) -> Any:
+def rank_share(data: ImageWorkload, folder: Path) -> Any:
     """The first rank of each node starts a cluster, and hands the others their iterators."""
     import ray
-
-    from feedrate.system.ranks import process_group_ranks
 
     here, place = int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["LOCAL_RANK"])
     if place == 0:
         address, home = start_cluster(here * data.cpus)
         rows = read(data, folder, data.rank // here, data.ranks // here)
         shares = rows.streaming_split(here, equal=True)
-        process_group_ranks().gather((address, home, cloudpickle.dumps(shares)))
+        data.all_ranks.gather((address, home, cloudpickle.dumps(shares)))
         return shares[0]
-    address, os.environ["HOME"], pickled = process_group_ranks().gather(("", "", b""))[
-        data.rank - place
-    ]
+    address, os.environ["HOME"], pickled = data.all_ranks.gather(("", "", b""))[data.rank - place]
     ray.init(address)
     return cloudpickle.loads(pickled)[place]
 
 
 @dataclass
-class Epochs:
-    data: Workload
+class RayLoader:
+    data: ImageWorkload
     rows: Any
 
     def __iter__(self) -> Iterator[Any]:
@@ -114,7 +111,7 @@ class Epochs:
             yield images.pin_memory() if self.data.gpu else images, targets
 
 
-class Ray(Adapter):
+class Ray(Adapter[ImageWorkload]):
     name = "ray"
     requires = ("ray[data]>=2.61,<3", "pydantic", "aiohttp")  # It imports these two, unlisted.
     modules = ("ray.data",)
@@ -127,13 +124,13 @@ class Ray(Adapter):
     }
     reads_remote = filters = splits_ranks = True
 
-    def space(self, data: Workload) -> Space:
+    def space(self, data: ImageWorkload) -> Space:
         return {}  # It runs a task for each CPU.
 
-    def queue(self, data: Workload, settings: Settings) -> int:
+    def queue(self, data: ImageWorkload, settings: Settings) -> int:
         return _PREFETCH + data.cpus * -(-len(data.shards()[0]) // data.batch_size)
 
-    def convert(self, data: Workload, folder: Path) -> None:
+    def convert(self, data: ImageWorkload, folder: Path) -> None:
         import pyarrow
         from pyarrow import parquet
 
@@ -143,8 +140,8 @@ class Ray(Adapter):
             path = folder / f"{number:05}.parquet"
             parquet.write_table(table, path, compression="none", use_dictionary=False)
 
-    def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+    def build(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
         if data.ranks > 1:
-            return data.in_step(Epochs(data, rank_share(data, folder)))
+            return data.in_step(RayLoader(data, rank_share(data, folder)))
         start_cluster(data.cpus)
-        return Epochs(data, read(data, folder, 0, 1))
+        return RayLoader(data, read(data, folder, 0, 1))

@@ -7,21 +7,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from feedrate.bench.adapter import Adapter, Settings, Space, Workload
+from feedrate.bench.adapter import Adapter, ImageWorkload, Settings, Space
 
 _SINK = 2  # Batches.
-_held: list[Workload] = []
+_held: list[ImageWorkload] = []
 
 
 def load_batch(indices: list[int]) -> Any:
-    """With Pillow, which takes less time than `spdl.io` even where FFmpeg crops and scales."""
+    """Decode with Pillow, which is quicker than `spdl.io` even where FFmpeg crops and scales."""
     data = _held[-1]
     samples = [data.transform(data.decode(data.read(i)), data.target(i)) for i in indices]
     return data.collate(samples)
 
 
-def hold(data: Workload) -> None:
-    """So that a batch's message to a process has nothing but indices."""
+def hold(data: ImageWorkload) -> None:
+    """Keep the workload in this process, so that a batch's message has nothing but indices."""
     import torch
 
     _held.append(data)
@@ -30,7 +30,7 @@ def hold(data: Workload) -> None:
 
 
 @dataclass
-class Epochs:
+class SPDLLoader:
     """One pipeline works ahead across the ends of epochs. After a break, it takes a new one."""
 
     make: Callable[[], Any]
@@ -47,22 +47,22 @@ class Epochs:
         self.in_epoch = False
 
 
-class SPDL(Adapter):
+class SPDL(Adapter[ImageWorkload]):
     name = "spdl"
     requires = ("spdl>=0.8,<0.9",)
     modules = ("spdl.pipeline",)
     filters = splits_ranks = True
 
-    def space(self, data: Workload) -> Space:
+    def space(self, data: ImageWorkload) -> Space:
         return {"method": ["thread", "process"], "num_workers": self.worker_counts(data)}
 
-    def queue(self, data: Workload, settings: Settings) -> int:
+    def queue(self, data: ImageWorkload, settings: Settings) -> int:
         return int(settings["num_workers"]) + _SINK + 2  # And two between the stages.
 
     def uses_processes(self, settings: Settings) -> bool:
         return bool(settings["method"] == "process")
 
-    def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+    def build(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
         from spdl.pipeline import PipelineBuilder
 
         workers, pool = settings["num_workers"], None
@@ -79,4 +79,4 @@ class SPDL(Adapter):
         )
         if data.gpu:
             stages = stages.pipe(lambda batch: (batch[0].pin_memory(), batch[1]))
-        return Epochs(partial(stages.add_sink(_SINK).build, num_threads=workers))
+        return SPDLLoader(partial(stages.add_sink(_SINK).build, num_threads=workers))

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from feedrate.bench.adapter import Adapter, Space, Workload
+from feedrate.bench.adapter import Adapter, ImageWorkload, Space
 
 
 def shuffled(keys: Iterable[str]) -> Iterator[str]:
@@ -14,21 +14,21 @@ def shuffled(keys: Iterable[str]) -> Iterator[str]:
     yield from random.sample(listed, len(listed))
 
 
-def is_kept(data: Workload, sample: dict[str, Any]) -> bool:
+def is_kept(data: ImageWorkload, sample: dict[str, Any]) -> bool:
     return data.keeps(sample["target"])
 
 
-def load_sample(data: Workload, sample: dict[str, Any]) -> Any:
+def load_sample(data: ImageWorkload, sample: dict[str, Any]) -> Any:
     return data.transform(data.decode(sample["image"]), sample["target"])
 
 
-class Squirrel(Adapter):
+class Squirrel(Adapter[ImageWorkload]):
     name = "squirrel"
     requires = ("squirrel-core>=0.20,<0.21", "s3fs>=2024")
     modules = ("squirrel.driver", "squirrel.iterstream.torch_composables")
     reads_remote = filters = splits_ranks = True
 
-    def space(self, data: Workload) -> Space:
+    def space(self, data: ImageWorkload) -> Space:
         if not data.remote:
             return self.dataloader_space(data)
         counts = self.worker_counts(data, len(data.shards()))
@@ -36,7 +36,7 @@ class Squirrel(Adapter):
         with_workers = {"num_workers": counts, "prefetch_factor": [4]}
         return [{"num_workers": [0]} | ahead, with_workers | ahead]
 
-    def convert(self, data: Workload, folder: Path) -> None:
+    def convert(self, data: ImageWorkload, folder: Path) -> None:
         from squirrel.driver import MessagepackDriver
 
         store = MessagepackDriver(str(folder / "shards")).store
@@ -44,7 +44,7 @@ class Squirrel(Adapter):
             samples = [{"image": data.read(i), "target": data.target(i)} for i in shard]
             store.set(samples, key=f"{number:05}")
 
-    def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+    def build(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
         from squirrel.driver import MessagepackDriver
         from squirrel.iterstream.torch_composables import SplitByRank, SplitByWorker, TorchIterable
         from torch.utils.data import DataLoader

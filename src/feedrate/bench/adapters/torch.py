@@ -1,27 +1,15 @@
 """PyTorch's own DataLoader, reading the files in place with Pillow, as `ImageFolder` does."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from feedrate.bench.adapter import Adapter, Space, Workload
 
 
-@dataclass
-class Images:
-    data: Workload
-
-    def __len__(self) -> int:
-        return len(self.data)
-
-    def __getitem__(self, index: int) -> Any:
-        image = self.data.decode(self.data.read(index))
-        return self.data.transform(image, self.data.target(index))
-
-
-class Torch(Adapter):
+class Torch(Adapter[Workload]):
     name = "torch"
+    workloads = ("dataset",)
     filters = splits_ranks = True
 
     def space(self, data: Workload) -> Space:
@@ -30,9 +18,9 @@ class Torch(Adapter):
     def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
         from torch.utils.data import DataLoader
 
-        images: Any = Images(data)
+        dataset: Any = data  # For images, `data[i]` reads a file, decodes it and transforms it.
         return DataLoader(
-            images,
+            dataset,
             batch_size=data.batch_size,
             sampler=data.sampler(),
             collate_fn=data.collate,

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from feedrate.bench.adapter import Adapter, Space, Workload
+from feedrate.bench.adapter import Adapter, ImageWorkload, Space
 
 
 @dataclass
-class Tensors:
-    data: Workload
+class TensorImages:
+    data: ImageWorkload
 
     def __len__(self) -> int:
         return len(self.data)
@@ -27,18 +27,18 @@ class Tensors:
         return self.data.transform(image, self.data.target(index))
 
 
-class TorchvisionDecoder(Adapter):
+class TorchvisionDecoder(Adapter[ImageWorkload]):
     name = "torch-tv"
     decoder = "torchvision"
     filters = splits_ranks = True
 
-    def space(self, data: Workload) -> Space:
+    def space(self, data: ImageWorkload) -> Space:
         return self.dataloader_space(data)
 
-    def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+    def build(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
         from torch.utils.data import DataLoader
 
-        tensors: Any = Tensors(data)
+        tensors: Any = TensorImages(data)
         return DataLoader(
             tensors,
             batch_size=data.batch_size,

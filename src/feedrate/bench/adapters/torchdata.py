@@ -6,10 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from feedrate.bench.adapter import Adapter, Settings, Space, Workload
+from feedrate.bench.adapter import Adapter, ImageWorkload, Settings, Space
 
 
-def load_batch(data: Workload, indices: list[int]) -> Any:
+def load_batch(data: ImageWorkload, indices: list[int]) -> Any:
     import torch
 
     if multiprocessing.parent_process():
@@ -19,20 +19,20 @@ def load_batch(data: Workload, indices: list[int]) -> Any:
     return data.collate(samples)
 
 
-class Torchdata(Adapter):
+class Torchdata(Adapter[ImageWorkload]):
     name = "torchdata"
     requires = ("torchdata>=0.11,<0.12",)
     modules = ("torchdata.nodes",)
     filters = splits_ranks = True
 
-    def space(self, data: Workload) -> Space:
+    def space(self, data: ImageWorkload) -> Space:
         counts = self.worker_counts(data)
         return [{"num_workers": [0]}, {"method": ["thread", "process"], "num_workers": counts}]
 
     def uses_processes(self, settings: Settings) -> bool:
         return settings.get("method") == "process"
 
-    def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+    def build(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
         from torchdata import nodes
 
         # Not a sampler of torch's: a thread draws these while workers fork, and a worker that is

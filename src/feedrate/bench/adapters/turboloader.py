@@ -14,19 +14,18 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from feedrate.bench.adapter import Adapter, Settings, Space, Workload
-from feedrate.bench.raw import too_large_when_decoded
+from feedrate.bench.adapter import Adapter, ImageWorkload, Settings, Space, too_large_when_decoded
 
 _TAR = "data.tar"
 
 
-def is_fused(data: Workload) -> bool:
+def is_fused(data: ImageWorkload) -> bool:
     """Its native pass stretches the whole image, or takes a random crop that it does not report."""
     return data.recipe.crop not in ("centre", "around-boxes")
 
 
-def as_jpeg(data: Workload, file: bytes) -> bytes:
-    """It would deliver any other file as zeros."""
+def as_jpeg(data: ImageWorkload, file: bytes) -> bytes:
+    """Encode a file as a JPEG unless it is one. TurboLoader would deliver any other as zeros."""
     with contextlib.suppress(OSError), Image.open(io.BytesIO(file)) as image:
         if image.format not in ("JPEG", "MPO") or image.mode not in ("RGB", "L"):
             data.decode(file).save(encoded := io.BytesIO(), "JPEG", quality=90)
@@ -34,8 +33,8 @@ def as_jpeg(data: Workload, file: bytes) -> bytes:
     return file
 
 
-def load_sample(data: Workload, index: int) -> Any:
-    """Where the native pass will not do: its decoder, with the shared transform."""
+def load_sample(data: ImageWorkload, index: int) -> Any:
+    """Use its decoder with the shared transform, where the native pass will not do."""
     import torch
     import turboloader
 
@@ -52,7 +51,7 @@ def load_sample(data: Workload, index: int) -> Any:
     return data.transform(torch.from_numpy(pixels).permute(2, 0, 1), data.target(index))
 
 
-def finish(data: Workload, batch: Any, about: dict[str, Any], flipped: bool) -> Any:
+def finish(data: ImageWorkload, batch: Any, about: dict[str, Any], flipped: bool) -> Any:
     """Add what the native pass lacks: labels, a flip without a crop, and a cutout."""
     import torch
 
@@ -69,7 +68,7 @@ def finish(data: Workload, batch: Any, about: dict[str, Any], flipped: bool) -> 
     return torch.from_numpy(images), torch.tensor([data.target(i) for i in about["indices"]])
 
 
-def gather(data: Workload, pixels: Any, indices: list[int]) -> Any:
+def gather(data: ImageWorkload, pixels: Any, indices: list[int]) -> Any:
     """A batch of chosen rows of the raw format, by the kernel that its own loader has."""
     import turboloader
 
@@ -84,10 +83,10 @@ def gather(data: Workload, pixels: Any, indices: list[int]) -> Any:
 
 
 @dataclass
-class Native:
+class NativeLoader:
     """Its native loaders split an epoch between ranks and resume one, but take no indices."""
 
-    data: Workload
+    data: ImageWorkload
     loader: Any
     flipped: bool
     numbers: Iterator[int] = field(default_factory=itertools.count)
@@ -106,10 +105,10 @@ class Native:
 
 
 @dataclass
-class Decoded:
+class DecodeOnlyLoader:
     """Its random crop needs a local tar. From a URL it only decodes, and the caller transforms."""
 
-    data: Workload
+    data: ImageWorkload
     loader: Any
     numbers: Iterator[int] = field(default_factory=itertools.count)
 
@@ -125,7 +124,7 @@ class Decoded:
 
 
 @dataclass
-class Late:
+class LazyLoader:
     """Making its loader downloads the whole tar, and that belongs to the first epoch."""
 
     make: Callable[[], Iterable[Any]]
@@ -137,7 +136,7 @@ class Late:
 
 
 @dataclass
-class Items:
+class KeyedDataset:
     load: Callable[[Any], Any]
     keys: list[Any]
 
@@ -149,8 +148,8 @@ class Items:
 
 
 @dataclass
-class Mapped:
-    """Its loader for any data set takes no sampler, so each epoch is a data set, in order."""
+class MapStyleLoader:
+    """Its loader for any dataset takes no sampler, so each epoch is a dataset, in order."""
 
     load: Callable[[Any], Any]
     sampler: Iterable[Any]
@@ -159,16 +158,16 @@ class Mapped:
     def __iter__(self) -> Iterator[Any]:
         from turboloader import MapDataLoader
 
-        yield from MapDataLoader(Items(self.load, list(self.sampler)), **self.options)
+        yield from MapDataLoader(KeyedDataset(self.load, list(self.sampler)), **self.options)
 
 
-def read_tar(data: Workload, tar: str, settings: Settings) -> Iterable[Any]:
+def read_tar(data: ImageWorkload, tar: str, settings: Settings) -> Iterable[Any]:
     import turboloader
 
     recipe = data.recipe
     if data.remote and recipe.crop == "random-resized":
         settings |= {"batch_size": data.batch_size, "shuffle": True}
-        return Decoded(data, turboloader.DataLoader(tar, **settings))
+        return DecodeOnlyLoader(data, turboloader.DataLoader(tar, **settings))
     loader = turboloader.DataLoader(
         tar,
         batch_size=data.batch_size,
@@ -184,22 +183,22 @@ def read_tar(data: Workload, tar: str, settings: Settings) -> Iterable[Any]:
         transform=turboloader.Normalize(recipe.mean, recipe.std),
         **settings,
     )
-    return Native(data, loader, flipped=recipe.crop == "random-resized")
+    return NativeLoader(data, loader, flipped=recipe.crop == "random-resized")
 
 
-class TurboLoader(Adapter):
+class TurboLoader(Adapter[ImageWorkload]):
     name = "turboloader"
     requires = ("turboloader>=2.39,<3",)
     modules = ("turboloader", "turboloader.tbl")
     decoder = "libjpeg-turbo"
     reads_remote = filters = splits_ranks = True
 
-    def unsupported(self, data: Workload) -> str | None:
+    def unsupported(self, data: ImageWorkload) -> str | None:
         if data.remote and not is_fused(data):
             return "from a URL it reads only a tar, and this recipe uses the files in place"
         return None
 
-    def space(self, data: Workload) -> Space:
+    def space(self, data: ImageWorkload) -> Space:
         if data.remote:
             return {"num_workers": [data.cpus, 2 * data.cpus], "prefetch_batches": [4]}
         if not is_fused(data):
@@ -207,13 +206,13 @@ class TurboLoader(Adapter):
         # The native pass has a thread for each CPU. `pin_memory` also makes it reuse its buffers.
         return {"prefetch_batches": [2, 4], "pin_memory": [True] if data.gpu else [False, True]}
 
-    def queue(self, data: Workload, settings: Settings) -> int:
+    def queue(self, data: ImageWorkload, settings: Settings) -> int:
         return int(settings["prefetch_batches"])
 
     def uses_processes(self, settings: Settings) -> bool:
         return False  # Its workers are threads.
 
-    def convert(self, data: Workload, folder: Path) -> None:
+    def convert(self, data: ImageWorkload, folder: Path) -> None:
         if not is_fused(data):
             return
         with tarfile.open(folder / _TAR, "w") as tar:
@@ -222,7 +221,7 @@ class TurboLoader(Adapter):
                 member.size = len(file)
                 tar.addfile(member, io.BytesIO(file))
 
-    def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+    def build(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
         import torch
 
         if data.where or not is_fused(data):
@@ -233,27 +232,29 @@ class TurboLoader(Adapter):
                 "num_workers": settings.get("num_workers", data.cpus),
                 "prefetch_batches": settings["prefetch_batches"],
             }
-            return Mapped(partial(load_sample, data), data.sampler(), options)
+            return MapStyleLoader(partial(load_sample, data), data.sampler(), options)
         if data.remote:
             # Its wheel cannot sign a request to S3, and it tells a format by the end of the URL.
-            return Late(partial(read_tar, data, f"{data.remote.signed([_TAR])[0]}#.tar", settings))
+            return LazyLoader(
+                partial(read_tar, data, f"{data.remote.signed([_TAR])[0]}#.tar", settings)
+            )
         return read_tar(data, str(folder / _TAR), settings)
 
 
-class Raw(TurboLoader):
+class TurboLoaderRaw(TurboLoader):
     name = "turboloader-raw"
     decoder = "none: raw pixels"
     reads_remote = False
 
-    def unsupported(self, data: Workload) -> str | None:
+    def unsupported(self, data: ImageWorkload) -> str | None:
         if data.recipe.crop not in ("none", "resize"):
             return "its raw format stretches all images to one size, so crops would be other ones"
         return too_large_when_decoded(data)
 
-    def space(self, data: Workload) -> Space:
+    def space(self, data: ImageWorkload) -> Space:
         return {"prefetch_batches": [2, 4], "pin_memory": [data.gpu]}  # Here, pinning needs CUDA.
 
-    def convert(self, data: Workload, folder: Path) -> None:
+    def convert(self, data: ImageWorkload, folder: Path) -> None:
         from turboloader.tbl import preprocess_to_tbl
 
         super().convert(data, folder)
@@ -261,7 +262,7 @@ class Raw(TurboLoader):
         preprocess_to_tbl(str(tar), str(table), data.recipe.size, num_workers=data.cpus)
         tar.unlink()
 
-    def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+    def build(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
         from torch.utils.data import BatchSampler
         from turboloader.tbl import TblRawImageLoader, open_raw_view
 
@@ -275,8 +276,8 @@ class Raw(TurboLoader):
                 "num_workers": 1,
                 "prefetch_batches": settings["prefetch_batches"],
             }
-            return Mapped(partial(gather, data, open_raw_view(table)[0]), batches, options)
+            return MapStyleLoader(partial(gather, data, open_raw_view(table)[0]), batches, options)
         settings |= {"mean": recipe.mean, "std": recipe.std, "seed": data.seed}
         settings |= {"world_rank": data.rank, "world_size": data.ranks}
         loader = TblRawImageLoader(table, data.batch_size, hflip_prob=0.5, **settings)
-        return Native(data, loader, flipped=True)
+        return NativeLoader(data, loader, flipped=True)

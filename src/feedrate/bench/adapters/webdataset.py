@@ -6,29 +6,29 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from feedrate.bench.adapter import Adapter, Space, Workload
+from feedrate.bench.adapter import Adapter, ImageWorkload, Space
 
 
-def load_sample(data: Workload, sample: dict[str, bytes]) -> Any:
+def load_sample(data: ImageWorkload, sample: dict[str, bytes]) -> Any:
     return data.transform(data.decode(sample["image"]), json.loads(sample["json"]))
 
 
-def is_kept(data: Workload, sample: dict[str, bytes]) -> bool:
+def is_kept(data: ImageWorkload, sample: dict[str, bytes]) -> bool:
     return data.keeps(json.loads(sample["json"]))
 
 
-class WebDataset(Adapter):
+class WebDataset(Adapter[ImageWorkload]):
     name = "webdataset"
     requires = ("webdataset>=1.0.2,<2",)
     modules = ("webdataset",)
     system_packages = ("curl",)  # Only for S3.
     reads_remote = filters = splits_ranks = True
 
-    def space(self, data: Workload) -> Space:
+    def space(self, data: ImageWorkload) -> Space:
         # A worker reads one shard at a time, and one with no shard does nothing.
         return self.dataloader_space(data, len(data.shards()))
 
-    def convert(self, data: Workload, folder: Path) -> None:
+    def convert(self, data: ImageWorkload, folder: Path) -> None:
         import webdataset
 
         for number, shard in enumerate(data.shards()):
@@ -37,7 +37,7 @@ class WebDataset(Adapter):
                     target = json.dumps(data.target(i)).encode()
                     tar.write({"__key__": f"{i:09}", "image": data.read(i), "json": target})
 
-    def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
+    def build(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
         import webdataset
 
         paths = sorted(folder.glob("*.tar"))

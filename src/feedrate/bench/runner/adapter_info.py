@@ -1,37 +1,37 @@
-"""The loaders that were asked for, as plain facts that can be had without installing them."""
+"""What is known about an adapter before its library is installed."""
 
-import difflib
 import inspect
 import os
 import sys
+import traceback
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 
-from feedrate.bench.adapter import Adapter
-from feedrate.bench.adapters import BUILT_IN
 from feedrate.bench.result import FILTERED, WITH_RANKS, Scenario
+from feedrate.bench.runner.base_adapter import Adapter
 from feedrate.bench.runner.environments import child_command
-from feedrate.bench.workloads.images.workload import RemoteLocation, Workload
-from feedrate.errors import InputError
-from feedrate.system.importing import load_target, split_target
+from feedrate.bench.runner.plan import Plan
+from feedrate.bench.workloads.base import RemoteLocation, Workload
+from feedrate.errors import InputError, summarise
+from feedrate.report.text import join_names
+from feedrate.system.importing import load_target
 from feedrate.system.jobs.outcome import JobLimits
 from feedrate.system.jobs.supervisor import run_command
 from feedrate.system.own_folder import digest
 from feedrate.system.plain_data import from_data
 
-if TYPE_CHECKING:
-    from feedrate.bench.runner.plan import Plan
-
-_BUILT_IN_PACKAGE = "feedrate.bench.adapters."
+BUILT_IN_PACKAGE = "feedrate.bench.adapters."
 
 
 @dataclass(frozen=True)
 class AdapterInfo:
+    """An adapter's class attributes and its view of the workload, as plain data."""
+
     name: str
     target: str
     requires: tuple[str, ...] = ()
@@ -43,15 +43,20 @@ class AdapterInfo:
     filters: bool = False
     splits_ranks: bool = False
     code: str = ""
-    lineage: str = ""
-    """A digest of the files of the adapter's class and of its bases."""
+    """The source of the adapter's file."""
+    code_digest: str = ""
+    """A digest of that file, and of the files of the class's bases."""
     unsupported: str | None = None
     unsupported_remote: str | None = None
     broken: str | None = None
-    """Why the adapter's file could not be read."""
+    """Why the adapter's file could not be imported."""
+    lacks_module: bool = False
+    """Whether that was for want of a module that the file imports."""
 
-    def lacks(self, scenario: Scenario) -> str | None:
-        """Why it cannot take part in a scenario, if it cannot."""
+    def why_unsupported(self, scenario: Scenario) -> str | None:
+        """Return the reason why the adapter cannot take part in a scenario, if it cannot."""
+        if self.unsupported:
+            return self.unsupported
         if scenario in FILTERED and not self.filters:
             return "it has no way of its own to filter by label"
         if scenario in WITH_RANKS and not self.splits_ranks:
@@ -61,56 +66,43 @@ class AdapterInfo:
         return self.unsupported_remote if scenario == "remote" else None
 
     @property
+    def class_name(self) -> str:
+        return self.target.rpartition(":")[2]
+
+    @property
     def is_ours(self) -> bool:
-        return self.target.startswith(f"{_BUILT_IN_PACKAGE}feedrate:")
+        """Whether it runs feedrate's own loader."""
+        return self.target.startswith(f"{BUILT_IN_PACKAGE}feedrate:")
 
     @property
     def is_peer(self) -> bool:
-        return self.target.startswith(_BUILT_IN_PACKAGE) and bool(self.requires)
+        """Whether it is a built-in adapter for a library that has to be installed."""
+        return self.target.startswith(BUILT_IN_PACKAGE) and bool(self.requires)
 
 
-def resolve_names(names: Sequence[str]) -> list[str]:
-    """The target of each name in `--loaders`. By default, all that are built in."""
-    targets = []
-    for name in names or BUILT_IN:
-        if name.lower() in BUILT_IN:
-            targets.append(_BUILT_IN_PACKAGE + BUILT_IN[name.lower()])
-        elif ":" in name or name.endswith(".py"):
-            targets.append(":".join(split_target(name)))
-        else:
-            close = difflib.get_close_matches(name.lower(), BUILT_IN, n=1)
-            hint = f"Did you mean {close[0]}? " if close else ""
-            raise InputError(
-                f"there is no loader {name!r}. {hint}Choose from {', '.join(BUILT_IN)}, "
-                "or give your own as file.py:Class."
-            )
-    return targets
-
-
-def load_adapter(target: str) -> Adapter:
-    kind = load_target(target)
-    if not (isinstance(kind, type) and issubclass(kind, Adapter)):
+def load_adapter(target: str) -> Adapter[Any]:
+    found = load_target(target)
+    if not (isinstance(found, type) and issubclass(found, Adapter)):
         raise InputError(f"{target.rpartition(':')[2]} is not a subclass of feedrate.Adapter.")
-    return kind()
+    return found()
 
 
 def describe(target: str, data: Workload | None = None) -> AdapterInfo:
+    """Import an adapter into this process and read it."""
     adapter = load_adapter(target)
-    kind = type(adapter)
-    requires = (adapter.requires,) if isinstance(adapter.requires, str) else tuple(adapter.requires)
+    adapter_class, requires = type(adapter), _as_tuple(adapter.requires)
     for requirement in requires:
         try:
             Requirement(requirement)
         except InvalidRequirement:
             raise InputError(
-                f"{kind.__name__}.requires has {requirement!r}, which is no pip requirement. "
-                "Write `name`, `name>=1.2` or `name @ url`."
+                f"{adapter_class.__name__}.requires has {requirement!r}, which is no pip "
+                "requirement. Write `name`, `name>=1.2` or `name @ url`."
             ) from None
-    bases = [base for base in kind.__mro__ if issubclass(base, Adapter)]
+    bases = [base for base in adapter_class.__mro__ if issubclass(base, Adapter)]
     sources = [inspect.getsource(sys.modules[base.__module__]) for base in bases]
-    faraway = replace(data, remote=RemoteLocation("", "")) if data else None
-    return AdapterInfo(
-        name=str(vars(kind).get("name") or kind.__name__),
+    info = AdapterInfo(
+        name=str(vars(adapter_class).get("name") or adapter_class.__name__),
         target=target,
         requires=requires,
         install_hint=adapter.install_hint,
@@ -121,37 +113,59 @@ def describe(target: str, data: Workload | None = None) -> AdapterInfo:
         filters=bool(adapter.filters),
         splits_ranks=bool(adapter.splits_ranks),
         code=sources[0],
-        lineage=digest(sources),
-        unsupported=adapter.unsupported(data) if data else None,
-        unsupported_remote=adapter.unsupported(faraway) if faraway else None,
+        code_digest=digest(sources),
+    )
+    if data is None:
+        return info
+    if set(kinds := _as_tuple(adapter.workloads)).isdisjoint(data.kinds):
+        return replace(info, unsupported=f"it runs only {join_names(kinds)}, not {data.name}")
+    return replace(
+        info,
+        unsupported=adapter.unsupported(data),
+        unsupported_remote=adapter.unsupported(replace(data, remote=RemoteLocation("", ""))),
     )
 
 
-def gather(targets: Sequence[str], plan: "Plan") -> list[AdapterInfo]:
-    """A user's file is read in a child, since it may hang or crash. A repeated name is numbered."""
-    (log := plan.log("adapters")).write_bytes(b"")
-    data, workload, guard = (
-        plan.data,
-        plan.workload_file,
-        JobLimits(plan.options.timeout_seconds + 30),
-    )
-    contenders, seen = [], Counter[str]()
+def describe_all(targets: Sequence[str], plan: Plan) -> list[AdapterInfo]:
+    """Describe each adapter, and number those whose name is repeated."""
+    (log := plan.log_file("adapters")).write_bytes(b"")
+    infos, seen = [], Counter[str]()
     for target in targets:
-        built_in = target.startswith(_BUILT_IN_PACKAGE)
-        found = describe(target, data) if built_in else _ask_child(target, workload, guard, log)
-        seen[found.name] += 1
-        number = f" #{seen[found.name]}" if seen[found.name] > 1 else ""
-        contenders.append(replace(found, name=found.name + number))
-    return contenders
+        built_in = target.startswith(BUILT_IN_PACKAGE)
+        info = describe(target, plan.data) if built_in else _ask_child(target, plan, log)
+        seen[info.name] += 1
+        number = f" #{seen[info.name]}" if seen[info.name] > 1 else ""
+        infos.append(replace(info, name=info.name + number))
+    return infos
 
 
-def _ask_child(target: str, workload: Path, guard: JobLimits, log: Path) -> AdapterInfo:
-    request = {"job": "describe", "target": target, "workload": str(workload)}
-    outcome = run_command(
-        child_command(sys.executable), request, guard, log=log, environ=os.environ
-    )
+def describe_in_child(target: str, workload_file: str) -> AdapterInfo | str:
+    """Answer `_ask_child`. A string is the message of a mistake in the user's input."""
+    try:
+        return describe(target, Workload.load(workload_file))
+    except InputError as mistake:
+        return str(mistake)
+    except ModuleNotFoundError as error:
+        traceback.print_exc()  # Into the log.
+        return replace(_broken(target, summarise(error)), lacks_module=True)
+
+
+def _ask_child(target: str, plan: Plan, log: Path) -> AdapterInfo:
+    """Import a user's file in a child, since it may hang or crash."""
+    request = {"job": "describe", "target": target, "workload": str(plan.workload_file("real"))}
+    limits = JobLimits(plan.options.timeout_seconds + 30)
+    command = child_command(sys.executable)
+    outcome = run_command(command, request, limits, log=log, environ=os.environ)
     if not outcome.ok:
-        return AdapterInfo(target.rpartition(":")[2], target, broken=outcome.reason)
+        return _broken(target, outcome.reason)
     if isinstance(outcome.value, str):
         raise InputError(outcome.value)
     return from_data(outcome.value, AdapterInfo)
+
+
+def _broken(target: str, reason: str) -> AdapterInfo:
+    return AdapterInfo(target.rpartition(":")[2], target, broken=reason)
+
+
+def _as_tuple(names: Sequence[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)

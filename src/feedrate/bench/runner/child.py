@@ -1,4 +1,4 @@
-"""The program that runs in a contender's environment. `system.jobs.child` has the protocol."""
+"""The program that runs in an adapter's environment. `system.jobs.child` has the protocol."""
 
 import gc
 import json
@@ -9,49 +9,46 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from feedrate.bench.runner.adapter_info import describe
+from feedrate.bench.runner.adapter_info import describe_in_child
 from feedrate.bench.runner.environments import raise_loopback
 from feedrate.bench.runner.protocol import JobSpec
-from feedrate.bench.workloads.images.workload import Workload
-from feedrate.errors import InputError
 from feedrate.system.jobs import child
 from feedrate.system.plain_data import from_data
 
 
-def answer(request: dict[str, Any], scratch: Path) -> object:
-    if request["job"] == "install":
+def do_job(request: dict[str, Any], scratch: Path) -> object:
+    job = request["job"]
+    if job == "install":
         return subprocess.run(request["command"], stdin=subprocess.DEVNULL).returncode
-    if request["job"] == "describe":
-        try:
-            return describe(request["target"], Workload.load(request["workload"]))
-        except InputError as mistake:
-            return str(mistake)
+    if job == "describe":
+        return describe_in_child(request["target"], request["workload"])
 
     _allow_many_open_files()
     raise_loopback()
     gc.disable()  # Importing torch makes a million objects and no garbage.
     from feedrate.bench.runner.adapter_runner import AdapterRunner
-    from feedrate.bench.runner.s3.session import visiting
+    from feedrate.bench.runner.s3.session import open_remote
 
-    gc.freeze()
-    gc.enable()
-    assignment = from_data(request["assignment"], JobSpec)
-    with visiting(assignment.faraway) if assignment.faraway else nullcontext() as visit:
-        entrant = AdapterRunner(assignment, visit)
-        arguments, report = request["arguments"], partial(child.send, scratch, "progress")
-        if request["job"] == "prepare":
-            return entrant.prepare(report, **arguments)
-        if request["job"] == "features":
-            return entrant.features(report, **arguments)
-        if request["job"] == "verify":
-            return entrant.verify_ranks(**arguments)
-        entrant.import_library()
+    spec = from_data(request["spec"], JobSpec)
+    with open_remote(spec.remote) if spec.remote else nullcontext() as remote:
+        runner = AdapterRunner(spec, remote)
+        gc.freeze()
+        gc.enable()
+        arguments, on_stage = request["arguments"], partial(child.send, scratch, "progress")
+        if job == "prepare":
+            return runner.prepare(on_stage, **arguments)
+        if job == "features":
+            return runner.features(on_stage, **arguments)
+        if job == "verify":
+            return runner.verify_on_ranks(**arguments)
+        if not spec.group:  # Ranks import it themselves, since a fork would lack its threads.
+            runner.import_library()
         child.await_turn(scratch)
-        return entrant.run(**arguments)
+        return runner.run(**arguments)
 
 
 def _allow_many_open_files() -> None:
-    """Each tensor in a queue holds a descriptor, and a shell's usual 1,024 is soon reached."""
+    """Raise the limit. Each tensor in a queue holds a descriptor, so 1,024 is soon reached."""
     if sys.platform == "linux":
         import resource
 
@@ -62,4 +59,4 @@ def _allow_many_open_files() -> None:
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     asked = json.loads((folder / "request.json").read_text(encoding="ascii"))
-    child.serve(lambda: answer(asked, folder), folder, child.take_lifeline_from_input())
+    child.serve(lambda: do_job(asked, folder), folder, child.take_lifeline_from_input())

@@ -62,7 +62,7 @@ class Environment:
         return sys.executable if all(map(_is_satisfied, self.requires)) else None
 
     def versions(self) -> dict[str, str]:
-        """Of the requirements, and of the libraries that do the work around them."""
+        """Return the versions of the requirements, and of the libraries that all loaders use."""
         names = [*(Requirement(each).name for each in self.requires), *_SHARED, "numpy", "pillow"]
         own = {}
         if self.python != sys.executable:
@@ -73,7 +73,7 @@ class Environment:
         return {name: found_anywhere[name] for name in names if name in found_anywhere}
 
     def installation(self) -> Installation | None:
-        """None if the library was there already."""
+        """Return what installing cost, or None if the user had the library already."""
         with contextlib.suppress(OSError, InputError):
             if self.requires:
                 return from_json((self.folder / "installation.json").read_bytes(), Installation)
@@ -98,7 +98,7 @@ class Environment:
                 environ=os.environ,
             )
             if not outcome.ok or outcome.value:
-                raise RunError(outcome.reason or _pip_complaint(log))
+                raise RunError(outcome.reason or _pip_error(log))
             cost = Installation(time.monotonic() - started, self._size_bytes() - before)
             (self.folder / "installation.json").write_text(to_json(cost), encoding="ascii")
 
@@ -121,9 +121,9 @@ def child_command(python: str) -> list[str]:
 
 @functools.cache
 def offline_prefix() -> tuple[str, ...]:
-    """A command prefix that takes the network away, where the system allows that.
+    """Return a command prefix that takes the network away, where the system allows that.
 
-    Some peers report home or look for updates, and not all of them have a switch.
+    Some peers send telemetry or look for updates, and not all of them have a switch.
     """
     as_user = ["--map-current-user", "--keep-caps", "--net"]  # To bring its loopback up.
     for flags in (["--net"], as_user) if shutil.which("unshare") else ():
@@ -134,7 +134,7 @@ def offline_prefix() -> tuple[str, ...]:
 
 
 def raise_loopback() -> None:
-    """Behind `offline_prefix`, even that is down at first."""
+    """Bring the loopback interface up. Behind `offline_prefix`, it starts down."""
     if sys.platform == "linux":
         import fcntl
 
@@ -160,7 +160,8 @@ def _is_satisfied(text: str) -> bool:
     return requirement.specifier.contains(version, prereleases=True)
 
 
-def _pip_complaint(log: Path) -> str:
+def _pip_error(log: Path) -> str:
+    """Quote pip's last error. It has no codes, so the line is found by its wording."""
     lines = [line.strip() for line in log.read_text(errors="replace").splitlines()]
     errors = [line for line in lines if "Error:" in line] or [
         line for line in lines if line.lower().startswith("error:")

@@ -3,22 +3,22 @@
 from pathlib import Path
 
 from feedrate.bench.result import PageCache
-from feedrate.bench.workloads.images.workload import Workload
+from feedrate.bench.workloads.base import Workload
 from feedrate.measure.timing import Timing
 from feedrate.system import pagecache
 from feedrate.system.own_folder import files_in
 
 
 def set_page_cache(data: Workload, converted: Path, *, cold: bool) -> int:
-    """For the loader's converted files, or else the originals. It gives their size."""
-    paths = (Path(data.path(index)) for index in range(len(data)))
-    files = files_in(converted) or list(set(paths))
+    """Warm or evict the converted files, or the originals if there are none. Return their size."""
+    files = files_in(converted) or list(map(Path, set(data.files().values())))
     (pagecache.evict if cold else pagecache.warm)(files)
     return sum(path.stat().st_size for path in files)
 
 
-def page_cache_in(timing: Timing, size_bytes: int, samples: int, *, evicted: bool) -> PageCache:
-    if timing.disk_read_bytes is None or timing.later_disk_read_bytes is None:
+def judge_page_cache(timing: Timing, size_bytes: int, samples: int, *, evicted: bool) -> PageCache:
+    """Tell the state of the page cache from what a run had to read from the disk."""
+    if timing.disk_read_bytes is None or timing.later_disk_read_bytes is None or not size_bytes:
         return "unknown"
     touched = max(size_bytes * min(1, sum(timing.batch_sizes) / samples), 1)
     total, timed = timing.disk_read_bytes / touched, timing.later_disk_read_bytes / touched

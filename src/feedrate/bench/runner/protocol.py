@@ -1,47 +1,52 @@
-"""What a child process is told about one contender, and what it answers."""
+"""What the supervising process tells a child about its job, and what the child answers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
-from feedrate.bench.link import Link
-from feedrate.bench.result import Conversion, Fault, ShuffleScore
-from feedrate.bench.workloads.images.workload import Workload
+from feedrate.bench.result import Conversion, Fault, Link, ShuffleScore
+from feedrate.bench.workloads.base import ModelInfo, Workload
 from feedrate.errors import FailureCode
 from feedrate.measure.timing import Settings, Trial
 from feedrate.units import format_seconds
 
-Model = Literal["resnet18", "fasterrcnn"]
-_CPU_SECONDS = {"resnet18": 0.15, "fasterrcnn": 10.0}  # To train on a sample of 224 pixels.
+OnStage = Callable[[str], None]
+"""Is told what is being done now, such as "tuning"."""
+DataRole = Literal["marked", "real"]
+"""Tells the workload that is timed from the marked stand-in that is only verified."""
+
 _CPUS_A_GPU = 100
 
 
 @dataclass(frozen=True)
 class Consumer:
+    """What takes each batch: an emulated step, the workload's model, or nothing."""
+
     step_seconds: float | None = None
-    model: Model | None = None
+    model: ModelInfo | None = None
 
     def __str__(self) -> str:
         if self.model:
-            return {"resnet18": "ResNet-18", "fasterrcnn": "Faster R-CNN"}[self.model]
+            return self.model.title
         return f"a step of {format_seconds(self.step_seconds)}" if self.step_seconds else "nothing"
 
     def rough_seconds(self, data: Workload) -> float:
-        """What it may take for an epoch. It is for estimates and time limits, and no result."""
+        """Estimate its time for an epoch. This sets forecasts and time limits, and no result."""
         if not self.model:
             return (self.step_seconds or 0) * len(data) / data.batch_size
-        on_a_cpu = len(data) * _CPU_SECONDS[self.model] * max((data.recipe.size / 224) ** 2, 0.1)
-        return on_a_cpu / (_CPUS_A_GPU if data.gpu else data.cpus)
+        return len(data) * self.model.cpu_seconds / (_CPUS_A_GPU if data.gpu else data.cpus)
 
 
 @dataclass(frozen=True)
 class RemoteSpec:
-    """Where a contender's data lies in a remote run."""
+    """Where an adapter's data lies in a remote run. It has either `objects` or `endpoint`."""
 
     url: str
     objects: str = ""
-    """A JSON file with each key's path, for a server of our own."""
+    """A JSON file with each key's local path, for a server of our own."""
     endpoint: str = ""
-    """Or the user's server."""
+    """The endpoint of the user's server."""
     link: Link = field(default_factory=Link)
 
 
@@ -52,9 +57,9 @@ class RankGroup:
     per_node: int
     nodes: int = 1
     endpoint: str = "127.0.0.1:0"
-    """Where the nodes meet."""
+    """The address of the nodes' rendezvous."""
     name: str = "feedrate"
-    """Of one meeting there."""
+    """The id of that rendezvous."""
 
     @property
     def size(self) -> int:
@@ -62,31 +67,45 @@ class RankGroup:
 
 
 @dataclass(frozen=True)
-class JobSpec:
-    target: str
-    workload: str
-    """The saved workload."""
+class JobData:
+    """A workload as one adapter gets it."""
+
+    file: str
+    """What `Workload.save` wrote."""
     folder: str
-    """Its converted form."""
-    marked_workload: str
-    marked_folder: str
+    """The cached conversion: `converted`, and a record of its cost."""
+    where: tuple[int, ...] = ()
+
+    @property
+    def converted(self) -> Path:
+        """The folder that the adapter writes and reads."""
+        return Path(self.folder, "data")
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    """All that a child needs to know about its adapter and its scenario."""
+
+    target: str
+    """The adapter's class, as `module:Class` or `file.py:Class`."""
+    data: dict[DataRole, JobData]
+    """In the order of conversion and verification."""
     consumer: Consumer
-    batch_sizes: tuple[int, ...]
+    batch_size: int
+    other_batch_sizes: tuple[int, ...]
     run_seconds: float
     timeout_seconds: float
-    """For one trial or run."""
+    """The time limit for one trial or run."""
     pass_seconds: float
-    """For a job that goes through all of the data: converting, or verifying."""
-    batch_size: int
-    faraway: RemoteSpec | None = None
-    where: tuple[int, ...] = ()
+    """The time limit for a pass over all of the data, to convert or to verify it."""
+    remote: RemoteSpec | None = None
     group: RankGroup | None = None
     sorted_by_class: bool = False
 
 
 @dataclass(frozen=True)
 class Preparation:
-    """A contender after converting, tuning and verifying. With a reason or a fault, it is out."""
+    """The outcome of converting, tuning and verifying. With a reason or a fault, it failed."""
 
     conversion: Conversion | None = None
     settings: Settings = field(default_factory=dict)

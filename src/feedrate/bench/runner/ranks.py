@@ -1,4 +1,4 @@
-"""Runs a job on each rank, through torchrun's own launcher, and joins the ranks' timings."""
+"""Runs a job on each rank, through torchrun's own launcher, and combines the ranks' timings."""
 
 import contextlib
 import multiprocessing
@@ -24,8 +24,8 @@ from feedrate.system.ranks import dist, process_group_ranks
 Value = TypeVar("Value")
 
 
-def on_all_ranks(group: RankGroup, job: Callable[[int], Value], *, gpu: bool) -> list[Value]:
-    """What the job returned on each rank, of all nodes. It is told its rank."""
+def run_on_ranks(group: RankGroup, job: Callable[[int], Value], *, gpu: bool) -> list[Value]:
+    """Call `job(rank)` on every rank of every node, and return the values in the ranks' order."""
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
@@ -40,7 +40,7 @@ def on_all_ranks(group: RankGroup, job: Callable[[int], Value], *, gpu: bool) ->
         run_id=group.name,
         rdzv_backend="c10d",
         rdzv_endpoint=group.endpoint,
-        rdzv_configs={"is_host": group.nodes == 1},  # Or it is the store of the user's torchrun.
+        rdzv_configs={"is_host": group.nodes == 1},  # Otherwise the user's torchrun hosts it.
         local_addr="127.0.0.1" if on_loopback else None,
         max_restarts=0,
         start_method="fork" if can_fork() else "spawn",  # A fork has imported torch already.
@@ -59,7 +59,7 @@ def on_all_ranks(group: RankGroup, job: Callable[[int], Value], *, gpu: bool) ->
 
 
 def _rank(pickled: bytes, gpu: bool) -> tuple[list[Any], list[int]]:
-    """All ranks' values, and the processes that this one leaves for the launcher to end."""
+    """Return all ranks' values, and the processes that this rank leaves for the launcher to end."""
     import random
 
     import numpy as np
@@ -83,9 +83,10 @@ def _rank(pickled: bytes, gpu: bool) -> tuple[list[Any], list[int]]:
 
 
 def _end_workers() -> None:
-    """A rank would wait for these at its exit. Other programs have to outlive the ranks.
+    """End a loader's workers, which this rank would wait for at its exit, but no other program.
 
-    Ray ends a rank that has lost its cluster, and torch's launcher then waits for it for ever.
+    Those have to outlive the ranks: Ray ends a rank that has lost its cluster, and torch's launcher
+    then waits for that rank for ever.
     """
     own = psutil.Process()
     workers = {child.pid for child in multiprocessing.active_children()}
@@ -95,8 +96,8 @@ def _end_workers() -> None:
     end_processes(process for pid in workers if pid for process in process_tree(pid))
 
 
-def joined(timings: Sequence[Timing], per_node: int) -> Timing:
-    """A step holds a batch of each rank, and has come when the last of them has."""
+def combine_timings(timings: Sequence[Timing], per_node: int) -> Timing:
+    """Make one timing of all ranks'. A step has a batch of each, and arrives with the last."""
     first, here = timings[0], timings[:per_node]
     samples = sum(sum(each.batch_sizes) for each in timings)
     own_load = (

@@ -1,37 +1,36 @@
-"""Scores a shuffle, on samples that are stored class by class and labelled with their position."""
+"""`--shuffle`: scores how well a loader mixes samples that are stored class by class."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from feedrate.bench.result import ShuffleScore
-from feedrate.bench.workloads.images.files import BoxTable
-from feedrate.bench.workloads.images.workload import Workload
-from feedrate.catalog.texts import Integers
+from feedrate.bench.result import Fault, ShuffleScore
+from feedrate.bench.workloads.base import Workload
+from feedrate.bench.workloads.verification import BadBatchError, batch_ids, count_faults
 
-Epoch = Sequence[Integers]
-"""The positions in each batch."""
+EpochBatches = Sequence[NDArray[np.int64]]
+"""The stored positions of the samples in each batch of an epoch."""
 
 _PERFECT_ROUNDS = 5
 
 
-def sorted_twin(data: Workload) -> Workload:
-    """The same images, sorted by class. A label is now a position, and its name the true class."""
-    labels = data.samples.targets
-    assert not isinstance(labels, BoxTable)
-    order = np.argsort(labels, kind="stable")
-    names = tuple(f"{labels[index]}/{position}" for position, index in enumerate(order))
-    keys, positions = data.samples.keys.take(order), np.arange(len(order))
-    return replace(data, samples=replace(data.samples, keys=keys, classes=names, targets=positions))
+def grade_shuffle(loader: Iterable[Any], data: Workload) -> tuple[list[Fault], ShuffleScore | None]:
+    """Verify and score two epochs of a workload from `Workload.sorted_by_class`."""
+    try:
+        epochs = [batch_ids(loader, data) for _ in range(2)]
+    except BadBatchError as error:
+        return [error.fault], None
+    if faults := count_faults([sum(map(len, epoch)) for epoch in epochs], data):
+        return faults, None
+    if any((np.sort(np.concatenate(epoch)) != np.arange(len(data))).any() for epoch in epochs):
+        return [Fault("duplicates", "some samples come twice an epoch, and others not")], None
+    return [], score(epochs[0], epochs[1], data.labels())
 
 
-def true_labels(twin: Workload) -> Integers:
-    return np.array([int(name.partition("/")[0]) for name in twin.samples.classes])
-
-
-def score(first: Epoch, second: Epoch, labels: Integers) -> ShuffleScore:
-    """A perfect shuffle is measured too, on the same batches, since few samples bias an entropy."""
+def score(first: EpochBatches, second: EpochBatches, labels: NDArray[np.int64]) -> ShuffleScore:
+    """Score two epochs against perfect shuffles of equal size, since few samples bias entropy."""
     cuts, rng = np.cumsum([len(batch) for batch in first])[:-1], np.random.default_rng(0)
     perfect = [np.split(rng.permutation(len(labels)), cuts) for _ in range(_PERFECT_ROUNDS)]
     gaps = np.mean([_gap_entropy(epoch) for epoch in (first, second)])
@@ -44,16 +43,16 @@ def score(first: Epoch, second: Epoch, labels: Integers) -> ShuffleScore:
     )
 
 
-def _gap_entropy(epoch: Epoch) -> float:
+def _gap_entropy(epoch: EpochBatches) -> float:
     return _entropy(np.diff(np.concatenate(epoch)).astype(np.int64))
 
 
-def _label_entropy(epoch: Epoch, labels: Integers) -> float:
+def _label_entropy(epoch: EpochBatches, labels: NDArray[np.int64]) -> float:
     entropies = [_entropy(labels[batch]) for batch in epoch]
     return float(np.average(entropies, weights=[len(batch) for batch in epoch]))
 
 
-def _overlap(first: Epoch, second: Epoch) -> float:
+def _overlap(first: EpochBatches, second: EpochBatches) -> float:
     sizes = [len(batch) for batch in second]
     later_batch = np.repeat(np.arange(len(second)), sizes)[np.concatenate(second).argsort()]
     again = sum(_pairs(np.bincount(later_batch[batch]).tolist()) for batch in first)
@@ -64,7 +63,7 @@ def _pairs(sizes: Sequence[int]) -> int:
     return sum(size * (size - 1) // 2 for size in sizes)
 
 
-def _entropy(values: Integers) -> float:
+def _entropy(values: NDArray[np.int64]) -> float:
     shares = np.unique(values, return_counts=True)[1] / max(len(values), 1)
     return float(np.sum(shares * np.log2(1 / shares)))
 

@@ -1,96 +1,122 @@
-"""The benchmark paper's own experiments: its grid of ten-batch runs, and whole epochs."""
+"""`--preset paper`: the benchmark paper's grid of ten-batch runs, and its whole epochs."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Literal
 
-from feedrate.bench.result import LoaderResult, PaperRun, Scenario
+from feedrate.bench.result import Link, LoaderResult, PaperRun, Scenario
 from feedrate.bench.runner.client import AdapterClient
-from feedrate.bench.runner.plan import Plan
-from feedrate.bench.runner.process import AdapterProcess, Starting
+from feedrate.bench.runner.plan import BenchOptions, Plan
+from feedrate.bench.runner.process import AdapterProcess, ProcessContext
 from feedrate.bench.runner.protocol import Consumer
+from feedrate.bench.workloads.base import Workload
+from feedrate.errors import InputError
 from feedrate.measure.timing import Settings
+from feedrate.system.machine import Machine
 
-WORKERS = (0, 1, 2)
-BATCHES = 10
-MODES: tuple[Scenario, ...] = ("local", "ranks", "filtered")
+_WORKERS = (0, 1, 2)
+_GRID_BATCHES = 10
+_GRID_SCENARIOS: tuple[Scenario, ...] = ("local", "ranks", "filtered")
 _WHOLE_EPOCHS: tuple[Literal["alone", "model"], ...] = ("alone", "model")
 _WORKER_SETTINGS = ("num_workers", "num_threads")
 
 
-def batch_sizes(plan: Plan) -> tuple[int, ...]:
-    return (1, 2, 4) if plan.data.task == "detection" else (16, 64, 128)
+def with_defaults(options: BenchOptions, machine: Machine) -> BenchOptions:
+    """Fill in the options that were not given from the paper's protocol."""
+    return replace(
+        options,
+        workload=replace(options.workload, samples=options.workload.samples or math.inf),
+        ranks=options.ranks if options.ranks > 1 or len(machine.gpus) == 1 else 2,
+        links=options.links or (Link(0.03),),
+        runs=options.runs or 3,
+        batch_sizes=options.batch_sizes or (),
+    )
 
 
-def most_cells(plan: Plan) -> int:
-    """Of the grid and of loading alone, for one loader."""
-    modes = len(set(MODES) & set(plan.scenarios))
-    return (plan.options.runs or 1) * (modes * len(WORKERS) * len(batch_sizes(plan)) + 1)
+def labels_for(options: BenchOptions, data: Workload) -> tuple[str, ...]:
+    """Return the labels that the protocol filters by, or refuse an unfit workload."""
+    if not data.classes:
+        raise InputError(f"--preset paper filters by label, and {data.summary.title} has none.")
+    if not data.model:
+        raise InputError(f"--preset paper trains a model, and {data.summary.title} has none.")
+    return options.where or data.usual_filter
+
+
+def most_runs(plan: Plan) -> int:
+    """Count one loader's runs in the grid and of loading alone, if it allows every worker count."""
+    scenarios = len(set(_GRID_SCENARIOS) & set(plan.scenarios))
+    grid = scenarios * len(_WORKERS) * len(plan.data.usual_batch_sizes)
+    return (plan.options.runs or 1) * (grid + 1)
 
 
 def model_seconds(plan: Plan) -> float:
     return _consumer(plan, "model").rough_seconds(plan.data)
 
 
-def cells_of(
-    plan: Plan, entries: Mapping[str, AdapterClient], results: Sequence[LoaderResult]
+def planned_runs(
+    plan: Plan, clients: Mapping[str, AdapterClient], results: Sequence[LoaderResult]
 ) -> list[PaperRun]:
-    """All that are to be run, in an order in which loaders take turns."""
-    local = {r.loader: _by_workers(entries[r.loader], r) for r in results if r.scenario == "local"}
+    """List every run of the protocol, in an order in which the loaders take turns."""
     able = {(each.loader, each.scenario) for each in results if each.status == "ok"}
-    loaders = [name for name in local if (name, "local") in able]
-    cells = []
-    for repetition in range(1, (plan.options.runs or 1) + 1):
-        for mode, size, workers, name in product(
-            MODES, batch_sizes(plan), (*WORKERS, None), loaders
-        ):
-            if (name, mode) in able and workers in local[name]:
-                consumer = str(_consumer(plan, "grid"))
-                cells.append(PaperRun(name, "grid", mode, workers, size, repetition, consumer))
-        for name, experiment in product(loaders, _WHOLE_EPOCHS):
-            fewest = next(count for count in (*WORKERS, None) if count in local[name])
-            size, consumer = plan.data.batch_size, str(_consumer(plan, experiment))
-            cells.append(PaperRun(name, experiment, "local", fewest, size, repetition, consumer))
-    return cells
+    counts = {
+        each.loader: _settings_by_workers(clients[each.loader], each).keys()
+        for each in results
+        if each.scenario == "local" and each.status == "ok"
+    }
+    grid = product(_GRID_SCENARIOS, plan.data.usual_batch_sizes, (*_WORKERS, None), counts)
+    once = [
+        PaperRun(name, "grid", scenario, workers, size, 1, str(_consumer(plan, "grid")))
+        for scenario, size, workers, name in grid
+        if (name, scenario) in able and workers in counts[name]
+    ]
+    for name, experiment in product(counts, _WHOLE_EPOCHS):
+        fewest = next(count for count in (*_WORKERS, None) if count in counts[name])
+        consumer = str(_consumer(plan, experiment))
+        once.append(PaperRun(name, experiment, "local", fewest, plan.data.batch_size, 1, consumer))
+    repetitions = range(1, (plan.options.runs or 1) + 1)
+    return [replace(run, repetition=repetition) for repetition in repetitions for run in once]
 
 
-def start_cell(cell: PaperRun, entry: AdapterClient, local: LoaderResult) -> Starting:
-    length = {"batches": BATCHES} if cell.experiment == "grid" else {"epochs": 1}
-    return _entry(cell, entry).start_run(_by_workers(entry, local)[cell.workers], **length)
+def start_run(run: PaperRun, client: AdapterClient, local: LoaderResult) -> ProcessContext:
+    length = {"batches": _GRID_BATCHES} if run.experiment == "grid" else {"epochs": 1}
+    settings = _settings_by_workers(client, local)[run.workers]
+    return _client_for(run, client).start_run(settings, **length)
 
 
-def run_cell(cell: PaperRun, entry: AdapterClient, job: AdapterProcess) -> PaperRun:
-    done = _entry(cell, entry).run(LoaderResult(cell.loader, "ok"), job)
+def finish_run(run: PaperRun, client: AdapterClient, process: AdapterProcess) -> PaperRun:
+    done = _client_for(run, client).run(LoaderResult(run.loader, "ok"), process)
     timing = done.runs[0].timing if done.status == "ok" else None
-    return replace(cell, timing=timing, reason=done.reason)
+    return replace(run, timing=timing, reason=done.reason)
 
 
-def _entry(cell: PaperRun, entry: AdapterClient) -> AdapterClient:
-    consumer = _consumer(entry.plan, cell.experiment)
-    return replace(entry, scenario=cell.scenario, consumer=consumer, batch_size=cell.batch_size)
+def _client_for(run: PaperRun, client: AdapterClient) -> AdapterClient:
+    consumer = _consumer(client.plan, run.experiment)
+    return replace(client, scenario=run.scenario, consumer=consumer, batch_size=run.batch_size)
 
 
 def _consumer(plan: Plan, experiment: str) -> Consumer:
-    """The grid trains the model on a GPU. On a CPU, the model would hide every loader."""
-    model = Consumer(model="fasterrcnn" if plan.data.task == "detection" else "resnet18")
+    model = Consumer(model=plan.data.model)
     if experiment != "grid":
         return model if experiment == "model" else Consumer()
-    return model if plan.data.gpu and plan.options.consumer == Consumer() else plan.options.consumer
+    # The grid trains the model only on a GPU. On a CPU, the model would hide every loader.
+    return model if plan.data.gpu and plan.consumer == Consumer() else plan.consumer
 
 
-def _by_workers(entry: AdapterClient, local: LoaderResult) -> Mapping[int | None, Settings]:
-    """The tuned settings at each of the paper's worker counts that the library allows."""
-    if entry.contender.is_ours:  # Its "auto" has nothing to tune, but would be alone in that.
-        return {None: {}, **{count: {"num_workers": count} for count in WORKERS}}
-    return dict(_with_workers(local)) or {None: local.settings}
+def _settings_by_workers(
+    client: AdapterClient, local: LoaderResult
+) -> Mapping[int | None, Settings]:
+    """Return the settings for each of the paper's worker counts that the library allows."""
+    if client.info.is_ours:  # Its space is empty, but it takes a worker count in place of "auto".
+        return {None: {}, **{count: {"num_workers": count} for count in _WORKERS}}
+    return dict(_nearest_to_tuned(local)) or {None: local.settings}
 
 
-def _with_workers(local: LoaderResult) -> Iterator[tuple[int | None, Settings]]:
-    for name, count in product(_WORKER_SETTINGS, WORKERS):
-        fitting = [point for point in local.space if point.get(name) == count]
-        if fitting:
-            yield (
-                count,
-                max(fitting, key=lambda p: sum(local.settings.get(k) == v for k, v in p.items())),
-            )
+def _nearest_to_tuned(local: LoaderResult) -> Iterator[tuple[int | None, Settings]]:
+    def likeness(point: Settings) -> int:
+        return sum(local.settings.get(name) == value for name, value in point.items())
+
+    for setting, count in product(_WORKER_SETTINGS, _WORKERS):
+        if fitting := [point for point in local.space if point.get(setting) == count]:
+            yield count, max(fitting, key=likeness)

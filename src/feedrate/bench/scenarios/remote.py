@@ -1,117 +1,101 @@
-"""The paper's remote experiment: whole epochs from S3, each paired with the same from the disk."""
+"""`--remote`: whole epochs from S3, each paired with the same epochs from the local disk."""
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 
 from feedrate.bench.result import LoaderResult
 from feedrate.bench.runner.client import AdapterClient
 from feedrate.bench.runner.plan import Plan
-from feedrate.bench.runner.protocol import Consumer, RemoteSpec
-from feedrate.bench.runner.s3.bucket import objects_of
-from feedrate.bench.workloads.images.workload import Workload
+from feedrate.bench.runner.protocol import Consumer, OnStage, RemoteSpec
+from feedrate.measure.experiment import Experiment
+from feedrate.system.own_folder import files_in
 from feedrate.system.scratch import scratch_folder
 
 _OUR_BUCKET = "s3://feedrate"
-_STEPS_A_BATCH = 2  # Of the fastest local loader, so that at least one keeps up with ease.
+_STEP_IN_BATCHES = 2
+"""The default step, over the fastest local loader's time for a batch, so that one keeps up."""
 
 
 def run_remote(
     plan: Plan,
-    entries: Mapping[str, AdapterClient],
+    clients: Mapping[str, AdapterClient],
     local: Sequence[LoaderResult],
     earlier: Sequence[LoaderResult],
     runs: int,
-    report: Callable[[str], None],
+    on_stage: OnStage,
 ) -> Iterator[list[LoaderResult]]:
-    """The results so far, each time that they grow. `local` has the ranked loaders, best first.
+    """Run the scenario, and yield all of its results each time that they grow.
 
-    It goes on from the `earlier` results of an interrupted benchmark.
+    `local` has the ranked loaders, best first. `earlier` has an interrupted benchmark's results.
     """
-    lacking = {each.loader: entries[each.loader].contender.lacks("remote") for each in local}
-    able = [each for each in local if not lacking[each.loader]]
-    unable = [
-        LoaderResult(name, "unsupported", "remote", reason=why)
-        for name, why in lacking.items()
-        if why
+    reasons = {each.loader: clients[each.loader].info.why_unsupported("remote") for each in local}
+    able = {each.loader: each for each in local if not reasons[each.loader]}
+    unsupported = [
+        LoaderResult(name, "unsupported", "remote", reason=reason)
+        for name, reason in reasons.items()
+        if reason
     ]
-    yield unable
+    yield unsupported
     if not able:
         return
-    consumer, results = _consumer(plan, able), dict[str, list[LoaderResult]]()
+    consumer = _consumer(plan, list(able.values()))
+    results: dict[str, list[LoaderResult]] = {}  # Each loader has one for each link.
     with contextlib.ExitStack() as stack:
-        places: dict[str, RemoteSpec] = {}
-        for name in (each.loader for each in able):
-            report(f"{name}: {'uploading' if plan.bucket else 'listing its files'}")
-            places[name] = stack.enter_context(_published(entries[name], plan, len(places)))
+        specs: dict[str, RemoteSpec] = {}
+        for number, name in enumerate(able):
+            on_stage(f"{name}: {'uploading' if plan.bucket else 'listing its files'}")
+            specs[name] = stack.enter_context(_publish(clients[name], number))
             kept = {e.link: e for e in earlier if (e.loader, e.consumer) == (name, str(consumer))}
             results[name] = [
                 kept.get(link)
-                or _prepare(entries[name], replace(places[name], link=link), consumer, report)
+                or _prepare(clients[name], replace(specs[name], link=link), consumer, on_stage)
                 for link in plan.options.links
             ]
-            yield [*chain(*results.values()), *unable]
-        for number in range(1, runs + 1):
-            way = 1 if number % 2 else -1
-            for each in able[::way]:
-                if all(len(result.runs) >= number for result in results[each.loader]):
-                    continue
-                report(f"{(name := each.loader)}: remote run {number} of {runs}")
-                here = replace(entries[name], consumer=consumer)
-                results[name] = _round(here, each, places[name], results[name], way)
-                yield [*chain(*results.values()), *unable]
+            yield [*chain(*results.values()), *unsupported]
+
+        lagging = {name: _least_timed(each) for name, each in results.items()}
+        experiment = Experiment({name: each.speeds for name, each in lagging.items() if each})
+        for number, turns in experiment.rounds(runs):
+            for name in turns:
+                on_stage(f"{name}: remote run {number} of {runs}")
+                client, reverse = replace(clients[name], consumer=consumer), number % 2 == 0
+                results[name] = _take_turn(client, able[name], specs[name], results[name], reverse)
+                if result := _least_timed(results[name]):
+                    experiment.record(name, result.speeds[-1])
+                else:
+                    experiment.disqualify(name)
+                yield [*chain(*results.values()), *unsupported]
 
 
-def _prepare(
-    entry: AdapterClient, place: RemoteSpec, consumer: Consumer, report: Callable[[str], None]
-) -> LoaderResult:
-    """Tuned with no step, or every setting that keeps up would tie."""
-    lead = f"{entry.contender.name}, {place.link}"
-    there = replace(entry, scenario="remote", faraway=place, consumer=Consumer())
-    done = there.prepare(lambda stage: report(f"{lead}: {stage}"))
-    return replace(done, link=place.link, consumer=str(consumer))
-
-
-def _round(
-    entry: AdapterClient,
-    local: LoaderResult,
-    place: RemoteSpec,
-    results: list[LoaderResult],
-    way: int,
-) -> list[LoaderResult]:
-    """One run from the disk and one over each link, there or back."""
-    if all(each.status != "ok" for each in results):
-        return results
-
-    def run(result: LoaderResult) -> LoaderResult:
-        faraway = replace(place, link=result.link) if result.link else None
-        there = replace(entry, faraway=faraway)
-        return _run(there, result) if result.status == "ok" else result
-
-    paired, *done = [run(each) for each in [replace(local, runs=()), *results][::way]][::way]
-    return [_with_pair(each, paired) for each in done]
+def _least_timed(results: Sequence[LoaderResult]) -> LoaderResult | None:
+    """Return the result that says which round a loader is in, or None if all links have failed."""
+    running = [each for each in results if each.status == "ok"]
+    return min(running, key=lambda each: len(each.runs), default=None)
 
 
 def _consumer(plan: Plan, able: Sequence[LoaderResult]) -> Consumer:
-    if (given := plan.options.consumer) != Consumer():
-        return given
-    best = next((each for each in able if not each.decoder.startswith("none")), able[0])
-    return Consumer(
-        round(_STEPS_A_BATCH * plan.data.batch_size / (best.samples_per_second or 1), 4)
-    )
+    if plan.consumer != Consumer():
+        return plan.consumer
+    # A loader that stores decoded samples does less work, so it does not set the pace.
+    best = next((each for each in able if each.decodes), able[0])
+    batch_seconds = plan.data.batch_size / (best.samples_per_second or 1)
+    return Consumer(round(_STEP_IN_BATCHES * batch_seconds, 4))
 
 
 @contextlib.contextmanager
-def _published(entry: AdapterClient, plan: Plan, number: int) -> Iterator[RemoteSpec]:
-    real, marked = entry.folders
-    parts = {"real": (plan.data, real), "marked": (Workload.load(plan.marked_file), marked)}
-    objects = {
-        f"{number}/{name}/{key}": path
-        for name, (data, folder) in parts.items()
-        for key, path in objects_of(data, folder / "data").items()
-    }
+def _publish(client: AdapterClient, number: int) -> Iterator[RemoteSpec]:
+    """Serve or upload a loader's converted files, or the originals if it converts nothing."""
+    plan, objects = client.plan, dict[str, str]()
+    for role, each in client.job_data().items():
+        data = plan.marked if role == "marked" else plan.data
+        assert data is not None
+        paths = files_in(each.converted)
+        converted = {path.relative_to(each.converted).as_posix(): str(path) for path in paths}
+        files = converted or data.files()
+        objects |= {f"{number}/{role}/{key}": path for key, path in files.items()}
     if bucket := plan.bucket:
         with bucket.holding(objects):
             yield RemoteSpec(f"{bucket.url}/{number}", endpoint=bucket.endpoint)
@@ -121,11 +105,38 @@ def _published(entry: AdapterClient, plan: Plan, number: int) -> Iterator[Remote
             yield RemoteSpec(f"{_OUR_BUCKET}/{number}", objects=str(file))
 
 
-def _run(entry: AdapterClient, result: LoaderResult) -> LoaderResult:
-    """The speed is that of the whole first epoch, with the wait for its first batch."""
-    with entry.start_run(result.settings, epochs=entry.plan.options.epochs) as job:
-        job.process.await_ready()
-        done = entry.run(result, job)
+def _prepare(
+    client: AdapterClient, spec: RemoteSpec, consumer: Consumer, on_stage: OnStage
+) -> LoaderResult:
+    # It is tuned with no step, or else all settings that keep up with the step would tie.
+    remote = replace(client, scenario="remote", remote=spec, consumer=Consumer())
+    done = remote.prepare(lambda stage: on_stage(f"{client.info.name}, {spec.link}: {stage}"))
+    return replace(done, link=spec.link, consumer=str(consumer))
+
+
+def _take_turn(
+    client: AdapterClient,
+    local: LoaderResult,
+    spec: RemoteSpec,
+    results: list[LoaderResult],
+    reverse: bool,
+) -> list[LoaderResult]:
+    """Run a loader once from the disk and once over each link, in that order or in `reverse`."""
+
+    def run(result: LoaderResult) -> LoaderResult:
+        remote = replace(spec, link=result.link) if result.link else None
+        return _run(replace(client, remote=remote), result) if result.status == "ok" else result
+
+    way = -1 if reverse else 1
+    from_disk, *done = [run(each) for each in [replace(local, runs=()), *results][::way]][::way]
+    return [_paired_with(each, from_disk) for each in done]
+
+
+def _run(client: AdapterClient, result: LoaderResult) -> LoaderResult:
+    """Add a run whose speed is that of the whole first epoch, with the wait for its first batch."""
+    with client.start_run(result.settings, epochs=client.plan.options.epochs) as process:
+        process.child.await_ready()
+        done = client.run(result, process)
     if done.status != "ok":
         return done
     *earlier, run = done.runs
@@ -134,8 +145,8 @@ def _run(entry: AdapterClient, result: LoaderResult) -> LoaderResult:
     return replace(done, runs=(*earlier, latest))
 
 
-def _with_pair(result: LoaderResult, local: LoaderResult) -> LoaderResult:
-    if result.status == "ok" and local.status != "ok":
-        reason = f"from the disk, {local.reason}"
-        return replace(result, status=local.status, reason=reason, remedy=local.remedy)
-    return replace(result, local_runs=(*result.local_runs, *local.runs))
+def _paired_with(result: LoaderResult, from_disk: LoaderResult) -> LoaderResult:
+    if result.status == "ok" and from_disk.status != "ok":
+        reason = f"from the disk, {from_disk.reason}"
+        return replace(result, status=from_disk.status, reason=reason, remedy=from_disk.remedy)
+    return replace(result, local_runs=(*result.local_runs, *from_disk.runs))

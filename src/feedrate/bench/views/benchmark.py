@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 
 from feedrate.bench.result import FILTERED, WITH_RANKS, Benchmark, LoaderResult, Scenario
 from feedrate.bench.views import features, paper
-from feedrate.bench.views.remote import by_link, link_line, remote_sheet
+from feedrate.bench.views.remote import by_link, link_line, remote_table
 from feedrate.measure.timing import Timing, format_settings
 from feedrate.report.machine import machine_line
 from feedrate.report.text import TextTable, join_names, notice_lines, plain
@@ -23,7 +23,7 @@ SCENARIOS: dict[Scenario, str] = {
     "filtered-ranks": "Filtered, on several ranks",
     "shuffle": "Shuffling",
 }
-Column = tuple[str, Callable[[LoaderResult], str]]
+_ResultColumn = tuple[str, Callable[[LoaderResult], str]]
 
 
 def show_benchmark(benchmark: Benchmark) -> RenderableType:
@@ -33,11 +33,11 @@ def show_benchmark(benchmark: Benchmark) -> RenderableType:
     ]
     for scenario in SCENARIOS:
         if ranked := benchmark.ranked(scenario):
-            parts += ["", plain(scenario_line(ranked)), ranking_sheet(benchmark, scenario)]
+            parts += ["", plain(scenario_line(ranked)), ranking_table(benchmark, scenario)]
     for ranked in by_link(benchmark).values():
-        parts += ["", plain(link_line(ranked)), remote_sheet(ranked)]
-    for title, sheet in (*features.sections(benchmark), *paper.sections(benchmark)):
-        parts += ["", plain(title), sheet]
+        parts += ["", plain(link_line(ranked)), remote_table(ranked)]
+    for title, table in (*features.sections(benchmark), *paper.sections(benchmark)):
+        parts += ["", plain(title), table]
     parts.append("")
     for result in benchmark.unranked():
         colour = "red" if result.status in ("wrong", "failed") else "dim"
@@ -76,9 +76,9 @@ def _lead(result: LoaderResult) -> str:
     }.get(result.scenario, "Verified and tuned")
 
 
-def ranking_sheet(benchmark: Benchmark, scenario: Scenario) -> TextTable:
+def ranking_table(benchmark: Benchmark, scenario: Scenario) -> TextTable:
     ranked = benchmark.ranked(scenario)
-    columns: list[Column] = [
+    columns: list[_ResultColumn] = [
         ("", lambda result: result.place(ranked)),
         ("loader", lambda result: result.loader),
         ("samples/s", lambda result: format_rate(result.samples_per_second or 0)),
@@ -105,7 +105,7 @@ def ranking_sheet(benchmark: Benchmark, scenario: Scenario) -> TextTable:
 
 
 def scaling(benchmark: Benchmark, result: LoaderResult) -> float | None:
-    """The ranks' speed over that of as many lone ranks, paired by round."""
+    """Return the ranks' speed over that of as many single processes, paired by round."""
     alone = benchmark.result(result.loader, "filtered" if result.where else "local")
     pairs = list(zip(result.speeds, alone.speeds if alone else [], strict=False))
     return statistics.median(many / one for many, one in pairs) / result.ranks if pairs else None
@@ -116,7 +116,7 @@ def _left_out(result: LoaderResult) -> float | None:
     return max(1 - fewest / result.samples, 0) if fewest and result.samples else None
 
 
-def _shuffle_columns(any_result: LoaderResult) -> list[Column]:
+def _shuffle_columns(any_result: LoaderResult) -> list[_ResultColumn]:
     def score(name: str) -> Callable[[LoaderResult], str]:
         return lambda result: _percent(getattr(result.shuffle, name, None))
 
@@ -144,7 +144,7 @@ def _percent(share: float | None, digits: int = 0) -> str:
     return "-" if share is None else f"{share:.{digits}%}"
 
 
-def detail_sheet(ranked: list[LoaderResult]) -> TextTable:
+def detail_table(ranked: list[LoaderResult]) -> TextTable:
     on_gpu = any(run.timing.device for run in ranked[0].runs)
     header = ["loader", "settings", "decoder", "versions", "set-up"]
     rows = []

@@ -2,17 +2,17 @@
 
 from rich.console import Group, RenderableType
 
-from feedrate.bench.changes import Changes
+from feedrate.bench.compare import Changes
 from feedrate.report.text import TextTable, join_names, notice_lines, plain
 from feedrate.report.views import ResultView, register, render
 from feedrate.units import format_count, format_rate
 
 
 def show_changes(found: Changes) -> RenderableType:
-    return Group(sheet(found), "", *notice_lines(found.notices), plain(verdict(found), "bold"))
+    return Group(table(found), "", *notice_lines(found.notices), plain(verdict(found), "bold"))
 
 
-def sheet(found: Changes) -> TextTable:
+def table(found: Changes) -> TextTable:
     change = f"change, over\n{found.baseline}'s" if found.baseline else "change"
     rows = [
         [each.loader, each.scenario]

@@ -2,13 +2,13 @@
 
 from rich.console import Group, RenderableType
 
-from feedrate.bench.checkup import Checkup
+from feedrate.bench.doctor import Checkup
 from feedrate.report.machine import machine_sheet
 from feedrate.report.text import TextTable, notice_lines, plain
 from feedrate.report.views import ResultView, register, render
 
 
-def loaders_sheet(checkup: Checkup) -> TextTable:
+def loaders_table(checkup: Checkup) -> TextTable:
     rows = [
         [each.loader, "ready" if each.installed else "not installed", each.detail]
         for each in checkup.loaders
@@ -20,7 +20,7 @@ def show_checkup(checkup: Checkup) -> RenderableType:
     return Group(
         machine_sheet(checkup.machine),
         "",
-        loaders_sheet(checkup),
+        loaders_table(checkup),
         "",
         plain(f"feedrate keeps its files in {checkup.cache}"),
         *notice_lines(checkup.notices),

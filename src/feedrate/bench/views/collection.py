@@ -11,14 +11,14 @@ from feedrate.report.text import TextTable, plain
 from feedrate.report.views import ResultView, register, render
 from feedrate.units import format_rate
 
-Numbered = dict[int, list[LoaderResult]]
+_ResultsByBenchmark = dict[int, list[LoaderResult]]
 """Each benchmark's results, by its number."""
 
 
 def show_collection(found: Collection) -> RenderableType:
     parts: list[RenderableType] = [legend(found)]
-    for title, sheet in sections(found):
-        parts += ["", plain(title), sheet]
+    for title, table in sections(found):
+        parts += ["", plain(title), table]
     return Group(*parts)
 
 
@@ -31,7 +31,7 @@ def legend(found: Collection) -> TextTable:
 
 
 def sections(found: Collection) -> Iterator[tuple[str, TextTable]]:
-    groups: dict[tuple[str, str], Numbered] = defaultdict(lambda: defaultdict(list))
+    groups: dict[tuple[str, str], _ResultsByBenchmark] = defaultdict(lambda: defaultdict(list))
     for number, benchmark in enumerate(found.benchmarks, 1):
         work = benchmark.workload
         title = f"{work.name} in batches of {work.batch_size} ({work.transform})"
@@ -41,7 +41,7 @@ def sections(found: Collection) -> Iterator[tuple[str, TextTable]]:
     for (title, conditions), columns in groups.items():
         if any(result.rank for results in columns.values() for result in results):
             line = f"{title}; {conditions}. Samples/s, and the share of each column's fastest."
-            yield line, _sheet(columns)
+            yield line, _speed_table(columns)
 
 
 def _workload(benchmark: Benchmark) -> str:
@@ -49,8 +49,8 @@ def _workload(benchmark: Benchmark) -> str:
     return f"{work.name}, {work.samples:,} samples" + ", interrupted" * (not benchmark.complete)
 
 
-def _sheet(columns: Numbered) -> TextTable:
-    """Speeds from two machines say little about each other, so rows go by their best share."""
+def _speed_table(columns: _ResultsByBenchmark) -> TextTable:
+    """Sort rows by their best share of a column, since speeds do not compare across machines."""
     cells: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
     best: dict[tuple[str, str], float] = defaultdict(float)
     for number, results in columns.items():

@@ -14,14 +14,14 @@ _MODES = {"local": "one rank", "ranks": "several ranks", "filtered": "filtered w
 
 
 def mean_of_rates(timing: Timing) -> float:
-    """The paper's speed: each batch's size over the time since the last, averaged."""
+    """Return the paper's speed: each batch's size over the time since the last, averaged."""
     gaps = (max(later - earlier, 1e-7) for earlier, later in pairwise(timing.arrivals))
     rates = [size / gap for size, gap in zip(timing.batch_sizes[1:], gaps, strict=True)]
     return statistics.fmean(rates or [true_speed(timing)])
 
 
 def true_speed(timing: Timing) -> float:
-    """The same batches over the wall time from the built loader on."""
+    """Return the samples over the wall time since the loader was built."""
     return sum(timing.batch_sizes) / max(timing.arrivals[-1] - timing.setup_seconds, 1e-7)
 
 
@@ -30,9 +30,9 @@ def _with_setup(timing: Timing) -> float:
 
 
 def sections(benchmark: Benchmark) -> list[tuple[str, TextTable]]:
-    cells, found = benchmark.cells, []
+    runs, found = benchmark.cells, []
     for mode, title in _MODES.items():
-        if grid := [cell for cell in cells if (cell.experiment, cell.scenario) == ("grid", mode)]:
+        if grid := [run for run in runs if (run.experiment, run.scenario) == ("grid", mode)]:
             line = (
                 f"The paper's grid, {title}, feeding {grid[0].consumer}: samples/s over ten "
                 "batches, and in brackets the paper's mean of rates."
@@ -42,12 +42,18 @@ def sections(benchmark: Benchmark) -> list[tuple[str, TextTable]]:
         size = next(iter(early.values()))[0].batch_size
         line = f"The timeline of ten batches of {size}, with the fewest workers."
         found.append((line, _timeline(early)))
-    if whole := _by_loader(cell for cell in cells if cell.experiment != "grid"):
+    if whole := _by_loader(run for run in runs if run.experiment != "grid"):
         found.append((_correlation_line(benchmark), _whole_epochs(whole)))
-    if failed := [cell for cell in cells if cell.reason]:
+    if failed := [run for run in runs if run.reason]:
         rows = [
-            [c.loader, f"{c.experiment}, {c.scenario}", _workers(c), str(c.batch_size), c.reason]
-            for c in failed
+            [
+                run.loader,
+                f"{run.experiment}, {run.scenario}",
+                _workers(run),
+                str(run.batch_size),
+                run.reason,
+            ]
+            for run in failed
         ]
         header = ["loader", "experiment", "workers", "batch", "reason"]
         found.append(("Runs of the protocol that failed.", TextTable(header, rows, left=(0, 1, 4))))
@@ -55,30 +61,32 @@ def sections(benchmark: Benchmark) -> list[tuple[str, TextTable]]:
 
 
 def early_runs(benchmark: Benchmark) -> dict[str, list[PaperRun]]:
-    """Each loader's ten-batch runs at the settings of its whole epochs, or the nearest ones."""
+    """Return each loader's ten-batch runs whose settings are nearest to its whole epochs'."""
     grid = [
-        c for c in benchmark.cells if (c.experiment, c.scenario) == ("grid", "local") and c.timing
+        run
+        for run in benchmark.cells
+        if (run.experiment, run.scenario) == ("grid", "local") and run.timing
     ]
 
-    def distance(cell: PaperRun) -> tuple[bool, int, int]:
-        size = abs(cell.batch_size - benchmark.workload.batch_size)
-        return cell.workers is None, cell.workers or 0, size
+    def distance(run: PaperRun) -> tuple[bool, int, int]:
+        size = abs(run.batch_size - benchmark.workload.batch_size)
+        return run.workers is None, run.workers or 0, size
 
     return {
-        loader: [cell for cell in cells if distance(cell) == min(map(distance, cells))]
-        for loader, cells in _by_loader(grid).items()
+        loader: [run for run in runs if distance(run) == min(map(distance, runs))]
+        for loader, runs in _by_loader(grid).items()
     }
 
 
 def correlation(
     benchmark: Benchmark, speed: Callable[[Timing], float], experiment: str
 ) -> float | None:
-    """Pearson's, across loaders, of early speed with the total time of a whole epoch."""
-    whole = _by_loader(cell for cell in benchmark.cells if cell.experiment == experiment)
+    """Correlate the loaders' speeds over ten batches with their times for a whole epoch."""
+    whole = _by_loader(run for run in benchmark.cells if run.experiment == experiment)
     pairs = [
         (early, total)
-        for loader, cells in early_runs(benchmark).items()
-        if (early := _median(cells, speed))
+        for loader, runs in early_runs(benchmark).items()
+        if (early := _median(runs, speed))
         and (total := _median(whole.get(loader, []), lambda timing: timing.total_seconds))
     ]
     try:
@@ -100,18 +108,18 @@ def _correlation_line(benchmark: Benchmark) -> str:
 
 
 def _grid(grid: list[PaperRun]) -> TextTable:
-    sizes, rows = sorted({cell.batch_size for cell in grid}), []
-    for loader, cells in _by_loader(grid).items():
-        for workers in dict.fromkeys(map(_workers, cells)):
-            own = [cell for cell in cells if _workers(cell) == workers]
-            speeds = (_speeds([c for c in own if c.batch_size == size]) for size in sizes)
+    sizes, rows = sorted({run.batch_size for run in grid}), []
+    for loader, runs in _by_loader(grid).items():
+        for workers in dict.fromkeys(map(_workers, runs)):
+            own = [run for run in runs if _workers(run) == workers]
+            speeds = (_speeds([run for run in own if run.batch_size == size]) for size in sizes)
             rows.append([loader, workers, *speeds])
     return TextTable(["loader", "workers", *(f"batches of {size}" for size in sizes)], rows)
 
 
-def _speeds(cells: list[PaperRun]) -> str:
-    speed = _with_setup if cells and cells[0].scenario == "filtered" else true_speed
-    true, papers = _median(cells, speed), _median(cells, mean_of_rates)
+def _speeds(runs: list[PaperRun]) -> str:
+    speed = _with_setup if runs and runs[0].scenario == "filtered" else true_speed
+    true, papers = _median(runs, speed), _median(runs, mean_of_rates)
     return f"{format_rate(true)} ({format_rate(papers)})" if true and papers else "-"
 
 
@@ -123,39 +131,41 @@ def _timeline(early: dict[str, list[PaperRun]]) -> TextTable:
         "wrap-up": lambda timing: timing.total_seconds - timing.arrivals[-1],
     }
     rows = [
-        [loader, _workers(cells[0]), *(_seconds(cells, stage) for stage in stages.values())]
-        for loader, cells in early.items()
+        [loader, _workers(runs[0]), *(_seconds(runs, stage) for stage in stages.values())]
+        for loader, runs in early.items()
     ]
     return TextTable(["loader", "workers", *stages], rows)
 
 
 def _whole_epochs(whole: dict[str, list[PaperRun]]) -> TextTable:
     rows = [
-        [loader, _workers(cells[0])]
+        [loader, _workers(runs[0])]
         + [
-            _seconds([c for c in cells if c.experiment == experiment], lambda t: t.total_seconds)
+            _seconds(
+                [run for run in runs if run.experiment == experiment], lambda t: t.total_seconds
+            )
             for experiment in ("alone", "model")
         ]
-        for loader, cells in whole.items()
+        for loader, runs in whole.items()
     ]
     return TextTable(["loader", "workers", "loading alone", "with the model"], rows)
 
 
-def _by_loader(cells: Iterable[PaperRun]) -> dict[str, list[PaperRun]]:
+def _by_loader(runs: Iterable[PaperRun]) -> dict[str, list[PaperRun]]:
     groups = defaultdict(list)
-    for cell in cells:
-        groups[cell.loader].append(cell)
+    for run in runs:
+        groups[run.loader].append(run)
     return dict(sorted(groups.items()))
 
 
-def _median(cells: list[PaperRun], figure: Callable[[Timing], float]) -> float | None:
-    values = [figure(cell.timing) for cell in cells if cell.timing]
+def _median(runs: list[PaperRun], figure: Callable[[Timing], float]) -> float | None:
+    values = [figure(run.timing) for run in runs if run.timing]
     return statistics.median(values) if values else None
 
 
-def _seconds(cells: list[PaperRun], figure: Callable[[Timing], float]) -> str:
-    return "-" if (value := _median(cells, figure)) is None else format_seconds(value)
+def _seconds(runs: list[PaperRun], figure: Callable[[Timing], float]) -> str:
+    return "-" if (value := _median(runs, figure)) is None else format_seconds(value)
 
 
-def _workers(cell: PaperRun) -> str:
-    return "its own" if cell.workers is None else str(cell.workers)
+def _workers(run: PaperRun) -> str:
+    return "its own" if run.workers is None else str(run.workers)

@@ -4,8 +4,7 @@ import statistics
 from collections.abc import Callable
 from typing import Any
 
-from feedrate.bench.link import Link
-from feedrate.bench.result import Benchmark, LoaderResult
+from feedrate.bench.result import Benchmark, Link, LoaderResult
 from feedrate.measure.timing import Timing
 from feedrate.report.text import TextTable
 from feedrate.units import format_bytes, format_count, format_seconds
@@ -26,7 +25,7 @@ def link_line(ranked: list[LoaderResult]) -> str:
     )
 
 
-def remote_sheet(ranked: list[LoaderResult]) -> TextTable:
+def remote_table(ranked: list[LoaderResult]) -> TextTable:
     again = len(ranked[0].runs[0].timing.epoch_ends) > 1
     counted = bool(ranked[0].runs[0].timing.transfers)
     header = ["", "loader", "cold\nepoch", "over\nlocal", *["second,\nover local"] * again]
@@ -47,10 +46,11 @@ def remote_sheet(ranked: list[LoaderResult]) -> TextTable:
 
 
 def over_local(result: LoaderResult, epoch: int = 0) -> float:
-    """An epoch's time as a multiple of its time from the disk."""
+    """Return an epoch's time as a multiple of its time from the disk."""
     pairs = zip(result.runs, result.local_runs, strict=False)
     return statistics.median(
-        far.timing.epoch_seconds[epoch] / near.timing.epoch_seconds[epoch] for far, near in pairs
+        remote.timing.epoch_seconds[epoch] / local.timing.epoch_seconds[epoch]
+        for remote, local in pairs
     )
 
 

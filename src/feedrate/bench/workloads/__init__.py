@@ -1,1 +1,38 @@
-"""The work that loaders are given."""
+"""The work that loaders are given. `base.Workload` is the protocol.
+
+Each module of this package is searched for named workloads, so a new one takes one new file here.
+"""
+
+import importlib
+import pkgutil
+
+from feedrate.bench.workloads.base import Workload, WorkloadRequest
+from feedrate.errors import InputError
+
+_DEFAULT = "images"
+"""The workload that is given any `DATA` that no other one accepts."""
+
+
+def workload_classes() -> dict[str, type[Workload]]:
+    """Return every workload of this package, by its name."""
+    modules = [
+        importlib.import_module(f"{__name__}.{module.name}")
+        for module in pkgutil.iter_modules(__path__)
+    ]
+    return {
+        member.name: member
+        for module in modules
+        for member in vars(module).values()
+        if isinstance(member, type) and issubclass(member, Workload) and "name" in vars(member)
+    }
+
+
+def open_workload(request: WorkloadRequest) -> Workload:
+    """Open the workload that the command's `DATA` selects."""
+    classes = workload_classes()
+    accepting = (each for each in classes.values() if request.data and each.accepts(request.data))
+    chosen = next(accepting, classes[_DEFAULT])
+    if foreign := sorted(request.options.keys() - set(chosen.option_names)):
+        flag = "--" + foreign[0].replace("_", "-")
+        raise InputError(f"{flag} does not apply to {chosen.name}. Leave it out.")
+    return chosen.open(request)

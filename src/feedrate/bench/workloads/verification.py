@@ -1,11 +1,86 @@
-"""The one check of delivered data that costs nothing, so that timed runs make it too."""
+"""The checks of delivered data that hold for every workload: counts, identity and order.
+
+A loader's speed counts only once it has passed. A workload whose samples show their own index
+needs nothing but `verify_ids`. Any other builds its `verify` from the parts here.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from feedrate.bench.result import Fault
-from feedrate.bench.workloads.images.workload import Workload
+from feedrate.bench.workloads.base import Workload
+from feedrate.errors import RunError
+
+SampleIds = NDArray[np.int64]
+"""The indices of samples, in the order of their delivery."""
+
+EMPTY_EPOCH = Fault("missing", "an epoch has no samples")
 
 
-def slack(data: Workload) -> tuple[int, int]:
-    """How many samples an epoch may leave out, and repeat, so that ranks take equal steps.
+class BadBatchError(Exception):
+    """A batch is so wrong that verification cannot go on."""
+
+    def __init__(self, code: str, message: str) -> None:
+        self.fault = Fault(code, message)
+
+
+def find_faults(loader: Iterable[Any], data: Workload) -> list[Fault]:
+    """Run a workload's verification. A bad batch becomes a fault too."""
+    try:
+        return data.verify(loader)
+    except BadBatchError as error:
+        if data.ranks > 1:  # The others may be waiting for this rank's next step, so end the job.
+            raise RunError(error.fault.message) from None
+        return [error.fault]
+
+
+def verify_ids(loader: Iterable[Any], data: Workload) -> list[Fault]:
+    """Check over two epochs that each kept sample comes once, in a new random order each time."""
+    epochs = [batch_ids(loader, data) for _ in range(2)]
+    if faults := step_faults([len(batches) for batches in epochs], data):
+        return faults
+    first, second = (joined_ids(data.all_ranks.gather(joined_ids(each))) for each in epochs)
+    if not (len(first) and len(second)):
+        return [EMPTY_EPOCH]
+    # The order means nothing if samples repeat or are missing.
+    return distinct([*identity_faults(first, data), *identity_faults(second, data)]) or list(
+        order_faults(first, second)
+    )
+
+
+def checked_epoch(loader: Iterable[Any], data: Workload) -> Iterator[Any]:
+    """Yield the batches of one epoch, checking each. A library may overwrite one with the next."""
+    samples = short = 0
+    for batch in loader:
+        data.check_batch(batch)
+        if not 0 < (length := data.batch_length(batch)) <= data.batch_size:
+            raise BadBatchError("shape", f"a batch holds {length} samples, not {data.batch_size}")
+        yield batch
+        samples += length
+        short += length < data.batch_size
+        # Each worker, or each shard, may end on a short batch.
+        if short > max(len(data.shards()), data.cpus) + 1:
+            raise BadBatchError("shape", f"most batches hold fewer than {data.batch_size} samples")
+        if samples > 4 * len(data):
+            return  # The loader may never end.
+
+
+def batch_ids(loader: Iterable[Any], data: Workload) -> list[SampleIds]:
+    """Read one epoch, and return the indices of the samples in each batch."""
+    return [np.array(data.identify(batch), np.int64) for batch in checked_epoch(loader, data)]
+
+
+def joined_ids(parts: Sequence[SampleIds]) -> SampleIds:
+    return np.concatenate([np.empty(0, np.int64), *parts])
+
+
+def allowed_miscount(data: Workload) -> tuple[int, int]:
+    """Return how many samples an epoch may drop, and repeat, so that ranks take equal steps.
 
     A stream ends for all ranks when it does for one. A DistributedSampler pads the last round.
     """
@@ -15,10 +90,46 @@ def slack(data: Workload) -> tuple[int, int]:
     return min(max(wanted // 10, data.ranks * data.batch_size), wanted // 3), data.ranks - 1
 
 
-def count_faults(epoch_samples: list[int], data: Workload) -> list[Fault]:
-    wanted, (fewer, more) = len(data.kept()), slack(data)
+def count_faults(epoch_samples: Iterable[int], data: Workload) -> list[Fault]:
+    """Check the length of each epoch. That costs nothing, so timed runs are checked too."""
+    wanted, (fewer, more) = len(data.kept()), allowed_miscount(data)
     for count in epoch_samples:
         if not wanted - fewer <= count <= wanted + more:
             code = "missing" if count < wanted else "duplicates"
             return [Fault(code, f"an epoch has {count:,} samples, not {wanted:,}")]
     return []
+
+
+def step_faults(epoch_steps: Iterable[int], data: Workload) -> list[Fault]:
+    """Check that all ranks take equally many steps. One with more would wait in its all-reduce."""
+    for own in epoch_steps:
+        if len(set(steps := data.all_ranks.gather(own))) > 1:
+            message = f"ranks take from {min(steps)} to {max(steps)} steps an epoch"
+            return [Fault("uneven-ranks", message)]
+    return []
+
+
+def identity_faults(ids: SampleIds, data: Workload) -> Iterator[Fault]:
+    """Check that an epoch has each kept sample once, and no other."""
+    times = np.bincount(ids, minlength=len(data))[: len(data)]
+    kept, (fewer, more) = data.kept(), allowed_miscount(data)
+    if (repeated := int((times > 1).sum())) > more:
+        yield Fault("duplicates", f"{repeated} of {len(kept)} samples come more than once an epoch")
+    if (missing := int((times[kept] == 0).sum())) > fewer:
+        yield Fault("missing", f"{missing} of {len(kept)} samples do not come in an epoch")
+    if unwanted := np.count_nonzero(np.delete(times, kept)):
+        yield Fault("filter", f"{unwanted} samples come that the filter leaves out")
+
+
+def order_faults(first: SampleIds, second: SampleIds) -> Iterator[Fault]:
+    """Check that two epochs are shuffled, each in its own way."""
+    strides = Counter(np.diff(first.argsort().argsort()).tolist())  # A filter leaves gaps in ids.
+    if max(strides.values(), default=0) > len(first) / 2:
+        yield Fault("shuffle", "most samples come in their stored order")
+    elif len(set(pairwise(first)) & set(pairwise(second))) > len(first) / 2:
+        yield Fault("shuffle", "the second epoch repeats the order of the first")
+
+
+def distinct(faults: Iterable[Fault]) -> list[Fault]:
+    """Keep one fault for each code."""
+    return list({fault.code: fault for fault in faults}.values())

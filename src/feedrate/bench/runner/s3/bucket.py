@@ -1,23 +1,14 @@
-"""Which objects a contender needs, and putting them into the user's bucket for a while."""
+"""`--bucket`: keeps an adapter's objects in the user's bucket for the length of a benchmark."""
 
 import contextlib
 import uuid
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, cast
 
-from feedrate.bench.workloads.images.workload import Workload
 from feedrate.errors import InputError, RunError
 from feedrate.storage.remote import RemoteStorage
-from feedrate.system.own_folder import files_in
 
 _DELETED_AT_ONCE = 1000
-
-
-def objects_of(data: Workload, folder: Path) -> dict[str, str]:
-    """Each key's file. A sample that is repeated to fill an epoch is an object each time."""
-    converted = {path.relative_to(folder).as_posix(): str(path) for path in files_in(folder)}
-    return converted or {data.object_name(i): data.path(i) for i in range(len(data))}
 
 
 class UserBucket:
@@ -33,7 +24,7 @@ class UserBucket:
         self.endpoint: str = self._store.client().meta.endpoint_url
 
     def environ(self) -> dict[str, str]:
-        """Peers have another home folder, and so no profiles."""
+        """Return the login as variables. Peers have another home folder, and so no profiles."""
         found, region = self._store.credentials(), self._store.region
         keys = {"AWS_REGION": region, "AWS_DEFAULT_REGION": region}
         if found:
@@ -43,6 +34,7 @@ class UserBucket:
 
     @contextlib.contextmanager
     def holding(self, objects: Mapping[str, str]) -> Iterator[None]:
+        """Upload each key's file, and delete the objects again however the block ends."""
         requests, folder, begun = self._storage.requests, self._storage.folder, list[str]()
 
         def put(key: str) -> None:
@@ -56,9 +48,8 @@ class UserBucket:
         def delete(start: int) -> None:
             keys = [{"Key": folder + key} for key in begun[start : start + _DELETED_AT_ONCE]]
             asked = {"Objects": keys, "Quiet": True}
-            if requests.make(lambda: self._store.call("delete_objects", Delete=asked)).get(
-                "Errors"
-            ):
+            reply = requests.make(lambda: self._store.call("delete_objects", Delete=asked))
+            if reply.get("Errors"):
                 raise PermissionError(0, "the store refuses")
 
         try:

@@ -1,7 +1,7 @@
-"""The proxy, with our S3 server or another behind it, in a process of its own.
+"""Runs the proxy in a process of its own, in front of our S3 server or of another.
 
-The protocol, a line of JSON at a time: it is told its settings and answers with its port. To each
-further line it answers with its counts so far. It ends when its input closes.
+The protocol is a line of JSON at a time. The process is told its settings, and answers with its
+port. To each further line it answers with its counts so far. It ends when its input closes.
 """
 
 import asyncio
@@ -16,9 +16,9 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
-from feedrate.bench.link import Link
-from feedrate.bench.runner.s3.proxy import Network
-from feedrate.bench.runner.s3.server import Bucket
+from feedrate.bench.result import Link
+from feedrate.bench.runner.s3.proxy import EmulatedNetwork
+from feedrate.bench.runner.s3.server import ReadOnlyS3
 from feedrate.errors import RunError
 from feedrate.measure.timing import Transfer
 
@@ -36,7 +36,7 @@ class RunningLink:
 
 @contextlib.contextmanager
 def open_link(link: Link, behind: Mapping[str, str] | str) -> Iterator[RunningLink]:
-    """`behind` is each key's file, or the http:// endpoint of another server."""
+    """Start a link. `behind` maps each key to its file, or is another server's http:// endpoint."""
     command = [sys.executable, "-P", "-m", __name__]
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
@@ -60,11 +60,13 @@ async def _serve() -> None:
     latency, bandwidth, behind = json.loads(sys.stdin.readline())
     loop = asyncio.get_running_loop()
     if isinstance(behind, str):
-        far = urlsplit(behind).hostname or _LOOPBACK, urlsplit(behind).port or 80
+        server_address = urlsplit(behind).hostname or _LOOPBACK, urlsplit(behind).port or 80
     else:
-        server = await asyncio.start_server(Bucket(behind).serve, _LOOPBACK, 0, backlog=_BACKLOG)
-        far = server.sockets[0].getsockname()
-    network = Network(*far, latency, bandwidth)
+        server = await asyncio.start_server(
+            ReadOnlyS3(behind).serve, _LOOPBACK, 0, backlog=_BACKLOG
+        )
+        server_address = server.sockets[0].getsockname()
+    network = EmulatedNetwork(*server_address, latency, bandwidth)
     proxy = await loop.create_server(network.accept, _LOOPBACK, 0, backlog=_BACKLOG)
     print(proxy.sockets[0].getsockname()[1], flush=True)
     while await asyncio.to_thread(sys.stdin.readline):

@@ -1,4 +1,4 @@
-"""A TCP proxy that stands for a network, and counts what passes.
+"""A TCP proxy that emulates a network, and counts what passes.
 
 Each request is held for a round trip, and a connection's first for two, as for its handshake.
 Replies share one bandwidth. Slow start, loss and TLS are not emulated.
@@ -11,18 +11,18 @@ from typing import Any
 _BURST_SECONDS = 0.005  # It makes up for timers that fire late.
 
 
-class Network:
+class EmulatedNetwork:
     def __init__(self, host: str, port: int, latency: float, bandwidth: float | None) -> None:
-        self.far, self.latency, self.bandwidth = (host, port), latency, bandwidth
+        self.server_address, self.latency, self.bandwidth = (host, port), latency, bandwidth
         self.requests = self.reply_bytes = 0
         self.free_at = 0.0
 
     def accept(self) -> asyncio.Protocol:
-        return _Near(self)
+        return _ClientSide(self)
 
 
 class _Side(asyncio.Protocol):
-    """It reads only while the other side can write."""
+    """One end of a proxied connection. It reads only while the other end can write."""
 
     transport: Any = None
     other: "_Side"
@@ -49,9 +49,9 @@ class _Side(asyncio.Protocol):
             self.transport.write(data)
 
 
-class _Near(_Side):
-    def __init__(self, network: Network) -> None:
-        self._network, self.other = network, _Far(network, self)
+class _ClientSide(_Side):
+    def __init__(self, network: EmulatedNetwork) -> None:
+        self._network, self.other = network, _ServerSide(network, self)
         self._waiting = deque[bytes]()
 
     def connection_made(self, transport: Any) -> None:
@@ -62,7 +62,7 @@ class _Near(_Side):
 
     async def _connect(self) -> None:
         try:
-            await self.loop.create_connection(lambda: self.other, *self._network.far)
+            await self.loop.create_connection(lambda: self.other, *self._network.server_address)
         except OSError:
             self.transport.abort()
         else:
@@ -75,9 +75,9 @@ class _Near(_Side):
         self.loop.call_at(due, lambda: self.other.write(self._waiting.popleft()))
 
 
-class _Far(_Side):
-    def __init__(self, network: Network, near: _Near) -> None:
-        self._network, self.other = network, near
+class _ServerSide(_Side):
+    def __init__(self, network: EmulatedNetwork, client: _ClientSide) -> None:
+        self._network, self.other = network, client
 
     def data_received(self, data: bytes) -> None:
         network = self._network

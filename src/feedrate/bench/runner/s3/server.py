@@ -21,8 +21,8 @@ _XML = '<?xml version="1.0" encoding="UTF-8"?>'
 _SPACE = 'xmlns="http://s3.amazonaws.com/doc/2006-03-01/"'
 
 
-class Bucket:
-    """Whatever bucket is asked for, it is this one, and any credentials will do."""
+class ReadOnlyS3:
+    """Serves one set of objects under every bucket name, and accepts any credentials."""
 
     def __init__(self, files: Mapping[str, str]) -> None:
         """`files` has each key's path."""

@@ -1,4 +1,4 @@
-"""A contender's own side of a remote run: its link, its environment, and what each epoch moved."""
+"""A child's side of a remote run: its link, its AWS variables, and the traffic of each epoch."""
 
 import contextlib
 import json
@@ -9,9 +9,9 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from feedrate.bench.runner.protocol import RemoteSpec
+from feedrate.bench.runner.protocol import DataRole, RemoteSpec
 from feedrate.bench.runner.s3.link import RunningLink, open_link
-from feedrate.bench.workloads.images.workload import RemoteLocation, Workload
+from feedrate.bench.workloads.base import RemoteLocation
 from feedrate.measure.loop import repeatable
 from feedrate.measure.timing import Timing, Transfer
 
@@ -27,20 +27,21 @@ class RemoteSession:
     url: str
     endpoint: str
     link: RunningLink | None
+    """None for an https:// endpoint, which the proxy cannot stand before."""
     counts: list[Transfer] = field(default_factory=list)
 
-    def workload(self, data: Workload, name: str) -> Workload:
-        return replace(data, remote=RemoteLocation(f"{self.url}/{name}", self.endpoint))
+    def location(self, role: DataRole) -> RemoteLocation:
+        return RemoteLocation(f"{self.url}/{role}", self.endpoint)
 
     def counted(self, build: Callable[[], Iterable[Any]]) -> Iterable[Any]:
-        """The loader, with the link's counts read after its set-up and after each epoch."""
+        """Build a loader, and read the link's counts after its set-up and after each epoch."""
         self._count()
         loader = repeatable(build)
         self._count()
-        return _Epochs(loader, self._count)
+        return _AfterEachEpoch(loader, self._count)
 
-    def completed(self, timing: Timing) -> Timing:
-        """The link runs in our process tree, but its time is not the loader's."""
+    def with_transfers(self, timing: Timing) -> Timing:
+        """Add the counts to a timing, and take out the CPU time of the link, which is our child."""
         transfers = tuple(after.since(before) for before, after in pairwise(self.counts))
         spent = sum(each.server_cpu_seconds for each in transfers)
         each = max(timing.cpu_seconds_per_sample - spent / sum(timing.batch_sizes), 0)
@@ -53,29 +54,29 @@ class RemoteSession:
 
 
 @dataclass(frozen=True)
-class _Epochs:
+class _AfterEachEpoch:
     loader: Iterable[Any]
-    at_end: Callable[[], None]
+    callback: Callable[[], None]
 
     def __iter__(self) -> Iterator[Any]:
         yield from self.loader
-        self.at_end()
+        self.callback()
 
 
 @contextlib.contextmanager
-def visiting(place: RemoteSpec) -> Iterator[RemoteSession]:
-    """It changes this process's environment for good."""
+def open_remote(spec: RemoteSpec) -> Iterator[RemoteSession]:
+    """Start the link, and point this process's AWS variables at it. They are not restored."""
     with contextlib.ExitStack() as stack:
-        if place.objects:
+        if spec.objects:
             for name in [name for name in os.environ if name.startswith("AWS_")]:
                 del os.environ[name]
             os.environ.update(_ANY_LOGIN, AWS_EC2_METADATA_DISABLED="true")
         for name in ("AWS_PROFILE", "AWS_DEFAULT_PROFILE", "AWS_ENDPOINT_URL_S3"):
             os.environ.pop(name, None)
         link = None
-        if place.objects or place.endpoint.startswith("http://"):
-            files = json.loads(Path(place.objects).read_text("ascii")) if place.objects else None
-            link = stack.enter_context(open_link(place.link, files or place.endpoint))
+        if spec.objects or spec.endpoint.startswith("http://"):
+            files = json.loads(Path(spec.objects).read_text("ascii")) if spec.objects else None
+            link = stack.enter_context(open_link(spec.link, files or spec.endpoint))
             os.environ.update(no_proxy="127.0.0.1", NO_PROXY="127.0.0.1")
-        endpoint = os.environ["AWS_ENDPOINT_URL"] = link.endpoint if link else place.endpoint
-        yield RemoteSession(place.url, endpoint, link)
+        endpoint = os.environ["AWS_ENDPOINT_URL"] = link.endpoint if link else spec.endpoint
+        yield RemoteSession(spec.url, endpoint, link)

@@ -1,1 +1,5 @@
-"""Image classification and detection."""
+"""Image classification and detection: the workload of the benchmark paper."""
+
+from feedrate.bench.workloads.images.workload import ImageWorkload
+
+__all__ = ["ImageWorkload"]

@@ -24,11 +24,11 @@ CLASSES = (
 )
 _ARCHIVE = "cifar-10-python.tar.gz"
 _MAX_DOWNLOAD_BYTES = 400_000_000
-_PAPER_SAMPLES = 45_000  # It holds the other 5,000 back for validation.
+_PAPER_SAMPLES = 45_000  # The paper holds the other 5,000 back for validation.
 
 
 def downloaded() -> Path:
-    """The class folders, from the authors' site at the first call."""
+    """Return the class folders. The first call downloads them from the authors' site."""
     folder = cache_folder("data") / "cifar10"
     if not is_complete(folder):
         try:
@@ -46,7 +46,7 @@ def downloaded() -> Path:
 
 
 def from_original_files(path: Path) -> Path | None:
-    """The class folders for the authors' archive, or for a folder that holds it or its batches."""
+    """Return class folders made from the authors' archive or batch files, if `path` has those."""
     places = (path / "cifar-10-batches-py", path)
     files = next((found for p in places if (found := sorted(p.glob("data_batch_[1-5]")))), [])
     archive = next((p for p in (path, path / _ARCHIVE) if p.name == _ARCHIVE and p.is_file()), None)

@@ -1,8 +1,9 @@
-"""The samples of a benchmark, in a form that every library can take: local files and numbers."""
+"""Images and their targets in a form that every library can take: local files and numbers."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import PurePosixPath
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,17 +35,19 @@ class BoxTable:
 
 @dataclass(frozen=True, eq=False)
 class ImageFiles:
+    STATE: ClassVar = ("root", "keys", "key_offsets", "classes", "targets", "box_offsets")
+
     storage: LocalStorage
     keys: Texts
     classes: tuple[str, ...]
     targets: Integers | BoxTable
-    """Classes count from 0, those of boxes too. Libraries need a label, so without any it is 0."""
+    """Classes count from 0, for boxes too. Libraries need a label, so unlabelled images have 0."""
 
     def __len__(self) -> int:
         return len(self.keys)
 
     def catalog(self) -> Catalog:
-        """For our own data sets, which count the classes of boxes from 1."""
+        """Return the samples as a source for `ImageDataset`, which counts box classes from 1."""
         names, targets = self.classes or ("0",), self.targets
         choice, objects = TargetChoice("label", classes=names), None
         columns: dict[str, Column]
@@ -56,9 +59,23 @@ class ImageFiles:
             columns = {"label": Coded.of_names(targets, names)}
         return Catalog(self.storage, self.keys, columns, choice, objects=objects)
 
+    def state(self) -> dict[str, Any]:
+        """Return arrays and plain values under the names in `STATE`."""
+        boxes = self.targets if isinstance(self.targets, BoxTable) else None
+        targets = (boxes.rows, boxes.offsets) if boxes else (self.targets, None)
+        values = (self.storage.root, self.keys.data, self.keys.offsets, self.classes, *targets)
+        return dict(zip(self.STATE, values, strict=True))
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        root, keys, key_offsets, classes, targets, box_offsets = (state[name] for name in cls.STATE)
+        if box_offsets is not None:
+            targets = BoxTable(targets, box_offsets)
+        return cls(LocalStorage(root), Texts(keys, key_offsets), tuple(classes), targets)
+
 
 def as_files(catalog: Catalog, content: str) -> tuple[LocalStorage, Texts]:
-    """Other libraries need plain local files, so a sample of anything else is copied."""
+    """Return the samples as plain local files, copying those in archives or in a store."""
     if not catalog.spans and isinstance(catalog.storage, LocalStorage):
         return catalog.storage, catalog.keys
     folder = cache_folder("data") / f"unpacked-{content}"

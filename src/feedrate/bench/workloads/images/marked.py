@@ -1,18 +1,16 @@
-"""A generated data set whose pixels say which sample they are, whatever the transform does.
+"""A generated dataset whose pixels say which sample they are, whatever the transform does.
 
 Red and green are flat, and their two levels spell the sample's id, which also gives its label. Blue
 rises from left to right, so it shows a flip, a crop, and where a box belongs. All three survive
 resizing and being encoded as a JPEG again.
 """
 
-from dataclasses import replace
-
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from feedrate.bench.workloads.images.files import BoxTable, ImageFiles
-from feedrate.bench.workloads.images.workload import Workload
+from feedrate.bench.workloads.images.recipe import Recipe
 from feedrate.catalog.texts import Texts
 from feedrate.storage.local import LocalStorage
 from feedrate.system.own_folder import cache_folder, filling, is_complete
@@ -27,9 +25,9 @@ BOX = (0.3, 0.25, 0.55, 0.7)
 """Left, top, right and bottom, as shares of the image. Off centre, so that a flip moves it."""
 
 
-def marked_twin(data: Workload) -> Workload:
-    """The recipe and batch size of `data`, on marked images, with boxes if it needs them."""
-    side = {"none": data.recipe.size, "resize": 32}.get(data.recipe.crop, 128)
+def marked_files(recipe: Recipe) -> ImageFiles:
+    """Return marked images of a size that suits the recipe, with boxes if it needs them."""
+    side = {"none": recipe.size, "resize": 32}.get(recipe.crop, 128)
     folder = cache_folder("data") / f"marked-{side}"
     keys = [f"{sample:03}.jpg" for sample in range(COUNT)]
     if not is_complete(folder):
@@ -38,12 +36,10 @@ def marked_twin(data: Workload) -> Workload:
                 _draw(sample, side).save(folder / key, quality=98, subsampling=0)
     labels = label_of(np.arange(COUNT, dtype=np.int64))
     box = [share * side for share in BOX]
-    boxed = data.recipe.crop == "around-boxes"
-    targets = BoxTable.of([*box, label] for label in labels) if boxed else labels
+    has_boxes = recipe.crop == "around-boxes"
+    targets = BoxTable.of([*box, label] for label in labels) if has_boxes else labels
     classes = tuple(map(str, range(CLASSES)))
-    return replace(
-        data, samples=ImageFiles(LocalStorage(str(folder)), Texts.of(keys), classes, targets)
-    )
+    return ImageFiles(LocalStorage(str(folder)), Texts.of(keys), classes, targets)
 
 
 def label_of(samples: NDArray[np.int64]) -> NDArray[np.int64]:

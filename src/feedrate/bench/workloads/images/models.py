@@ -44,7 +44,7 @@ class FasterRCNNStep:
 
 
 def _for_model(target: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The model refuses a box with no area, and keeps class 0 for the background."""
+    """Drop boxes with no area, which the model refuses, and leave class 0 to the background."""
     visible = (target["boxes"][:, 2:] > target["boxes"][:, :2]).all(1)
     return {"boxes": target["boxes"][visible], "labels": target["labels"][visible] + 1}
 

@@ -1,4 +1,4 @@
-"""The benchmark paper's RANDOM set: JPEGs of uniform noise, in twenty classes."""
+"""The benchmark paper's RANDOM dataset: JPEGs of uniform noise, in twenty classes."""
 
 import numpy as np
 from PIL import Image
@@ -13,8 +13,8 @@ _CLASSES = 20
 _SEED = 220913705
 
 
-def random_set(count: int, size: int) -> ImageFiles:
-    """Image `i` is the same in a set of any count."""
+def noise_images(count: int, size: int) -> ImageFiles:
+    """Generate the images, or find them in the cache. Image `i` does not depend on `count`."""
     folder = cache_folder("data") / f"random-{count}x{size}"
     keys = [f"{index:06}.jpg" for index in range(count)]
     if not is_complete(folder):

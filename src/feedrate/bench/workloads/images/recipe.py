@@ -1,4 +1,4 @@
-"""The transform that every contender applies, as a description that any library can follow."""
+"""The transform that every loader applies, as a description that any library can follow."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,7 +11,7 @@ IMAGENET_STD = (0.229, 0.224, 0.225)
 
 @dataclass(frozen=True)
 class Recipe:
-    """In order: a crop to `size` pixels square, a random flip, normalising, and a cutout."""
+    """The steps, in order: a crop to `size` pixels square, a random flip, normalising, a cutout."""
 
     crop: Literal["none", "resize", "random-resized", "centre", "around-boxes"]
     size: int
@@ -26,7 +26,7 @@ class Recipe:
 
     @property
     def shorter_side(self) -> int:
-        """What an image is resized to before a crop of its centre: 256 pixels for 224."""
+        """The side that an image is resized to before a centre crop: 256 pixels for 224."""
         return round(self.size * 8 / 7)
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""From `DATA` to the samples that are benchmarked: which ones, how many, and with which recipe."""
+"""From `DATA` to the images that are benchmarked: which ones, how many, and with which recipe."""
 
 import hashlib
 import io
@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from feedrate.bench.workloads.images import cifar, recipe
-from feedrate.bench.workloads.images import noise as generated
+from feedrate.bench.workloads.base import BATCHES_PER_CPU, DataSummary, WorkloadRequest
+from feedrate.bench.workloads.images import cifar, noise, recipe
 from feedrate.bench.workloads.images.files import BoxTable, ImageFiles, as_files
 from feedrate.catalog.catalog import Catalog
 from feedrate.catalog.request import Request
@@ -27,18 +27,17 @@ from feedrate.notices import Notice
 from feedrate.storage.location import is_url
 from feedrate.units import format_bytes, format_count
 
-BATCHES_PER_CPU = 16
-"""In an epoch. With fewer, it would be little more than the workers' prefetch queue."""
-_DEFAULT_BYTES = 2_000_000_000  # However large the files, a default sample stays below this.
+_DEFAULT_BYTES = 2_000_000_000  # However large the files, a default epoch stays below this.
 
 
 @dataclass(frozen=True)
-class Source:
-    name: str
+class SourceDataset:
+    """The whole dataset that `DATA` names, with the recipe and the sizes that suit it."""
+
+    title: str
     targets: Targets
     recipe: recipe.Recipe
     default_samples: int
-    batch_sizes: tuple[int, ...]
     batch_size: int
 
     @property
@@ -47,77 +46,64 @@ class Source:
 
     @property
     def classes(self) -> tuple[str, ...]:
-        """Without the background. Other targets than classes and boxes are left out."""
+        """The classes without the background. Only class numbers and boxes have any."""
         if isinstance(self.targets, Detections):
             return self.targets.classes[1:]
         return self.targets.classes if isinstance(self.targets, ClassNumbers) else ()
 
 
-@dataclass(frozen=True)
-class Selection:
-    samples: ImageFiles
-    content: str
-    size_bytes: int
-    notices: tuple[Notice, ...]
+def open_images(request: WorkloadRequest) -> SourceDataset:
+    """Open `DATA`. A file or folder named `random` or `cifar10` comes before the built-in one."""
+    options: Any = dict(request.options)
+    size, validation = options.pop("size", None), options.pop("validation", False)
+    reading, data = Request.of(options), request.data or "random"
+    path = Path(data).expanduser()
+    built_in = None if request.data and path.exists() else data.lower().replace("-", "")
 
+    def dataset(title: str, targets: Targets, steps: recipe.Recipe, least: int) -> SourceDataset:
+        has_boxes = isinstance(targets, Detections)
+        if validation and has_boxes:
+            raise InputError("--validation is ImageNet's recipe, and cannot carry boxes along.")
+        steps = recipe.for_validation(size) if validation else steps
+        batch_size = request.batch_size or (4 if has_boxes else 64)
+        epoch = _epoch_samples(least, request.cpus, batch_size)
+        return SourceDataset(title, targets, steps, epoch, batch_size)
 
-def open_source(
-    data: str | None,
-    size: int | None,
-    samples: float | None,
-    *,
-    request: Request | None = None,
-    cpus: int = 2,
-    batch_size: int | None = None,
-) -> Source:
-    """A file or folder of that name comes before the names `random` and `cifar10`."""
-
-    request = request or Request()
-
-    def source(name: str, targets: Targets, steps: recipe.Recipe, least: int) -> Source:
-        sizes = (1, 2, 4) if isinstance(targets, Detections) else (16, 64, 128)
-        chosen = batch_size or (4 if isinstance(targets, Detections) else 64)
-        return Source(name, targets, steps, _epoch(least, cpus, chosen), sizes, chosen)
-
-    name = (data or "random").lower().replace("-", "")
-    path = Path(data).expanduser() if data else None
-    if name == "random" and not (path and path.exists()):
+    if built_in == "random":
+        if reading != Request():
+            raise InputError("options such as --label and --split need DATA to apply to.")
         steps = recipe.for_random(size)
         fitting = _DEFAULT_BYTES // steps.size**2  # A JPEG of noise takes under a byte a pixel.
-        usual = min(_epoch(2048, cpus, batch_size or 64), fitting)
-        count = min(samples or usual, generated.PAPER_SAMPLES)
-        if request != Request():
-            raise InputError("options such as --label and --split need DATA to apply to.")
-        catalog = generated.random_set(int(count), steps.size).catalog()
-        return source("RANDOM", targets_of(catalog, request), steps, 2048)
-    assert data is not None
-    assert path is not None
-    if name == "cifar10" and not path.exists():
-        catalog = open_catalog(cifar.downloaded(), request)
+        usual = min(_epoch_samples(2048, request.cpus, request.batch_size or 64), fitting)
+        count = min(request.samples or usual, noise.PAPER_SAMPLES)
+        catalog = noise.noise_images(int(count), steps.size).catalog()
+        return dataset("RANDOM", targets_of(catalog, reading), steps, 2048)
+    if built_in == "cifar10":
+        catalog = open_catalog(cifar.downloaded(), reading)
     else:
         location = data if is_url(data) else cifar.from_original_files(path) or data
-        catalog = open_catalog(location, request)
-    targets = targets_of(catalog, request).restricted(np.arange(len(catalog)))
-    name = catalog.source.rstrip("/").rpartition("/")[2] if is_url(data) else path.absolute().name
+        catalog = open_catalog(location, reading)
+    targets = targets_of(catalog, reading).restricted(np.arange(len(catalog)))
+    title = catalog.source.rstrip("/").rpartition("/")[2] if is_url(data) else path.absolute().name
     if isinstance(targets, Detections):
-        return source(name, targets, recipe.for_coco(size), 1024)
+        return dataset(title, targets, recipe.for_coco(size), 1024)
     if targets.classes and set(targets.classes) <= set(cifar.CLASSES) and _is_32_pixels(catalog):
-        return source("CIFAR-10", targets, recipe.for_cifar10(size), 10_240)
-    return source(name, targets, recipe.for_photos(size), 2048)
+        return dataset("CIFAR-10", targets, recipe.for_cifar10(size), 10_240)
+    return dataset(title, targets, recipe.for_photos(size), 2048)
 
 
-def _epoch(least: int, cpus: int, batch_size: int) -> int:
-    return min(max(least, BATCHES_PER_CPU * cpus * batch_size), generated.PAPER_SAMPLES)
+def _epoch_samples(least: int, cpus: int, batch_size: int) -> int:
+    return min(max(least, BATCHES_PER_CPU * cpus * batch_size), noise.PAPER_SAMPLES)
 
 
-def select(source: Source, samples: float | None, *, skip_bad: bool, repeat: bool) -> Selection:
-    """A seeded choice in random order, as libraries that read shards in sequence expect.
+def select(dataset: SourceDataset, request: WorkloadRequest) -> tuple[ImageFiles, DataSummary]:
+    """Choose an epoch's images with a fixed seed.
 
-    Every chosen image is decoded once. A bad file is then named here, rather than hanging or
-    failing each library in its own way.
+    They come in random order, which libraries that read shards in sequence expect. Each is decoded
+    once, so that a bad file is named here, and does not hang or fail each library in its own way.
     """
-    catalog = source.catalog
-    wanted = source.default_samples if samples is None else samples
+    catalog, samples = dataset.catalog, request.samples
+    wanted = dataset.default_samples if samples is None else samples
     order = np.random.default_rng(0).permutation(len(catalog))[: int(min(wanted, len(catalog)))]
     content = hashlib.sha256()
     good: list[int] = []
@@ -131,10 +117,10 @@ def select(source: Source, samples: float | None, *, skip_bad: bool, repeat: boo
             break
         try:
             file = _read_checked(reader, index)
-            targets.append(_target(source, index, file))
+            targets.append(_target(dataset, index, file))
         except InputError as problem:
             problems.append(str(problem))
-            _tolerate(problems, len(order), skip_bad=skip_bad)
+            _check_skips(problems, len(order), skip_bad=request.skip_bad)
             continue
         content.update(hashlib.sha256(file).digest() + targets[-1].tobytes())
         good.append(index)
@@ -142,7 +128,7 @@ def select(source: Source, samples: float | None, *, skip_bad: bool, repeat: boo
         total += len(file)
 
     notices = [Notice("catalog", note) for note in catalog.notes]
-    if not isinstance(source.targets, ClassNumbers | Detections):
+    if not isinstance(dataset.targets, ClassNumbers | Detections):
         message = "Only classes and boxes are benchmarked, so the images have the label 0."
         notices.append(Notice("catalog", message))
     if problems:
@@ -152,30 +138,30 @@ def select(source: Source, samples: float | None, *, skip_bad: bool, repeat: boo
     if len(good) + len(problems) < len(catalog):
         message = f"Sampled {count:,} of {len(catalog):,} images ({format_bytes(total)})."
         notices.append(Notice("sampled", message, "--samples takes more, or `all`."))
-    elif repeat:
+    elif request.repeat:
         fitting = count * (_DEFAULT_BYTES // total)
-        epoch = min(source.default_samples, fitting) if samples in (None, math.inf) else int(wanted)
-        count = max(count, epoch)
+        unsaid = samples in (None, math.inf)
+        count = max(count, min(dataset.default_samples, fitting) if unsaid else int(wanted))
         if count > len(good):
             message = f"Repeated {format_count(len(good), 'image')} to make an epoch of {count:,}."
             notices.append(Notice("repeated", message))
+
     content.update(str(count).encode())
+    digest = content.hexdigest()[:16]
     chosen: Integers = np.resize(np.array(good, np.int64), count)
-    size_bytes = int(np.resize(sizes, count).sum())
-    name = content.hexdigest()[:16]
     repeated = [targets[place % len(good)] for place in range(count)]
-    numbers = (
-        BoxTable.of(repeated) if isinstance(source.targets, Detections) else np.array(repeated)
-    )
-    files = ImageFiles(*as_files(catalog.take(chosen), name), source.classes, numbers)
-    return Selection(files, name, size_bytes, tuple(notices))
+    has_boxes = isinstance(dataset.targets, Detections)
+    numbers = BoxTable.of(repeated) if has_boxes else np.array(repeated)
+    files = ImageFiles(*as_files(catalog.take(chosen), digest), dataset.classes, numbers)
+    size_bytes = int(np.resize(sizes, count).sum())
+    return files, DataSummary(dataset.title, digest, size_bytes, len(catalog), tuple(notices))
 
 
-def _target(source: Source, row: int, file: bytes) -> Any:
-    """As `Samples` holds it. A sample without a class, or with one to ignore, has the first."""
-    targets = source.targets
+def _target(dataset: SourceDataset, row: int, file: bytes) -> Any:
+    """Return a target as `ImageFiles` holds it. A missing or ignored class becomes class 0."""
+    targets = dataset.targets
     if not isinstance(targets, Detections):
-        return np.int64(max(targets[row], 0) if source.classes else 0)
+        return np.int64(max(targets[row], 0) if dataset.classes else 0)
     found = targets.in_pixels(row, pillow.size_of(file))
     return np.column_stack([found["boxes"], (found["labels"] - 1).clip(0)]).astype(np.float32)
 
@@ -198,7 +184,7 @@ def _read_checked(reader: SampleReader, index: int) -> bytes:
     return file
 
 
-def _tolerate(problems: list[str], count: int, *, skip_bad: bool) -> None:
+def _check_skips(problems: list[str], count: int, *, skip_bad: bool) -> None:
     if not skip_bad:
         raise InputError(f"{problems[0]}\nReplace the file, or pass --skip-bad.")
     if len(problems) > allowed_skips(count):

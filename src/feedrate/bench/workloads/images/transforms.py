@@ -9,7 +9,7 @@ from torchvision.transforms.v2 import functional
 from feedrate.bench.workloads.images.recipe import Recipe
 
 
-class Transform:
+class RecipeTransform:
     """Takes a Pillow image or a uint8 tensor of channels, rows and columns, and its target."""
 
     def __init__(self, recipe: Recipe) -> None:

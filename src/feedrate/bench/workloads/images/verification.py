@@ -1,167 +1,201 @@
-"""Checks that a loader delivers what was asked for, before its speed counts for anything."""
+"""Checks delivered images: their form and range, their labels and boxes, and the augmentation.
+
+Real images cannot show which sample they are or how they were cropped, so they get the checks of
+`verify_real` alone. `verify_marked` reads the rest from the pixels of marked images.
+"""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields
-from itertools import pairwise
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from feedrate.bench.result import Fault, ShuffleScore
-from feedrate.bench.runner import shuffling
+from feedrate.bench.result import Fault
+from feedrate.bench.workloads.base import Workload
 from feedrate.bench.workloads.images import marked
-from feedrate.bench.workloads.images.batch_checks import BadBatchError, checked_epoch
-from feedrate.bench.workloads.images.workload import Workload
-from feedrate.bench.workloads.verification import count_faults, slack
-from feedrate.system.ranks import process_group_ranks
+from feedrate.bench.workloads.images.recipe import Recipe
+from feedrate.bench.workloads.verification import (
+    EMPTY_EPOCH,
+    BadBatchError,
+    SampleIds,
+    allowed_miscount,
+    checked_epoch,
+    count_faults,
+    distinct,
+    identity_faults,
+    order_faults,
+    step_faults,
+)
 
-_LEVEL_ERROR = 4  # Of 255. Lossy encoding moves a flat colour by less.
+_ROUNDING = 0.02  # As a share of the range from black to white.
+_LEVEL_ERROR = 4  # Out of 255. Lossy encoding moves a flat colour by less.
 _BOX_ERROR = 8
 
 
-def verify_real(loader: Iterable[Any], data: Workload) -> list[Fault]:
-    """One epoch of the real data: counts, labels, shape, type and range."""
-    seen: Counter[object] = Counter()
+def check_batch(batch: Any, data: Workload) -> None:
+    if not (isinstance(batch, tuple | list) and len(batch) == 2):
+        raise BadBatchError("shape", f"a batch is {_describe(batch)}, not (images, targets)")
+    images, targets = batch
+    _check_images(images, data.recipe, data.batch_size)
+    if data.task == "detection":
+        _check_boxes(targets, len(images), data.recipe.size)
+    else:
+        _check_labels(targets, len(images))
+
+
+def verify_real(loader: Iterable[Any], data: Workload, targets: Iterable[Any]) -> list[Fault]:
+    """Check one epoch's length, and that its labels are those of the kept samples' `targets`."""
+    own: Counter[object] = Counter()
     steps = 0
-    try:
-        for _, targets in checked_epoch(loader, data):
-            seen.update(_label(target) for target in targets)
-            steps += 1
-    except BadBatchError as error:
-        return error.faults(data)
-    seen = sum(process_group_ranks().gather(seen), Counter[object]())
-    if faults := _step_faults(steps) or count_faults([seen.total()], data):
+    for batch in checked_epoch(loader, data):
+        own.update(map(_label, _targets_in(batch)))
+        steps += 1
+    seen = sum(data.all_ranks.gather(own), Counter[object]())
+    if faults := step_faults([steps], data) or count_faults([seen.total()], data):
         return faults
-    targets = [data.target(index) for index in data.kept()]
     wanted = Counter[object](
-        t if isinstance(t, int) else tuple(int(row[4]) for row in t) for t in targets
+        each if isinstance(each, int) else tuple(int(row[4]) for row in each) for each in targets
     )
-    if (wrong := (seen - wanted).total()) > slack(data)[1]:
-        return [Fault("labels", f"at least {wrong:,} labels are not those of the data set")]
+    if (wrong := (seen - wanted).total()) > allowed_miscount(data)[1]:
+        return [Fault("labels", f"at least {wrong:,} labels are not those of the dataset")]
     return []
 
 
 def verify_marked(loader: Iterable[Any], data: Workload) -> list[Fault]:
-    """Two epochs of marked images: each one's identity and label, the order, and augmentation."""
-    try:
-        own = [read_epoch(loader, data) for _ in range(2)]
-    except BadBatchError as error:
-        return error.faults(data)
-    if faults := _step_faults(own[0].steps) or _step_faults(own[1].steps):
+    """Check over two epochs each image's identity and target, the order, and the augmentation."""
+    recipe: Recipe = data.recipe
+    own = [[read_marks(batch, recipe) for batch in checked_epoch(loader, data)] for _ in range(2)]
+    if faults := step_faults(map(len, own), data):
         return faults
-    epochs = [_joined(process_group_ranks().gather(epoch)) for epoch in own]
-    if not all(len(epoch.ids) for epoch in epochs):
-        return [Fault("missing", "an epoch has no samples")]
-    # Ids mean nothing if the values are off, and order means nothing if ids repeat.
+    if not all(own):
+        return [EMPTY_EPOCH]
+    first, second = (_joined(data.all_ranks.gather(_joined(batches))) for batches in own)
+    identity = (
+        fault
+        for epoch in (first, second)
+        for fault in (*identity_faults(epoch.ids, data), *_target_faults(epoch, data))
+    )
+    # Ids mean nothing if the values are off, and the order means nothing if ids repeat.
     return (
-        list(_value_faults(epochs[0], data))
-        or list({fault.code: fault for e in epochs for fault in _identity_faults(e, data)}.values())
-        or [*_order_faults(*epochs), *_augmentation_faults(epochs[0], epochs[1], data)]
+        list(_value_faults(first, recipe))
+        or distinct(identity)
+        or [*order_faults(first.ids, second.ids), *_augmentation_faults(first, second, recipe)]
     )
 
 
-def grade_shuffle(loader: Iterable[Any], data: Workload) -> tuple[list[Fault], ShuffleScore | None]:
-    """Two epochs of a `sorted_twin`, whose labels say which sample each is."""
-    try:
-        epochs = [[np.array(t, np.int64) for _, t in checked_epoch(loader, data)] for _ in range(2)]
-    except BadBatchError as error:
-        return error.faults(data), None
-    if faults := count_faults([sum(map(len, epoch)) for epoch in epochs], data):
-        return faults, None
-    if any((np.sort(np.concatenate(epoch)) != np.arange(len(data))).any() for epoch in epochs):
-        return [Fault("duplicates", "some samples come twice an epoch, and others not")], None
-    return [], shuffling.score(epochs[0], epochs[1], shuffling.true_labels(data))
-
-
 @dataclass(frozen=True)
-class _Epoch:
-    """What the pixels of each sample say, in the order of delivery. Colours run from 0 to 255."""
+class Marks:
+    """What the pixels of marked images say, in the order of delivery. Colours run up to 255."""
 
-    ids: NDArray[np.int64]
+    ids: SampleIds
     red: NDArray[np.float32]
     blue: NDArray[np.float32]
-    """At the left edge and at the right edge."""
+    """The level at the left edge and at the right edge."""
     cut_out: NDArray[np.bool_]
     targets: list[Any]
-    steps: int
 
     @property
     def flipped(self) -> NDArray[np.bool_]:
         return self.blue[:, 0] > self.blue[:, 1]
 
 
-def read_epoch(loader: Iterable[Any], data: Workload) -> _Epoch:
-    recipe = data.recipe
+def read_marks(batch: Any, recipe: Recipe) -> Marks:
+    images = batch[0].cpu()
     mean, std = torch.tensor(recipe.mean)[:, None], torch.tensor(recipe.std)[:, None]
     # A cutout covers too few of these rows to move a median.
     rows = torch.linspace(0, recipe.size - 1, 9).long()
-    lines, cut_out, targets = (
-        [torch.empty(0, 3, recipe.size)],
-        [torch.empty(0, dtype=torch.bool)],
-        [],
-    )
-    for images, batch_targets in checked_epoch(loader, data):
-        lines.append(255 * (images[:, :, rows].median(2).values * std + mean))
-        cut_out.append((images[:, :, ::4, ::4].abs().amax(1) < 0.03).flatten(1).any(1))
-        targets += batch_targets
-    line = torch.cat(lines).numpy()
-    red, green = np.median(line[:, 0], 1), np.median(line[:, 1], 1)
-    ids = marked.read_ids(red, green)
-    blue = line[:, 2][:, [0, -1]]
-    return _Epoch(ids, red, blue, torch.cat(cut_out).numpy(), targets, len(lines) - 1)
+    line = (255 * (images[:, :, rows].median(2).values * std + mean)).numpy()
+    cut_out = (images[:, :, ::4, ::4].abs().amax(1) < 0.03).flatten(1).any(1).numpy()
+    red, green, blue = np.median(line[:, 0], 1), np.median(line[:, 1], 1), line[:, 2][:, [0, -1]]
+    return Marks(marked.read_ids(red, green), red, blue, cut_out, _targets_in(batch))
 
 
-def _joined(parts: list[_Epoch]) -> _Epoch:
-    arrays = (np.concatenate([getattr(p, each.name) for p in parts]) for each in fields(_Epoch)[:4])
-    ids, red, blue, cut_out = arrays
-    return _Epoch(ids, red, blue, cut_out, [t for p in parts for t in p.targets], parts[0].steps)
+def _joined(parts: Sequence[Marks]) -> Marks:
+    arrays = zip(*((each.ids, each.red, each.blue, each.cut_out) for each in parts), strict=True)
+    ids, red, blue, cut_out = map(np.concatenate, arrays)
+    return Marks(ids, red, blue, cut_out, [target for each in parts for target in each.targets])
 
 
-def _step_faults(own: int) -> list[Fault]:
-    """A rank with a step more would wait in its all-reduce for ever."""
-    if len(set(steps := process_group_ranks().gather(own))) == 1:
-        return []
-    return [Fault("uneven-ranks", f"ranks take from {min(steps)} to {max(steps)} steps an epoch")]
+def _targets_in(batch: Any) -> list[Any]:
+    return list(batch[1].tolist() if isinstance(batch[1], torch.Tensor) else batch[1])
 
 
-def _value_faults(epoch: _Epoch, data: Workload) -> Iterator[Fault]:
-    off = np.abs(epoch.red[:, None] - marked.LEVELS).min(1)
-    spans_ramp = (
-        np.abs([epoch.blue.min(), epoch.blue.max()] - _widest_ramp(data)).max() < 4 * _LEVEL_ERROR
-    )
-    if not spans_ramp or off.mean() > _LEVEL_ERROR / 2:
+def _label(target: Any) -> object:
+    return target if isinstance(target, int) else tuple(target["labels"].tolist())
+
+
+def _check_images(images: Any, recipe: Recipe, batch_size: int) -> None:
+    if not isinstance(images, torch.Tensor) or images.dtype != torch.float32:
+        raise BadBatchError("type", f"images are {_describe(images)}, not a float32 tensor")
+    wanted = (batch_size, 3, recipe.size, recipe.size)
+    if images.shape[1:] != wanted[1:] or not 0 < len(images) <= batch_size:
+        raise BadBatchError("shape", f"images have the shape {tuple(images.shape)}, not {wanted}")
+    for channel, (mean, std) in enumerate(zip(recipe.mean, recipe.std, strict=True)):
+        low, high = images[:, channel].amin().item(), images[:, channel].amax().item()
+        if not (low * std + mean >= -_ROUNDING and high * std + mean <= 1 + _ROUNDING):
+            raise BadBatchError(
+                "range",
+                f"values run from {low:.3g} to {high:.3g}, and normalised ones lie between "
+                f"{-mean / std:.3g} and {(1 - mean) / std:.3g}",
+            )
+
+
+def _check_labels(labels: Any, count: int) -> None:
+    if not isinstance(labels, torch.Tensor) or labels.dtype != torch.int64:
+        raise BadBatchError("type", f"labels are {_describe(labels)}, not an int64 tensor")
+    if labels.shape != (count,):
+        raise BadBatchError("shape", f"labels have the shape {tuple(labels.shape)}, not ({count},)")
+
+
+def _check_boxes(targets: Any, count: int, size: int) -> None:
+    is_list = isinstance(targets, list | tuple) and len(targets) == count
+    if not (is_list and all(map(_has_boxes, targets))):
+        raise BadBatchError("type", 'targets are not a list of {"boxes", "labels"}, one an image')
+    if not all(((each["boxes"] > -0.5) & (each["boxes"] < size + 0.5)).all() for each in targets):
+        raise BadBatchError("boxes", "boxes lie outside their images")
+
+
+def _has_boxes(target: Any) -> bool:
+    if not isinstance(target, Mapping):
+        return False
+    boxes, labels = target.get("boxes"), target.get("labels")
+    if not (isinstance(boxes, torch.Tensor) and isinstance(labels, torch.Tensor)):
+        return False
+    return labels.ndim == 1 and boxes.shape == (len(labels), 4) and labels.dtype == torch.int64
+
+
+def _describe(value: Any) -> str:
+    dtype = getattr(value, "dtype", None)
+    return f"a {type(value).__name__}" + (f" of {dtype}" if dtype is not None else "")
+
+
+def _value_faults(epoch: Marks, recipe: Recipe) -> Iterator[Fault]:
+    red_error = np.abs(epoch.red[:, None] - marked.LEVELS).min(1).mean()
+    blue_error = np.abs([epoch.blue.min(), epoch.blue.max()] - _widest_ramp(recipe)).max()
+    if blue_error >= 4 * _LEVEL_ERROR or red_error > _LEVEL_ERROR / 2:
         yield Fault("range", "values are not the images' own, normalised as asked")
 
 
-def _widest_ramp(data: Workload) -> NDArray[np.float64]:
-    """The blue at the two edges of the widest crop that the recipe can make."""
-    recipe = data.recipe
+def _widest_ramp(recipe: Recipe) -> NDArray[np.float64]:
+    """Return the blue at the two edges of the widest crop that the recipe can make."""
     kept = recipe.size / recipe.shorter_side if recipe.crop == "centre" else 1
     return np.asarray(np.interp([(1 - kept) / 2, (1 + kept) / 2], (0, 1), marked.RAMP))
 
 
-def _identity_faults(epoch: _Epoch, data: Workload) -> Iterator[Fault]:
-    times = np.bincount(epoch.ids, minlength=marked.COUNT)[: marked.COUNT]
-    kept, (fewer, more) = data.kept(), slack(data)
-    if (repeated := int((times > 1).sum())) > more:
-        yield Fault("duplicates", f"{repeated} of {len(kept)} samples come more than once an epoch")
-    if (missing := int((times[kept] == 0).sum())) > fewer:
-        yield Fault("missing", f"{missing} of {len(kept)} samples do not come in an epoch")
-    if unwanted := np.count_nonzero(np.delete(times, kept)):
-        yield Fault("filter", f"{unwanted} samples come that the filter leaves out")
-    labels = marked.label_of(epoch.ids).tolist()
-    wanted = [(label,) for label in labels] if data.task == "detection" else labels
+def _target_faults(epoch: Marks, data: Workload) -> Iterator[Fault]:
+    labels, has_boxes = marked.label_of(epoch.ids).tolist(), data.task == "detection"
+    wanted = [(label,) for label in labels] if has_boxes else labels
     if wrong := sum(_label(t) != label for t, label in zip(epoch.targets, wanted, strict=True)):
         yield Fault("labels", f"{wrong} of {len(wanted)} labels are not their image's")
-    elif data.task == "detection" and (astray := _boxes_astray(epoch, data.recipe.size)):
-        yield Fault("boxes", f"{astray} of {len(wanted)} boxes do not follow their image")
+    elif has_boxes and (misplaced := _misplaced_boxes(epoch, data.recipe.size)):
+        yield Fault("boxes", f"{misplaced} of {len(wanted)} boxes do not follow their image")
 
 
-def _boxes_astray(epoch: _Epoch, size: int) -> int:
-    """The blue under a box's edges must be the blue that lay there before the crop and the flip."""
+def _misplaced_boxes(epoch: Marks, size: int) -> int:
+    """Count the boxes whose edges lie on another blue than they did before the crop and flip."""
     edges = np.array([target["boxes"][0, [0, 2]].tolist() for target in epoch.targets]) / size
     left, right = epoch.blue[:, :1], epoch.blue[:, 1:]
     under = np.sort(left + (right - left) * edges, axis=1)
@@ -169,17 +203,9 @@ def _boxes_astray(epoch: _Epoch, size: int) -> int:
     return int((np.abs(under - wanted).max(1) > _BOX_ERROR).sum())
 
 
-def _order_faults(first: _Epoch, second: _Epoch) -> Iterator[Fault]:
-    steps = Counter(np.diff(first.ids.argsort().argsort()).tolist())  # A filter leaves gaps.
-    if max(steps.values()) > len(first.ids) / 2:
-        yield Fault("shuffle", "most samples come in their stored order")
-    elif len(set(pairwise(first.ids)) & set(pairwise(second.ids))) > len(first.ids) / 2:
-        yield Fault("shuffle", "the second epoch repeats the order of the first")
-
-
-def _augmentation_faults(first: _Epoch, second: _Epoch, data: Workload) -> Iterator[Fault]:
-    if data.recipe.crop == "centre":
-        if np.abs(first.blue - _widest_ramp(data)).max() > _BOX_ERROR:
+def _augmentation_faults(first: Marks, second: Marks, recipe: Recipe) -> Iterator[Fault]:
+    if recipe.crop == "centre":
+        if np.abs(first.blue - _widest_ramp(recipe)).max() > _BOX_ERROR:
             yield Fault("augmentation", "the images are not their own centres, unflipped")
         return
     both, *places = np.intersect1d(first.ids, second.ids, return_indices=True)
@@ -190,11 +216,7 @@ def _augmentation_faults(first: _Epoch, second: _Epoch, data: Workload) -> Itera
     elif (first.flipped[places[0]] != second.flipped[places[1]]).mean() < 0.5 - stray:
         yield Fault("augmentation", "each image is flipped the same way in every epoch")
     widths = np.abs(first.blue[:, 1] - first.blue[:, 0]) / (marked.RAMP[1] - marked.RAMP[0])
-    if data.recipe.crop in ("random-resized", "around-boxes") and widths.std() < 0.05:
+    if recipe.crop in ("random-resized", "around-boxes") and widths.std() < 0.05:
         yield Fault("augmentation", "the images are not cropped at random")
-    if data.recipe.cutout and first.cut_out.mean() < 0.9:
+    if recipe.cutout and first.cut_out.mean() < 0.9:
         yield Fault("augmentation", "the images have no cutout")
-
-
-def _label(target: Any) -> object:
-    return target if isinstance(target, int) else tuple(target["labels"].tolist())

@@ -14,31 +14,34 @@ import pytest
 from PIL import Image
 
 import layouts
-from feedrate.bench.workloads.images import cifar
-from feedrate.bench.workloads.images import selection as data
-from feedrate.bench.workloads.images.workload import Workload
-from feedrate.catalog.request import Request
+from feedrate.bench.workloads.base import WorkloadRequest
+from feedrate.bench.workloads.images import ImageWorkload, cifar, selection
 from feedrate.errors import InputError, RunError
 from support import write_classes, write_coco
 
 
-def select(path, samples=None, skip_bad=False, repeat=False):
-    source = data.open_source(str(path), None, samples)
-    return data.select(source, samples, skip_bad=skip_bad, repeat=repeat)
+def open_images(data=None, samples=None, cpus=2, **options):
+    return selection.open_images(
+        WorkloadRequest(data and str(data), samples, None, options, cpus=cpus)
+    )
+
+
+def select(path, samples=None, skip_bad=False, repeat=False, **options):
+    return ImageWorkload.open(WorkloadRequest(str(path), samples, None, options, skip_bad, repeat))
 
 
 def test_random_is_the_papers_and_is_seeded(cache):
-    source = data.open_source(None, None, 25)
+    source = open_images(samples=25)
     image = Image.open(io.BytesIO(first := source.catalog.read(3)))
     assert (image.format, image.size, source.recipe.cutout) == ("JPEG", (256, 256), 8)
     assert source.targets.summary(np.arange(25)) == [*range(20), *range(5)]
     shutil.rmtree(cache / "data")
-    assert data.open_source("RANDOM", None, 4).catalog.read(3) == first
+    assert open_images("RANDOM", 4).catalog.read(3) == first
 
 
 def test_each_kind_of_data_gets_its_recipe(tmp_path):
     def recipe(path, size=None):
-        found = data.open_source(str(path), size, None).recipe
+        found = open_images(path, size=size).recipe
         return found.crop, found.size
 
     photos = write_classes(tmp_path / "photos")
@@ -48,36 +51,39 @@ def test_each_kind_of_data_gets_its_recipe(tmp_path):
     assert recipe(write_coco(tmp_path / "coco")) == ("around-boxes", 64)
 
 
-def test_a_big_data_set_is_sampled_the_same_way_each_time(tmp_path, monkeypatch):
+def test_a_big_dataset_is_sampled_the_same_way_each_time(tmp_path, monkeypatch):
     write_classes(tmp_path, each=30)
     chosen = select(tmp_path, 20)
     assert len(set(chosen.samples.keys)) == 20
     assert set(chosen.samples.targets) == {0, 1}
     assert list(select(tmp_path, 20).samples.keys) == list(chosen.samples.keys)
-    assert chosen.notices[0].message.startswith("Sampled 20 of 60 images")
-    monkeypatch.setattr(data, "_DEFAULT_BYTES", chosen.size_bytes // 2)
+    assert chosen.summary.notices[0].message.startswith("Sampled 20 of 60 images")
+    monkeypatch.setattr(selection, "_DEFAULT_BYTES", chosen.summary.size_bytes // 2)
     assert len(select(tmp_path).samples) < 15
     assert len(select(tmp_path, math.inf).samples) == 60
 
 
 def test_an_epoch_grows_with_the_machine(tmp_path):
     photos = str(write_classes(tmp_path))
-    epochs = [data.open_source(photos, None, None, cpus=n).default_samples for n in (1, 16, 128)]
+    epochs = [open_images(photos, cpus=n).default_samples for n in (1, 16, 128)]
     assert epochs == [2048, 16_384, 45_000]
 
 
-def test_a_small_data_set_is_repeated(tmp_path):
+def test_a_small_dataset_is_repeated(tmp_path):
     chosen = select(write_classes(tmp_path), repeat=True)
     assert (len(chosen.samples), len(set(chosen.samples.keys))) == (2048, 6)
     assert len(select(tmp_path, 50, repeat=True).samples) == 50
 
 
 def test_content_follows_the_bytes_and_labels_but_not_the_place(tmp_path):
-    first = select(write_classes(tmp_path / "a")).content
-    assert select(shutil.copytree(tmp_path / "a", tmp_path / "b")).content == first
+    first = select(write_classes(tmp_path / "a")).summary.content
+    assert select(shutil.copytree(tmp_path / "a", tmp_path / "b")).summary.content == first
     shutil.copy(tmp_path / "b/cat/0.jpg", tmp_path / "b/cat/1.jpg")
     (tmp_path / "a/dog/0.jpg").rename(tmp_path / "a/cat/3.jpg")
-    assert len({first, select(tmp_path / "a").content, select(tmp_path / "b").content}) == 3
+    assert (
+        len({first, select(tmp_path / "a").summary.content, select(tmp_path / "b").summary.content})
+        == 3
+    )
 
 
 @pytest.mark.parametrize(
@@ -94,43 +100,25 @@ def test_a_bad_file_is_named_or_skipped_on_request(tmp_path, damage, cause):
     with pytest.raises(InputError, match=rf"sample 12 \(dog/2.jpg\): {cause}(?s:.*)--skip-bad"):
         select(tmp_path)
     chosen = select(tmp_path, skip_bad=True)
-    assert (len(chosen.samples), chosen.notices[0].code) == (19, "skipped")
+    assert (len(chosen.samples), chosen.summary.notices[0].code) == (19, "skipped")
     (tmp_path / "cat" / "0.jpg").write_bytes(b"")
     with pytest.raises(InputError, match="too many to skip"):
         select(tmp_path, skip_bad=True)
 
 
 def test_an_image_past_the_pixel_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(data.pillow, "MAX_PIXELS", 1000)
+    monkeypatch.setattr(selection.pillow, "MAX_PIXELS", 1000)
     with pytest.raises(InputError, match="more than 1,000 pixels"):
         select(write_classes(tmp_path))
 
 
-@pytest.mark.parametrize("write", [write_classes, write_coco])
-def test_a_workload_reaches_a_child_whole(tmp_path, write):
-    source = data.open_source(str(write(tmp_path / "data")), None, None)
-    chosen = data.select(source, None, skip_bad=False, repeat=False)
-    sent = Workload(chosen.samples, source.recipe, 4, 2)
-    sent.save(tmp_path / "saved.npz")
-    got = Workload.load(tmp_path / "saved.npz")
-    assert (got.recipe, got.batch_size, got.task) == (sent.recipe, 4, sent.task)
-    assert [(got.read(i), got.target(i)) for i in range(6)] == [
-        (sent.read(i), sent.target(i)) for i in range(6)
-    ]
-    assert [index for shard in got.shards() for index in shard] == list(range(6))
-
-
 def test_other_layouts_and_targets_become_what_every_library_can_take(tmp_path):
-    def selected(path, **options):
-        source = data.open_source(str(path), None, None, request=Request.of(options))
-        return data.select(source, None, skip_bad=False, repeat=False)
-
-    boxes = selected(layouts.write_yolo(tmp_path / "y", [[("b", [8, 8, 24, 32])]], ["a", "b"]))
+    boxes = select(layouts.write_yolo(tmp_path / "y", [[("b", [8, 8, 24, 32])]], ["a", "b"]))
     assert boxes.samples.classes == ("a", "b")
     assert boxes.samples.targets[0].tolist() == [[8, 8, 24, 32, 1]]
     table = layouts.write(tmp_path, {"m.csv": "path,age\n0.png,3", "0.png": layouts.image(0)})
-    assert selected(table, label="age").samples.targets.tolist() == [3]
-    assert "have the label 0" in selected(table, target="age").notices[0].message
+    assert select(table, label="age").samples.targets.tolist() == [3]
+    assert "have the label 0" in select(table, target="age").summary.notices[0].message
 
 
 @pytest.fixture
@@ -149,7 +137,7 @@ def archive(tmp_path):
 
 def is_the_red_cifar(source):
     red, green, _ = Image.open(io.BytesIO(source.catalog.read(0))).getpixel((5, 5))
-    facts = (source.name, source.classes, len(source.catalog))
+    facts = (source.title, source.classes, len(source.catalog))
     return facts == ("CIFAR-10", cifar.CLASSES, 20) and red > 240 and green < 10
 
 
@@ -157,7 +145,7 @@ def is_the_red_cifar(source):
     "where", ["cifar-10-python.tar.gz", "unpacked", "unpacked/cifar-10-batches-py"]
 )
 def test_cifar10_from_the_authors_files(archive, where):
-    assert is_the_red_cifar(data.open_source(str(archive.parent / where), None, None))
+    assert is_the_red_cifar(open_images(str(archive.parent / where)))
 
 
 def test_cifar10_by_name_is_downloaded_checked_and_kept(archive, monkeypatch):
@@ -169,15 +157,15 @@ def test_cifar10_by_name_is_downloaded_checked_and_kept(archive, monkeypatch):
         try:
             monkeypatch.setattr(cifar, "URL", f"{address}/gone")
             with pytest.raises(RunError, match=r"cannot download.*Give the path of a copy"):
-                data.open_source("cifar10", None, None)
+                open_images("cifar10")
             monkeypatch.setattr(cifar, "URL", f"{address}/{archive.name}")
             with pytest.raises(RunError, match="wrong checksum"):
-                data.open_source("cifar10", None, None)
+                open_images("cifar10")
             monkeypatch.setattr(cifar, "MD5", hashlib.md5(archive.read_bytes()).hexdigest())
-            assert is_the_red_cifar(data.open_source("cifar10", None, None))
+            assert is_the_red_cifar(open_images("cifar10"))
         finally:
             server.shutdown()
-    assert is_the_red_cifar(data.open_source("CIFAR-10", None, None))
+    assert is_the_red_cifar(open_images("CIFAR-10"))
 
 
 def test_a_pickle_that_would_run_code_is_refused(tmp_path):
@@ -187,5 +175,5 @@ def test_a_pickle_that_would_run_code_is_refused(tmp_path):
 
     (tmp_path / "data_batch_1").write_bytes(pickle.dumps(Trap()))
     with pytest.raises(InputError, match="damaged"):
-        data.open_source(str(tmp_path), None, None)
+        open_images(str(tmp_path))
     assert not (tmp_path / "ran").exists()

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from feedrate.bench.adapters import BUILT_IN
-from feedrate.bench.runner.adapter_info import load_adapter, resolve_names
+from feedrate.bench.adapters import BUILT_IN, resolve_names
+from feedrate.bench.runner.adapter_info import load_adapter
 from support import QUICK, feedrate, write_classes, write_coco, write_image
 
 pytestmark = pytest.mark.peers

@@ -10,7 +10,7 @@ import multiprocessing, os, subprocess, threading, time
 import psutil
 from feedrate.bench.runner.protocol import RankGroup
 from feedrate.system.ranks import process_group_ranks
-from feedrate.bench.runner.ranks import on_all_ranks
+from feedrate.bench.runner.ranks import run_on_ranks
 
 def depend_on(server):
     while psutil.Process(server).status() != psutil.STATUS_ZOMBIE:
@@ -25,7 +25,7 @@ def job(rank):
     threading.Thread(target=depend_on, args=(server,), daemon=True).start()
     return f"{server} {worker.pid}"
 
-print(*on_all_ranks(RankGroup(2), job, gpu=False))
+print(*run_on_ranks(RankGroup(2), job, gpu=False))
 """
 
 

@@ -1,14 +1,14 @@
 """The verifier, against an honest loader and against one that cheats in each way."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
-from feedrate.bench.workloads.images import marked, recipe
-from feedrate.bench.workloads.images.selection import open_source, select
-from feedrate.bench.workloads.images.verification import verify_marked, verify_real
-from feedrate.bench.workloads.images.workload import Workload
+from feedrate.bench.workloads.base import WorkloadRequest
+from feedrate.bench.workloads.images import ImageWorkload, marked, recipe
+from feedrate.bench.workloads.verification import find_faults
 from support import write_classes, write_coco
 
 RECIPES = {
@@ -19,10 +19,6 @@ RECIPES = {
 }
 
 
-def samples_of(path):
-    return select(open_source(str(path), None, None), None, skip_bad=False, repeat=False).samples
-
-
 @pytest.fixture(autouse=True)
 def seeded():
     random.seed(0)
@@ -31,21 +27,24 @@ def seeded():
 
 @pytest.fixture
 def workload(tmp_path):
+    def opened(path):
+        return replace(ImageWorkload.open(WorkloadRequest(str(path), repeat=False)), cpus=2)
+
     def make(kind):
         if kind == "coco":
-            return Workload(samples_of(write_coco(tmp_path, 30)), recipe.for_coco(None), 4, 2)
-        samples = samples_of(write_classes(tmp_path, each=35, size=(32, 32)))
-        return Workload(samples, RECIPES[kind], 16, 2)
+            return opened(write_coco(tmp_path, 30))
+        photos = opened(write_classes(tmp_path, each=35, size=(32, 32)))
+        return replace(photos, recipe=RECIPES[kind], batch_size=16)
 
     return make
 
 
+def honest_sample(data, index):
+    return data[index]
+
+
 def shuffled(count):
     return random.sample(range(count), count)
-
-
-def honest_sample(data, index):
-    return data.transform(data.decode(data.read(index)), data.target(index))
 
 
 class Loader:
@@ -66,8 +65,7 @@ def without(**changes):
     """A sample from a recipe that lacks a step."""
 
     def sample(data, index):
-        lazy = recipe.Recipe(**vars(data.recipe) | changes)
-        return honest_sample(Workload(data.samples, lazy, 1, 1), index)
+        return replace(data, recipe=replace(data.recipe, **changes))[index]
 
     return sample
 
@@ -149,16 +147,16 @@ CHEATS = {
 @pytest.mark.parametrize("kind", [*RECIPES, "coco"])
 def test_an_honest_loader_passes(workload, kind):
     data = workload(kind)
-    twin = marked.marked_twin(data)
-    assert verify_marked(Loader(twin), twin) == []
-    assert verify_real(Loader(data), data) == []
+    stand_in = data.marked()
+    assert find_faults(Loader(stand_in), stand_in) == []
+    assert find_faults(Loader(data), data) == []
 
 
 @pytest.mark.parametrize("cheat", CHEATS)
 def test_a_cheat_is_caught(workload, cheat):
     kind, how, codes = CHEATS[cheat]
-    twin = marked.marked_twin(workload(kind))
-    assert [fault.code for fault in verify_marked(Loader(twin, **how), twin)] == codes
+    stand_in = workload(kind).marked()
+    assert [fault.code for fault in find_faults(Loader(stand_in, **how), stand_in)] == codes
 
 
 @pytest.mark.parametrize(
@@ -173,10 +171,10 @@ def test_a_cheat_is_caught(workload, cheat):
 )
 def test_a_cheat_on_the_real_data_alone_is_caught(workload, how, code):
     data = workload("photos")
-    assert [fault.code for fault in verify_real(Loader(data, **how), data)] == [code]
+    assert [fault.code for fault in find_faults(Loader(data, **how), data)] == [code]
 
 
 def test_an_endless_loader_is_caught(workload):
     data = workload("paper")
     batch = next(iter(Loader(data)))
-    assert [fault.code for fault in verify_real(iter(lambda: batch, None), data)] == ["duplicates"]
+    assert [fault.code for fault in find_faults(iter(lambda: batch, None), data)] == ["duplicates"]

@@ -1,10 +1,7 @@
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from feedrate.bench.runner.shuffling import score
-from feedrate.bench.workloads.sampler import EpochSampler
 
 COUNT = 4000
 LABELS = np.arange(COUNT) // 400
@@ -37,12 +34,3 @@ def test_scores_rise_with_the_reach_of_a_shuffle():
     found = [score(epoch(1, reach), epoch(2, reach), LABELS) for reach in (20, 200, 2000, 20_000)]
     for figures in zip(*((f.gap_entropy, f.label_mixing, -f.overlap) for f in found), strict=True):
         assert list(figures) == sorted(set(figures))
-
-
-@given(st.sets(st.integers(0, 999), min_size=1, max_size=200), st.integers(1, 9), st.integers(0, 5))
-def test_the_samplers_of_all_ranks_share_an_epoch_evenly(indices, ranks, number):
-    shares = [list(EpochSampler(sorted(indices), rank, ranks, 0, number)) for rank in range(ranks)]
-    together = [index for share in shares for index in share]
-    assert {len(share) for share in shares} == {len(indices) // ranks}
-    assert len(set(together)) == len(together)
-    assert set(together) <= indices
