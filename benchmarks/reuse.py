@@ -20,12 +20,12 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 from torch import nn
-from torch.utils.data import Sampler
 from torchvision import transforms as T
 
 import feedrate
 from feedrate.bench.result import Link
 from feedrate.bench.runner.s3.link import open_link
+from feedrate.protocols.samplers import SeededSampler
 
 RESULTS = Path(__file__).parents[1] / "docs/results/reuse.json"
 LINK, BATCH, SEEDS, MARKS = Link(0.03, 750_000), 64, (0, 1, 2), 6
@@ -54,13 +54,11 @@ class LeastRecentlyUsed:
             self.room += len(self.held.popitem(last=False)[1])
 
 
-class Echoing(Sampler):
+class Echoing(SeededSampler):
     """Each sample several times, before augmentation, through a shuffle buffer.
 
     Its first use fetches it. The others wait until it is sure to have arrived.
     """
-
-    _avoids_global_rng = True
 
     def __init__(self, count, seed):
         self.count, self.seed = count, seed

@@ -61,7 +61,7 @@ def one_pass(dataset: Any) -> Counter[str]:
     started = time.perf_counter()
     for start in range(0, len(dataset), 20):
         keys = range(len(dataset))[start : start + 20]
-        dataset._fill_batch(keys, lambda shape, _, start=start: memory[start : start + shape[0]])
+        dataset.fill_batch(keys, lambda shape, _, start=start: memory[start : start + shape[0]])
     total = time.perf_counter() - started
     mock.patch.stopall()
     return Counter({**spent, "the rest": total - spent.total(), "all": total})

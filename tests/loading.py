@@ -1,4 +1,4 @@
-"""Data sets for the loader's tests, and ways to compare what it gives."""
+"""Datasets for the loader's tests, and ways to compare what it gives."""
 
 import itertools
 import os

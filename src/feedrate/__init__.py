@@ -20,9 +20,11 @@ if TYPE_CHECKING:
     from feedrate.diagnosis.watch import watch
     from feedrate.loader.dataloader import DataLoader
     from feedrate.loader.integrations.api import prepare
+    from feedrate.protocols.batch_source import BatchSource
     from feedrate.tuning.api import tune
 __all__ = [
     "Adapter",
+    "BatchSource",
     "DataLoader",
     "FileDataset",
     "ImageDataset",
@@ -37,6 +39,7 @@ __all__ = [
 
 _MODULES = {
     "Adapter": "feedrate.bench.adapter",
+    "BatchSource": "feedrate.protocols.batch_source",
     "DataLoader": "feedrate.loader.dataloader",
     "FileDataset": "feedrate.datasets.files",
     "ImageDataset": "feedrate.datasets.images",

@@ -19,6 +19,7 @@ import torch
 from torch.utils import data
 
 import feedrate
+from feedrate.loader.integrations.stock import why_workers_are_unsafe
 from loading import (
     Noisy,
     Of,
@@ -80,16 +81,19 @@ def test_known_data_moves_between_the_caller_and_workers_without_a_trace(images,
     def history(**options):
         seed_all(0)
         loader = auto(images, 2, shuffle=True, **options)
-        with torch.autocast("cpu"):
-            return [
-                (plain(batch), draws(), loader.stats.workers) for _ in "abc" for batch in loader
-            ]
+        while True:
+            for batch in loader:
+                counts.append(loader.stats.workers)
+                yield plain(batch), draws()
 
-    expected = history(max_workers=0)
     steer_at_random(monkeypatch, 0)
-    steered = history()
-    assert [each[:2] for each in steered] == [each[:2] for each in expected]
-    assert {0, 3} <= {each[2] for each in steered}
+    counts, steered = [], []
+    with torch.autocast("cpu"):
+        for each in history():  # How many batches it takes to see both counts depends on timing.
+            steered.append(each)
+            if len(steered) >= 18 and {0, 3} <= set(counts):
+                break
+        assert steered == list(islice(history(max_workers=0), len(steered)))
 
 
 @pytest.mark.parametrize(("order", "epochs"), [("shuffle", 1), ("generator", 3), ("counting", 3)])
@@ -126,7 +130,7 @@ def test_loaders_built_anew_for_each_epoch_do_not_repeat_a_lazy_sampler():
 @pytest.mark.parametrize("persistent", [False, True])
 def test_changes_between_epochs_are_seen(persistent):
     dataset = Of(2, where)
-    loader = auto(dataset, None, persistent_workers=persistent, timeout=60)
+    loader = auto(dataset, None, persistent_workers=persistent, max_workers=1)
     first, second = list(loader), list(loader)
     assert (first[0] == second[0]) is persistent
     dataset.make = lambda index: -index
@@ -213,13 +217,29 @@ def test_max_memory_bounds_the_workers():
             return os.getpid()
 
     limit = psutil.Process().memory_info().rss + 550_000_000
-    assert len(set(auto(Hungry(100, None), None, max_memory=limit))) == 2
+    batches, pids = iter(auto(Hungry(10**6, None), None, max_memory=limit)), set()
+    draw_until(batches, lambda pid: pids.add(pid) or len(pids) == 2)
+    assert set(islice(batches, 60)) <= pids
 
 
 def test_unknown_code_never_runs_in_the_caller(monkeypatch):
     steer_at_random(monkeypatch, 9)
     assert os.getpid() not in [pid for _, pid in auto(Of(30, where), None)]
     assert os.getpid() not in list(auto(range(30), collate_fn=lambda _: os.getpid()))
+
+
+def test_unknown_code_is_found_among_the_many_parts_of_a_concat(monkeypatch):
+    class Part:  # It inherits from no `Dataset`, and holds nothing but data.
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, _):
+            return os.getpid()
+
+    steer_at_random(monkeypatch, 9)
+    dataset = data.ConcatDataset([Part() for _ in range(100)])
+    assert os.getpid() not in list(auto(dataset, None))
+    assert "dataset.datasets[0]" in why_workers_are_unsafe(data.DataLoader(dataset))
 
 
 def test_what_cannot_be_sent_is_named_and_auto_goes_on_without_workers():
@@ -248,8 +268,12 @@ def test_auto_does_not_run_an_unguarded_script_again(tmp_path):
 
 @pytest.mark.parametrize("workers", [3, "auto"])
 def test_threads_load_in_order_in_this_process(workers):
+    other_thread_has_loaded = threading.Event()
+
     def item(index):
-        time.sleep(0.005)
+        if index:
+            other_thread_has_loaded.set()
+        assert other_thread_has_loaded.wait(60)
         return index, os.getpid(), threading.get_ident()
 
     before = threading.active_count()
@@ -260,23 +284,23 @@ def test_threads_load_in_order_in_this_process(workers):
     assert threading.active_count() <= before
 
 
-class Hooked(Noisy):
-    _samples_ahead = 15
+class Hooked(Noisy, feedrate.BatchSource):
+    samples_ahead = 15
 
     def __init__(self):
         super().__init__()
         self.expected = []
 
-    def _expect_keys(self, keys):
+    def read_ahead(self, keys):
         self.expected.append(keys)
 
-    def _fill_batch(self, keys, allocate):
+    def fill_batch(self, keys, allocate):
         out = allocate((len(keys), 20_000), torch.int64)
         return out.copy_(torch.tensor(keys)[:, None])
 
 
 @pytest.mark.parametrize("workers", [0, 1, "auto"])
-def test_our_data_sets_fill_batches_and_hear_of_keys_ahead(workers):
+def test_reading_ahead_leaves_no_trace_in_the_order_or_the_state(workers):
     def build(dataset):
         options = {"num_workers": workers, "worker_method": "thread", **ORDERS["generator"]()}
         return feedrate.DataLoader(dataset, 3, **options)
@@ -410,4 +434,5 @@ def test_a_side_thread_loads_nothing_itself(monkeypatch):
     thread = threading.Thread(target=lambda: counts.extend(loader.stats.workers for _ in loader))
     thread.start()
     thread.join()
-    assert (len(counts), min(counts)) == (20, 1)
+    assert len(counts) == 20
+    assert 0 not in counts

@@ -1,5 +1,6 @@
 """Datasets with side effects, generators or open files give the same batches wherever they load."""
 
+import contextlib
 import os
 import random
 import tempfile
@@ -218,7 +219,8 @@ def test_a_late_worker_does_not_see_what_the_loop_has_changed(monkeypatch):
         labels[:] += 1
         seen.append((float(label), pid))
         if len(seen) == 1:
-            os.kill(pid, 9)
+            with contextlib.suppress(ProcessLookupError):  # It may have been retired already.
+                os.kill(pid, 9)
     assert {label for label, _ in seen} == {0}
     assert len({pid for _, pid in seen}) > 1
 

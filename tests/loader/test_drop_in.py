@@ -185,7 +185,7 @@ def test_what_torch_refuses_is_refused_in_the_same_way(options):
         ({"on_error": "ignore"}, '"raise" or "skip"'),
         ({"worker_method": "threads"}, '"multiprocessing" or "thread"'),
         ({"device": "gpu"}, "names no device"),
-        ({"dataset": Stream([1]), "on_error": "skip"}, "needs an indexed data set"),
+        ({"dataset": Stream([1]), "on_error": "skip"}, "needs an indexed dataset"),
         ({"dataset": Stream([1]), "num_workers": 2, "worker_method": "thread"}, "all of it"),
     ],
 )

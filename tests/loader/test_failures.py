@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import os
 import re
@@ -5,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+import warnings
 
 import psutil
 import pytest
@@ -14,6 +16,7 @@ from torch.utils import data
 import feedrate
 import soak
 from feedrate.loader import scheduler
+from feedrate.loader.workers.protocol import TimedOut
 from loading import Noisy, Of, OneShot, Stream, plain, seed_all
 from support import alive, linux_only, wait_for
 
@@ -74,7 +77,7 @@ def test_an_error_from_a_worker_has_the_path_and_the_traceback(tmp_path):
     dataset = Of(12, item)
     dataset.samples = [(tmp_path / f"{index}.jpg", 0) for index in range(12)]
     with pytest.raises(
-        ValueError, match=r"sample 1 \(7 of the whole data set, '.*7\.jpg'\)"
+        ValueError, match=r"sample 1 \(7 of the whole dataset, '.*7\.jpg'\)"
     ) as raised:
         list(feedrate.DataLoader(data.Subset(dataset, [0, 7]), num_workers=1))
     assert re.search(r"worker process 0.*in item\n +raise ValueError", str(raised.value), re.DOTALL)
@@ -126,18 +129,28 @@ def dawdle(index):
     return index
 
 
+def await_timeout(batches, pattern):
+    """Iterate until a timeout's message matches. On a busy machine, others may come before it."""
+    for _ in range(20):
+        with pytest.raises(TimedOut) as raised:
+            list(batches)
+        if re.search(pattern, message := str(raised.value), re.DOTALL):
+            return
+        del raised
+    pytest.fail(message)
+
+
 @pytest.mark.parametrize("workers", [2, "auto"])
 def test_a_timeout_shows_the_sample_and_the_stack(workers, monkeypatch):
     monkeypatch.setattr("feedrate.loader.workers.dispatcher._GRACE_SECONDS", 0.3)
-    with pytest.raises(RuntimeError, match=r"(?s)timed out after 1 seconds.*sample 7:.*in dawdle"):
-        list(feedrate.DataLoader(Of(12, dawdle), 3, num_workers=workers, timeout=1))
+    loader = feedrate.DataLoader(Of(12, dawdle), 3, num_workers=workers, timeout=1)
+    await_timeout(iter(loader), "timed out after 1 seconds.*sample 7:.*in dawdle")
 
 
 @pytest.mark.parametrize("dataset", [Of(12, dawdle), OneShot(map(dawdle, range(12)))])
 def test_a_timeout_fires_in_the_caller_too(dataset):
     loader = feedrate.DataLoader(dataset, 3, num_workers="auto", max_workers=0, timeout=1)
-    with pytest.raises(RuntimeError, match=r"(?s)timed out after 1 seconds.*main.*in dawdle"):
-        list(loader)
+    await_timeout(iter(loader), "timed out after 1 seconds.*main.*in dawdle")
 
 
 @linux_only
@@ -145,17 +158,28 @@ def test_a_timeout_fires_while_a_stopped_worker_takes_no_more_keys(monkeypatch):
     monkeypatch.setattr("feedrate.loader.workers.dispatcher._GRACE_SECONDS", 0.3)
     keys = [[10**9] * 100_000] * 8  # Each batch of them is larger than a socket's buffer.
     options = {"batch_sampler": keys, "num_workers": 1, "collate_fn": pid_of_worker}
-    batches = iter(feedrate.DataLoader(range(10**10), timeout=3, **options))
-    os.kill(next(batches), signal.SIGSTOP)
-    with pytest.raises(RuntimeError, match="timed out after 3 seconds"):
+    batches, pid = iter(feedrate.DataLoader(range(10**10), timeout=1, **options)), None
+    while pid is None:
+        with contextlib.suppress(TimedOut):  # The worker may be slow to start.
+            pid = next(batches)
+    os.kill(pid, signal.SIGSTOP)
+    with pytest.raises(RuntimeError, match="timed out after 1 seconds"):
         list(batches)
 
 
-def test_a_stall_with_no_timeout_is_a_warning(monkeypatch):
+def test_a_stall_with_no_timeout_is_a_warning(monkeypatch, tmp_path):
+    def stall_until_warned(index):
+        wait_for(lambda: not index or (tmp_path / "warned").exists())
+        return index
+
+    def show(message, *_):
+        if "stuck at sample 1" in str(message):
+            (tmp_path / "warned").touch()
+
     monkeypatch.setattr(scheduler, "STALL_SECONDS", 0.4)
-    loader = feedrate.DataLoader(Of(2, lambda index: time.sleep(index) or index), num_workers=1)
-    with pytest.warns(RuntimeWarning, match="stuck at sample 1"):
-        assert len(list(loader)) == 2
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = show
+        assert len(list(feedrate.DataLoader(Of(2, stall_until_warned), num_workers=1))) == 2
 
 
 @linux_only

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import pickle
 import types
 from collections import deque
 from itertools import islice
@@ -113,6 +114,24 @@ def test_what_a_worker_has_cached_is_gone_in_the_next_epoch(tmp_path):
     for label in ("cat", "dog", "bird"):
         path.write_text(label)
         assert list(loader) == [label]
+
+
+class Relabelled(feedrate.ImageDataset):
+    def __getitem__(self, index):
+        return self.targets[index], self.classes[0]
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_change_to_the_targets_or_classes_of_our_dataset_is_seen(persistent, tmp_path):
+    dataset = Relabelled(write_classes(tmp_path, each=1))
+    assert dataset.targets == [0, 1]
+    loader = with_a_worker(dataset, persistent_workers=persistent)
+    assert list(loader) == [[0, "cat"], [1, "cat"]]
+    dataset.targets[1] = 7
+    assert list(loader) == [[0, "cat"], [7, "cat"]]
+    dataset.classes[0] = "lynx"
+    assert list(loader) == [[0, "lynx"], [7, "lynx"]]
+    assert pickle.loads(pickle.dumps(dataset)).targets == [0, 7]  # As unforked workers get it.
 
 
 def test_a_change_to_one_item_of_known_data_is_seen():

@@ -221,7 +221,7 @@ def test_batches_larger_than_dev_shm_arrive():
 @pytest.mark.parametrize("system", ["no memfd", "no passing of files", "too many mappings"])
 def test_the_fallbacks_give_the_same_batches(system, monkeypatch):
     if system == "no memfd":
-        monkeypatch.delattr(os, "memfd_create", raising=False)
+        monkeypatch.setattr(buffers, "_LIBC", None)
     elif system == "too many mappings":
         monkeypatch.setattr(process, "_MOST_MAPPINGS", 2)
     else:
@@ -251,7 +251,7 @@ def test_tensors_in_memory_are_gathered(dataset, workers, monkeypatch):
     assert plain(list(loader)) == expected
 
 
-def test_what_a_gather_cannot_do_is_left_to_the_data_set():
+def test_what_a_gather_cannot_do_is_left_to_the_dataset():
     class Doubled(data.TensorDataset):
         def __getitem__(self, index):
             return 2 * self.tensors[0][index]

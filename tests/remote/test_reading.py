@@ -71,7 +71,7 @@ def test_a_stock_loader_reads_a_batch_side_by_side(files, bucket):
             return index, super().__getitem__(index)[0] == sample(index)
 
     files()
-    mine, bucket.proxy.delay = Mine(f"{bucket.url}/d", bytes), 0.2
+    mine, bucket.proxy.delay = Mine(f"{bucket.url}/d", bytes), 1
     indices, right = next(iter(data.DataLoader(data.Subset(mine, range(5, 50)), 16)))
     assert (indices.tolist(), right.all()) == (list(range(5, 21)), True)
     assert bucket.proxy.most_at_once > 8
@@ -103,7 +103,12 @@ def test_a_restart_in_the_middle_of_an_epoch_loses_nothing(what, files, bucket, 
     batches = iter(feedrate.DataLoader(dataset, 4, shuffle=True, num_workers="auto"))
     early = [next(batches)]
     restarted.stop()
-    (starting := threading.Timer(1, restarted.start)).start()
+
+    def start_after_a_retry():
+        wait_for(lambda: dataset.traffic.retries)
+        restarted.start()
+
+    (starting := threading.Thread(target=start_after_a_retry)).start()
     assert each_once([*early, *batches])
     starting.join()
     assert dataset.traffic.retries > 0

@@ -1,13 +1,10 @@
-import time
 from collections import Counter
 
 import pytest
 from torch.utils import data
 
 import feedrate
-from feedrate.datasets import reuse
 from feedrate.errors import InputError
-from feedrate.storage.local import LocalStorage
 
 COUNT = 3000
 
@@ -51,21 +48,20 @@ def test_ranks_fetch_shares_of_their_own_and_keep_to_a_filter(source, monkeypatc
     assert (len(fresh[2]), {index % 3 for index in fresh[2]}) == (500, {0})
 
 
-@pytest.mark.parametrize(("slow", "reuses"), [("link", True), ("decoding", False)])
-def test_auto_reuses_only_when_the_link_is_to_blame(slow, reuses, source, monkeypatch):
-    def slowed(function):
-        return lambda *arguments: time.sleep(0.0005) or function(*arguments)
-
-    monkeypatch.setattr(reuse, "_PERIOD_SECONDS", 0.1)
-    files = cached(source)
-    if slow == "link":
-        monkeypatch.setattr(LocalStorage, "read", slowed(LocalStorage.read))
-    else:
-        files.decode = slowed(slowed(int))
-    sampler = feedrate.ReuseSampler(files)
-    for _ in feedrate.DataLoader(files, 50, sampler=sampler):
-        time.sleep(0.005)
+@pytest.mark.parametrize(("link_seconds", "reuses"), [(0.75, True), (0.05, False)])
+def test_auto_reuses_only_when_the_link_is_to_blame(link_seconds, reuses, source):
+    sampler = feedrate.ReuseSampler(files := cached(source))
+    files._reader.counters.add(misses=1000, waited_seconds=link_seconds)
+    sampler.record_step(1.0, waited=0.8)
     assert (sampler.reuse > 2) == reuses
+
+
+@pytest.mark.filterwarnings("error:.*reuses nothing")
+def test_our_loader_tells_the_sampler_of_its_steps(source, monkeypatch):
+    sampler, steps = feedrate.ReuseSampler(files := cached(source)), []
+    record = sampler.record_step
+    monkeypatch.setattr(sampler, "record_step", lambda *step: steps.append(step) or record(*step))
+    assert len(list(feedrate.DataLoader(files, 50, sampler=sampler))) == len(steps) + 1
 
 
 def test_mistakes_are_named(source):

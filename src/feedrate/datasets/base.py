@@ -1,14 +1,16 @@
-"""What both data sets share: which samples there are, their targets, and reading them."""
+"""What both datasets share: which samples there are, their targets, and reading them."""
 
 import contextlib
 import logging
 import operator
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import Dataset
 
 from feedrate.catalog.catalog import Catalog
@@ -31,6 +33,7 @@ from feedrate.datasets.reading import SampleReader
 from feedrate.datasets.samplers import BlockShuffle
 from feedrate.errors import InputError, redact
 from feedrate.media.image import pillow
+from feedrate.protocols.batch_source import BatchSource
 from feedrate.report.text import printable
 from feedrate.storage.location import StorageOptions, is_url
 from feedrate.storage.traffic import Traffic
@@ -71,8 +74,19 @@ def check_callable(**functions: object) -> None:
             raise InputError(f"{name} must be callable, not a {type(function).__name__}.{hint}")
 
 
-class CatalogDataset(Dataset[Any]):
-    """It holds no Python object for a sample, so forked workers copy none of it."""
+class CatalogDataset(Dataset[Any], BatchSource):
+    """The base of feedrate's datasets: a catalog's samples, their targets, and their bytes.
+
+    It holds no Python object for each sample, so forked workers copy none of its memory.
+
+    Attributes:
+        root: The folder or URL that the samples lie under.
+        classes: The names of the classes, in the order of their numbers.
+        class_to_idx: Each class's number, by its name.
+    """
+
+    # `classes` and `targets` are not among them: a subclass may read what the loop writes there.
+    constant_attributes = frozenset({"_catalog", "_targets", "_rows", "_reader", "_mask_reader"})
 
     def __init__(
         self,
@@ -95,6 +109,9 @@ class CatalogDataset(Dataset[Any]):
         self._mask_reader = (
             SampleReader(masks, open_cache(masks, cache_dir, cache_size)) if masks else None
         )
+        self.samples_ahead = (
+            self._reader.samples_ahead or (self._mask_reader or self._reader).samples_ahead
+        )
         root = catalog.storage.locate("")
         self.root = root.rstrip("/") if is_url(root) else os.path.normpath(root)
         self.classes = list(self._targets.classes)
@@ -104,7 +121,13 @@ class CatalogDataset(Dataset[Any]):
         return len(self._rows)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "targets"}
+        state = vars(self).copy()
+        # Sending a list of tensors to a worker would take a file descriptor for each.
+        if type(targets := state.get("targets")) is list and torch.is_tensor(
+            next(iter(targets), 0)
+        ):
+            del state["targets"]
+        return state
 
     def __repr__(self) -> str:
         classes = f" in {len(self.classes):,} class{'es' * (len(self.classes) > 1)}"
@@ -139,37 +162,32 @@ class CatalogDataset(Dataset[Any]):
         shards, offsets, _ = spans.rows[self._rows].T
         return BlockShuffle(np.lexsort((offsets, shards)), block_size, seed)
 
+    def read_ahead(self, keys: Sequence[int]) -> None:
+        """Start to fetch those samples, if they are in an object store. See `BatchSource`."""
+        self._request(keys, now=False)
+
+    def sample_path(self, key: int) -> str:
+        """Return the path or URL of a sample's file."""
+        return self._catalog.locate(self._row(key))
+
     @property
     def __getitems__(self) -> Callable[[Sequence[int]], list[Any]] | None:
-        """Under torch's own loader, this makes a batch's requests side by side."""
-        return self._get_together if self._samples_ahead else None
+        """The function with which a loader requests a batch's remote samples concurrently."""
+        if not self.samples_ahead:
+            return None
+        # A wrapper that forwards attributes would hand this function to the loader, which would
+        # then bypass the wrapper's own `__getitem__`.
+        is_forwarded = sys._getframe(1).f_code.co_name in ("__getattr__", "__getattribute__")
+        return None if is_forwarded else self._get_concurrently
 
-    def _get_together(self, indices: Sequence[int]) -> list[Any]:
-        self._expect_keys(indices, now=True)
+    def _get_concurrently(self, indices: Sequence[int]) -> list[Any]:
+        self._request(indices, now=True)
         return [self[index] for index in indices]
 
-    @property
-    def _samples_ahead(self) -> int:
-        return self._reader.samples_ahead or (self._mask_reader or self._reader).samples_ahead
-
-    def _expect_keys(self, keys: Sequence[int], *, now: bool = False) -> None:
+    def _request(self, keys: Sequence[int], *, now: bool) -> None:
         with contextlib.suppress(IndexError, TypeError):  # A subclass may have keys of its own.
             for reader in filter(None, (self._reader, self._mask_reader)):
-                reader.expect(self._rows_of(keys), now=now)
-
-    def _mutable_state(self) -> dict[str, Any]:
-        """The attributes that a sample depends on and a user can change, such as the transforms.
-
-        The rest never changes after opening and has no side effects, so the loader need not
-        inspect it.
-        """
-        fixed: tuple[str, ...] = ("_catalog", "_targets", "_rows", "_reader", "_mask_reader")
-        fixed += ("classes", "class_to_idx", "targets")
-        return {name: value for name, value in vars(self).items() if name not in fixed}
-
-    def _path_of(self, index: int) -> str:
-        """The loader names a sample with this."""
-        return self._catalog.locate(self._row(index))
+                reader.read_ahead(self._rows_of(keys), now=now)
 
     def _row(self, index: int) -> int:
         if not -len(self._rows) <= (index := operator.index(index)) < len(self._rows):
@@ -241,7 +259,7 @@ class _SampleList(Sequence[tuple[str, Any]]):
             return [self[each] for each in range(len(self))[index]]
         dataset, row = self._dataset, self._dataset._row(index)
         target = dataset._targets[row] if dataset._mask_reader else dataset._target(row)
-        return dataset._path_of(index), target
+        return dataset.sample_path(index), target
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)

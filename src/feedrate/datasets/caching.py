@@ -1,4 +1,4 @@
-"""Sets up a data set's cache."""
+"""Sets up a dataset's cache."""
 
 import logging
 import math

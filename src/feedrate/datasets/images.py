@@ -38,8 +38,8 @@ class ImageDataset(CatalogDataset):
 
     Args:
         source: Class folders, a flat folder, a manifest, a Hugging Face folder, a COCO, YOLO or
-            VOC data set, tar shards or a pack; as a path or an s3://, gs://, az:// or https:// URL.
-        transform: Gets an RGB Pillow image. Print the data set to see which steps are fused.
+            VOC dataset, tar shards or a pack; as a path or an s3://, gs://, az:// or https:// URL.
+        transform: Gets an RGB Pillow image. Print the dataset to see which steps are fused.
         target_transform: Gets the target: by default a class number, or a dict of `boxes`,
             `labels`, `image_id`, `area` and `iscrowd`.
         loader: Reads a file from its path in place of our decoder, as in `ImageFolder`.
@@ -153,10 +153,9 @@ class ImageDataset(CatalogDataset):
         steps = [*split_into_steps(self.transforms, joint=True), *split_into_steps(self.transform)]
         return Pipeline(steps, Shortcuts(self.scaled_decoding, self.antialias), self.channels_last)
 
-    def _fill_batch(self, keys: Sequence[int], allocate: Allocate) -> Any:
-        reading = ("__getitem__", "__getitems__")
-        is_changed = any(getattr(type(self), n) is not getattr(ImageDataset, n) for n in reading)
-        if is_changed or self.loader:
+    def fill_batch(self, keys: Sequence[int], allocate: Allocate) -> Any:
+        """Decode and transform each image straight into its row of a batch. See `BatchSource`."""
+        if self.loader:
             return None
         pipeline, files = self._pipeline(), self._files(keys)
         read = [*islice(files, 1)]
@@ -205,7 +204,7 @@ class ImageDataset(CatalogDataset):
     def _loaded(self, indices: Sequence[int]) -> Iterator[tuple[int, Any]]:
         assert self.loader
         for index in indices:
-            path = self._path_of(index)
+            path = self.sample_path(index)
             try:
                 image = self.loader(path)
             except Exception as error:
@@ -227,7 +226,7 @@ class ImageDataset(CatalogDataset):
             yield from opened
 
     def _undecodable(self, index: int, cause: ImageDecodeError) -> InputError:
-        return InputError(f"cannot decode sample {index} ({self._path_of(index)!r}): {cause}.")
+        return InputError(f"cannot decode sample {index} ({self.sample_path(index)!r}): {cause}.")
 
 
 def _size_of(image: Any) -> Size | None:

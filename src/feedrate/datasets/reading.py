@@ -66,7 +66,7 @@ class SampleReader:
             usual = sum(self._range(row)[2] for row in some) / len(some)
             self.samples_ahead = int(min(_AHEAD_BYTES / (usual + 1) + 1, _MOST_AHEAD))
 
-    def expect(self, rows: Sequence[int], *, now: bool = False) -> None:
+    def read_ahead(self, rows: Sequence[int], *, now: bool = False) -> None:
         """Without `now`, those that memory has no room for are left until they are read."""
         if not self._remote:
             return
@@ -92,7 +92,7 @@ class SampleReader:
             cached = self.cache.get(rows) if self.cache else ()
             return self._deliver(rows, dict(zip(rows, cached, strict=True)), self.counters)
         with (held := per_process(self, "held", _ReadAheadBuffer)).lock:
-            self.expect(rows, now=True)
+            self.read_ahead(rows, now=True)
             coming = {row: held.take(row) for row in dict.fromkeys(rows)}
             held.latest_turn = max((each.turn for each in coming.values()), default=0)
         return self._deliver(rows, {r: each.content for r, each in coming.items()}, self.counters)
@@ -102,7 +102,7 @@ class SampleReader:
         step = self.samples_ahead // 2 + 1
         for place, row in enumerate(rows):
             if self._remote and place % step == 0:
-                self.expect([*map(int, rows[place + step * bool(place) : place + 2 * step])])
+                self.read_ahead([*map(int, rows[place + step * bool(place) : place + 2 * step])])
             yield int(row)
 
     def file(self, row: int) -> bytes:

@@ -11,6 +11,7 @@ from feedrate.catalog.texts import Integers
 from feedrate.datasets.base import CatalogDataset
 from feedrate.datasets.samplers import RankSampler
 from feedrate.errors import InputError
+from feedrate.protocols.samplers import AdaptiveSampler
 
 _ROUND, _SHORTEST_ROUND = 256, 16  # Samples between two looks at the cache.
 _OLDEST_SHARE = 0.1  # These may be overwritten before they are read.
@@ -18,8 +19,8 @@ _PERIOD_SECONDS = 1.0
 _STARVED = 0.05
 
 
-class ReuseSampler(RankSampler):
-    """Mixes samples that are in the data set's cache among fresh ones, when the link is too slow.
+class ReuseSampler(RankSampler, AdaptiveSampler):
+    """Mixes samples that are in the dataset's cache among fresh ones, when the link is too slow.
 
     **It gives up the rule of each sample once an epoch.** Fresh samples follow a shuffled order
     that goes on from epoch to epoch, so all are seen in time, and each takes the place of the
@@ -65,7 +66,7 @@ class ReuseSampler(RankSampler):
             message = 'reuse="auto" reuses nothing unless the loader is feedrate.DataLoader.'
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
-    def _record_batch(self, seconds: float, waited: float) -> None:
+    def record_step(self, seconds: float, waited: float) -> None:
         """The loader tells how long a batch and its step took, and how much of it was waiting."""
         if self._pace and (factor := self._pace.hear(seconds, waited, self.reuse)):
             self.reuse = min(max(factor, 1.0), self._most)
@@ -85,7 +86,7 @@ class ReuseSampler(RankSampler):
         return random.choice(held, count, replace=False)
 
     def _held(self) -> Integers:
-        """The indices of this data set's samples in the cache."""
+        """The indices of this dataset's samples in the cache."""
         rows, ours = self._cache.cached_rows(), self._dataset._rows
         rows = rows[int(len(rows) * _OLDEST_SHARE) :]
         places = ours.searchsorted(rows).clip(max=len(ours) - 1)

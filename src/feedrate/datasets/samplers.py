@@ -4,17 +4,15 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
-from torch.utils.data import Sampler
 
 from feedrate.catalog.texts import Integers
 from feedrate.errors import InputError
+from feedrate.protocols.samplers import SeededSampler
 from feedrate.system.ranks import rank, world_size
 
 
-class RankSampler(Sampler[int]):
+class RankSampler(SeededSampler):
     """It gives this rank's share, in another order in each epoch, and uses no global generator."""
-
-    _avoids_global_rng = True
 
     def __init__(self, count: int, seed: int) -> None:
         self._count, self.seed = count, whole_number(seed, "seed", 0)
@@ -39,7 +37,7 @@ class RankSampler(Sampler[int]):
 class BlockShuffle(RankSampler):
     """The blocks are cut at other places in each epoch."""
 
-    _splits_in_blocks = True  # So the loader can deal what is left of an epoch to other ranks.
+    shards_in_blocks = True
 
     def __init__(self, stored_order: Integers, block_size: int, seed: int) -> None:
         super().__init__(len(stored_order), seed)

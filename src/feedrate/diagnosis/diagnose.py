@@ -21,7 +21,7 @@ from feedrate.diagnosis.page_cache import time_cold_and_warm
 from feedrate.diagnosis.remedies import Remedy, load_kernels, remedies
 from feedrate.diagnosis.result import Advice, Caching, Cost, Diagnosis
 from feedrate.diagnosis.watch import watched_by
-from feedrate.diagnosis.watcher import Watcher, counters_of
+from feedrate.diagnosis.watcher import Watcher
 from feedrate.errors import InputError, RunError
 from feedrate.measure.costs import wait_share
 from feedrate.measure.experiment import Experiment
@@ -33,6 +33,7 @@ from feedrate.measure.torch_loader import check_repeatable, name_of, plain_loade
 from feedrate.measure.torch_trials import for_trial, under_test
 from feedrate.measure.trials import LoaderUnderTest
 from feedrate.notices import Notice
+from feedrate.protocols.batch_source import BatchSource
 from feedrate.system import pagecache
 from feedrate.system.plain_data import from_data
 from feedrate.units import format_seconds, parse_seconds
@@ -79,8 +80,8 @@ def diagnose(
         if not session.runner(under_test(loader)).forks:
             check_repeatable(loader)
         found = _Diagnoser(loader, session).diagnose()
-        counters, notices = counters_of(loader), (*session.ranks.notices, *found.notices)
-        return replace(found, notices=notices, traffic=counters.read() if counters else None)
+        notices = (*session.ranks.notices, *found.notices)
+        return replace(found, notices=notices, traffic=BatchSource.of(loader.dataset).traffic)
 
 
 class _Diagnoser:

@@ -22,6 +22,7 @@ from torch.utils.data import get_worker_info
 
 from feedrate.diagnosis.observation import SLOWEST, ProfiledBatches, WorkerTotals, save
 from feedrate.diagnosis.stages import first_argument, site_of
+from feedrate.loader.fetch.fetcher import Fetcher
 from feedrate.loader.fetch.naming import name_sample
 from feedrate.measure.costs import Stopwatch
 from feedrate.system.stacks import frames_of, locals_of, release_locals
@@ -34,6 +35,7 @@ _LEAST_SECONDS = 0.01  # What a sampled batch counts for, or quick ones would be
 _IDLE_SECONDS = 2.0
 _SPANS = 300
 _BOTH = (False, True)
+_FILL = Fetcher.fill.__code__
 # With the usual interval, a look waits for the next call that releases the GIL, and blames that.
 _SWITCH_SECONDS = 1e-5
 
@@ -167,12 +169,11 @@ class _ThreadProfiler:
 
     def _time_sample(self, frames: list[FrameType], tick: float) -> None:
         """A sample lasts for as long as the same call is seen with the same key."""
-        frame = next(filter(_loads_a_sample, frames), None)
-        key = frame and locals_of(frame).get("index", first_argument(frame, 1))
+        frame, dataset_now, key = _sample_at(frames)
         now = time.perf_counter()
         if self._sample:
             seen, dataset, seen_key, began, seconds = self._sample
-            if seen is frame and (seen_key is key or frame.f_code.co_name != "_load"):
+            if seen is frame and (seen_key is key or frame.f_code is not _FILL):
                 self._sample = seen, dataset, seen_key, began, now - began + tick
                 return
             self._sample, slowest = None, self._work.slowest
@@ -180,13 +181,18 @@ class _ThreadProfiler:
             if seconds > least and self._work.batches:
                 self._work.note_sample(name_sample(dataset, seen_key), seconds)
         if frame:
-            self._sample = frame, first_argument(frame), key, now, 0
+            self._sample = frame, dataset_now, key, now, 0
 
 
-def _loads_a_sample(frame: FrameType) -> bool:
-    name = frame.f_code.co_name
-    ours = name == "_load" and frame.f_globals.get("__name__") == "feedrate.datasets.images"
-    return (ours or name == "__getitem__") and bool(locals_of(frame))
+def _sample_at(frames: list[FrameType]) -> tuple[FrameType | None, Any, Any]:
+    """Return the outermost call that is loading a sample, with its dataset and its key."""
+    for frame in frames:
+        if frame.f_code is _FILL:
+            if (fetcher := first_argument(frame)) and (sample := fetcher.sample_in_fill()):
+                return frame, sample[0], sample[1]
+        elif frame.f_code.co_name == "__getitem__" and (values := locals_of(frame)):
+            return frame, first_argument(frame), values.get("index", first_argument(frame, 1))
+    return None, None, None
 
 
 def _is_waiting(thread: int, frame: FrameType) -> bool:

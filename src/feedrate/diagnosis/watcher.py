@@ -21,10 +21,9 @@ from feedrate.diagnosis.observation import FOLDER, ConsumerTotals, LoaderFacts, 
 from feedrate.diagnosis.profiler import Profiler
 from feedrate.loader import dataloader
 from feedrate.loader.order import samplers
-from feedrate.loader.subsets import unwrap
 from feedrate.measure.costs import wait_share
 from feedrate.measure.torch_loader import is_auto, is_stream
-from feedrate.storage.traffic import TrafficCounters
+from feedrate.protocols.batch_source import BatchSource
 from feedrate.system.machine import local_ranks
 from feedrate.system.ranks import rank
 from feedrate.system.scratch import scratch_folder
@@ -55,12 +54,12 @@ class Watcher:
 
         Two in a row with no second batch show a loop around `next(iter(loader))`.
         """
-        self._counters: TrafficCounters | None = None
+        self._traffic_source: BatchSource | None = None
         self._epochs_told: list[int] | None = None
 
     def batches(self, loader: Any, begin: Callable[[], Iterator[Any]]) -> "TimedIterator":
         self.seen.loader = describe(loader, self.seen.loader.name)
-        self.seen.rank, self._counters = rank(), counters_of(loader)
+        self.seen.rank, self._traffic_source = rank(), _traffic_source(loader)
         self.seen.local_ranks = local_ranks(os.environ)
         totals = self.seen.totals
         if (
@@ -115,7 +114,7 @@ class Watcher:
 
     def _gather(self) -> None:
         self.probe.save()
-        self.seen.traffic = self._counters.read() if self._counters else None
+        self.seen.traffic = None if self._traffic_source is None else self._traffic_source.traffic
 
     def _absorb_ended_workers(self) -> None:
         for path in self._folder.glob("*.work"):
@@ -222,9 +221,10 @@ class _ProfilingInit:
             self._init(number)
 
 
-def counters_of(loader: Any) -> TrafficCounters | None:
-    dataset = unwrap(getattr(loader, "dataset", None))[0]
-    return dataset._reader.counters if hasattr(type(dataset), "_path_of") else None
+def _traffic_source(loader: Any) -> BatchSource | None:
+    """Return the dataset's batch source if it counts traffic. No other dataset is kept alive."""
+    source = BatchSource.of(getattr(loader, "dataset", None))
+    return source if source.traffic else None
 
 
 def describe(loader: Any, name: str) -> LoaderFacts:

@@ -13,7 +13,6 @@ import psutil
 
 from feedrate.loader.config import LoaderConfig
 from feedrate.loader.controller import Controller, ResourceBudget
-from feedrate.loader.fetch.fetcher import samples_ahead
 from feedrate.loader.fetch.gather import Gather
 from feedrate.loader.placement import Placement
 from feedrate.loader.workers.pool import PoolStatus
@@ -43,7 +42,7 @@ class Autoscaler:
         self._machine = describe_machine(with_gpus=False)
         self._groups = ControlGroups()
         # Batches are assigned well ahead, so a second worker would be slow to take its share.
-        pair = samples_ahead(config.spec) and self._machine.cpus > 1 and config.max_memory is None
+        pair = config.spec.samples_ahead and self._machine.cpus > 1 and config.max_memory is None
         self._controller = Controller(workers=0 if Gather.of(config.spec) else 2 if pair else 1)
         self._ceiling = min(
             1024,

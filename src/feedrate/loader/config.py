@@ -1,5 +1,6 @@
 """A loader's settings as one epoch finds them. Most can be assigned between epochs."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.context import BaseContext
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
+from feedrate.protocols.batch_source import BatchSource
 from feedrate.torch_internals import Around
 
 
@@ -33,6 +35,16 @@ class FetchSpec:
     def parts(self) -> dict[str, Any]:
         """The user's objects, by the names of the loader's arguments."""
         return {"dataset": self.dataset, "collate_fn": self.collate, "worker_init_fn": self.init}
+
+    @property
+    def samples_ahead(self) -> int:
+        """How many samples early the dataset wants to be told of its keys."""
+        return int(BatchSource.of(self.dataset).samples_ahead)
+
+    def read_ahead(self, keys: Any) -> None:
+        """Announce a later job's keys to this process's copy of the dataset."""
+        with contextlib.suppress(Exception):  # Making their batch will show what is wrong.
+            BatchSource.of(self.dataset).read_ahead(list(keys) if self.batched else [keys])
 
 
 @dataclass(frozen=True)

@@ -212,7 +212,7 @@ class DataLoader(data.DataLoader[Sample]):
         threads = self.worker_method == "thread"
         if self._is_stream and self.on_error == "skip":
             raise InputError(
-                'on_error="skip" needs an indexed data set: a stream that has raised cannot go '
+                'on_error="skip" needs an indexed dataset: a stream that has raised cannot go '
                 "on. Catch the error inside its __iter__."
             )
         if self._is_stream and threads and self.num_workers > 1:

@@ -45,7 +45,7 @@ class EpochRunner:
         self._copier = DeviceCopier(config.device) if config.device is not None else None
         self._is_over, self._is_resumed = False, order.is_midway
         self._delivered_at: float | None = None
-        self._listeners = samplers.listeners(config.sampler)
+        self._adaptive_samplers = samplers.adaptive_layers(config.sampler)
         self._good_keys: list[Any] = []
         self._stand_ins: dict[int, int] = {}
         self._counted_position = -1
@@ -103,8 +103,8 @@ class EpochRunner:
             period = now - self._delivered_at
             stats.seconds += period
             stats.waited_seconds += waited
-            for listener in self._listeners:
-                listener._record_batch(period, waited)
+            for sampler in self._adaptive_samplers:
+                sampler.record_step(period, waited)
             if self._autoscaler:
                 self._autoscaler.record_step(max(period - waited, 0.0), waited)
         self._delivered_at = now

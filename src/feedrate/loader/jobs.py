@@ -53,6 +53,3 @@ class BatchResult:
     """The worker's, with this batch."""
     cost: BatchCost | None = None
     worker: int = 0
-
-
-NO_SAMPLE = -1

@@ -14,7 +14,6 @@ import threading
 from dataclasses import dataclass
 
 from feedrate.loader.config import LoaderConfig
-from feedrate.loader.fetch.fetcher import samples_ahead
 from feedrate.loader.fetch.gather import Gather
 from feedrate.loader.inspection.traits import DatasetTraits
 from feedrate.loader.state_hooks import state_holder
@@ -67,7 +66,7 @@ def place(config: LoaderConfig, *, in_caller: bool, saved_workers: int | None) -
     # Loading in a side thread would reseed the generators under the main one, and the threads
     # that read ahead would compete with the step for the GIL.
     is_aside = threading.current_thread() is not threading.main_thread() and not gather
-    wants_worker = config.timeout or is_aside or samples_ahead(config.spec)
+    wants_worker = config.timeout or is_aside or config.spec.samples_ahead
     return Placement(int(bool(wants_worker)), config.max_workers, is_movable=True)
 
 

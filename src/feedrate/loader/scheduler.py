@@ -13,7 +13,6 @@ from typing import Literal
 from feedrate.errors import RunError
 from feedrate.loader.autoscaler import Autoscaler, ScalingTarget
 from feedrate.loader.config import LoaderConfig
-from feedrate.loader.fetch.fetcher import expect, samples_ahead
 from feedrate.loader.jobs import BatchJob, BatchResult, NoBatch
 from feedrate.loader.order.epoch_order import EpochOrder
 from feedrate.loader.order.progress import Delivered
@@ -64,7 +63,7 @@ class Scheduler:
         self._inline: InlineWorker | None = None
         prefetch = config.prefetch_factor
         self._target = ScalingTarget(config.workers, config.workers * prefetch, prefetch)
-        self._samples_ahead = samples_ahead(config.spec)
+        self._samples_ahead = config.spec.samples_ahead
         self._waited_seconds = 0.0
         self._is_interrupted = False
         self._batches_in_caller = self._backoff = 0
@@ -179,7 +178,7 @@ class Scheduler:
                 if self._pool.is_running and not self._config.threads:
                     self._pool.announce(later.position, later.keys, later.worker)
                 else:
-                    expect(self._config.spec, later.keys)
+                    self._config.spec.read_ahead(later.keys)
         return job
 
     def _load_in_caller(self) -> None:

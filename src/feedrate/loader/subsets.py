@@ -1,18 +1,16 @@
-"""Looks through torch's `Subset`."""
+"""Looks through torch's `Subset`, which `random_split` returns too."""
 
 from typing import Any
 
 from torch.utils.data import Subset
 
+from feedrate.protocols.batch_source import loads_like
+
 
 def unwrap(dataset: Any) -> tuple[Any, list[Any]]:
-    """The data set under any subsets, and their indices from the outside in."""
+    """Return the dataset under any subsets, and their indices from the outside in."""
     maps = []
-    while inherits(dataset, Subset, "__getitem__") and inherits(dataset, Subset, "__getitems__"):
+    while loads_like(dataset, Subset):
         maps.append(dataset.indices)
         dataset = dataset.dataset
     return dataset, maps
-
-
-def inherits(dataset: Any, base: type, method: str) -> bool:
-    return getattr(type(dataset), method, None) is getattr(base, method)

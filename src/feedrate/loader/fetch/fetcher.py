@@ -1,14 +1,18 @@
-"""Makes one batch, in a worker or in the caller's own thread.
+"""Makes one batch from a job, in a worker or in the main process.
 
-Our own datasets have two private hooks. `_fill_batch(keys, allocate)` returns a collated batch
-whose tensors it got from `allocate(shape, dtype)`, or None to leave the batch to `__getitem__`.
-The place that its latest loop over `keys` has reached names the sample after a crash or a stall.
-`_expect_keys(keys)` is told of each batch `_samples_ahead` samples early, in the process that will
-make it, and perhaps in another thread.
+For indexed data, `Fetcher._load_keys` takes the first of these ways that applies:
+
+1. one gather for each tensor, if the dataset is tensors in memory (`gather.py`);
+2. the dataset's `fill_batch`, if it is a `feedrate.BatchSource`;
+3. its `__getitems__`, and then `collate_fn`;
+4. its `__getitem__` for each key, and then `collate_fn`.
+
+The first two need the default `collate_fn`. For a stream, `Fetcher._load_stream` takes the next
+samples from a `StreamReader`.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, MutableSequence
+from collections.abc import Callable, MutableSequence, Sequence
 from typing import Any
 
 import torch
@@ -20,33 +24,18 @@ from feedrate.loader.fetch.gather import Gather, collates_by_default
 from feedrate.loader.fetch.naming import annotate, name_batch, name_sample
 from feedrate.loader.fetch.seeding import OwnedGenerators, RowBackup
 from feedrate.loader.fetch.stream import StreamReader
-from feedrate.loader.jobs import NO_SAMPLE, BatchJob, BatchResult, NoBatch, WorkerProgress
+from feedrate.loader.jobs import BatchJob, BatchResult, NoBatch, WorkerProgress
 from feedrate.loader.rng import GLOBALS, Seeds
 from feedrate.loader.state_hooks import state_holder
 from feedrate.loader.subsets import unwrap
 from feedrate.loader.transport import serialization
 from feedrate.loader.transport.buffers import Arena
 from feedrate.loader.transport.collate import BufferCollator
+from feedrate.protocols.batch_source import NO_SAMPLE, BatchSource, TrackedKeys, can_fill
 from feedrate.torch_internals import set_worker_seed
 
 _UNSEEDED = object()
 _REMEDY = 'Mend it, or pass on_error="skip".'
-
-
-def samples_ahead(spec: FetchSpec) -> int:
-    """Look the hook up on the class: a wrapper that forwards attributes may remap indices."""
-    dataset = unwrap(spec.dataset)[0]
-    return int(dataset._samples_ahead) if hasattr(type(dataset), "_expect_keys") else 0
-
-
-def expect(spec: FetchSpec, keys: Any) -> None:
-    """Whatever is wrong with the keys will show when their batch is made."""
-    dataset, maps = unwrap(spec.dataset)
-    with contextlib.suppress(Exception):
-        keys = keys if spec.batched else [keys]
-        for indices in maps:
-            keys = [indices[key] for key in keys]
-        dataset._expect_keys(keys)
 
 
 class Stopped(BaseException):
@@ -72,8 +61,8 @@ class Fetcher:
     ) -> None:
         self.stopping = False
         self._spec, self._arena, self._place = spec, arena, place
-        self._by_default = collates_by_default(spec)
-        self._collator = BufferCollator(arena) if arena and self._by_default else None
+        self._collates_by_default = collates_by_default(spec)
+        self._collator = BufferCollator(arena) if arena and self._collates_by_default else None
         self._allocate = arena.empty if arena else _allocate
         self._stateful = state_holder(spec.dataset) if has_own_copy else None
         self._generators: OwnedGenerators | None = None
@@ -81,6 +70,8 @@ class Fetcher:
         self._skipped: list[str] = []
         self._stream: StreamReader | None = None
         self._gather = Gather.of(spec)
+        self._fills = self._collates_by_default and can_fill(spec.dataset)
+        self._keys_in_fill: Sequence[Any] = ()
 
     @property
     def gathers(self) -> bool:
@@ -109,7 +100,7 @@ class Fetcher:
         self._skipped = []
         result = BatchResult()
         try:
-            result.batch = self._from_stream(job) if self._spec.is_stream else self._from_keys(job)
+            result.batch = self._load_stream(job) if self._spec.is_stream else self._load_keys(job)
             result.skipped = tuple(self._skipped)
         except Exception as error:
             result.error = error
@@ -143,7 +134,7 @@ class Fetcher:
     def _has_new_generators(self, job: BatchJob) -> bool:
         return job.seeds is not None and self.generators(job.seeds).find_new()
 
-    def _from_keys(self, job: BatchJob) -> Any:
+    def _load_keys(self, job: BatchJob) -> Any:
         if self.gathers and self._gather:
             if (batch := self._gather.load(job.keys, self._arena)) is not None:
                 return batch
@@ -172,51 +163,59 @@ class Fetcher:
             return None
         keys = job.keys if self._spec.batched else [job.keys]
         with contextlib.suppress(LookupError, TypeError):  # Loading will name the key.
-            return RowBackup(self._dataset, [self._inner(key) for key in keys])
+            return RowBackup(self._dataset, [self._inner_key(key) for key in keys])
         return None
 
     def _load(self, job: BatchJob, *, checks_generators: bool) -> Any:
         self._seed(job)
         self._skipped, keys, spec = [], job.keys, self._spec
         if not spec.batched:
-            samples = self._each([keys], self._item)
+            samples = self._get_one_by_one([keys], self._get_item)
         else:
-            fill = getattr(type(self._dataset), "_fill_batch", None) if self._by_default else None
-            if fill and (batch := self._filled(keys, fill)) is not None:
-                return batch
+            if self._fills:
+                if (batch := self.fill(keys)) is not None:
+                    return batch
+                self._seed(job)  # An attempt that failed by chance must not show in the draws.
             if getattr(self._dataset, "__getitems__", None):
-                samples = self._all_at_once(keys)
+                samples = self._get_all_at_once(keys)
             else:
                 keys = keys if isinstance(keys, list | tuple) else list(keys)
-                samples = self._each(keys, self._item, self._collator)
+                samples = self._get_one_by_one(keys, self._get_item, self._collator)
         if self._skipped and not samples:
             return NoBatch.ALL_SKIPPED
         if checks_generators and self._has_new_generators(job):
             return _UNSEEDED
         return self._collate_seeded(job, samples, lambda: name_batch(keys))
 
-    def _inner(self, key: Any) -> Any:
+    def _inner_key(self, key: Any) -> Any:
         for indices in self._maps:
             key = indices[key]
         return key
 
-    def _item(self, key: Any) -> Any:
-        return self._dataset[self._inner(key) if self._maps else key]
+    def _get_item(self, key: Any) -> Any:
+        return self._dataset[self._inner_key(key) if self._maps else key]
 
-    def _filled(self, keys: Any, fill: Callable[..., Any]) -> Any:
-        """After a failure, loading sample by sample finds the one that is to blame."""
+    def fill(self, keys: Any) -> Any:
+        """Return the batch that the dataset fills itself, or None if it declines or fails."""
         try:
-            inner = _FollowedKeys(map(self._inner, keys), self._reach)
-            return fill(self._dataset, inner, self._allocate)
+            self._keys_in_fill = tracked = TrackedKeys(keys, self._reach)
+            return BatchSource.of(self._spec.dataset).fill_batch(tracked, self._allocate)
         except Exception:
-            return None
+            return None  # Loading sample by sample will find the one that is to blame.
+        finally:
+            self._keys_in_fill = ()
+
+    def sample_in_fill(self) -> tuple[Any, Any] | None:
+        """Return the dataset and the key that `fill` has reached. Any thread may ask."""
+        keys, position = self._keys_in_fill, self._place[0]
+        return (self._spec.dataset, keys[position]) if 0 <= position < len(keys) else None
 
     def _reach(self, place: int) -> None:
         self._place[0] = place
         if self.stopping:
             raise Stopped
 
-    def _each(
+    def _get_one_by_one(
         self, keys: Any, load: Callable[[Any], Any], collator: BufferCollator | None = None
     ) -> list[Any]:
         samples = []
@@ -238,9 +237,9 @@ class Fetcher:
                 samples.append(collator.place(sample) if collator else sample)
         return samples
 
-    def _all_at_once(self, keys: Any) -> Any:
+    def _get_all_at_once(self, keys: Any) -> Any:
         def load(some: Any) -> Any:
-            return self._dataset.__getitems__([*map(self._inner, some)] if self._maps else some)
+            return self._dataset.__getitems__([*map(self._inner_key, some)] if self._maps else some)
 
         try:
             return load(keys)
@@ -267,7 +266,7 @@ class Fetcher:
         good = [key for key in keys if not any(key is each for each, _ in bad)]
         return load(good) if good else []
 
-    def _from_stream(self, job: BatchJob) -> Any:
+    def _load_stream(self, job: BatchJob) -> Any:
         stream = self._stream if self._stream and self._stream.run == job.run else None
         if not job.seeds:
             return self._read_batch(job, stream or self.open_stream(job), [])
@@ -304,7 +303,7 @@ class Fetcher:
 
     def _collate_seeded(self, job: BatchJob, samples: Any, name: Callable[[], str]) -> Any:
         """A collate function may make its generator in its first call. If so, call it again."""
-        if self._has_collated or self._by_default or not job.seeds:
+        if self._has_collated or self._collates_by_default or not job.seeds:
             return self._collate(samples, name)
         generators = self.generators(job.seeds)
         refs = GLOBALS | generators.refs()
@@ -340,19 +339,6 @@ def needs_cuda(error: BaseException | None) -> bool:
 
 def _is_no_fault_of_the_sample(error: Exception) -> bool:
     return isinstance(error, Outage) or needs_cuda(error)
-
-
-class _FollowedKeys(list[Any]):
-    """Keys that tell how far a loop over them has come."""
-
-    def __init__(self, keys: Iterable[Any], reach: Callable[[int], None]) -> None:
-        super().__init__(keys)
-        self._reach = reach
-
-    def __iter__(self) -> Iterator[Any]:
-        for place, key in enumerate(super().__iter__()):
-            self._reach(place)
-            yield key
 
 
 def _copy_containers(value: Any, depth: int = 3) -> Any:

@@ -1,4 +1,4 @@
-"""Loads a whole batch of an in-memory tensor data set with one gather for each tensor."""
+"""Loads a whole batch of an in-memory tensor dataset with one gather for each tensor."""
 
 import operator
 from array import array
@@ -10,8 +10,9 @@ import torch
 from torch.utils.data import TensorDataset, default_collate
 
 from feedrate.loader.config import FetchSpec
-from feedrate.loader.subsets import inherits, unwrap
+from feedrate.loader.subsets import unwrap
 from feedrate.loader.transport.buffers import Arena
+from feedrate.protocols.batch_source import loads_like
 from feedrate.torch_internals import collate_table_is_stock
 
 
@@ -24,14 +25,14 @@ class Gather:
     tensors: tuple[torch.Tensor, ...]
     maps: list[Any]
     bare: bool
-    """Whether the data set is one tensor, whose batch is no list."""
+    """Whether the dataset is one tensor, whose batch is no list."""
 
     @classmethod
     def of(cls, spec: FetchSpec) -> "Gather | None":
         dataset, maps = unwrap(spec.dataset)
         if bare := type(dataset) is torch.Tensor:
             tensors = (dataset,)
-        elif inherits(dataset, TensorDataset, "__getitem__"):
+        elif loads_like(dataset, TensorDataset):
             tensors = () if getattr(dataset, "__getitems__", None) else tuple(dataset.tensors)
         else:
             return None
@@ -46,7 +47,7 @@ class Gather:
         return len(now) == len(then) and all(map(operator.is_, now, then))
 
     def load(self, keys: Any, arena: Arena | None) -> Any:
-        """None for keys that only the data set can judge: negative, too large, or no numbers."""
+        """None for keys that only the dataset can judge: negative, too large, or no numbers."""
         try:
             for indices in self.maps:
                 whole = isinstance(indices, torch.Tensor | np.ndarray) and type(keys) is list

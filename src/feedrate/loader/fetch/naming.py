@@ -7,8 +7,9 @@ from itertools import islice
 from typing import Any
 
 from feedrate.loader.config import FetchSpec
-from feedrate.loader.jobs import NO_SAMPLE, BatchJob
+from feedrate.loader.jobs import BatchJob
 from feedrate.loader.subsets import unwrap
+from feedrate.protocols.batch_source import NO_SAMPLE, BatchSource
 
 _NAMED_KEYS = 16
 _FILE_LISTS = ("samples", "paths", "files", "image_paths", "filenames")
@@ -17,15 +18,15 @@ _SHORT.maxstring = _SHORT.maxother = 200
 
 
 def name_sample(dataset: Any, key: Any) -> str:
-    """With its path, if the data set lists its files as most do."""
+    """With its path, if the dataset lists its files as most do."""
     inner, maps = unwrap(dataset)
     details, inner_key = [], key
     with contextlib.suppress(Exception):
         for indices in maps:
             inner_key = indices[inner_key]
-        details += [f"{_name_key(inner_key)} of the whole data set"] if maps else []
-        if hasattr(inner, "_path_of"):
-            details.append(repr(inner._path_of(inner_key)))
+        details += [f"{_name_key(inner_key)} of the whole dataset"] if maps else []
+        if path := BatchSource.of(dataset).sample_path(key):
+            details.append(repr(path))
         else:
             files = next(vars(inner)[name] for name in _FILE_LISTS if name in vars(inner))
             path = entry[0] if isinstance(entry := files[inner_key], tuple | list) else entry

@@ -19,10 +19,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset
 
 from feedrate.errors import is_library
 from feedrate.loader.rng import is_generator
+from feedrate.protocols.batch_source import BatchSource
 from feedrate.torch_internals import module_children, times_changed
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range, slice})
@@ -101,10 +102,15 @@ class AssignmentWatch:
 
 
 def attributes(value: Any) -> dict[str, Any]:
-    """An object's instance attributes, with its slots. Our datasets give those that can change."""
-    if hasattr(type(value), "_mutable_state"):
-        return dict(value._mutable_state())
-    return dict(_instance_dict(value)) | dict(_SlotsView(value).items())
+    """Return an object's instance attributes and slots, less a batch source's constant ones."""
+    found = dict(_instance_dict(value)) | dict(_SlotsView(value).items())
+    for name in constant_attributes(type(value)):
+        found.pop(name, None)
+    return found
+
+
+def constant_attributes(kind: type) -> frozenset[str]:
+    return kind.constant_attributes if issubclass(kind, BatchSource) else frozenset()
 
 
 def is_own_code(code: type | types.FunctionType | types.ModuleType) -> bool:
@@ -197,6 +203,9 @@ def _children(name: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from ((f"{name}[{at}]", each) for at, each in enumerate(list(value)))
         held = module_children(value) if isinstance(value, torch.nn.Module) else attributes(value)
         yield from ((f"{name}.{key}", each) for key, each in held.items())
+        if isinstance(value, ConcatDataset) and _is_bulk(parts := held.get("datasets", ())):
+            # Parts that do not inherit from `Dataset` look like data, but their code is run.
+            yield from ((f"{name}.datasets[{at}]", each) for at, each in enumerate(parts))
         if is_own_code(type(value)):
             yield type(value).__name__, type(value)
 

@@ -118,7 +118,7 @@ class Snapshot:
             )
         if issubclass(kind, _BY_IDENTITY) or kind.__module__.startswith(_BY_IDENTITY_MODULES):
             return self._identity(value)
-        if hasattr(kind, "_mutable_state"):
+        if graph.constant_attributes(kind):
             return self._identity(value), kind, self._attributes(value)
         if kind.__module__.startswith("pandas"):  # Its attributes are mostly caches.
             return kind, _reduced(value)

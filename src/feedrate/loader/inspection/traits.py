@@ -50,6 +50,7 @@ _KNOWN_NAMES = {
 _STATELESS = {
     **dict.fromkeys(("torch", "torchvision", "numpy", "PIL", "math", "random", "builtins")),
     **dict.fromkeys(("io", "json", "pathlib", "posixpath", "struct", "wave")),
+    "feedrate": {"BatchSource"},
     "os": {"path"},
     "time": {"sleep"},
 }

@@ -182,7 +182,7 @@ class IndexedOrder(EpochOrder):
         )
         cursor.delivered = cursor.delivered._replace(last_keys=None if last is END else last)
         is_checked = loaded.is_from_this_rank and not (
-            saved.own or samplers.listeners(config.sampler)
+            saved.own or samplers.adaptive_layers(config.sampler)
         )
         if count and is_checked and state.last_keys not in (None, checksum(last)):
             warnings.warn(

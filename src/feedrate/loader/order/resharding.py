@@ -18,6 +18,7 @@ from feedrate.errors import InputError
 from feedrate.loader.order import samplers
 from feedrate.loader.order.sampler_pass import checksum
 from feedrate.loader.order.state_format import BatchLayout, LayoutStage
+from feedrate.protocols.samplers import SeededSampler
 
 _REBUILDABLE = ("sequential", "random", "random with a generator", "distributed")
 
@@ -57,7 +58,7 @@ class Sharding(NamedTuple):
             layout = replace(layout, ranks=shard.num_processes, batch_size=size, split="batches")
             rank = shard.process_index
         elif _is_split_by_us(base) and base.num_replicas > 1:
-            split: Any = "blocks" if hasattr(base, "_splits_in_blocks") else "samples"
+            split: Any = "blocks" if _shards_in_blocks(base) else "samples"
             layout, rank = replace(layout, ranks=base.num_replicas, split=split), base.rank
         return cls(layout, base, rank, gives_lists)
 
@@ -178,7 +179,11 @@ def _is_split_by_us(base: Any) -> bool:
     is_distributed = type(base).__name__ in ("DistributedSampler", "StatefulDistributedSampler")
     is_torchs = is_distributed and isinstance(base, data.DistributedSampler)
     is_lightnings = samplers.is_from(base, "DistributedSamplerWrapper")
-    return is_torchs or is_lightnings or hasattr(base, "_splits_in_blocks")
+    return is_torchs or is_lightnings or _shards_in_blocks(base)
+
+
+def _shards_in_blocks(base: Any) -> bool:
+    return isinstance(base, SeededSampler) and base.shards_in_blocks
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ import torch
 from torch.utils import data
 
 from feedrate.loader.rng import StateRef, is_generator, state_ref
+from feedrate.protocols.samplers import AdaptiveSampler, SeededSampler
 
 _TORCH = (
     *(data.BatchSampler, data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler),
@@ -67,9 +68,8 @@ def ignores_the_loop(sampler: Any) -> bool:
     return all(_is_known(layer) and type(layer) is not list for layer in layers(sampler))
 
 
-def listeners(sampler: Any) -> list[Any]:
-    """Those of ours that adapt to how long batches take."""
-    return [layer for layer in layers(sampler) if hasattr(type(layer), "_record_batch")]
+def adaptive_layers(sampler: Any) -> list[AdaptiveSampler]:
+    return [layer for layer in layers(sampler) if isinstance(layer, AdaptiveSampler)]
 
 
 def is_plain_shuffle(sampler: Any) -> bool:
@@ -160,7 +160,7 @@ def _flat(value: Any) -> Iterator[int]:
 
 
 def _is_known(layer: Any) -> bool:
-    return type(layer) in _TORCH or hasattr(layer, "_avoids_global_rng") or is_from(layer)
+    return type(layer) in _TORCH or isinstance(layer, SeededSampler) or is_from(layer)
 
 
 def _is_epoch(name: str, value: Any) -> bool:

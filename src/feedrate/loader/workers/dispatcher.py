@@ -144,7 +144,7 @@ class Dispatcher:
             if slot := min(slots, key=lambda slot: (not slot.ready, slot.turn), default=None):
                 slot.assigned[position], slot.turn = keys, next(self._tickets)
                 if slot.ready:
-                    slot.worker.expect(keys)
+                    slot.worker.read_ahead(keys)
 
     def cancel_waiting(self) -> None:
         """Drop the jobs that no worker has yet."""
@@ -216,7 +216,7 @@ class Dispatcher:
             slot.ready, self.ready_seconds = True, time.perf_counter() - slot.started_at
             if slot.assigned:
                 for keys in (*(job.keys for job in slot.queued), *slot.assigned.values()):
-                    slot.worker.expect(keys)
+                    slot.worker.read_ahead(keys)
             while slot.queued:
                 self._send(slot, slot.queued.popleft())
             self._dispatch()

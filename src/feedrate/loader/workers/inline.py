@@ -16,7 +16,7 @@ from feedrate.loader.fetch.fetcher import Fetcher
 from feedrate.loader.fetch.gather import collates_by_default
 from feedrate.loader.fetch.naming import name_work
 from feedrate.loader.fetch.stream import StreamReader
-from feedrate.loader.jobs import NO_SAMPLE, BatchJob, BatchResult, WorkerProgress
+from feedrate.loader.jobs import BatchJob, BatchResult, WorkerProgress
 from feedrate.loader.rng import GLOBALS, Seeds
 from feedrate.loader.transport import serialization
 from feedrate.loader.transport.buffers import Arena
@@ -27,6 +27,7 @@ from feedrate.loader.workers.protocol import TimedOut
 from feedrate.loader.workers.server import stack_of
 from feedrate.measure.batches import count_bytes
 from feedrate.measure.costs import BatchCost
+from feedrate.protocols.batch_source import NO_SAMPLE
 
 
 class InlineWorker:

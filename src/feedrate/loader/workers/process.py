@@ -16,12 +16,13 @@ import psutil
 from feedrate.errors import InputError
 from feedrate.loader.config import FetchSpec
 from feedrate.loader.inspection import graph
-from feedrate.loader.jobs import NO_SAMPLE, BatchJob, BatchResult
+from feedrate.loader.jobs import BatchJob, BatchResult
 from feedrate.loader.transport import serialization
 from feedrate.loader.transport.buffers import Bytes, Leases, map_file
 from feedrate.loader.transport.channel import Channel
 from feedrate.loader.workers.server import PLACE_BLOCK, WorkerSpec, serve
 from feedrate.measure.costs import BatchCost
+from feedrate.protocols.batch_source import NO_SAMPLE
 from feedrate.system.processes import PROCESS_GONE
 from feedrate.system.spawning import (
     CloudpickleContext,
@@ -67,9 +68,9 @@ class ProcessWorker:
         returned = [(number, forks == _forks) for number, forks in self._leases.ended()]
         self._channel.post("job", payload, returned)
 
-    def expect(self, keys: Any) -> None:
+    def read_ahead(self, keys: Any) -> None:
         with contextlib.suppress(Exception):  # Sending the job will say what is wrong with them.
-            self._channel.post("expect", serialization.encode(keys)[0])
+            self._channel.post("read ahead", serialization.encode(keys)[0])
 
     def await_ready(self) -> bool:
         return self._next() is not None

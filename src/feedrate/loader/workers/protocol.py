@@ -24,7 +24,7 @@ class Worker(Protocol):
 
     def send(self, job: BatchJob) -> None: ...
 
-    def expect(self, keys: Any) -> None:
+    def read_ahead(self, keys: Any) -> None:
         """Announce the keys of a later job."""
 
     def await_ready(self) -> bool:

@@ -2,7 +2,7 @@
 
 The protocol, over one `Channel`:
 
-    to the worker    ("job", pickled job, returned blocks)   ("expect", pickled keys)
+    to the worker    ("job", pickled job, returned blocks)   ("read ahead", pickled keys)
                      ("stack",)   ("stop",)
     from it          ("block", number, size) and then its descriptor
                      ("ready",)   ("stack", text)
@@ -32,10 +32,10 @@ from typing import Any, Literal
 import torch
 
 from feedrate.loader.config import FetchSpec
-from feedrate.loader.fetch.fetcher import Fetcher, Stopped, expect, needs_cuda
+from feedrate.loader.fetch.fetcher import Fetcher, Stopped, needs_cuda
 from feedrate.loader.fetch.naming import annotate
 from feedrate.loader.inspection.snapshot import Snapshot
-from feedrate.loader.jobs import NO_SAMPLE, BatchJob, BatchResult, NoBatch
+from feedrate.loader.jobs import BatchJob, BatchResult, NoBatch
 from feedrate.loader.transport import serialization
 from feedrate.loader.transport.buffers import Arena, Bytes, map_file, nameless_file
 from feedrate.loader.transport.channel import PASSES_FILES, Channel
@@ -45,6 +45,7 @@ from feedrate.loader.workers.errors import PortableError
 from feedrate.loader.workers.isolation import TorchModes, files_of
 from feedrate.loader.workers.template import fork_template
 from feedrate.measure.costs import Stopwatch
+from feedrate.protocols.batch_source import NO_SAMPLE
 from feedrate.system.forking import unshare_file_positions
 from feedrate.system.processes import kill_when_closed
 from feedrate.system.stacks import frames_of
@@ -186,8 +187,8 @@ class _Server:
                     case ("job", job, returned):
                         self._returned.extend(returned)
                         self._jobs.put(job)
-                    case ("expect", keys):
-                        expect(self._spec, serialization.decode(keys))
+                    case ("read ahead", keys):
+                        self._spec.read_ahead(serialization.decode(keys))
                     case ("stack",):
                         self._channel.send("stack", stack_of(threading.main_thread()))
                     case ("stop",):

@@ -1,4 +1,4 @@
-"""A worker that is a thread, for data sets whose work releases the GIL."""
+"""A worker that is a thread, for datasets whose work releases the GIL."""
 
 import queue
 import threading
@@ -6,11 +6,12 @@ from typing import Any
 
 from feedrate.loader.config import FetchSpec
 from feedrate.loader.fetch.fetcher import Fetcher, Stopped
-from feedrate.loader.jobs import NO_SAMPLE, BatchJob, BatchResult
+from feedrate.loader.jobs import BatchJob, BatchResult
 from feedrate.loader.transport.buffers import Arena
 from feedrate.loader.workers.server import stack_of
 from feedrate.measure.batches import count_bytes
 from feedrate.measure.costs import Stopwatch
+from feedrate.protocols.batch_source import NO_SAMPLE
 
 
 class ThreadWorker:
@@ -28,8 +29,8 @@ class ThreadWorker:
     def send(self, job: BatchJob) -> None:
         self._jobs.put(_unseeded(job))
 
-    def expect(self, keys: Any) -> None:
-        """Threads share the caller's data set, which the caller tells itself."""
+    def read_ahead(self, keys: Any) -> None:
+        """Threads share the caller's dataset, which the caller tells itself."""
 
     def await_ready(self) -> bool:
         self._thread = threading.current_thread()

@@ -1,0 +1,1 @@
+"""Where the loader meets datasets and samplers. Both sides import these, and not each other."""

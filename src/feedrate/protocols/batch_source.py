@@ -1,0 +1,303 @@
+"""`feedrate.BatchSource`, and its implementations for torch's `Subset` and `ConcatDataset`."""
+
+import bisect
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import astuple
+from functools import cached_property
+from itertools import groupby
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, Subset, default_collate
+
+from feedrate.protocols.joining import Allocate, BatchJoiner, PiecesDiffer
+from feedrate.storage.traffic import Traffic
+
+NO_SAMPLE = -1
+"""Stands for a position in a batch while no single sample is being loaded."""
+
+
+class BatchSource:
+    """A base class for indexed datasets that fill whole batches in place, or that read ahead.
+
+    `feedrate.DataLoader` uses these members where a dataset has them, and `__getitem__` otherwise.
+    Each is optional. `ImageDataset` and `FileDataset` are batch sources, and torch's `Subset`,
+    `ConcatDataset` and `random_split` pass the members on, nested in any way. A wrapper of your own
+    passes them on through `BatchSource.of`.
+
+    The invariants:
+
+    1. **`__getitem__` defines the samples.** A batch source changes how fast they come, and never
+       what they are.
+    2. **A dataset opts in by inheriting.** A wrapper that only forwards attributes is not a batch
+       source, because it may map its keys to others.
+    3. **Overriding `__getitem__` or `__getitems__` turns an inherited `fill_batch` off**, just as
+       overriding `__eq__` turns `__hash__` off. Override `fill_batch` too in order to keep it.
+    4. **`read_ahead` is only a hint.** A key may be loaded without having been announced, and may
+       be announced and never loaded.
+
+    Example:
+        ```python
+        class Repeat(feedrate.BatchSource):
+            def __init__(self, dataset, times):
+                self.dataset, self.times = dataset, times
+                self.samples_ahead = feedrate.BatchSource.of(dataset).samples_ahead
+
+            def __len__(self):
+                return self.times * len(self.dataset)
+
+            def __getitem__(self, key):
+                return self.dataset[key // self.times]
+
+            def fill_batch(self, keys, allocate):
+                inner = [key // self.times for key in keys]
+                return feedrate.BatchSource.of(self.dataset).fill_batch(inner, allocate)
+
+            def read_ahead(self, keys):
+                inner = [key // self.times for key in keys]
+                feedrate.BatchSource.of(self.dataset).read_ahead(inner)
+        ```
+    """
+
+    samples_ahead: int = 0
+    """How many samples early `read_ahead` is to be told of a key. With 0, it is never called."""
+
+    constant_attributes: ClassVar[frozenset[str]] = frozenset()
+    """The names of attributes, such as a large index, that the loader need not inspect.
+
+    They must never change after `__init__`, and using them must have no side effect. The loader
+    seeds no generator inside them, and does not hash them to decide whether workers can be kept.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if _overrides_loading(cls):
+            cls.fill_batch = BatchSource.fill_batch  # type: ignore[method-assign]
+
+    @staticmethod
+    def of(dataset: object) -> "BatchSource":
+        """Return the batch source for any dataset. This is cheap enough to call for each batch.
+
+        Args:
+            dataset: A batch source, which is returned as it is; one of torch's wrappers around
+                batch sources; or any other dataset, whose source fills nothing and reads nothing
+                ahead.
+
+        Example:
+            ```python
+            train, _ = torch.utils.data.random_split(images, [0.9, 0.1])
+            print(feedrate.BatchSource.of(train).sample_path(0))
+            ```
+        """
+        kind = type(dataset)  # isinstance would ask a proxy for its `__class__`.
+        if issubclass(kind, BatchSource):
+            # A class decorator can replace `__getitem__` after `__init_subclass__` has run.
+            return _NO_SOURCE if _overrides_loading(kind) else dataset  # type: ignore[return-value]
+        if loads_like(dataset, Subset):
+            return _SubsetSource(dataset)
+        return _ConcatSource(dataset) if loads_like(dataset, ConcatDataset) else _NO_SOURCE
+
+    def fill_batch(self, keys: Sequence[Any], allocate: Allocate) -> Any:
+        """Return `default_collate([self[key] for key in keys])`, without the copy that it makes.
+
+        It must make the same random draws as that expression, in the same order. The loader calls
+        it only with the default `collate_fn`. If it raises, the loader loads the batch sample by
+        sample, in order to name or skip the bad one.
+
+        Args:
+            keys: The batch's keys. After a crash or a stall, the loader names the key that a loop
+                over them had reached.
+            allocate: `allocate(shape, dtype)` returns an uninitialised CPU tensor that reaches the
+                training loop without a copy. Do not keep it after returning.
+
+        Returns:
+            The batch, or None to leave it to `__getitem__`. Return None before drawing anything.
+
+        Example:
+            ```python
+            def fill_batch(self, keys, allocate):
+                batch = allocate((len(keys), self.rows.shape[1]), torch.float32)
+                np.take(self.rows, keys, axis=0, out=batch.numpy())
+                return batch
+            ```
+        """
+        return None
+
+    def read_ahead(self, keys: Sequence[Any]) -> None:
+        """Start to fetch the samples of a later batch, and return at once.
+
+        The loader calls it in the process that will make that batch, and perhaps in another thread
+        while an earlier batch is being made. It must draw no random number, and must bound the
+        memory that it holds. The loader ignores its errors.
+
+        Args:
+            keys: The keys of one batch. Batches are announced in the order of their loading.
+        """
+
+    def sample_path(self, key: Any) -> str | None:
+        """Return the path or URL that names a sample in errors and reports, if it has one.
+
+        Args:
+            key: The sample's key.
+        """
+        return None
+
+    @property
+    def traffic(self) -> Traffic | None:
+        """What the dataset and its workers have fetched so far, or None if it does not count."""
+        return None
+
+
+_NO_SOURCE = BatchSource()
+
+
+def _overrides_loading(kind: type) -> bool:
+    """Return whether a class gets its samples from a later definition than its `fill_batch`."""
+    for base in kind.__mro__:
+        members = vars(base)
+        if "fill_batch" in members:
+            break
+        if "__getitem__" in members or "__getitems__" in members:
+            return True
+    return False
+
+
+class TrackedKeys(list[Any]):
+    """A batch's keys, which report the position that a loop over them has reached."""
+
+    def __init__(self, keys: Iterable[Any], on_reach: Callable[[int], None]) -> None:
+        super().__init__(keys)
+        self.on_reach = on_reach
+
+    def __iter__(self) -> Iterator[Any]:
+        for position, key in enumerate(super().__iter__()):
+            self.on_reach(position)
+            yield key
+        self.on_reach(NO_SAMPLE)
+
+
+def can_fill(dataset: object) -> bool:
+    """Return whether a dataset, or any under torch's wrappers, implements `fill_batch`."""
+    return any(type(each).fill_batch is not BatchSource.fill_batch for each in _sources_in(dataset))
+
+
+def loads_like(dataset: object, stock: Any) -> bool:
+    """Return whether a dataset is of that class, and has not changed how samples are loaded."""
+    kind = type(dataset)
+    return getattr(kind, "__getitem__", None) is stock.__getitem__ and (
+        getattr(kind, "__getitems__", None) is getattr(stock, "__getitems__", None)
+    )
+
+
+class _WrapperSource(BatchSource):
+    """Stands for one of torch's wrappers, which it reads afresh because the loop may edit it."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper = wrapper
+
+    @cached_property
+    def samples_ahead(self) -> int:  # type: ignore[override]
+        return max((each.samples_ahead for each in _sources_in(self._wrapper)), default=0)
+
+    @property
+    def traffic(self) -> Traffic | None:
+        distinct = {id(each): each for each in _sources_in(self._wrapper)}.values()
+        counts = [astuple(traffic) for each in distinct if (traffic := each.traffic)]
+        return Traffic(*map(sum, zip(*counts, strict=True))) if counts else None
+
+
+class _SubsetSource(_WrapperSource):
+    def fill_batch(self, keys: Sequence[Any], allocate: Allocate) -> Any:
+        inner = _tracked_like(keys, self._inner_keys(keys), start=0)
+        return BatchSource.of(self._wrapper.dataset).fill_batch(inner, allocate)
+
+    def read_ahead(self, keys: Sequence[Any]) -> None:
+        BatchSource.of(self._wrapper.dataset).read_ahead(self._inner_keys(keys))
+
+    def sample_path(self, key: Any) -> str | None:
+        return BatchSource.of(self._wrapper.dataset).sample_path(self._wrapper.indices[key])
+
+    def _inner_keys(self, keys: Sequence[Any]) -> list[Any]:
+        indices = self._wrapper.indices
+        return [indices[key] for key in keys[:]]  # A slice is not tracked.
+
+
+class _ConcatSource(_WrapperSource):
+    """Each run of neighbouring keys from one part fills its own rows of the batch.
+
+    Grouping all of a part's keys would make fewer calls, but would reorder the random draws.
+    """
+
+    def fill_batch(self, keys: Sequence[Any], allocate: Allocate) -> Any:
+        parts, located = self._wrapper.datasets, list(map(self._locate, keys[:]))
+        if not all(can_fill(parts[number]) for number in {number for number, _ in located}):
+            return None
+        runs = [
+            (parts[number], [key for _, key in run])
+            for number, run in groupby(located, key=lambda each: each[0])
+        ]
+        if len(runs) == 1:
+            part, inner = runs[0]
+            return BatchSource.of(part).fill_batch(_tracked_like(keys, inner, start=0), allocate)
+        before = torch.get_rng_state(), np.random.get_state(), random.getstate()
+        joiner = BatchJoiner(len(keys), allocate)
+        for part, inner in runs:
+            tracked = _tracked_like(keys, inner, start=joiner.rows)
+            piece = BatchSource.of(part).fill_batch(tracked, joiner.allocator(len(inner)))
+            if piece is None:
+                if not joiner.rows:
+                    return None
+                piece = default_collate([part[key] for key in tracked])
+            joiner.add(piece, len(inner))
+        try:
+            return joiner.join()
+        except PiecesDiffer:  # Only `default_collate` knows whether to convert them or to refuse.
+            torch.set_rng_state(before[0])
+            np.random.set_state(before[1])
+            random.setstate(before[2])
+            return None
+
+    def read_ahead(self, keys: Sequence[Any]) -> None:
+        by_part: dict[int, list[Any]] = {}
+        for number, key in map(self._locate, keys):
+            by_part.setdefault(number, []).append(key)
+        for number, inner in by_part.items():
+            if (source := BatchSource.of(self._wrapper.datasets[number])).samples_ahead:
+                source.read_ahead(inner)
+
+    def sample_path(self, key: Any) -> str | None:
+        number, inner = self._locate(key)
+        return BatchSource.of(self._wrapper.datasets[number]).sample_path(inner)
+
+    def _locate(self, key: Any) -> tuple[int, Any]:
+        """Return the number of a sample's part, and its key in that part."""
+        ends = self._wrapper.cumulative_sizes
+        if not -ends[-1] <= key < ends[-1]:
+            raise IndexError(f"there is no sample {key} among {ends[-1]:,}.")
+        key = key + ends[-1] if key < 0 else key
+        number = bisect.bisect_right(ends, key)
+        return number, key - ends[number - 1] if number else key
+
+
+def _sources_in(dataset: Any) -> Iterator[BatchSource]:
+    """Yield the batch sources that lie under any nesting of torch's wrappers."""
+    source = BatchSource.of(dataset)
+    if type(source) is _SubsetSource:
+        yield from _sources_in(dataset.dataset)
+    elif type(source) is _ConcatSource:
+        for part in dataset.datasets:
+            yield from _sources_in(part)
+    elif source is not _NO_SOURCE:
+        yield source
+
+
+def _tracked_like(outer: Sequence[Any], inner: list[Any], *, start: int) -> list[Any]:
+    """Return the inner keys, tracked as the outer ones from position `start` on, if those are."""
+    if not isinstance(outer, TrackedKeys):
+        return inner
+    report = outer.on_reach
+    if not start:
+        return TrackedKeys(inner, report)
+    return TrackedKeys(inner, lambda at: report(at if at == NO_SAMPLE else start + at))

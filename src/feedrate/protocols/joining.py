@@ -1,0 +1,91 @@
+"""Joins the collated pieces of a batch into what `default_collate` gives for all their samples."""
+
+import copy
+import itertools
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any
+
+import torch
+
+Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
+"""Returns an uninitialised tensor of a shape and a dtype."""
+
+
+class PiecesDiffer(Exception):
+    """The pieces have different structures, shapes or dtypes."""
+
+
+class BatchJoiner:
+    """Lends each piece its rows of the whole batch's tensors, so that joining copies nothing."""
+
+    def __init__(self, size: int, allocate: Allocate) -> None:
+        self.rows = 0
+        """The number of samples in the pieces so far."""
+        self._size, self._allocate = size, allocate
+        self._pieces: list[Any] = []
+        self._tensors: dict[tuple[Any, ...], torch.Tensor] = {}
+
+    def allocator(self, rows: int) -> Allocate:
+        """Return the `allocate` for the next piece, which has that many samples."""
+        start, calls = self.rows, itertools.count()
+
+        def allocate(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+            if not shape or shape[0] != rows:
+                return self._allocate(shape, dtype)
+            if (field := (next(calls), *shape[1:], dtype)) not in self._tensors:
+                self._tensors[field] = self._allocate((self._size, *shape[1:]), dtype)
+            return self._tensors[field][start : start + rows]
+
+        return allocate
+
+    def add(self, piece: Any, rows: int) -> None:
+        self._pieces.append(piece)
+        self.rows += rows
+
+    def join(self) -> Any:
+        return _join(self._pieces)
+
+
+def _join(pieces: Sequence[Any]) -> Any:
+    first = pieces[0]
+    if any(type(each) is not type(first) for each in pieces):
+        raise PiecesDiffer
+    if isinstance(first, torch.Tensor):
+        return _join_tensors(pieces)
+    if isinstance(first, MutableMapping) and all(each.keys() == first.keys() for each in pieces):
+        joined = copy.copy(first)
+        joined.update({name: _join([each[name] for each in pieces]) for name in first})
+        return joined
+    if isinstance(first, list | tuple):
+        # `default_collate` leaves strings in a sequence with one item for each sample.
+        if all(each and isinstance(each[0], str | bytes) for each in pieces):
+            return type(first)(itertools.chain(*pieces))
+        if all(len(each) == len(first) for each in pieces):
+            fields = [_join(field) for field in zip(*pieces, strict=True)]
+            return type(first)(*fields) if hasattr(first, "_fields") else type(first)(fields)
+    raise PiecesDiffer
+
+
+def _join_tensors(pieces: Sequence[torch.Tensor]) -> torch.Tensor:
+    first = pieces[0]
+    row_shape = first.shape[1:]
+    if any(each.dtype != first.dtype or each.shape[1:] != row_shape for each in pieces):
+        raise PiecesDiffer
+    if not _are_adjacent(pieces):
+        return torch.cat(tuple(pieces))
+    return first.as_strided((sum(map(len, pieces)), *row_shape), first.stride()).detach()
+
+
+def _are_adjacent(pieces: Sequence[torch.Tensor]) -> bool:
+    """Return whether the pieces are consecutive rows of one tensor."""
+    first = pieces[0]
+    if first.layout is not torch.strided or first.requires_grad:
+        return False
+    storage, strides = first.untyped_storage().data_ptr(), first.stride()
+    offset = first.storage_offset()
+    for piece in pieces:
+        found = piece.untyped_storage().data_ptr(), piece.stride(), piece.storage_offset()
+        if found != (storage, strides, offset):
+            return False
+        offset += len(piece) * strides[0]
+    return True
