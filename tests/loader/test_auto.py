@@ -77,7 +77,7 @@ def test_choices_change_neither_batches_nor_the_callers_draws(order, monkeypatch
         assert history() == expected
 
 
-def test_known_data_moves_between_the_caller_and_workers_without_a_trace(images, monkeypatch):
+def test_known_data_moves_between_the_main_process_and_workers_without_a_trace(images, monkeypatch):
     def history(**options):
         seed_all(0)
         loader = auto(images, 2, shuffle=True, **options)
@@ -193,7 +193,7 @@ def test_it_goes_past_the_cores_for_waiting_and_back_to_one():
     draw_until(batches, lambda _: time.sleep(0.03) or loader.stats.workers == 1)
 
 
-def test_known_data_loads_in_the_caller_when_workers_only_cost():
+def test_known_data_loads_in_the_main_process_when_workers_only_cost():
     loader = auto(range(10**6), None)
     draw_until(iter(loader), lambda _: time.sleep(0.01) or loader.stats.workers == 0)
 
@@ -222,7 +222,7 @@ def test_max_memory_bounds_the_workers():
     assert set(islice(batches, 60)) <= pids
 
 
-def test_unknown_code_never_runs_in_the_caller(monkeypatch):
+def test_unknown_code_never_runs_in_the_main_process(monkeypatch):
     steer_at_random(monkeypatch, 9)
     assert os.getpid() not in [pid for _, pid in auto(Of(30, where), None)]
     assert os.getpid() not in list(auto(range(30), collate_fn=lambda _: os.getpid()))

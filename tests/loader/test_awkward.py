@@ -192,7 +192,7 @@ def on_the_gpu(value, late=0):
         (awkward.Stream(), {"collate_fn": lambda _: on_the_gpu(0)}, 0),
     ],
 )
-def test_what_needs_cuda_loads_in_the_caller(dataset, options, late):
+def test_what_needs_cuda_loads_in_the_main_process(dataset, options, late):
     loader = auto(dataset, None, **options)
     first, second = ([pid == os.getpid() for _, pid in loader] for _ in range(2))
     assert first == [False] * late + [True] * (len(first) - late)

@@ -148,7 +148,7 @@ def test_a_timeout_shows_the_sample_and_the_stack(workers, monkeypatch):
 
 
 @pytest.mark.parametrize("dataset", [Of(12, dawdle), OneShot(map(dawdle, range(12)))])
-def test_a_timeout_fires_in_the_caller_too(dataset):
+def test_a_timeout_fires_in_the_main_process_too(dataset):
     loader = feedrate.DataLoader(dataset, 3, num_workers="auto", max_workers=0, timeout=1)
     await_timeout(iter(loader), "timed out after 1 seconds.*main.*in dawdle")
 

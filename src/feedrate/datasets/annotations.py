@@ -1,4 +1,4 @@
-"""Targets as tensors: vectors, boxes, masks and keypoints."""
+"""Turns targets into tensors: vectors, boxes, masks and keypoints."""
 
 import warnings
 from typing import Any
@@ -28,7 +28,7 @@ def read_objects(targets: Detections, row: int, size: Size | None) -> dict[str, 
         target["masks"] = np.zeros((len(shapes), size[1], size[0]), np.uint8)
         try:
             for mask, shape in zip(target["masks"], shapes, strict=True):
-                mask[:] = _drawn(shape, targets.stated_size(row) or size, size)
+                mask[:] = _rasterise(shape, targets.stated_size(row) or size, size)
         except (ValueError, TypeError, KeyError, OverflowError) as error:
             place = targets.catalog.locate(row)
             raise InputError(f"a segmentation of {place} is damaged: {error}.") from None
@@ -36,7 +36,7 @@ def read_objects(targets: Detections, row: int, size: Size | None) -> dict[str, 
 
 
 def read_mask(reader: SampleReader, row: int, size: Size | None) -> torch.Tensor:
-    """Its levels or palette indices as they are stored, with channels first if it has several."""
+    """Return a mask's stored levels or palette indices, with channels first if it has several."""
     from torchvision.tv_tensors import Mask  # A `FileDataset` needs torchvision only for this.
 
     try:
@@ -66,7 +66,7 @@ def read_mask(reader: SampleReader, row: int, size: Size | None) -> torch.Tensor
 
 
 def wrap_for_v2(target: dict[str, Any], size: Size) -> None:
-    """Gives boxes, masks and keypoints the types by which v2's steps move them."""
+    """Give boxes, masks and keypoints the types by which torchvision's v2 transforms move them."""
     from torchvision import tv_tensors
 
     canvas = size[::-1]
@@ -80,7 +80,7 @@ def wrap_for_v2(target: dict[str, Any], size: Size) -> None:
 
 
 def fits(target: Any, size: Size | None) -> bool:
-    """False if its boxes or its mask are known to be those of an image of another size."""
+    """Return False if a target's boxes or mask are known to belong to an image of another size."""
     from torchvision.tv_tensors import Mask
 
     if isinstance(target, Mask):
@@ -90,15 +90,15 @@ def fits(target: Any, size: Size | None) -> bool:
     return not (size and canvas) or tuple(canvas) == size[::-1]
 
 
-def left_behind(step: str) -> InputError:
+def misaligned_targets_error(step: str) -> InputError:
     return InputError(
         f"transform= holds {step}, which would move the image and leave its boxes or its mask "
         "behind. Pass torchvision's v2 steps as transforms=, which gets both."
     )
 
 
-def _drawn(shape: Any, frame: Size, size: Size) -> NDArray[np.uint8] | int:
-    """Polygons or run lengths, drawn by COCO's own code so that evaluations agree."""
+def _rasterise(shape: Any, frame: Size, size: Size) -> NDArray[np.uint8] | int:
+    """Rasterise polygons or run lengths with COCO's own code, so that evaluations agree."""
     from pycocotools import mask as coco
 
     width, height = frame

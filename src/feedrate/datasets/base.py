@@ -1,4 +1,4 @@
-"""What both datasets share: which samples there are, their targets, and reading them."""
+"""The base of feedrate's datasets: which samples there are, their targets, and reading them."""
 
 import contextlib
 import logging
@@ -50,7 +50,7 @@ def open_samples(
     rescan: bool = False,
     storage_options: StorageOptions | None = None,
 ) -> tuple[Targets, Integers]:
-    """A source's targets, and the rows of their catalog that `where` keeps."""
+    """Return a source's targets, and the rows of its catalog that `where` keeps."""
     if isinstance(source, Catalog):
         catalog = source
     elif isinstance(source, str | os.PathLike) and os.fspath(source):
@@ -132,12 +132,12 @@ class CatalogDataset(Dataset[Any], BatchSource):
     def __repr__(self) -> str:
         classes = f" in {len(self.classes):,} class{'es' * (len(self.classes) > 1)}"
         what = format_count(len(self), "sample") + (classes if self.classes else "")
-        lines = [f"{type(self).__name__}: {what}, from {self.root!r}", self._taken()]
+        lines = [f"{type(self).__name__}: {what}, from {self.root!r}", self._describe_source()]
         return "\n  ".join(filter(None, lines))
 
     @cached_property
     def targets(self) -> list[Any]:
-        """Each sample's target. For boxes it is their class numbers, and for a mask its path."""
+        """Each sample's target: for boxes their class numbers, and for a mask its path."""
         return list(map(annotations.as_tensors, self._targets.summary(self._rows)))
 
     @property
@@ -152,11 +152,24 @@ class CatalogDataset(Dataset[Any], BatchSource):
 
     @property
     def traffic(self) -> Traffic | None:
-        """What it and its workers have fetched so far. None on a local disk with no cache."""
+        """What the dataset and its workers have fetched so far, or None for an uncached disk."""
         return self._reader.counters.read() if self._reader.counters else None
 
     def block_shuffle(self, block_size: int = 16, *, seed: int = 0) -> BlockShuffle:
-        """A sampler that keeps runs of neighbours in a shard together, so each is one request."""
+        """Return a sampler that shuffles blocks of stored neighbours, each of which is one request.
+
+        It needs a pack or tar shards, and gives each rank its own share.
+
+        Args:
+            block_size: The number of neighbours in a block.
+            seed: The seed of the order, which must be the same on all ranks.
+
+        Example:
+            ```python
+            images = feedrate.ImageDataset("s3://bucket/train.pack", transform)
+            loader = feedrate.DataLoader(images, 64, sampler=images.block_shuffle(16))
+            ```
+        """
         if (spans := self._catalog.spans) is None:
             raise InputError("a block shuffle needs a pack or tar shards. A file is one request.")
         shards, offsets, _ = spans.rows[self._rows].T
@@ -201,8 +214,8 @@ class CatalogDataset(Dataset[Any], BatchSource):
         except IndexError:
             return [self._row(index) for index in listed]
 
-    def _files(self, indices: Sequence[int]) -> Iterator[tuple[int, int, bytes]]:
-        """Each sample's index, row and bytes."""
+    def _read_files(self, indices: Sequence[int]) -> Iterator[tuple[int, int, bytes]]:
+        """Yield each sample's index, row and bytes."""
         rows = self._rows_of(indices[:])
         files = self._reader.read(rows)
         for index, row in zip(indices, rows, strict=True):
@@ -216,7 +229,7 @@ class CatalogDataset(Dataset[Any], BatchSource):
             yield index, row, file
 
     def _target(self, row: int, size: Size | None = None) -> Any:
-        """`size` is that of the decoded image, which boxes and masks have to fit."""
+        """Return a row's target. Boxes and masks have to fit `size`, the decoded image's."""
         targets = self._targets
         if self._mask_reader:
             return annotations.read_mask(self._mask_reader, row, size)
@@ -227,8 +240,8 @@ class CatalogDataset(Dataset[Any], BatchSource):
             size = pillow.size_of(file, upright=targets.objects.is_upright)
         return annotations.read_objects(targets, row, size)
 
-    def _taken(self) -> str:
-        """The format, columns and split that were taken. Plain class folders need no word."""
+    def _describe_source(self) -> str:
+        """Describe the format, columns and split in use. For plain class folders it is empty."""
         origin, targets = self._catalog.origin, self._targets
         target = targets.choice.target
         facts: dict[str, object] = {

@@ -1,4 +1,4 @@
-"""Sets up a dataset's cache."""
+"""Opens the cache that a dataset's `cache_dir` and `cache_size` ask for."""
 
 import logging
 import math
@@ -21,7 +21,7 @@ _SPREAD = np.uint64(0x9E3779B97F4A7C15)  # Odd, so different offsets stay differ
 def open_cache(
     catalog: Catalog, cache_dir: str | os.PathLike[str] | None, cache_size: int | str | None
 ) -> SampleCache | None:
-    """None if none is asked for, or if there is no room for one."""
+    """Return the cache, or None if none is asked for or there is no room for one."""
     if cache_dir is None and cache_size is None:
         return None
     if cache_dir is not None and not _is_folder_name(cache_dir):
@@ -30,7 +30,7 @@ def open_cache(
     directory, source = CacheDirectory.at(cache_dir), catalog.source or catalog.storage.locate("")
     try:
         cache = SampleCache(
-            directory, digest(source, catalog.kind), source, _contents(catalog), limit
+            directory, digest(source, catalog.kind), source, _sample_versions(catalog), limit
         )
         if cache.is_usable:
             return cache
@@ -50,7 +50,8 @@ def _is_folder_name(value: object) -> bool:
     return isinstance(value, str | os.PathLike) and bool(os.fspath(value)) and not is_url(value)
 
 
-def _contents(catalog: Catalog) -> SampleVersions:
+def _sample_versions(catalog: Catalog) -> SampleVersions:
+    """Identify each sample by its key and its object's version, so that a stale copy misses."""
     spans = catalog.spans
     keys = spans.shards if spans else catalog.keys
     identities, sizes = np.empty(len(keys), np.uint64), np.empty(len(keys), np.int64)

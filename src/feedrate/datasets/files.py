@@ -12,17 +12,30 @@ from feedrate.storage.location import StorageOptions
 
 
 class FileDataset(CatalogDataset):
-    """`(decode(bytes), target)` pairs, for files of any kind, from `ImageDataset`'s sources.
+    """A dataset of `(decode(bytes), target)` pairs, for files of any kind.
 
     Args:
-        decode: Gets a file's bytes.
-        extensions: The extensions of the files to take from a folder or a shard, such as ".wav". By
-            default, all.
-
-    The other arguments are those of `ImageDataset`.
+        source: Any source that `ImageDataset` takes, as a path or a URL.
+        decode: Turns a file's bytes into a sample. Pass `bytes` to get each file as it is.
+        transform: Gets the decoded sample.
+        target_transform: Gets the target, which by default is a class number.
+        transforms: Gets the sample and the target together, before the other two do.
+        where: The samples to keep: `{"label": ["yes", "no"]}`, or a predicate on a dict of a
+            sample's metadata.
+        cache_dir: A folder to keep samples in, for later epochs and jobs.
+        cache_size: The most that the cache may hold, such as "50GB".
+        storage_options: An object store's options, such as `{"endpoint_url": ..., "profile": ...}`.
+        extensions: The file extensions to take from a folder or a shard, such as ".wav". By
+            default, all are taken.
+        rescan: Whether to list the source again, even if it looks unchanged.
+        **options: `label`, `target`, `classes`, `split` and the other options with which
+            `ImageDataset` chooses its targets.
 
     Example:
-        >>> clips = FileDataset("train_manifest.json", read_wav, target="text")
+        ```python
+        clips = feedrate.FileDataset("train_manifest.json", read_wav, target="text")
+        waveform, text = clips[0]
+        ```
     """
 
     def __init__(
@@ -61,7 +74,7 @@ class FileDataset(CatalogDataset):
         self.transforms = transforms
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
-        ((_, row, file),) = self._files([index])
+        ((_, row, file),) = self._read_files([index])
         file = self._reader.as_file(file)
         try:
             sample, target = self.decode(file), self._target(row)

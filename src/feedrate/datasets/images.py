@@ -34,7 +34,7 @@ _TINY_FILE_BYTES = 16_384  # Raw pixels of 64 x 64 fit.
 
 
 class ImageDataset(CatalogDataset):
-    """`(image, target)` pairs, as from torchvision's `ImageFolder`, with the common steps fused.
+    """A dataset of `(image, target)` pairs, like `ImageFolder`, with the common transforms fused.
 
     Args:
         source: Class folders, a flat folder, a manifest, a Hugging Face folder, a COCO, YOLO or
@@ -43,37 +43,47 @@ class ImageDataset(CatalogDataset):
         target_transform: Gets the target: by default a class number, or a dict of `boxes`,
             `labels`, `image_id`, `area` and `iscrowd`.
         loader: Reads a file from its path in place of our decoder, as in `ImageFolder`.
-        is_valid_file: Gets each file's path, and says whether it is a sample.
+        is_valid_file: Gets each file's path, and returns whether it is a sample.
         allow_empty: Has no effect, since an empty class folder always keeps its number.
         root: `ImageFolder`'s name for `source`.
-        label: The column of classes. A column of lists gives a multi-hot vector.
-        label_separator: What stands between the labels in one cell, such as "|".
-        target: A column whose values are the targets as they are, or "path" for the file's name.
-            A list of columns gives a vector, or a dict if they are not all numbers.
-        classes: The classes in their order, such as `train.classes`. Another label is an error.
-        split: The split to read. By default "train", where there are several.
-        path_column: The manifest's column, or the shards' field, that has the files.
-        file_root: The folder in which a manifest's or a COCO file's paths start.
-        boxes: What a table's four numbers are: "xyxy", "xywh" or "cxcywh". False ignores boxes.
-        masks: The folder, column or field that has each image's mask, which is then the target;
-            or a function from an image's path to its mask's. True adds a COCO file's `masks`.
-        keypoints: Add a COCO file's `keypoints` and their `visibility`.
-        crowds: Keep a COCO file's crowds, which detectors are not trained on.
         transforms: Gets the image and the target together, before the other two do.
-        where: `{"label": ["dog", "truck"]}`, or a predicate on a dict of a sample's metadata.
-        cache_dir: Keep samples in this folder, for later epochs and jobs.
+        where: The samples to keep: `{"label": ["dog", "truck"]}`, or a predicate on a dict of a
+            sample's metadata.
+        cache_dir: A folder to keep samples in, for later epochs and jobs.
         cache_size: The most that the cache may hold, such as "50GB".
-        storage_options: For an object store, such as `{"endpoint_url": ..., "profile": ...}`.
-        channels_last: Lay images and batches out in memory with their channels last.
-        exif_transpose: Turn each image as its EXIF orientation says.
-        scaled_decoding: Decode a JPEG at a half, a quarter or an eighth where a fused resize
-            shrinks it that much. Faster, with other pixels.
-        antialias: False makes fused bilinear resizes faster, with other pixels.
-        rescan: List the source again, even if it looks unchanged.
+        storage_options: An object store's options, such as `{"endpoint_url": ..., "profile": ...}`.
+        channels_last: Whether to lay images and batches out in memory with their channels last.
+        exif_transpose: Whether to turn each image as its EXIF orientation says.
+        scaled_decoding: Whether to decode a JPEG at a half, a quarter or an eighth of its size
+            where a fused resize shrinks it that much. That is faster, and gives other pixels.
+        antialias: False makes fused bilinear resizes faster, and gives other pixels.
+        rescan: Whether to list the source again, even if it looks unchanged.
+        **options: The keywords that choose the samples' files and targets, which follow.
+
+    Keyword Args:
+        label (str): The column of classes. A column of lists gives a multi-hot vector.
+        label_separator (str): The text between the labels in one cell, such as "|".
+        target (str | list[str]): A column whose values are the targets as they are, or "path" for
+            the file's name. A list of columns gives a vector, or a dict unless all are numbers.
+        classes (list): The classes in their order, such as `train.classes`. Any other label is an
+            error.
+        split (str): The split to read. By default it is "train", where there are several.
+        path_column (str): The manifest's column, or the shards' field, that has the files.
+        file_root (str): The folder in which a manifest's or a COCO file's paths start.
+        boxes (str | bool): The meaning of a table's four numbers: "xyxy", "xywh" or "cxcywh". False
+            ignores boxes.
+        masks (str | bool | Callable): The folder, column or field that has each image's mask, which
+            is then the target; or a function from an image's path to its mask's. True adds a COCO
+            file's `masks`.
+        keypoints (bool): Whether to add a COCO file's `keypoints` and their `visibility`.
+        crowds (bool): Whether to keep a COCO file's crowds, which detectors are not trained on.
 
     Example:
-        >>> train = ImageDataset("birds/train.csv", steps, label="species")
-        >>> val = ImageDataset("birds/val.csv", steps, label="species", classes=train.classes)
+        ```python
+        train = feedrate.ImageDataset("birds/train.csv", transform, label="species")
+        val = feedrate.ImageDataset("birds/val.csv", resize, label="species", classes=train.classes)
+        image, label = train[0]
+        ```
     """
 
     def __init__(
@@ -130,8 +140,12 @@ class ImageDataset(CatalogDataset):
         self._pipeline()  # For its errors.
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
-        opened = self._loaded([index]) if self.loader else self._opened(self._files([index]))
-        (sample,) = self._load([index], opened, self._pipeline(), None)
+        opened = (
+            self._load_by_loader([index])
+            if self.loader
+            else self._open_files(self._read_files([index]))
+        )
+        (sample,) = self._transform_each([index], opened, self._pipeline(), None)
         return sample
 
     def __repr__(self) -> str:
@@ -139,6 +153,7 @@ class ImageDataset(CatalogDataset):
 
     @property
     def imgs(self) -> Sequence[tuple[str, Any]]:
+        """`ImageFolder`'s other name for `samples`."""
         return self.samples
 
     @property
@@ -147,9 +162,9 @@ class ImageDataset(CatalogDataset):
         return isinstance(self._targets, Detections | Masks)
 
     def _pipeline(self) -> Pipeline:
-        """Made anew for each batch, so that a change to a transform takes effect."""
+        """Build the pipeline. Each batch does, so that a change to a transform takes effect."""
         if self._has_geometry and (step := find_geometric_step(self.transform)):
-            raise annotations.left_behind(step)
+            raise annotations.misaligned_targets_error(step)
         steps = [*split_into_steps(self.transforms, joint=True), *split_into_steps(self.transform)]
         return Pipeline(steps, Shortcuts(self.scaled_decoding, self.antialias), self.channels_last)
 
@@ -157,7 +172,7 @@ class ImageDataset(CatalogDataset):
         """Decode and transform each image straight into its row of a batch. See `BatchSource`."""
         if self.loader:
             return None
-        pipeline, files = self._pipeline(), self._files(keys)
+        pipeline, files = self._pipeline(), self._read_files(keys)
         read = [*islice(files, 1)]
         if (
             read
@@ -170,7 +185,9 @@ class ImageDataset(CatalogDataset):
                 assert isinstance(self._targets, ClassNumbers)
                 return [images, torch.from_numpy(self._targets.of_rows(rows))]
         batch, targets = BatchWriter(len(keys), allocate, self.channels_last), []
-        for image, target in self._load(keys, self._opened(chain(read, files)), pipeline, batch):
+        for image, target in self._transform_each(
+            keys, self._open_files(chain(read, files)), pipeline, batch
+        ):
             batch.add(image)
             targets.append(target)
         return [batch.finish(), default_collate(targets)]
@@ -180,7 +197,7 @@ class ImageDataset(CatalogDataset):
         has_labels = isinstance(self._targets, ClassNumbers)
         return BatchedPipeline.of(pipeline) if plain and has_labels else None
 
-    def _load(
+    def _transform_each(
         self,
         indices: Sequence[int],
         opened: Iterator[tuple[int, Any]],
@@ -196,12 +213,12 @@ class ImageDataset(CatalogDataset):
             try:
                 image, target = pipeline.run(source, target, batch)
             except ImageDecodeError as cause:
-                raise self._undecodable(index, cause) from None
+                raise self._decode_error(index, cause) from None
             if has_geometry and self.transform and not annotations.fits(target, _size_of(image)):
-                raise annotations.left_behind("a step that changes the image's size")
+                raise annotations.misaligned_targets_error("a step that changes the image's size")
             yield image, self.target_transform(target) if self.target_transform else target
 
-    def _loaded(self, indices: Sequence[int]) -> Iterator[tuple[int, Any]]:
+    def _load_by_loader(self, indices: Sequence[int]) -> Iterator[tuple[int, Any]]:
         assert self.loader
         for index in indices:
             path = self.sample_path(index)
@@ -212,25 +229,25 @@ class ImageDataset(CatalogDataset):
                 raise
             yield self._row(index), image
 
-    def _opened(self, files: Files) -> Iterator[tuple[int, LazyImage]]:
-        """Small files go through each stage together, which is twice as fast as one by one."""
+    def _open_files(self, files: Files) -> Iterator[tuple[int, LazyImage]]:
+        """Open each file. Small ones go through each stage in groups, which is twice as fast."""
         while group := _next_group(files):
             opened = []
             for index, row, file in group:
                 try:
                     opened.append((row, open_image(file, upright=self.exif_transpose)))
                 except ImageDecodeError as cause:
-                    raise self._undecodable(index, cause) from None
+                    raise self._decode_error(index, cause) from None
             if len(opened) > 1:
                 predecode_small(source for _, source in opened)
             yield from opened
 
-    def _undecodable(self, index: int, cause: ImageDecodeError) -> InputError:
+    def _decode_error(self, index: int, cause: ImageDecodeError) -> InputError:
         return InputError(f"cannot decode sample {index} ({self.sample_path(index)!r}): {cause}.")
 
 
 def _size_of(image: Any) -> Size | None:
-    """None for a kind of image whose sides cannot be told apart from its channels."""
+    """Return an image's size, or None if its sides cannot be told apart from its channels."""
     if isinstance(image, LazyImage | Image.Image):
         return image.width, image.height
     is_planar = isinstance(image, torch.Tensor) and image.ndim == 3 and len(image) <= 4

@@ -1,4 +1,4 @@
-"""`feedrate.pack`. A pack is made in a hidden folder, which takes its name once it is whole."""
+"""`feedrate.pack`. A pack is written in a hidden folder, which is renamed once it is complete."""
 
 import contextlib
 import os
@@ -23,7 +23,13 @@ from feedrate.catalog.skipping import MAX_SKIPPED_SHARE, allowed_skips
 from feedrate.catalog.targets import Detections, Values, targets_of
 from feedrate.catalog.texts import Integers
 from feedrate.datasets.base import Location, open_samples
-from feedrate.datasets.shards import PackJob, ShardReceipt, finished_shards, loading, write_shard
+from feedrate.datasets.shards import (
+    PackJob,
+    ShardReceipt,
+    encoded_samples,
+    finished_shards,
+    write_shard,
+)
 from feedrate.errors import InputError, RunError
 from feedrate.report.progress import Progress
 from feedrate.storage import bundle
@@ -39,14 +45,20 @@ _NAMED_PROBLEMS = 20
 
 @dataclass(frozen=True)
 class Pack:
-    """It can stand for its path."""
+    """What `feedrate.pack` wrote. It can be passed wherever its path can."""
 
     path: str
+    """The pack's folder."""
     samples: int
+    """The number of samples in it."""
     tiled: int
+    """How many of those are JPEGs stored as tiles, of which a crop decodes only some."""
     shards: int
+    """The number of shard files."""
     size_bytes: int
+    """The size of the shards."""
     source_bytes: int
+    """The size of the files that were packed."""
     skipped: tuple[str, ...]
     """Each file that was left out, with the cause."""
 
@@ -82,17 +94,31 @@ def pack(
     The same call goes on where an interrupted one stopped, and does nothing once it has finished.
 
     Args:
-        destination: A folder that is new or empty.
+        source: Any source that `ImageDataset` takes, as a path or a URL.
+        destination: A local folder that is new or empty.
+        where: The samples to pack: `{"label": ["dog", "truck"]}`, or a predicate on a dict of a
+            sample's metadata.
         max_side: Shrink larger images to this many pixels. Without it, no pixel changes.
-        raw: Store decoded pixels, which are several times as large.
-        shuffle: Store the samples in a random order, for a block shuffle. Their indices stay.
-        workers: Threads. By default, one for each CPU.
-        on_error: "skip" to leave out bad files, up to 5% of all.
-        options: `label`, `target`, `classes`, `split` and the others of `ImageDataset`. The pack
-            gives the targets that they choose, and keeps the other columns too.
+        raw: Whether to store decoded pixels, which are several times as large.
+        shuffle: Whether to store the samples in a random order, for a block shuffle. Their indices
+            stay the same.
+        shard_size: The size at which a shard is closed.
+        workers: The number of threads. By default there is one for each CPU.
+        on_error: "skip" leaves out bad files, up to 5% of all.
+        storage_options: The options of the source's object store.
+        progress: Whether to report progress on standard error.
+        **options: `label`, `target`, `classes`, `split` and the other options with which
+            `ImageDataset` chooses its targets. The pack gives those targets, and keeps the other
+            columns too.
+
+    Returns:
+        The pack's path and sizes. It can be passed wherever its path can.
 
     Example:
-        >>> images = ImageDataset(pack("birds/train.csv", "birds.pack", label="species"))
+        ```python
+        packed = feedrate.pack("birds/train.csv", "birds.pack", label="species")
+        images = feedrate.ImageDataset(packed, transform)
+        ```
     """
     for name, value, most in (("max_side", max_side, 65_500), ("workers", workers, 1024)):
         if value is not None and not (type(value) is int and 1 <= value <= most):
@@ -111,22 +137,22 @@ def pack(
     )
     rows = np.random.default_rng(0).permutation(rows) if shuffle else rows
     job = PackJob(targets, rows, max_side, bool(raw), shard_bytes)
-    plan = _plan(job, b"".join(stored.dump(_described(job, np.sort(rows)), {})))
-    if done := _finished(final, plan) or _finished_in_version_1(final, job):
+    plan = _plan_digest(job, b"".join(stored.dump(_subset_catalog(job, np.sort(rows)), {})))
+    if done := _find_finished(final, plan) or _find_finished_version_1(final, job):
         return done
     _check_destination(final)
     with _locked(final):
-        if done := _finished(final, plan):  # Another job has just made it.
+        if done := _find_finished(final, plan):  # Another job has just made it.
             return done
         _check_destination(final)
         with Progress(enabled=progress) as shown:
             threads = workers or describe_machine(with_gpus=False).cpus
-            return _make(job, final, plan, threads, on_error == "skip", shown.update)
+            return _write_pack(job, final, plan, threads, on_error == "skip", shown.update)
 
 
 @contextlib.contextmanager
 def _locked(final: Path) -> Iterator[None]:
-    """The lock lies beside the pack, since jobs that share the folder may share nothing else."""
+    """Lock the destination with a file beside it, since jobs may share nothing but that folder."""
     path = final.with_name(f".{final.name}.lock")
     lock = filelock.FileLock(path, timeout=0)
     try:
@@ -152,13 +178,13 @@ def _check_destination(final: Path) -> None:
         raise InputError(f"{final} cannot be replaced by the pack. Give a folder inside it.")
 
 
-def _plan(job: PackJob, listed: bytes) -> str:
-    """It names the job's samples, their targets, their files' stamps and the options."""
+def _plan_digest(job: PackJob, listed: bytes) -> str:
+    """Return a digest of the job's samples, their targets, their files' stamps and the options."""
     return digest(xxhash.xxh3_128_hexdigest(listed), job.digest(0, len(job.rows)))
 
 
-def _described(job: PackJob, rows: Integers) -> Catalog:
-    """Some samples' keys and columns, with nothing of the others or of where they came from."""
+def _subset_catalog(job: PackJob, rows: Integers) -> Catalog:
+    """Return a catalog of some samples' keys and columns, with no trace of others or the source."""
     catalog, choice = job.catalog.take(rows), job.targets.choice
     if (
         catalog.objects and not catalog.objects.id_column
@@ -184,27 +210,32 @@ def _described(job: PackJob, rows: Integers) -> Catalog:
     )
 
 
-def _finished_in_version_1(folder: Path, job: PackJob) -> Pack | None:
-    """Its plan was made from an index of that version, so the job's own cannot equal it."""
+def _find_finished_version_1(folder: Path, job: PackJob) -> Pack | None:
+    """Return the pack in a folder if it is the one asked for, and has format version 1.
+
+    Its plan was made from an index of that version, so the job's own plan cannot equal it.
+    """
     storage = LocalStorage(str(folder))
     if not is_pack(storage) or bundle.version_of(index := storage.read(INDEX)) != 1:
         return None
-    done = _finished(folder, _plan(job, stored.source_of_first_version(index, job.catalog.spans)))
+    done = _find_finished(
+        folder, _plan_digest(job, stored.source_of_first_version(index, job.catalog.spans))
+    )
     packed = targets_of(read_pack(storage)[0], Request())
     if done and packed.summary(np.arange(done.samples)) == job.targets.summary(np.sort(job.rows)):
         return done
     return None
 
 
-def _finished(folder: Path, plan: str) -> Pack | None:
-    """The pack that is there, if it is the one asked for."""
+def _find_finished(folder: Path, plan: str) -> Pack | None:
+    """Return the pack in a folder, if it is the one asked for."""
     storage = LocalStorage(str(folder))
     if is_pack(storage) and (facts := read_pack(storage)[1]).get("plan") == plan:
         return from_data({**facts["pack"], "path": str(folder)}, Pack)
     return None
 
 
-def _make(
+def _write_pack(
     job: PackJob,
     final: Path,
     plan: str,
@@ -215,7 +246,7 @@ def _make(
     folder, done = final.with_name(f".{final.name}.packing"), None
     folder.mkdir(exist_ok=True)
     with contextlib.suppress(InputError):
-        done = _finished(folder, plan)
+        done = _find_finished(folder, plan)
     if not done:
         (folder / INDEX).unlink(missing_ok=True)
         done = _write_index(job, folder, plan, _write_shards(job, folder, workers, skip, report))
@@ -247,7 +278,7 @@ def _write_shards(
         count, now = count + 1, time.monotonic()
         problems.extend([problem] if problem else [])
         if len(problems) > max(allowed, _NAMED_PROBLEMS):
-            raise _refusal(problems, too_many=True)
+            raise _bad_files_error(problems, too_many=True)
         if now - reported > 1 or count == total:
             left = (now - started) / (count - first) * (total - count)
             report(f"Packed {count * 100 // total}% of {format_count(total, 'sample')}", left)
@@ -255,15 +286,15 @@ def _write_shards(
 
     if first:
         report(f"Going on after {format_count(first, 'sample')}", None)
-    with loading(job, first, workers) as loaded:
+    with encoded_samples(job, first, workers) as outcomes:
         while count < total:
-            shards.append(write_shard(job, folder, len(shards), count, loaded, on_sample))
+            shards.append(write_shard(job, folder, len(shards), count, outcomes, on_sample))
     if len(problems) > (allowed if skip else 0):
-        raise _refusal(problems, too_many=len(problems) > allowed)
+        raise _bad_files_error(problems, too_many=len(problems) > allowed)
     return shards
 
 
-def _refusal(problems: list[str], *, too_many: bool) -> InputError:
+def _bad_files_error(problems: list[str], *, too_many: bool) -> InputError:
     more = [f"and {len(problems) - _NAMED_PROBLEMS:,} more"] * (len(problems) > _NAMED_PROBLEMS)
     remedy = (
         f"Replace or remove them. They are more than {MAX_SKIPPED_SHARE:.0%}, which is too many "
@@ -289,11 +320,13 @@ def _write_index(job: PackJob, folder: Path, plan: str, shards: list[ShardReceip
             tuple(map(shard_name, range(len(shards)))), rows[good], checksums[good, part]
         )
 
-    catalog = _described(job, job.rows[good])
+    catalog = _subset_catalog(job, job.rows[good])
     masks = catalog.masks and replace(catalog.masks, spans=spans(1))
     catalog = replace(catalog, spans=spans(0), masks=masks)
     if job.max_side and catalog.objects:
-        catalog = _shrunk(catalog, np.concatenate([shard.source_sizes for shard in shards])[good])
+        catalog = _with_source_sizes(
+            catalog, np.concatenate([shard.source_sizes for shard in shards])[good]
+        )
     done = Pack(
         path="",
         samples=len(catalog),
@@ -308,8 +341,8 @@ def _write_index(job: PackJob, folder: Path, plan: str, shards: list[ShardReceip
     return done
 
 
-def _shrunk(catalog: Catalog, source_sizes: Integers) -> Catalog:
-    """Annotations stay as they were drawn, and are scaled when they are read."""
+def _with_source_sizes(catalog: Catalog, source_sizes: Integers) -> Catalog:
+    """Record the images' original sizes. Annotations stay as drawn, and are scaled when read."""
     assert catalog.objects
     if catalog.objects.is_relative and "width" not in catalog.columns:
         return catalog

@@ -1,4 +1,4 @@
-"""Reads samples from an object store or through a cache, ahead of need where it is told of them."""
+"""Reads samples' bytes from a disk, an object store or a cache, ahead of need where it can."""
 
 import itertools
 import threading
@@ -17,34 +17,35 @@ from feedrate.storage.traffic import TrafficCounters
 
 _AHEAD_BYTES, _MOST_AHEAD = 64_000_000, 1024
 MOST_HELD_BYTES = 256_000_000
-"""In one process, besides the batch at hand."""
-_BYTES_AN_ENTRY = 2000  # The future and its lock.
+"""The most that one reader holds in one process, besides the current batch."""
+_BYTES_PER_ENTRY = 2000  # The future and its lock.
 
 
 class _BufferedSample(NamedTuple):
-    turn: int
+    request: int
+    """The number of the `read_ahead` call that asked for it."""
     size: int
     content: bytes | Future[bytes]
 
 
 class _ReadAheadBuffer:
-    """What one process has asked for and not yet used, the oldest first."""
+    """The samples that one process has requested and not yet used, the oldest first."""
 
     def __init__(self) -> None:
         self.lock, self.rows = threading.RLock(), dict[int, _BufferedSample]()
-        self.size_bytes = self.latest_turn = 0
-        self.turns = itertools.count(1)
+        self.size_bytes = self.latest_used = 0
+        self.requests = itertools.count(1)
 
     def take(self, row: int) -> _BufferedSample:
-        coming = self.rows.pop(row)
-        self.size_bytes -= coming.size
-        return coming
+        pending = self.rows.pop(row)
+        self.size_bytes -= pending.size
+        return pending
 
     def has_room(self, size: int) -> bool:
-        """What was passed over, as after a `break`, makes way."""
+        """Make room by dropping samples that were passed over, as after a `break`, if possible."""
         while self.size_bytes + size > MOST_HELD_BYTES:
             row = next(iter(self.rows), None)
-            if row is None or self.rows[row].turn >= self.latest_turn:
+            if row is None or self.rows[row].request >= self.latest_used:
                 return False
             if isinstance(content := self.take(row).content, Future):
                 content.cancel()
@@ -52,6 +53,8 @@ class _ReadAheadBuffer:
 
 
 class SampleReader:
+    """Reads the bytes of a catalog's rows, through the cache if there is one."""
+
     def __init__(self, catalog: Catalog, cache: SampleCache | None = None) -> None:
         self.catalog, self.cache = catalog, cache
         storage = catalog.storage
@@ -60,30 +63,32 @@ class SampleReader:
             self._remote.counters if self._remote else TrafficCounters() if cache else None
         )
         self.samples_ahead = 0
-        """How far ahead it wants to be told."""
+        """How many samples early `read_ahead` should be called."""
         if self._remote:
             some = range(0, len(catalog), len(catalog) // 100 + 1)
             usual = sum(self._range(row)[2] for row in some) / len(some)
             self.samples_ahead = int(min(_AHEAD_BYTES / (usual + 1) + 1, _MOST_AHEAD))
 
     def read_ahead(self, rows: Sequence[int], *, now: bool = False) -> None:
-        """Without `now`, those that memory has no room for are left until they are read."""
+        """Request rows from the store. Without `now`, stop where the buffer is full."""
         if not self._remote:
             return
-        with (held := per_process(self, "held", _ReadAheadBuffer)).lock:
+        with (buffer := per_process(self, "held", _ReadAheadBuffer)).lock:
             ranges, more = dict[int, ByteRange](), 0
             for row in rows:
-                if row in held.rows and _met_an_outage(held.rows[row].content):
-                    held.take(row)  # It may be over by now.
-                if row not in held.rows and row not in ranges:
-                    more += (wanted := self._range(row))[2] + _BYTES_AN_ENTRY
-                    if not (held.has_room(more) or now):
+                if row in buffer.rows and _failed_by_outage(buffer.rows[row].content):
+                    buffer.take(row)  # It may be over by now.
+                if row not in buffer.rows and row not in ranges:
+                    more += (wanted := self._range(row))[2] + _BYTES_PER_ENTRY
+                    if not (buffer.has_room(more) or now):
                         break
                     ranges[row] = wanted
-            turn = next(held.turns)
+            request = next(buffer.requests)
             for row, content in self._start(self._remote, ranges, now).items():
-                held.rows[row] = _BufferedSample(turn, ranges[row][2] + _BYTES_AN_ENTRY, content)
-                held.size_bytes += held.rows[row].size
+                buffer.rows[row] = _BufferedSample(
+                    request, ranges[row][2] + _BYTES_PER_ENTRY, content
+                )
+                buffer.size_bytes += buffer.rows[row].size
 
     def read(self, rows: Sequence[int]) -> Iterator[bytes]:
         if not self.counters:
@@ -91,14 +96,14 @@ class SampleReader:
         if not self._remote:
             cached = self.cache.get(rows) if self.cache else ()
             return self._deliver(rows, dict(zip(rows, cached, strict=True)), self.counters)
-        with (held := per_process(self, "held", _ReadAheadBuffer)).lock:
+        with (buffer := per_process(self, "held", _ReadAheadBuffer)).lock:
             self.read_ahead(rows, now=True)
-            coming = {row: held.take(row) for row in dict.fromkeys(rows)}
-            held.latest_turn = max((each.turn for each in coming.values()), default=0)
-        return self._deliver(rows, {r: each.content for r, each in coming.items()}, self.counters)
+            pending = {row: buffer.take(row) for row in dict.fromkeys(rows)}
+            buffer.latest_used = max((each.request for each in pending.values()), default=0)
+        return self._deliver(rows, {r: each.content for r, each in pending.items()}, self.counters)
 
-    def in_turn(self, rows: Sequence[int]) -> Iterator[int]:
-        """The rows as they are, for a loop that reads each. Later ones are fetched meanwhile."""
+    def with_read_ahead(self, rows: Sequence[int]) -> Iterator[int]:
+        """Yield the rows to a loop that reads each, and fetch later ones meanwhile."""
         step = self.samples_ahead // 2 + 1
         for place, row in enumerate(rows):
             if self._remote and place % step == 0:
@@ -106,11 +111,12 @@ class SampleReader:
             yield int(row)
 
     def file(self, row: int) -> bytes:
+        """Return a sample as the contents of a file."""
         (sample,) = self.read([row])
         return self.as_file(sample)
 
     def as_file(self, sample: bytes) -> bytes:
-        """A pack's record becomes an image file again."""
+        """Turn a pack's record back into an image file. Other samples are files already."""
         if not self.catalog.is_packed:
             return sample
         from feedrate.media.image.decoding import to_image_file
@@ -142,7 +148,7 @@ class SampleReader:
         contents: Mapping[int, bytes | Future[bytes] | None],
         counters: TrafficCounters,
     ) -> Iterator[bytes]:
-        """The misses go into the cache together, before the last sample is given."""
+        """Yield each row's bytes. The misses go into the cache together, before the last one."""
         missed: dict[int, bytes] = {}
         for left, row in zip(range(len(rows), 0, -1), rows, strict=True):
             started, content = time.perf_counter(), contents[row]
@@ -158,14 +164,14 @@ class SampleReader:
             counters.add(hits=is_hit, misses=not is_hit, waited_seconds=waited)
             yield sample
 
-    def _fetch(self, row: int, coming: Future[bytes] | None, counters: TrafficCounters) -> bytes:
-        if coming is None:
+    def _fetch(self, row: int, pending: Future[bytes] | None, counters: TrafficCounters) -> bytes:
+        if pending is None:
             counters.add(fetched_bytes=len(sample := self.catalog.read(row)))
             return sample
         if self.catalog.spans:
-            self.catalog.spans.check(row, coming.result())
-        return coming.result()
+            self.catalog.spans.check(row, pending.result())
+        return pending.result()
 
 
-def _met_an_outage(content: bytes | Future[bytes]) -> bool:
+def _failed_by_outage(content: bytes | Future[bytes]) -> bool:
     return isinstance(content, Future) and content.done() and type(content.exception()) is Outage

@@ -16,11 +16,11 @@ from feedrate.protocols.samplers import AdaptiveSampler
 _ROUND, _SHORTEST_ROUND = 256, 16  # Samples between two looks at the cache.
 _OLDEST_SHARE = 0.1  # These may be overwritten before they are read.
 _PERIOD_SECONDS = 1.0
-_STARVED = 0.05
+_NOTABLE_WAIT_SHARE = 0.05
 
 
 class ReuseSampler(RankSampler, AdaptiveSampler):
-    """Mixes samples that are in the dataset's cache among fresh ones, when the link is too slow.
+    """A sampler that mixes cached samples among fresh ones, for a network that is too slow.
 
     **It gives up the rule of each sample once an epoch.** Fresh samples follow a shuffled order
     that goes on from epoch to epoch, so all are seen in time, and each takes the place of the
@@ -30,7 +30,15 @@ class ReuseSampler(RankSampler, AdaptiveSampler):
         dataset: An `ImageDataset` or a `FileDataset` with a cache.
         reuse: How often a fetched sample is used, on average. "auto" takes the least that keeps
             the step fed, and needs `feedrate.DataLoader`, which measures the waiting.
-        max_reuse: The most that "auto" may take.
+        max_reuse: The largest factor that "auto" may take.
+        seed: The seed of the order, which must be the same on all ranks.
+
+    Example:
+        ```python
+        images = feedrate.ImageDataset("s3://bucket/train", transform, cache_size="50GB")
+        sampler = feedrate.ReuseSampler(images)
+        loader = feedrate.DataLoader(images, 64, sampler=sampler, num_workers="auto")
+        ```
     """
 
     def __init__(
@@ -49,55 +57,55 @@ class ReuseSampler(RankSampler, AdaptiveSampler):
         super().__init__(len(dataset), seed)
         self._dataset, self._cache = dataset, dataset._reader.cache
         self._cache.evicts_oldest = True
-        self._most = _factor(max_reuse, "max_reuse")
-        self._pace = _ReuseController(dataset) if reuse == "auto" else None
-        self.reuse = 1.0 if self._pace else _factor(reuse, 'reuse, if it is not "auto",')
-        """The factor in use."""
-        self._due, self._owed = np.empty(0, np.int64), 0.0
+        self._max_reuse = _factor(max_reuse, "max_reuse")
+        self._controller = _ReuseController(dataset) if reuse == "auto" else None
+        self.reuse = 1.0 if self._controller else _factor(reuse, 'reuse, if it is not "auto",')
+        """The reuse factor that is in use now."""
+        self._unfetched, self._fresh_credit = np.empty(0, np.int64), 0.0
 
     def __iter__(self) -> Iterator[int]:
         self._begin_epoch()
         random = np.random.default_rng([self.seed, self.epoch, self.rank])
         left = len(self)
         while left:
-            left -= len(order := self._round(left, random))
+            left -= len(order := self._next_round(left, random))
             yield from order.tolist()
-        if self._pace and not self._pace.has_heard and len(self) > 4 * _ROUND:
+        if self._controller and not self._controller.has_steps and len(self) > 4 * _ROUND:
             message = 'reuse="auto" reuses nothing unless the loader is feedrate.DataLoader.'
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def record_step(self, seconds: float, waited: float) -> None:
-        """The loader tells how long a batch and its step took, and how much of it was waiting."""
-        if self._pace and (factor := self._pace.hear(seconds, waited, self.reuse)):
-            self.reuse = min(max(factor, 1.0), self._most)
+        """Adapt `reuse` to the time between two batches, and the part of it spent waiting."""
+        if self._controller and (factor := self._controller.update(seconds, waited, self.reuse)):
+            self.reuse = min(max(factor, 1.0), self._max_reuse)
 
-    def _round(self, most: int, random: np.random.Generator) -> Integers:
-        count, held = min(max(_ROUND, self._count // 500), most), np.empty(0, np.int64)
+    def _next_round(self, most: int, random: np.random.Generator) -> Integers:
+        count, cached = min(max(_ROUND, self._count // 500), most), np.empty(0, np.int64)
         if self.reuse > 1:
-            held = self._held()
-            count = min(count, max(len(held) // 2, _SHORTEST_ROUND))
-        self._owed = self._owed % 1 + count / self.reuse
-        wanted = max(count - int(self._owed), 0)
-        again = self._pick(held, min(wanted, len(held)), random)
-        order = np.concatenate([self._fresh(count - len(again), random), again])
+            cached = self._cached_indices()
+            count = min(count, max(len(cached) // 2, _SHORTEST_ROUND))
+        self._fresh_credit = self._fresh_credit % 1 + count / self.reuse
+        wanted = max(count - int(self._fresh_credit), 0)
+        reused = self._pick(cached, min(wanted, len(cached)), random)
+        order = np.concatenate([self._next_fresh(count - len(reused), random), reused])
         return random.permutation(order)
 
-    def _pick(self, held: Integers, count: int, random: np.random.Generator) -> Integers:
-        return random.choice(held, count, replace=False)
+    def _pick(self, cached: Integers, count: int, random: np.random.Generator) -> Integers:
+        return random.choice(cached, count, replace=False)
 
-    def _held(self) -> Integers:
-        """The indices of this dataset's samples in the cache."""
+    def _cached_indices(self) -> Integers:
+        """Return the indices of the dataset's samples that are in the cache."""
         rows, ours = self._cache.cached_rows(), self._dataset._rows
         rows = rows[int(len(rows) * _OLDEST_SHARE) :]
         places = ours.searchsorted(rows).clip(max=len(ours) - 1)
         return np.asarray(places[ours[places] == rows], np.int64)
 
-    def _fresh(self, count: int, random: np.random.Generator) -> Integers:
-        """Ranks may go at different speeds, so each keeps one share for good."""
-        if len(self._due) < count:
+    def _next_fresh(self, count: int, random: np.random.Generator) -> Integers:
+        """Return the next samples to fetch. Each rank keeps one share, as their speeds differ."""
+        if len(self._unfetched) < count:
             share = self._share_of(np.random.default_rng(self.seed).permutation(self._count))
-            self._due = np.concatenate([self._due, random.permutation(share)])
-        fresh, self._due = self._due[:count], self._due[count:]
+            self._unfetched = np.concatenate([self._unfetched, random.permutation(share)])
+        fresh, self._unfetched = self._unfetched[:count], self._unfetched[count:]
         return fresh
 
 
@@ -108,15 +116,16 @@ class _CacheCounts(NamedTuple):
 
 
 class _ReuseController:
-    """Finds the factor by which the step's appetite exceeds what the link brings."""
+    """Finds the factor by which the training loop consumes faster than the network delivers."""
 
     def __init__(self, dataset: CatalogDataset) -> None:
-        self._dataset, self.has_heard = dataset, False
+        self._dataset, self.has_steps = dataset, False
         self._before = self._now()
         self._seconds = self._waited = 0.0
 
-    def hear(self, seconds: float, waited: float, factor: float) -> float | None:
-        self.has_heard = True
+    def update(self, seconds: float, waited: float, factor: float) -> float | None:
+        """Record a step. About once a second, return the factor to use from now on."""
+        self.has_steps = True
         self._seconds, self._waited = self._seconds + seconds, self._waited + waited
         if self._seconds < _PERIOD_SECONDS:
             return None
@@ -128,9 +137,9 @@ class _ReuseController:
         is_to_blame = link_seconds > self._waited / 2
         starved = is_to_blame * min(self._waited, link_seconds) / self._seconds
         self._before, self._seconds, self._waited = now, 0.0, 0.0
-        if starved < _STARVED or not fetched:
+        if starved < _NOTABLE_WAIT_SHARE or not fetched:
             return 0.96 * factor
-        # From the mix that was delivered, since the sampler is some batches ahead of it.
+        # Start from the mix that was delivered, since the sampler is some batches ahead of it.
         return float(1.03 * used / fetched / max(1 - starved, 0.01))
 
     def _now(self) -> _CacheCounts:

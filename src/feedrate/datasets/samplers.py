@@ -1,4 +1,4 @@
-"""What our samplers share, and the block shuffle."""
+"""The base of feedrate's samplers, and the block shuffle."""
 
 import math
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from feedrate.system.ranks import rank, world_size
 
 
 class RankSampler(SeededSampler):
-    """It gives this rank's share, in another order in each epoch, and uses no global generator."""
+    """Gives this rank's share of the samples, in another order in each epoch."""
 
     def __init__(self, count: int, seed: int) -> None:
         self._count, self.seed = count, whole_number(seed, "seed", 0)
@@ -22,7 +22,7 @@ class RankSampler(SeededSampler):
         return math.ceil(self._count / self.num_replicas)
 
     def set_epoch(self, epoch: int) -> None:
-        """Without this call, epochs count up by themselves."""
+        """Set the next epoch's number. Without this call, epochs count up by themselves."""
         self.epoch = epoch
 
     def _begin_epoch(self) -> np.random.Generator:
@@ -30,12 +30,12 @@ class RankSampler(SeededSampler):
         return np.random.default_rng([self.seed, self.epoch])
 
     def _share_of(self, order: Integers) -> Integers:
-        """A few samples come twice where that is needed to keep the ranks in step."""
+        """Return this rank's slice of an order, padded so that all ranks have as many samples."""
         return np.resize(order, self.num_replicas * len(self))[self.rank * len(self) :][: len(self)]
 
 
 class BlockShuffle(RankSampler):
-    """The blocks are cut at other places in each epoch."""
+    """Shuffles blocks of stored neighbours, and within each. Each epoch cuts them elsewhere."""
 
     shards_in_blocks = True
 

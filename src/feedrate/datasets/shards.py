@@ -33,11 +33,13 @@ class EncodedSample(NamedTuple):
 
 
 EncodeOutcome = EncodedSample | str
-"""A sample's records, or what is wrong with its files."""
+"""A sample's records, or a message that says what is wrong with its files."""
 
 
 @dataclass(frozen=True)
 class PackJob:
+    """The samples to pack, in their stored order, and the options."""
+
     targets: Targets
     rows: Integers
     max_side: int | None
@@ -50,11 +52,11 @@ class PackJob:
 
     @property
     def files(self) -> list[Catalog]:
-        """Those of the images, and of any masks."""
+        """The catalog of the images, and that of the masks if there are any."""
         return [self.catalog, *filter(None, [self.catalog.masks])]
 
     def digest(self, start: int, end: int) -> str:
-        """Of all that some records follow from, short of reading their files."""
+        """Hash all that some records follow from, without reading their files."""
         digest = xxhash.xxh3_128(ascii((self.max_side, self.raw)).encode())
         for row in self.rows[start:end].tolist():
             for catalog in self.files:
@@ -80,7 +82,7 @@ class PackJob:
             return f"{reader.catalog.locate(row)!r}: {getattr(error, 'strerror', None) or error}"
 
     def _check_size(self, row: int, image: PackedImage) -> None:
-        """Once an image is shrunk, it no longer shows that its boxes were for another size."""
+        """Check that the boxes fit the image, because that no longer shows once it is shrunk."""
         targets, size = self.targets, image.source_size
         if isinstance(targets, Detections):
             is_turned = image.orientation > 4 and targets.stated_size(row) == size[::-1]
@@ -89,9 +91,10 @@ class PackJob:
 
 @dataclass(frozen=True)
 class ShardReceipt:
-    """The arrays have a row for each sample from `start` on. That of a bad one has no size.
+    """What one finished shard holds.
 
-    `sizes` and `checksums` have a column for the image's record, and one for that of any mask.
+    The arrays have a row for each sample from `start` on, and a bad sample has size 0. `sizes` and
+    `checksums` have a column for the image's record, and one for the mask's.
     """
 
     start: int
@@ -108,16 +111,16 @@ class ShardReceipt:
         return self.start + len(self.sizes)
 
 
-def receipt_of(folder: Path, number: int) -> Path:
+def receipt_path(folder: Path, number: int) -> Path:
     return folder / f"{shard_name(number)}.receipt"
 
 
 def finished_shards(job: PackJob, folder: Path) -> list[ShardReceipt]:
-    """Those from an earlier call, up to the first that is unfinished, damaged or out of date."""
+    """Return an earlier call's shards, up to the first that is unfinished, damaged or stale."""
     shards: list[ShardReceipt] = []
     with contextlib.suppress(OSError, bundle.BundleError, TypeError):
         while True:
-            facts, arrays = bundle.from_bytes(receipt_of(folder, len(shards)).read_bytes())
+            facts, arrays = bundle.from_bytes(receipt_path(folder, len(shards)).read_bytes())
             shard, start = ShardReceipt(**{**facts, **arrays}), shards[-1].end if shards else 0
             whole = (folder / shard_name(len(shards))).stat().st_size == shard.sizes.sum()
             if not whole or (shard.start, shard.digest) != (start, job.digest(start, shard.end)):
@@ -127,13 +130,13 @@ def finished_shards(job: PackJob, folder: Path) -> list[ShardReceipt]:
 
 
 @contextlib.contextmanager
-def loading(job: PackJob, start: int, workers: int) -> Iterator[Iterator[EncodeOutcome]]:
-    """In order. Threads will do, since the decoders and the kernels release the GIL."""
+def encoded_samples(job: PackJob, start: int, workers: int) -> Iterator[Iterator[EncodeOutcome]]:
+    """Encode the samples in order, on threads, since the decoders and kernels release the GIL."""
 
     def results() -> Iterator[EncodeOutcome]:
         ahead: deque[Future[EncodeOutcome]] = deque()
         rows = job.rows[start:].tolist()
-        for row, *_ in zip(*(reader.in_turn(rows) for reader in readers), strict=True):
+        for row, *_ in zip(*(reader.with_read_ahead(rows) for reader in readers), strict=True):
             ahead.append(pool.submit(job.load, row, readers))
             if len(ahead) > 4 * workers:
                 yield ahead.popleft().result()
@@ -152,15 +155,15 @@ def write_shard(
     folder: Path,
     number: int,
     start: int,
-    loaded: Iterator[EncodeOutcome],
+    outcomes: Iterator[EncodeOutcome],
     on_sample: Callable[[str | None], None],
 ) -> ShardReceipt:
-    """`on_sample` is told of each sample's problem, if it has one."""
+    """Write one shard and its receipt. `on_sample` gets each sample's problem, or None."""
     entries: list[tuple[Sequence[int], ...]] = []
     facts: dict[str, Any] = {"start": start, "tiled": 0, "source_bytes": 0, "problems": []}
-    receipt_of(folder, number).unlink(missing_ok=True)
+    receipt_path(folder, number).unlink(missing_ok=True)
     with open(folder / shard_name(number), "wb") as file:
-        while file.tell() < job.shard_bytes and (each := next(loaded, None)):
+        while file.tell() < job.shard_bytes and (each := next(outcomes, None)):
             if isinstance(each, str):
                 facts["problems"].append(each)
                 entries.append(((0, 0),) * 3)
@@ -180,5 +183,5 @@ def write_shard(
         name: np.array(values, kinds[name])
         for name, values in zip(kinds, zip(*entries, strict=True), strict=True)
     }
-    write_atomically(receipt_of(folder, number), bundle.to_bytes(facts, arrays))
+    write_atomically(receipt_path(folder, number), bundle.to_bytes(facts, arrays))
     return ShardReceipt(**facts, **arrays)

@@ -11,11 +11,11 @@ from feedrate.datasets.reading import SampleReader
 from feedrate.errors import InputError, RunError
 from feedrate.units import format_count
 
-_REFUSALS = 32  # In a row. One large sample may not fit where smaller ones still do.
+_REFUSALS = 32  # Stop after so many in a row: a large sample may not fit where others do.
 
 
 def warm(dataset: CatalogDataset, report: Callable[[str], None]) -> int:
-    """The number of its samples that are then in the cache."""
+    """Fetch a dataset's samples into its cache, and return how many are then in it."""
     readers = filter(None, (dataset._reader, dataset._mask_reader))
     return min(_warm(reader, dataset._rows, report) for reader in readers)
 
@@ -26,7 +26,7 @@ def _warm(reader: SampleReader, rows: Integers, report: Callable[[str], None]) -
     # A job may use a part of the samples, so they are not taken from the front.
     missing = np.random.default_rng(0).permutation(np.setdiff1d(rows, cache.cached_rows()))
     refused, reported = 0, time.monotonic()
-    for count, row in enumerate(reader.in_turn(missing.tolist())):
+    for count, row in enumerate(reader.with_read_ahead(missing.tolist())):
         try:
             (sample,) = reader.read([row])
         except OSError as error:

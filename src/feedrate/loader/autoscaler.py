@@ -1,7 +1,7 @@
-"""Chooses the workers and the prefetch of "auto". It lasts from epoch to epoch.
+"""Chooses the number of workers and the prefetch depth for "auto", from epoch to epoch.
 
-It gives the controller the measurements, and the limits of the machine and of the placement. It
-starts no worker itself.
+It passes the measurements, and the limits of the machine and of the placement, to the controller.
+It starts no worker itself.
 """
 
 import math
@@ -26,14 +26,14 @@ from feedrate.units import format_bytes
 _TICK_SECONDS = 0.1
 _QUICK_BATCH_SECONDS = 0.02  # Under this, the time to hand a worker its next job would show.
 _SHORT_EPOCH_SECONDS = 10.0  # Under this, the time to fork a template would show.
-_FILES_A_WORKER = 4
-_TASKS_A_WORKER = 4  # Its process and its listener, and our threads that serve it.
+_FILES_PER_WORKER = 4
+_TASKS_PER_WORKER = 4  # Its process and its listener, and our threads that serve it.
 
 
 class ScalingTarget(NamedTuple):
     workers: int
     depth: int
-    """The batches under way, over all workers."""
+    """The number of batches in flight, over all workers."""
     jobs_per_worker: int
 
 
@@ -46,8 +46,8 @@ class Autoscaler:
         self._controller = Controller(workers=0 if Gather.of(config.spec) else 2 if pair else 1)
         self._ceiling = min(
             1024,
-            (self._machine.open_files or 4096) // 2 // _FILES_A_WORKER,
-            *(max(1, free // 2 // _TASKS_A_WORKER) for free in self._groups.free_tasks()),
+            (self._machine.open_files or 4096) // 2 // _FILES_PER_WORKER,
+            *(max(1, free // 2 // _TASKS_PER_WORKER) for free in self._groups.free_tasks()),
         )
         self._cap = math.inf
         self._due = 0.0
@@ -66,7 +66,7 @@ class Autoscaler:
         return self._most
 
     def end(self) -> None:
-        """The epoch has run to its end."""
+        """Record that the epoch has run to its end."""
         self._last_epoch = self._config.batches, time.perf_counter() - self._began_at
 
     def expects_short_epoch(self, config: LoaderConfig) -> bool:
@@ -78,7 +78,7 @@ class Autoscaler:
         return time.perf_counter() >= self._due
 
     def is_overdue(self, quiet_seconds: float) -> bool:
-        """Whether no batch has come for far longer than one takes."""
+        """Return whether no batch has come for far longer than one takes."""
         return quiet_seconds > max(1, 4 * self._controller.recent.load)
 
     def cap(self, workers: int) -> None:
@@ -86,7 +86,10 @@ class Autoscaler:
         self._cap = workers
 
     def record_load(self, cost: BatchCost) -> None:
-        """Discount a cold batch. Taken at its word, it deepens the queue, and so makes more."""
+        """Record a batch's cost, less the one-off part of a cold batch.
+
+        Counting that part would deepen the queue, which needs new buffers and so more cold batches.
+        """
         if not cost.is_cold:
             self._warm_cpu_seconds = cost.cpu_seconds
         elif (extra := cost.cpu_seconds - self._warm_cpu_seconds) > 0:
@@ -136,17 +139,17 @@ class Autoscaler:
         )
 
     def _memory(self, held: int) -> float:
-        """Half of what would be free without us, and no more than `max_memory` leaves."""
+        """Return the memory budget: half of what would be free without us, within `max_memory`."""
         allowed = (held + free_memory_bytes(self._groups) / self._machine.local_ranks) / 2
         if (limit := self._config.max_memory) is None:
             return allowed
-        caller = psutil.Process().memory_info().rss
-        if caller > limit and not self._warned:
+        own_bytes = psutil.Process().memory_info().rss
+        if own_bytes > limit and not self._warned:
             self._warned = True
             warnings.warn(
-                f"this process holds {format_bytes(caller)}, which leaves no room for workers "
+                f"this process holds {format_bytes(own_bytes)}, which leaves no room for workers "
                 f"under max_memory={format_bytes(limit)}. The limit is for both together.",
                 RuntimeWarning,
                 stacklevel=2,
             )
-        return min(allowed, limit - caller)
+        return min(allowed, limit - own_bytes)

@@ -15,7 +15,7 @@ from feedrate.torch_internals import Around
 
 @dataclass(frozen=True)
 class FetchSpec:
-    """How to make a batch. Each worker gets this."""
+    """Says how to make a batch. Each worker gets a copy."""
 
     dataset: Any
     collate: Callable[[Any], Any]
@@ -25,7 +25,7 @@ class FetchSpec:
     drop_last: bool
     skip_errors: bool
     probe: Around | None = None
-    """While the loader is watched."""
+    """The profiler that wraps each batch, while the loader is watched."""
 
     @property
     def is_stream(self) -> bool:
@@ -49,26 +49,26 @@ class FetchSpec:
 
 @dataclass(frozen=True)
 class StockOrder:
-    """Has "auto" draw each epoch's order exactly as the stock loader that it replaces would."""
+    """Makes "auto" draw each epoch's order exactly as the stock loader that it replaces would."""
 
     has_workers: bool
     persistent: bool
     seed: int | None = None
-    """For the draws in batches. By default it is drawn for each epoch, like torch's base seed."""
+    """The seed of the draws in batches. By default each epoch draws one, as torch does."""
 
 
 @dataclass(frozen=True)
 class LoaderConfig:
     spec: FetchSpec
     sampler: Any
-    """The one that gives a batch's keys."""
+    """The sampler that gives a batch's keys: the batch sampler, if there is one."""
     generator: torch.Generator | None
     is_stream: bool
     batches: int | None
     offset: int
-    """The batches that the sampler itself leaves out at the start."""
+    """The number of batches that the sampler itself skips at the start."""
     stated_length: int | None
-    """What `len` said of a stream."""
+    """The length that a stream has reported to `len`."""
     auto: bool
     workers: int
     prefetch_factor: int

@@ -1,7 +1,7 @@
 """Chooses the workers and the prefetch of a running loader, from what it measures.
 
 `measure.throughput` says how many workers are useful, and the controller decides when to act on
-that. It grows at once when the caller waits, and shrinks only on seconds of evidence. If the time
+that. It grows at once when the loop waits, and shrinks only on seconds of evidence. If the time
 that batches wait for storage grows with the workers, the storage is the limit: the controller backs
 off, and tries again later.
 """
@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from feedrate.measure import throughput
 from feedrate.measure.costs import Costs, CostTotals
 
-_WAITING = 0.01  # A share of the time that is worth a worker.
-_BOLDEST_GROWTH = 8
-_DEEPEST = 256
-_HELD_BATCHES = 2  # By the caller, and by each worker as it writes one and gets one back.
+_NOTABLE_WAIT_SHARE = 0.01  # A share of the time that is worth a worker.
+_MOST_GROWTH = 8
+_MOST_DEPTH = 256
+_HELD_BATCHES = 2  # The loop holds these, and so does each worker: one written, one returned.
 
 
 @dataclass(frozen=True)
@@ -27,12 +27,12 @@ class ResourceBudget:
     fewest: int = 0
     most: int = 64
     memory_bytes: float = math.inf
-    """For the workers and the queue together."""
+    """The memory for the workers and the queue together."""
     worker_bytes: float = 0
     handover_seconds: float = 2e-4
-    """What a batch from a worker costs each side."""
+    """The time that sending one batch costs the worker, and the main process too."""
     start_seconds: float = 0.0
-    """What a worker costs the caller in every epoch."""
+    """The time that starting a worker costs the main process in every epoch."""
     ready_seconds: float = 0.0
     """How long every epoch waits for its workers."""
     epoch_batches: float = math.inf
@@ -67,7 +67,10 @@ class ResourceBudget:
 
 
 class Controller:
-    """Record into `totals`, and call `decide` a few times a second."""
+    """Holds the current `workers` and `depth`.
+
+    Record costs into `totals`, and call `decide` a few times a second.
+    """
 
     def __init__(self, workers: int) -> None:
         self.workers, self.depth = workers, 2 * workers
@@ -101,7 +104,7 @@ class Controller:
         self.depth = self._depth(budget, long)
 
     def unblock(self, budget: ResourceBudget) -> None:
-        """Every worker has been at one batch for far too long. Another can get on with the rest."""
+        """Add a worker, because every one has been at its batch for far too long."""
         most = min(max(budget.cpus, 2), self._affordable(budget, self.recent))
         if 0 < self.workers < most:
             self._set(self.workers + 1)
@@ -128,7 +131,9 @@ class Controller:
         if (saturated := self._saturated()) is not None:
             return saturated
 
-        waits = min(since, short, key=lambda totals: totals.seconds).wait_share > _WAITING
+        waits = (
+            min(since, short, key=lambda totals: totals.seconds).wait_share > _NOTABLE_WAIT_SHARE
+        )
         if (wanted := budget.useful_workers(short)) > count and (
             waits or long.load / long.step > count
         ):
@@ -137,7 +142,10 @@ class Controller:
             self._before_growth = None
         elif budget.workers_to_keep_up(short) <= count and since.loads >= 2 * count + 2:
             # There are enough workers on average, so it is the batches or the steps that bunch.
-            self._reserve, self._since = min(max(2 * self._reserve, 2), _DEEPEST // 2), CostTotals()
+            self._reserve, self._since = (
+                min(max(2 * self._reserve, 2), _MOST_DEPTH // 2),
+                CostTotals(),
+            )
         if since.seconds < 2 or since.loads < max(8, 2 * count):
             return count
         doubt = 1 + long.spread / math.sqrt(long.loads)
@@ -153,10 +161,10 @@ class Controller:
             return max(self.workers, int(min(wanted, self._ceiling)))
         self._before_growth, self._grew = self._before_growth or (self.workers, now), True
         self._probing = self._ceiling < math.inf
-        return min(wanted, self.workers * (2 if self._probing else _BOLDEST_GROWTH))
+        return min(wanted, self.workers * (2 if self._probing else _MOST_GROWTH))
 
     def _saturated(self) -> int | None:
-        """After growth: the workers that storage can serve, if that is fewer than there are."""
+        """Return how many workers the storage can serve, if the last growth went past that."""
         grew, self._grew = self._grew, False
         if not (grew and self._before_growth):
             return None
@@ -178,14 +186,14 @@ class Controller:
         return int(max(0, min(budget.most, spare / max(each, 1))))
 
     def _depth(self, budget: ResourceBudget, seen: CostTotals) -> int:
-        """Deep enough for the others to carry on while the slowest batch is made."""
+        """Return a depth at which the other workers stay busy during the slowest batch."""
         if not (count := self.workers):
             return 0
         period = max(seen.step, seen.load / count)
         wanted = math.ceil(1.25 * seen.longest_load / period) + 2 + self._reserve
         spare = budget.memory_bytes - count * budget.worker_bytes
         fits = spare / max(seen.largest_bytes, 1) - count - _HELD_BATCHES
-        return int(max(count, min(max(wanted, count + 2), count + _DEEPEST, fits)))
+        return int(max(count, min(max(wanted, count + 2), count + _MOST_DEPTH, fits)))
 
 
 def _load_share(seen: CostTotals) -> float:

@@ -24,9 +24,10 @@ Sample = TypeVar("Sample", covariant=True)
 
 
 class Auto(int):
-    """What `num_workers="auto"` is kept as. Frameworks compare it with numbers, and pass it on.
+    """The value that `num_workers="auto"` is stored as.
 
-    Its value matters only where one of them builds a stock loader from it.
+    It is a number because frameworks compare it with numbers, and pass it on. Its value matters
+    only where one of them builds a stock loader from it.
     """
 
     tunes_itself = True
@@ -36,17 +37,46 @@ class DataLoader(data.DataLoader[Sample]):
     """torch's DataLoader, with all of its arguments, on a faster engine.
 
     With a number of workers it gives the batches that torch's would, bit for bit. With
-    `num_workers="auto"` it chooses the workers and the prefetch as it runs, and a batch's random
-    draws follow from the seed, the epoch, the rank and its position.
+    `num_workers="auto"` it chooses the workers and the prefetch depth as it runs. A batch's random
+    draws then follow from the seed, the epoch, the rank and its position, and not from timing.
 
     Args:
-        max_workers: The most that "auto" may use.
-        max_memory: What "auto" keeps this process and its workers under, such as "8GB".
-        worker_method: "thread" for workers that are threads, if the work releases the GIL.
-        device: Where to move each batch, ahead of the step.
-        on_error: "skip" to leave out the samples that cannot be loaded.
-        max_skipped: How many of those an epoch may have.
+        dataset: Any indexed dataset or `IterableDataset`.
+        batch_size: The number of samples in a batch. None turns batching off.
+        shuffle: Whether to draw another order in each epoch.
+        sampler: Gives the keys of the samples, in place of `shuffle`.
+        batch_sampler: Gives each batch's keys, in place of `batch_size`, `shuffle`, `sampler` and
+            `drop_last`.
+        num_workers: The number of workers, or "auto". With 0, batches are made in this process.
+        collate_fn: Makes a batch from a list of samples.
+        pin_memory: Whether to return batches in pinned memory.
+        drop_last: Whether to leave out a last batch that is short.
+        timeout: The seconds to wait for a batch before raising an error that names the stuck
+            sample. With 0, the loader warns after 60 seconds and goes on waiting.
+        worker_init_fn: Is called in each worker process with that worker's number.
+        multiprocessing_context: The start method of the workers, or its context.
+        generator: The generator for the shuffle and for the workers' seeds.
+        prefetch_factor: The number of batches in flight for each worker. "auto" ignores it.
+        persistent_workers: Whether workers stay across epochs. "auto" restarts them if the dataset
+            has changed, and keeps them unasked where that cannot show in a batch.
+        pin_memory_device: Has no effect. Batches are pinned for the current accelerator.
+        in_order: False delivers each batch as soon as it is ready.
+        max_workers: The most workers that "auto" may use. Where their number would show in the
+            batches, as for a sharded stream, it is that fixed number, and 4 by default.
+        max_memory: The memory that "auto" keeps this process and its workers under, such as "8GB".
+        worker_method: "thread" makes the workers threads, for work that releases the GIL. Their
+            random draws are not repeatable.
+        device: The device to move each batch to, ahead of the step.
+        on_error: "skip" leaves out the samples that cannot be loaded.
+        max_skipped: How many samples an epoch may skip. One more is an error.
         sampler_ahead: With "auto", how many batches a sampler of your own runs ahead of the loop.
+
+    Example:
+        ```python
+        loader = feedrate.DataLoader(dataset, batch_size=64, shuffle=True, num_workers="auto")
+        for images, labels in loader:
+            step(images, labels)
+        ```
     """
 
     def __init__(
@@ -127,37 +157,88 @@ class DataLoader(data.DataLoader[Sample]):
         return iterator
 
     def _get_iterator(self) -> LoaderIterator:
-        """Subclasses that were written for torch's loader call this to start over."""
+        """Return a new iterator. Subclasses that were written for torch's loader call this."""
         if self._has_datapipe:
             return super()._get_iterator()
         return DataLoaderIterator(self._epoch_config(), self._runtime)
 
     @property
     def stats(self) -> LoaderStats:
-        """The workers in use, the time spent waiting and the samples skipped, in this epoch."""
+        """This epoch's figures so far, which can be read at any step.
+
+        They are `workers`, `prefetch`, `batches`, `wait_share`, `skipped` and `replaced_workers`.
+
+        Example:
+            ```python
+            print(f"{loader.stats.workers} workers, waiting {loader.stats.wait_share:.0%}")
+            ```
+        """
         return vars(self)["stats"] if "stats" in vars(self) else self._runtime.stats.read()
 
     @stats.setter
     def stats(self, value: Any) -> None:
-        """A subclass that was written for torch's loader may use the name."""
+        # A subclass that was written for torch's loader may use the name.
         vars(self)["stats"] = value
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next epoch this one, and tell the sampler and the dataset if they ask."""
+        """Set the number of the next epoch, and pass it on to the sampler and the dataset.
+
+        They get it if they have a `set_epoch` of their own. With "auto", the same number gives the
+        same order and the same draws again. Without this call, the loader counts its epochs itself.
+
+        Args:
+            epoch: The epoch's number, from 0. If a state was just loaded, any other number than the
+                state's drops the position in that epoch.
+
+        Example:
+            ```python
+            for epoch in range(epochs):
+                loader.set_epoch(epoch)
+                for batch in loader:
+                    step(batch)
+            ```
+        """
         self._runtime.progress.set_epoch(epoch := _count(epoch, "epoch"))
         self._announce(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the loader stands, after the last batch that it delivered.
+        """Return where the loader stands, after the last batch that it delivered.
 
-        It holds plain values, and whatever the dataset's and the sampler's own `state_dict` give.
+        It can be called at any step. For indexed data, one rank's state fits all ranks. For a
+        stream, save a state on each.
+
+        Returns:
+            Plain values, and whatever the dataset's and the sampler's own `state_dict` give.
+
+        Example:
+            ```python
+            torch.save({"model": model.state_dict(), "loader": loader.state_dict()}, path)
+            ```
         """
         # Lightning counts batches, and never asks for one past the last.
         eager_end = lightning.is_the_caller()
         return checkpoint.save(self._runtime.progress, self._parts(), eager_end=eager_end)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Make the next iterator go on from there."""
+        """Make the next iterator go on from a saved state.
+
+        Indexed data resumes on another number of ranks or with another batch size too, and gives
+        each remaining sample once.
+
+        Args:
+            state_dict: What `state_dict` returned, in this or an earlier release.
+
+        Raises:
+            ValueError: If the state is damaged, or this loader cannot go on from it without losing
+                or repeating samples.
+
+        Example:
+            ```python
+            loader.load_state_dict(torch.load(path)["loader"])
+            for batch in loader:  # The rest of that epoch.
+                step(batch)
+            ```
+        """
         loaded = checkpoint.parse(state_dict, parts := self._parts())
         if loaded.state.announced_epoch is not None:
             self._announce(loaded.state.announced_epoch)
@@ -224,7 +305,7 @@ class DataLoader(data.DataLoader[Sample]):
             raise InputError("DataPipes run on torch's own engine, which has only torch's options.")
 
     def _epoch_config(self) -> LoaderConfig:
-        """The settings for the next epoch."""
+        """Return the settings for the next epoch."""
         self._check_options()
         auto, device = isinstance(self.num_workers, Auto), _device(self.device)
         progress = self._runtime.progress

@@ -1,4 +1,4 @@
-"""Pins batches, and moves them to a device while the step before is still running."""
+"""Moves each batch to a device while the step before it is still running."""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,8 @@
-"""Hands one epoch's batches to the caller: it skips, moves them to the device, and keeps count."""
+"""Hands one epoch's batches to the training loop.
+
+It takes each result from the scheduler, counts skipped samples, moves the batch to the device, and
+records the timings.
+"""
 
 import time
 import warnings
@@ -28,7 +32,7 @@ class TooManySkipped(RunError):
 
 
 class EpochRunner:
-    """`on_end` is told whether the epoch ran to its end, or failed."""
+    """Runs one epoch. `on_end` is told whether the epoch ran to its end or failed."""
 
     def __init__(
         self,
@@ -47,7 +51,7 @@ class EpochRunner:
         self._delivered_at: float | None = None
         self._adaptive_samplers = samplers.adaptive_layers(config.sampler)
         self._good_keys: list[Any] = []
-        self._stand_ins: dict[int, int] = {}
+        self._substitutes: dict[int, int] = {}
         self._counted_position = -1
 
     def next(self) -> Any:
@@ -59,11 +63,11 @@ class EpochRunner:
                     break
                 job, result = due
                 del due
-                if self._config.spec.skip_errors and self._sends_stand_in(job, result):
+                if self._config.spec.skip_errors and self._sends_substitute(job, result):
                     continue
                 delivered = self._order.after(job, result)
                 scheduler.fill(delivering=True)
-                batch = self._moved(job, result) if self._copier else result.batch
+                batch = self._on_device(job, result) if self._copier else result.batch
                 self._count(result)
                 scheduler.deliver(job.position, delivered)
             except TimedOut:
@@ -118,8 +122,8 @@ class EpochRunner:
                 stacklevel=2,
             )
 
-    def _moved(self, job: BatchJob, result: BatchResult) -> Any:
-        """This batch on the device, with the next on its way there."""
+    def _on_device(self, job: BatchJob, result: BatchResult) -> Any:
+        """Return this batch on the device, and start to copy the next one there."""
         assert self._copier
         for each in (result, self._scheduler.following(job)):
             if each and each.error is None and type(each.batch) not in (PendingCopy, NoBatch):
@@ -127,13 +131,14 @@ class EpochRunner:
         is_pending = type(result.batch) is PendingCopy
         return self._copier.finish(result.batch) if is_pending else result.batch
 
-    def _sends_stand_in(self, job: BatchJob, result: BatchResult) -> bool:
-        """Count what was skipped. Under several ranks, send other keys for a batch with none left.
+    def _sends_substitute(self, job: BatchJob, result: BatchResult) -> bool:
+        """Count the skipped samples, and return whether other keys were sent for an empty batch.
 
-        A rank that gave one batch fewer would leave the others waiting for it.
+        That happens only under several ranks, where one that gave a batch fewer would leave the
+        others waiting for it.
         """
         assert isinstance(self._order, IndexedOrder)
-        position, tries = job.position, self._stand_ins.pop(job.position, 0)
+        position, tries = job.position, self._substitutes.pop(job.position, 0)
         if not tries and position != self._counted_position:
             self._counted_position = position
             for reason in result.skipped:
@@ -151,7 +156,7 @@ class EpochRunner:
             keys = later.keys
         else:
             raise TooManySkipped(f"no sample of batch {position} or of any after it can be loaded.")
-        self._stand_ins[position] = tries + 1
+        self._substitutes[position] = tries + 1
         self._scheduler.retry(job._replace(keys=keys, resume=None))
         return True
 

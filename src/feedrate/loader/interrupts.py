@@ -9,7 +9,7 @@ from typing import Any
 
 @contextlib.contextmanager
 def interrupts_deferred() -> Iterator[None]:
-    """A second Ctrl-C gets through at once, in case the user's own code is stuck inside."""
+    """Hold Ctrl-C back until the block ends. A second one gets through, in case it is stuck."""
     usual = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(usual):
         yield

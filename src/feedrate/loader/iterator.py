@@ -11,7 +11,7 @@ from feedrate.loader.order.epoch_order import EpochOrder
 from feedrate.loader.order.indexed import IndexedOrder
 from feedrate.loader.order.progress import LoaderProgress
 from feedrate.loader.order.streamed import StreamOrder
-from feedrate.loader.placement import place
+from feedrate.loader.placement import choose_placement
 from feedrate.loader.scheduler import Obstacle, Scheduler
 from feedrate.loader.stats import EpochStats
 from feedrate.loader.workers.isolation import TorchModes
@@ -20,7 +20,7 @@ from feedrate.torch_internals import LoaderIterator
 
 
 class LoaderRuntime:
-    """A copy or a pickle of it starts afresh, as `Progress.for_a_copy` says."""
+    """What a loader keeps between epochs. A copy or a pickle of it starts afresh."""
 
     def __init__(self, progress: LoaderProgress | None = None) -> None:
         self.progress = progress or LoaderProgress()
@@ -72,7 +72,10 @@ class _PoolLease:
 
 
 class DataLoaderIterator(LoaderIterator):
-    """It shares only its base class with torch's iterators, because Lightning looks for that."""
+    """Sets up an epoch's placement, order, scheduler and runner, and then asks the runner.
+
+    It inherits from torch's iterator only because Lightning checks for that class.
+    """
 
     def __init__(self, config: LoaderConfig, runtime: LoaderRuntime) -> None:
         self._runtime, self._lease = runtime, _PoolLease(runtime)
@@ -103,13 +106,18 @@ class DataLoaderIterator(LoaderIterator):
         raise NotImplementedError("a DataLoader's iterator cannot be pickled. Use state_dict().")
 
     def _shutdown_workers(self) -> None:
-        """torch's iterator has this, and programs call it."""
+        """End the workers. Programs call this private method of torch's iterator."""
         self._lease.close()
 
     def _draw_order(self) -> EpochOrder:
         config, runtime, pool = self._config, self._runtime, self._lease.acquire()
-        in_caller, saved_workers = runtime.obstacle is not None, runtime.progress.saved_workers
-        self._placement = place(config, in_caller=in_caller, saved_workers=saved_workers)
+        in_main_process, saved_workers = (
+            runtime.obstacle is not None,
+            runtime.progress.saved_workers,
+        )
+        self._placement = choose_placement(
+            config, in_main_process=in_main_process, saved_workers=saved_workers
+        )
         self._modes = TorchModes.now()
         if runtime.progress.loaded and self._placement.takes_turns:
             pool.close()  # Persistent workers have the dataset as it was before the load.

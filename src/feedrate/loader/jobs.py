@@ -14,32 +14,34 @@ class WorkerProgress(NamedTuple):
     batches: int = 0
     ended: bool = False
     state: bytes | None = None
-    """What `state_dict` gave after the last of them, for the dataset and its iterator. Pickled."""
+    """The pickled `state_dict` of the dataset and of its iterator, after the last batch."""
     digest: int | None = None
-    """Of all those batches, for a stream without `state_dict`."""
+    """A hash of all those batches, for a stream without `state_dict`."""
     start_rng: str | None = None
-    """The global generators as that stream was opened, unless they were seeded. Packed."""
+    """The packed global generators as that stream was opened, unless the loader seeded them."""
 
 
 class BatchJob(NamedTuple):
+    """A request for one batch."""
+
     run: int
-    """Which pass over the data it is from. A worker that is kept sees several."""
+    """The number of the pass over the data. A worker that is kept sees several."""
     position: int
     keys: Any
     seeds: Seeds | None
-    """The epoch's, if draws are to follow from the position."""
+    """The epoch's seeds, if the draws are to follow from the position."""
     worker: int | None = None
-    """The one that must do it, if it matters."""
+    """The worker that must do the job, if that matters."""
     resume: WorkerProgress | None = None
-    """What that worker restores first."""
+    """The progress that the worker restores first."""
 
 
 class NoBatch(Enum):
-    """In place of a batch."""
+    """The reasons for a result to have no batch."""
 
     ENDED = "the worker's stream has no more"
     ALL_SKIPPED = "every sample failed"
-    NEEDS_CUDA = "the batch can be made only in the caller's process"
+    NEEDS_CUDA = "the batch can be made only in the main process"
     STALE = "an earlier epoch changed the worker's copy of the dataset"
 
 
@@ -48,8 +50,8 @@ class BatchResult:
     batch: Any = None
     error: BaseException | None = None
     skipped: tuple[str, ...] = ()
-    """For each sample that was left out, which and why."""
+    """The name and the error of each sample that was left out."""
     progress: WorkerProgress | None = None
-    """The worker's, with this batch."""
+    """The worker's progress, including this batch."""
     cost: BatchCost | None = None
     worker: int = 0

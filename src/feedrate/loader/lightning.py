@@ -1,4 +1,7 @@
-"""What Lightning does not tell a loader, and so is read from the call stack."""
+"""Reads from the call stack what Lightning does not tell a loader.
+
+The loader itself needs this, whereas `integrations/` builds on the loader.
+"""
 
 import sys
 import traceback
@@ -9,12 +12,15 @@ _PACKAGES = ("lightning.", "pytorch_lightning.")
 
 
 def is_the_caller() -> bool:
-    """Of the function that calls this."""
+    """Return whether Lightning has called the function that calls this one."""
     return _module(sys._getframe(2)).startswith(_PACKAGES)
 
 
 def first_epoch() -> int:
-    """Where a fit that is being set up begins. From an epoch's end, it loads no loader's state."""
+    """Return the epoch at which the fit that is being set up begins, or 0 outside Lightning.
+
+    From a checkpoint at an epoch's end, Lightning loads no loader's state.
+    """
     for frame, _ in islice(traceback.walk_stack(sys._getframe()), 16):
         module = _module(frame)
         fits = module.startswith(_PACKAGES) and module.endswith(".fit_loop")

@@ -2,9 +2,9 @@
 
 The autoscaler then moves only within those bounds, where moving cannot show in a batch:
 
-    known to have no side effects       the caller or any number of workers, kept across epochs
+    known to have no side effects       the main process or any number of workers, which are kept
     a stream, or a dataset with state   a fixed number of workers, which take turns
-    consumes an iterator, needs CUDA    the caller
+    consumes an iterator, needs CUDA    the main process
     anything else                       one or more workers, which start anew for each epoch
                                         unless snapshots show that nothing has changed
 """
@@ -19,14 +19,16 @@ from feedrate.loader.inspection.traits import DatasetTraits
 from feedrate.loader.state_hooks import state_holder
 
 FIXED_WORKERS = 4
-"""Where the number of workers shows in the batches. It is the same on every machine."""
+"""The number of workers where that number shows in the batches, on every machine."""
 
 
 @dataclass(frozen=True)
 class Placement:
+    """The bounds on an epoch's number of workers, and what is known of its batches."""
+
     fewest: int
     most: int | None
-    """None if only the machine limits them."""
+    """The upper bound, or None if only the machine limits the workers."""
     takes_turns: bool = False
     """Whether batch k must go to worker k modulo their number."""
     is_movable: bool = False
@@ -39,11 +41,13 @@ class Placement:
         return cls(workers, workers, takes_turns=True)
 
 
-def place(config: LoaderConfig, *, in_caller: bool, saved_workers: int | None) -> Placement:
-    """Place the next epoch.
+def choose_placement(
+    config: LoaderConfig, *, in_main_process: bool, saved_workers: int | None
+) -> Placement:
+    """Return the bounds for the next epoch.
 
     Args:
-        in_caller: Whether an earlier epoch has found that the dataset does not load in workers.
+        in_main_process: Whether an earlier epoch has found that workers cannot load the dataset.
         saved_workers: The fixed number in a checkpoint that was loaded.
     """
     if not config.auto:
@@ -51,7 +55,7 @@ def place(config: LoaderConfig, *, in_caller: bool, saved_workers: int | None) -
     gather = Gather.of(config.spec)
     is_childless = multiprocessing.current_process().daemon and not config.threads
     on_device = gather is not None and not all(tensor.is_cpu for tensor in gather.tensors)
-    if config.max_workers == 0 or in_caller or is_childless or on_device:
+    if config.max_workers == 0 or in_main_process or is_childless or on_device:
         return Placement.fixed(0)
     traits = DatasetTraits.of(config.spec)
     if traits.holds_iterator:

@@ -1,4 +1,4 @@
-"""Reading, setting and storing the states of random generators, whichever library they are from."""
+"""Reads, sets, derives and stores the states of torch's, NumPy's and Python's random generators."""
 
 import base64
 import contextlib
@@ -28,7 +28,7 @@ class Seeds(NamedTuple):
     python: int
     epoch: int
     all_workers: int | None
-    """For generators that all workers must agree on. None if other ranks must agree too."""
+    """The seed of generators that all workers must agree on, or None if ranks must agree too."""
 
 
 class StateRef(NamedTuple):
@@ -44,7 +44,7 @@ def is_generator(value: object) -> bool:
 
 
 def is_global(generator: object) -> bool:
-    """Whether it is the object behind `torch.rand`, `np.random.rand` or `random.random`."""
+    """Return whether it is the generator behind the `rand` functions of one of the libraries."""
     functions: list[Any] = [np.random.rand, random.random]
     return generator is torch.default_generator or any(generator is f.__self__ for f in functions)
 
@@ -132,7 +132,7 @@ def preserved(refs: Mapping[str, StateRef]) -> Iterator[None]:
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:
-    """The draw that torch makes for a loader's base seed, and for a shuffle."""
+    """Make the draw that torch makes for a loader's base seed, and for a shuffle."""
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
 
 
@@ -146,14 +146,17 @@ def derive_seed(*parts: object) -> int:
 
 
 def epoch_seeds(seed: int, epoch: int, rank: int, ranks: int) -> Seeds:
-    """All three libraries use the Mersenne Twister, so equal seeds would give equal draws."""
+    """Derive a seed for each library. All use the Mersenne Twister, so they must not share one."""
     first, second, third = (derive_seed(name, seed, epoch, rank) for name in GLOBALS)
     all_workers = derive_seed("all workers", seed, epoch) if ranks == 1 else None
     return Seeds(first, second, third, epoch, all_workers)
 
 
 def seed_globals(seeds: Seeds, position: int) -> None:
-    """A seed has 32 bits. Counting up, unlike hashing, never repeats one within an epoch."""
+    """Seed the global generators for one batch.
+
+    A seed has 32 bits, so it counts up with the position: a hash could repeat within an epoch.
+    """
     for set_seed, seed in zip(_SEEDERS.values(), seeds[:3], strict=True):
         set_seed((seed + position) & 0xFFFFFFFF)
 

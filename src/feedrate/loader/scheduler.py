@@ -1,4 +1,4 @@
-"""Keeps an epoch's jobs under way, and comes up with the result that is due next.
+"""Keeps an epoch's jobs in flight, and returns their results in order.
 
 The scheduler alone holds the jobs and their results, and it alone starts and stops workers. It asks
 the order for jobs, and the autoscaler for numbers. All that it holds can be rebuilt from the
@@ -29,16 +29,16 @@ STALL_SECONDS = 60.0
 _NO_WORKERS = ScalingTarget(0, 0, 0)
 
 Obstacle = Literal["needs CUDA", "cannot be sent"]
-"""Why a dataset turned out not to load in workers."""
+"""The reason why a dataset turned out not to load in workers."""
 
 
 class Scheduler:
-    """Runs one epoch.
+    """Schedules the jobs of one epoch.
 
     Args:
-        autoscaler: With "auto".
-        obstacle: What an earlier epoch has found.
-        report_obstacle: Is told of one that this epoch finds.
+        autoscaler: The autoscaler under "auto", and otherwise None.
+        obstacle: The obstacle that an earlier epoch has found, if any.
+        report_obstacle: Is called with an obstacle that this epoch finds.
     """
 
     def __init__(
@@ -59,14 +59,14 @@ class Scheduler:
             int, BatchJob
         ] = {}  # Drawn and not yet delivered, in the order of drawing.
         self._results: dict[int, BatchResult] = {}
-        self._deadly: dict[int, RunError] = {}
+        self._fatal_errors: dict[int, RunError] = {}
         self._inline: InlineWorker | None = None
         prefetch = config.prefetch_factor
         self._target = ScalingTarget(config.workers, config.workers * prefetch, prefetch)
         self._samples_ahead = config.spec.samples_ahead
         self._waited_seconds = 0.0
         self._is_interrupted = False
-        self._batches_in_caller = self._backoff = 0
+        self._inline_batches_left = self._backoff = 0
         most, is_short = config.workers, False
         if autoscaler:
             is_short = autoscaler.expects_short_epoch(config)
@@ -90,7 +90,10 @@ class Scheduler:
         self.fill()
 
     def next_result(self) -> tuple[BatchJob, BatchResult] | None:
-        """The batch that is due. It stays due until `deliver` or `retry`. None at the end."""
+        """Wait for the batch that is due, and return it with its job, or None at the end.
+
+        It stays due until `deliver` or `retry`.
+        """
         if self._is_interrupted:
             self._recover()
         elif self._placement.is_movable and self._pool.has_outdated_copies():
@@ -101,7 +104,7 @@ class Scheduler:
             if self._target.workers:
                 self.fill()
             else:
-                self._load_in_caller()
+                self._load_inline()
             if not self._pending:
                 return None
             if self._pool.is_running:
@@ -111,14 +114,14 @@ class Scheduler:
                 continue
             job, result = self._pending[position], self._results[position]
             if result.batch is NoBatch.NEEDS_CUDA:
-                self._move_to_caller("needs CUDA")
+                self._move_to_main_process("needs CUDA")
             elif self._order.absorb(job, result):
                 del self._pending[position], self._results[position]
             else:
                 return job, result
 
     def following(self, job: BatchJob) -> BatchResult | None:
-        """The result that is due after this job's, if it has arrived."""
+        """Return the result that is due after this job's, if it has arrived."""
         position = self._due(besides=job.position)
         return None if position is None else self._results[position]
 
@@ -146,12 +149,12 @@ class Scheduler:
         del self._pending[position], self._results[position]
 
     def take_waited_seconds(self) -> float:
-        """The time that the caller has waited for batches since the last call."""
+        """Return the time that the loop has waited for batches since the last call."""
         waited, self._waited_seconds = self._waited_seconds, 0.0
         return waited
 
     def interrupt(self) -> None:
-        """After Ctrl-C, wherever it struck: end the workers. The next call starts others."""
+        """End the workers after Ctrl-C, wherever it struck. The next call starts others."""
         self._is_interrupted = True
         self._pool.close()
 
@@ -171,8 +174,8 @@ class Scheduler:
         self._pending[job.position] = job
         if type(job.keys) is SamplerError:
             self._results[job.position] = BatchResult(error=job.keys.error)
-        elif job.position in self._deadly:
-            self._results[job.position] = BatchResult(error=self._deadly[job.position])
+        elif job.position in self._fatal_errors:
+            self._results[job.position] = BatchResult(error=self._fatal_errors[job.position])
         elif self._samples_ahead:
             for later in self._order.upcoming(job, self._samples_ahead):
                 if self._pool.is_running and not self._config.threads:
@@ -181,7 +184,7 @@ class Scheduler:
                     self._config.spec.read_ahead(later.keys)
         return job
 
-    def _load_in_caller(self) -> None:
+    def _load_inline(self) -> None:
         if self._pool.is_running:
             if self._pending:  # The last worker stays until the jobs under way are in.
                 return
@@ -190,7 +193,7 @@ class Scheduler:
         if job is None or job.position in self._results:
             return
         self._results[job.position] = result = self._inline_worker().load(job)
-        self._batches_in_caller = max(0, self._batches_in_caller - 1)
+        self._inline_batches_left = max(0, self._inline_batches_left - 1)
         assert result.cost
         self._waited_seconds += result.cost.seconds
         if self._autoscaler:
@@ -205,7 +208,7 @@ class Scheduler:
         if self._autoscaler:
             status, most = self._pool.status(measure_memory=blocked), self._order.most_ahead
             target = self._autoscaler.decide(status, most=most, blocked=blocked)
-            self._target = _NO_WORKERS if self._batches_in_caller else target
+            self._target = _NO_WORKERS if self._inline_batches_left else target
         self._resize()
 
     def _resize(self) -> None:
@@ -221,7 +224,7 @@ class Scheduler:
         except (CannotSend, OSError) as error:
             self._go_on_with_fewer(error)
             return
-        if not was_running:  # The caller may hold a job that it has not done.
+        if not was_running:  # A job may have been drawn for the main process, and not done.
             self._inline = None
             self._submit_again([*self._pending.values()])
 
@@ -236,10 +239,10 @@ class Scheduler:
         if count:
             self._target = self._target._replace(workers=count)
         else:
-            self._move_to_caller("cannot be sent" if is_unsendable else None)
+            self._move_to_main_process("cannot be sent" if is_unsendable else None)
 
-    def _move_to_caller(self, obstacle: Obstacle | None) -> None:
-        """For good. Batches that workers made past this point are made again."""
+    def _move_to_main_process(self, obstacle: Obstacle | None) -> None:
+        """Load in the main process from now on. Batches that workers made ahead are made again."""
         self._pool.close()
         self._placement, self._target = Placement.fixed(0), _NO_WORKERS
         if self._autoscaler:
@@ -250,13 +253,13 @@ class Scheduler:
         self._rewind()
 
     def _follow_change(self) -> None:
-        """The loop has changed a dataset that the caller may load itself, and would see at once.
+        """Drop the workers' copies of a movable dataset, which the loop has just changed.
 
-        So that a change at every step does not restart the workers at every step, the caller
-        loads more batches itself after each one.
+        After each change the main process loads more batches itself, so that a change at every step
+        does not restart the workers at every step.
         """
         self._pool.close()
-        self._batches_in_caller, self._backoff = self._backoff, 2 * self._backoff + 8
+        self._inline_batches_left, self._backoff = self._backoff, 2 * self._backoff + 8
         self._restart()
 
     def _recover(self) -> None:
@@ -280,8 +283,8 @@ class Scheduler:
 
     def _submit_again(self, jobs: list[BatchJob]) -> None:
         for job in jobs:
-            if job.position in self._deadly:
-                self._results[job.position] = BatchResult(error=self._deadly[job.position])
+            if job.position in self._fatal_errors:
+                self._results[job.position] = BatchResult(error=self._fatal_errors[job.position])
             elif job.position not in self._results:
                 self._pool.submit(job)
 
@@ -309,7 +312,7 @@ class Scheduler:
 
     def _replace_worker(self, lost: LostJobs) -> None:
         if lost.error and self._is_pending(lost.jobs[0]):
-            self._deadly[lost.jobs[0].position] = lost.error
+            self._fatal_errors[lost.jobs[0].position] = lost.error
         if self._placement.takes_turns:  # Its successor must go on from its last delivered batch.
             self._restart()
         elif self._pool.is_running:
@@ -317,7 +320,7 @@ class Scheduler:
             self._resize()
 
     def _wait(self) -> None:
-        """Until a result is due, or no job is under way any more."""
+        """Block until a result is due, or no job is in flight any more."""
         started = quiet_since = time.perf_counter()
         warn_at, unblock_at = started + STALL_SECONDS, started + 1
         timeout, autoscaler = self._config.timeout, self._autoscaler

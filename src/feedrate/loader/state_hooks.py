@@ -1,4 +1,4 @@
-"""The `state_dict` and `load_state_dict` of datasets, samplers and their iterators."""
+"""Calls the `state_dict` and `load_state_dict` of datasets, samplers and their iterators."""
 
 import inspect
 from collections.abc import Iterable
@@ -10,7 +10,10 @@ from feedrate.loader.subsets import unwrap
 
 
 def has_hooks(value: Any) -> bool:
-    """Some libraries have a `state_dict` that needs arguments, which only their loader knows."""
+    """Return whether an object has a `state_dict` that the loader can call and rely on.
+
+    In some libraries it needs arguments that only their own loader knows.
+    """
     kind = type(value)
     if not (hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")):
         return False
@@ -22,7 +25,7 @@ def has_hooks(value: Any) -> bool:
 
 
 def read_states(holders: Iterable[Any]) -> list[Any]:
-    """None stands for an object without hooks, so that places stay the same."""
+    """Return each holder's state. None stands for an object without hooks, in both lists."""
     return [None if each is None else each.state_dict() for each in holders]
 
 
@@ -33,7 +36,7 @@ def load_states(holders: Iterable[Any], states: Iterable[Any]) -> None:
 
 
 def carries_over(dataset: Any) -> bool:
-    """Whether its state at the end of an epoch bears on the next.
+    """Return whether a dataset's state at the end of an epoch bears on the next.
 
     A Hugging Face stream's state is only a position. Loaded at the end, it gives an empty epoch.
     """
@@ -41,13 +44,13 @@ def carries_over(dataset: Any) -> bool:
 
 
 def forget_loaded_state(dataset: Any) -> None:
-    """A Hugging Face stream would start every later pass at the position that was loaded."""
+    """Keep a Hugging Face stream from starting every later pass at the position that was loaded."""
     if is_hugging_face(dataset, "IterableDataset"):
         dataset.load_state_dict(None)
 
 
 def _drops_its_buffer(dataset: Any) -> bool:
-    """The state of a shuffled Hugging Face stream leaves out the rows in its shuffle buffer."""
+    """Return whether it is a shuffled Hugging Face stream, whose state omits the buffered rows."""
     return is_hugging_face(dataset, "IterableDataset") and any(
         type(node.value).__name__ == "BufferShuffledExamplesIterable"
         for node in graph.walk({"dataset": dataset})
@@ -55,5 +58,5 @@ def _drops_its_buffer(dataset: Any) -> bool:
 
 
 def state_holder(dataset: Any) -> Any:
-    """The dataset, or the one under its subsets, if it has `state_dict`. Otherwise None."""
+    """Return the dataset, or the one under its subsets, if it has `state_dict`. Otherwise None."""
     return next(filter(has_hooks, (dataset, unwrap(dataset)[0])), None)

@@ -7,22 +7,25 @@ from feedrate.measure.costs import wait_share
 
 @dataclass(frozen=True)
 class LoaderStats:
-    """The current epoch so far, or else the last one."""
+    """The figures of the current epoch so far, or else of the last one."""
 
     workers: int = 0
+    """The number of workers. With 0, batches are made in the main process."""
     prefetch: int = 0
-    """The batches that it works ahead, over all workers."""
+    """The number of batches in flight, over all workers."""
     batches: int = 0
+    """The number of batches delivered."""
     wait_share: float = 0.0
-    """The share of the time since the first batch in which the caller waited for one."""
+    """The share of the time since the first batch in which the loop waited for one."""
     skipped: int = 0
-    """The samples that `on_error="skip"` left out."""
+    """The number of samples that `on_error="skip"` left out."""
     replaced_workers: int = 0
+    """The number of workers that died and were replaced."""
 
 
 @dataclass
 class EpochStats:
-    """Updated as an epoch runs. It outlasts the epoch's iterator."""
+    """The figures that an epoch updates as it runs. They outlast its iterator."""
 
     workers: int = 0
     prefetch: int = 0

@@ -39,7 +39,7 @@ _REMEDY = 'Mend it, or pass on_error="skip".'
 
 
 class Stopped(BaseException):
-    """The loader has no more use for this batch."""
+    """Raised inside a batch for which the loader has no more use."""
 
 
 class Fetcher:
@@ -47,20 +47,20 @@ class Fetcher:
 
     Args:
         arena: Where to put large tensors. With none, torch collates as it would.
-        place: Its first item follows the sample at hand.
-        has_own_copy: Whether the dataset is a worker's copy, whose state the caller cannot read.
+        current_sample: A cell for the index, within its batch, of the sample being loaded.
+        has_own_copy: Whether the dataset is a worker's copy, whose state each result must carry.
     """
 
     def __init__(
         self,
         spec: FetchSpec,
         arena: Arena | None,
-        place: MutableSequence[int] | memoryview,
+        current_sample: MutableSequence[int] | memoryview,
         *,
         has_own_copy: bool = False,
     ) -> None:
         self.stopping = False
-        self._spec, self._arena, self._place = spec, arena, place
+        self._spec, self._arena, self._current_sample = spec, arena, current_sample
         self._collates_by_default = collates_by_default(spec)
         self._collator = BufferCollator(arena) if arena and self._collates_by_default else None
         self._allocate = arena.empty if arena else _allocate
@@ -90,6 +90,7 @@ class Fetcher:
         return self._stream
 
     def attempt(self, job: BatchJob) -> BatchResult:
+        """Make the job's batch. An error is returned in the result, and not raised."""
         if probe := self._spec.probe:
             keys = [None] * (self._spec.batch_size or 1) if job.keys is None else job.keys
             result: BatchResult = probe(lambda: self._attempt(job), keys)
@@ -105,7 +106,7 @@ class Fetcher:
         except Exception as error:
             result.error = error
         finally:
-            self._place[0] = NO_SAMPLE
+            self._current_sample[0] = NO_SAMPLE
         try:
             result.progress = self._progress(result)
         except Exception as error:
@@ -157,7 +158,7 @@ class Fetcher:
         return self._load(job, checks_generators=False)
 
     def _back_up(self, job: BatchJob) -> RowBackup | None:
-        """Before the first batch, in which a generator is most likely to be made."""
+        """Save the rows of the first batch, which is the likeliest to create a generator."""
         is_first, self._has_loaded = not self._has_loaded, True
         if not (is_first and job.seeds and self.generators(job.seeds).may_make_one):
             return None
@@ -207,11 +208,11 @@ class Fetcher:
 
     def sample_in_fill(self) -> tuple[Any, Any] | None:
         """Return the dataset and the key that `fill` has reached. Any thread may ask."""
-        keys, position = self._keys_in_fill, self._place[0]
-        return (self._spec.dataset, keys[position]) if 0 <= position < len(keys) else None
+        keys, index = self._keys_in_fill, self._current_sample[0]
+        return (self._spec.dataset, keys[index]) if 0 <= index < len(keys) else None
 
-    def _reach(self, place: int) -> None:
-        self._place[0] = place
+    def _reach(self, index: int) -> None:
+        self._current_sample[0] = index
         if self.stopping:
             raise Stopped
 
@@ -221,8 +222,8 @@ class Fetcher:
         samples = []
         if collator:
             collator.begin(len(keys))
-        for place, key in enumerate(keys):
-            self._reach(place)
+        for index, key in enumerate(keys):
+            self._reach(index)
             try:
                 sample = load(key)
             except Exception as error:
@@ -302,7 +303,7 @@ class Fetcher:
         return self._collate_seeded(job, samples, lambda: f"the stream's samples from {first} on")
 
     def _collate_seeded(self, job: BatchJob, samples: Any, name: Callable[[], str]) -> Any:
-        """A collate function may make its generator in its first call. If so, call it again."""
+        """Collate, and collate again if the function's first call has created a generator."""
         if self._has_collated or self._collates_by_default or not job.seeds:
             return self._collate(samples, name)
         generators = self.generators(job.seeds)
@@ -317,7 +318,7 @@ class Fetcher:
         return self._collate(samples, name)
 
     def _collate(self, samples: Any, name: Callable[[], str]) -> Any:
-        self._place[0] = NO_SAMPLE
+        self._current_sample[0] = NO_SAMPLE
         try:
             if self._collator:
                 return self._collator.collate(samples)
@@ -328,7 +329,10 @@ class Fetcher:
 
 
 def needs_cuda(error: BaseException | None) -> bool:
-    """Whether an error comes from using CUDA in a worker. torch has no type for that."""
+    """Return whether an error comes from using CUDA in a worker.
+
+    torch has no exception type for that, so this has to read the message.
+    """
     signs = ("Cannot re-initialize CUDA", "CUDA error: initialization", "ErrorInitializationError")
     seen: list[BaseException] = []
     while error is not None and error not in seen:
@@ -342,7 +346,7 @@ def _is_no_fault_of_the_sample(error: Exception) -> bool:
 
 
 def _copy_containers(value: Any, depth: int = 3) -> Any:
-    """Collate functions often pop from their samples."""
+    """Copy the dicts and lists of samples, because collate functions often pop from them."""
     if type(value) is dict and depth:
         return {name: _copy_containers(item, depth - 1) for name, item in value.items()}
     if type(value) in (list, tuple) and depth:

@@ -25,7 +25,7 @@ class Gather:
     tensors: tuple[torch.Tensor, ...]
     maps: list[Any]
     bare: bool
-    """Whether the dataset is one tensor, whose batch is no list."""
+    """Whether the dataset is a single tensor, whose batch is then a tensor and not a list."""
 
     @classmethod
     def of(cls, spec: FetchSpec) -> "Gather | None":
@@ -40,14 +40,17 @@ class Gather:
         return cls(tensors, maps, bare) if suits else None
 
     def is_current(self, dataset: Any) -> bool:
-        """Whether the dataset still has these tensors and indices. The loop may replace them."""
+        """Return whether the dataset still has these tensors and indices.
+
+        The loop may swap them.
+        """
         inner, maps = unwrap(dataset)
         now = (*maps, *((inner,) if self.bare else getattr(inner, "tensors", ())))
         then = (*self.maps, *self.tensors)
         return len(now) == len(then) and all(map(operator.is_, now, then))
 
     def load(self, keys: Any, arena: Arena | None) -> Any:
-        """None for keys that only the dataset can judge: negative, too large, or no numbers."""
+        """Return the batch, or None for keys that only the dataset can judge, such as -1."""
         try:
             for indices in self.maps:
                 whole = isinstance(indices, torch.Tensor | np.ndarray) and type(keys) is list

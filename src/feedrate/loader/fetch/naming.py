@@ -1,4 +1,4 @@
-"""Names the sample in an error, and carries the error out of a worker with its type."""
+"""Names the sample or the batch that an error, a crash or a stall is about."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ _SHORT.maxstring = _SHORT.maxother = 200
 
 
 def name_sample(dataset: Any, key: Any) -> str:
-    """With its path, if the dataset lists its files as most do."""
+    """Name a sample by its key, and by its path if the dataset lists its files as most do."""
     inner, maps = unwrap(dataset)
     details, inner_key = [], key
     with contextlib.suppress(Exception):
@@ -43,15 +43,15 @@ def name_batch(keys: Any) -> str:
     return f"samples {', '.join(first[:_NAMED_KEYS])}{' and more' * (len(first) > _NAMED_KEYS)}"
 
 
-def name_work(spec: FetchSpec, job: BatchJob, place: int) -> str:
-    """What a worker was doing, from the place in its batch that it had reached."""
+def name_work(spec: FetchSpec, job: BatchJob, index: int) -> str:
+    """Name what a worker was doing, from the index that it had reached in its batch."""
     if spec.is_stream:
         return f"batch {job.position} of the stream"
     if not spec.batched:
         return name_sample(spec.dataset, job.keys)
-    if place == NO_SAMPLE:
+    if index == NO_SAMPLE:
         return name_batch(job.keys)
-    return name_sample(spec.dataset, next(islice(job.keys, place, None), None))
+    return name_sample(spec.dataset, next(islice(job.keys, index, None), None))
 
 
 def _name_key(key: Any) -> str:
@@ -59,7 +59,7 @@ def _name_key(key: Any) -> str:
 
 
 class _Verbatim(str):
-    """KeyError shows the repr of its argument."""
+    """A message that prints without quotes in a KeyError, which shows the repr of its argument."""
 
     def __repr__(self) -> str:
         return str(self)

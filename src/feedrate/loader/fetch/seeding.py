@@ -54,7 +54,10 @@ class OwnedGenerators:
             rng.reseed(generator, _seed_for(name, seeds.torch) + position)
 
     def begin_stream(self, seeds: Seeds) -> None:
-        """Ranks may have different seeds, so between them only the user's own seed is common."""
+        """Seed the generators that all workers must agree on.
+
+        Ranks may have different loader seeds, so under several only the user's own seed is common.
+        """
         with rng.preserved(self._agreed_refs):
             for name, generator in self._agreed.items():
                 common = seeds.all_workers
@@ -74,7 +77,7 @@ class OwnedGenerators:
                 self._agreed_states = rng.capture(self._agreed_refs)
 
     def find_new(self) -> bool:
-        """Whether a generator was made on first use, so that the work just done drew unseeded.
+        """Return whether a generator was made on first use, so that the last work drew unseeded.
 
         One that is made again and again, as from each sample's index, counts only once.
         """
@@ -134,13 +137,19 @@ def _makes_generators(value: Any) -> bool:
 
 
 def _is_owned(node: Node) -> bool:
-    """Hugging Face's streams keep generators as seeds: they only draw from copies."""
+    """Return whether to seed this object.
+
+    Hugging Face's streams draw only from copies of theirs.
+    """
     is_seed = type(node.owner).__module__ == "datasets.iterable_dataset"
     return rng.is_generator(node.value) and not (is_seed or rng.is_global(node.value))
 
 
 def _name(node: Node) -> str:
-    """A dictionary's only generator is keyed by the worker's id or pid, which must not matter."""
+    """Name a generator.
+
+    A dictionary's only one may be keyed by a worker's id, which is left out.
+    """
     is_alone = isinstance(node.owner, dict) and len(node.owner) == 1
     return node.name.rpartition("[")[0] if is_alone else node.name
 

@@ -1,4 +1,4 @@
-"""One pass of one worker over an IterableDataset, and how far it has come."""
+"""Reads one worker's pass over an IterableDataset, and tracks it by its state or by a digest."""
 
 import marshal
 from collections.abc import Iterator, Mapping
@@ -19,7 +19,7 @@ from feedrate.loader.transport.serialization import bytes_of, is_plain
 
 
 class StreamReader:
-    """With a state in `resume` it goes on from there. Otherwise it starts at the beginning."""
+    """Reads a stream from the state in `resume`, or from its beginning if there is none."""
 
     def __init__(self, dataset: Any, run: int, resume: WorkerProgress | None) -> None:
         self.run, self.samples = run, 0
@@ -32,18 +32,18 @@ class StreamReader:
 
     @staticmethod
     def redraws_order(dataset: Any, resume: WorkerProgress | None) -> bool:
-        """Whether it resumes from a state, and may shuffle as it is opened."""
+        """Return whether the stream resumes from a state, and may shuffle as it is opened."""
         return bool(resume and resume.state and resume.batches) and shuffles_itself(dataset)
 
     @classmethod
     def rewinds_rng(cls, dataset: Any, resume: WorkerProgress | None) -> bool:
-        """Whether opening it sets the global generators back to where the pass first began."""
+        """Return whether `open` sets the global generators back to where the pass first began."""
         if resume is None or resume.start_rng is None:
             return False
         return resume.state is None or cls.redraws_order(dataset, resume)
 
     def open(self, *, is_seeded: bool) -> None:
-        """The dataset gets its state before `iter`, and the iterator after, as in torchdata."""
+        """Start the pass. As in torchdata, the dataset gets its state before its iterator does."""
         if is_seeded:
             self._start_rng = None
         elif not self._start_rng:
@@ -60,7 +60,7 @@ class StreamReader:
         self._iterator, self._holders = iterator, [dataset, own_iterator]
 
     def take(self) -> Any:
-        """The next sample, or `NoBatch.ENDED`."""
+        """Return the next sample, or `NoBatch.ENDED`."""
         if self._iterator is None:
             return NoBatch.ENDED
         try:
@@ -93,14 +93,20 @@ _MARSHAL_VERSION = 2  # Later ones write an object differently if something else
 
 
 def extend_digest(digest: int, batch: Any) -> int:
-    """The result fits a signed 64-bit integer, so that any checkpoint format can hold it."""
+    """Add a batch to a running hash, which is the same in every process.
+
+    The result fits a signed 64-bit integer, so that any checkpoint format can hold it.
+    """
     hasher = xxhash.xxh3_64(seed=digest)
     _feed(hasher, batch, _MOST_DEPTH)
     return hasher.intdigest() >> 1
 
 
 def _feed(hasher: xxhash.xxh3_64, value: Any, depth: int) -> None:
-    """An object whose contents are out of reach, such as a tensor on a GPU, adds nothing."""
+    """Hash a value.
+
+    One whose contents are out of reach, such as a tensor on a GPU, adds nothing.
+    """
     if type(value) in _SCALARS:
         hasher.update(marshal.dumps(value, _MARSHAL_VERSION))
     elif isinstance(value, torch.Tensor):

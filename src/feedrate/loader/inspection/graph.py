@@ -82,12 +82,12 @@ class AssignmentWatch:
         self._versions = list(map(times_changed, self._tensors))
 
     def has_changed(self) -> bool:
-        """Whether anything was assigned, or a tensor was written to."""
+        """Return whether anything was assigned, or a tensor was written to."""
         written = list(map(times_changed, self._tensors)) != self._versions
         return written or not self._is_same(self._read())
 
     def new_objects(self) -> list[Any]:
-        """What was assigned since the last call, less scalars and arrays."""
+        """Return what was assigned since the last call, less scalars and arrays."""
         if self._is_same(now := self._read()):
             return []
         before, self._held = set(map(id, self._held)), now
@@ -114,7 +114,7 @@ def constant_attributes(kind: type) -> frozenset[str]:
 
 
 def is_own_code(code: type | types.FunctionType | types.ModuleType) -> bool:
-    """Whether a class, function or module is the program's, and not a library's."""
+    """Return whether a class, function or module is the user's program's, and not a library's."""
     if isinstance(code, types.FunctionType):
         return not is_library(code.__code__.co_filename)
     name = code.__name__ if isinstance(code, types.ModuleType) else code.__module__
@@ -126,7 +126,7 @@ def is_own_code(code: type | types.FunctionType | types.ModuleType) -> bool:
 
 
 def class_members(kind: type) -> Iterator[tuple[str, Any]]:
-    """The methods and class attributes that one class defines, with decorators taken off."""
+    """Yield the methods and class attributes that one class defines, with decorators taken off."""
     for name, member in list(vars(kind).items()):
         for wrapped in ("__func__", "fget", "func"):
             if isinstance(
@@ -139,12 +139,12 @@ def class_members(kind: type) -> Iterator[tuple[str, Any]]:
 
 
 def names_in(function: types.FunctionType) -> list[str]:
-    """The global and attribute names in a function, and in the functions nested in it."""
+    """Return the global and attribute names in a function, and in the functions nested in it."""
     return list(dict.fromkeys(name for code in codes_of(function) for name in code.co_names))
 
 
 def globals_in(function: types.FunctionType) -> list[str]:
-    """Of those, the global ones. A script may well have a global `data` beside a `self.data`."""
+    """Return only the global names. A script may well have a global `data` beside a `self.data`."""
     return [name for code in codes_of(function) for name in _globals_in(code)]
 
 
@@ -162,7 +162,7 @@ def codes_of(function: types.FunctionType) -> list[types.CodeType]:
 
 
 def referents(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    """A function's closure and defaults. For the program's own, also the globals that it names."""
+    """Yield a function's closure. For the user's own code, add its defaults and its globals."""
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         yield from ((name, value) for value in _ClosureView(cell))
     if not is_own_code(function):
@@ -211,7 +211,7 @@ def _children(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _holders(value: Any) -> Iterator[Iterable[Any]]:
-    """Live views of the places in which an object refers to others."""
+    """Yield live views of the places in which an object refers to others."""
     if _is_leaf(value):
         return
     if isinstance(value, types.FunctionType):
@@ -239,7 +239,7 @@ def _is_bulk(container: Any) -> bool:
 
 
 def _is_data(value: Any, depth: int = 4) -> bool:
-    """Whether an item of a long container seems to hold no code, generator, file or iterator."""
+    """Return whether an item of a long container seems to hold no code, generator or iterator."""
     if type(value) in SCALARS or isinstance(value, _ARRAYS) or not depth:
         return True
     if isinstance(value, (dict, *_SEQUENCES)):
@@ -258,7 +258,7 @@ def _sample(container: Any, count: int) -> Iterable[Any]:
 
 
 def _label(key: Any) -> str:
-    """The default repr has an address in it, which differs from run to run."""
+    """Describe a dictionary's key. The default repr has an address, which differs between runs."""
     return repr(key) if type(key) in SCALARS else type(key).__name__
 
 
@@ -312,7 +312,7 @@ class _GlobalsView:
 
 
 class _ContainerView:
-    """Of a cache that grows, only the first are read."""
+    """A live view of a container's items, which leaves out the later ones of a growing cache."""
 
     def __init__(self, container: Any) -> None:
         self._items = container.values() if isinstance(container, dict) else container

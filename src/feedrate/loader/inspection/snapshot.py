@@ -46,7 +46,7 @@ class Snapshot:
     Args:
         most_seconds: Give up where hashing would take about that long. This is estimated from
             sizes, and never timed. A snapshot that is incomplete matches nothing.
-        ignores_generators: For a worker's copy, whose generators are seeded for each batch.
+        ignores_generators: Ignore generators, which in a worker are seeded for each batch.
         ignores_unset: Ignore attributes that were unset or None, such as a handle opened lazily.
     """
 
@@ -89,7 +89,7 @@ class Snapshot:
         return sink.hash.intdigest()
 
     def _describe(self, value: Any) -> Any:
-        """What an object holds, as values that the pickler goes on to traverse."""
+        """Return what an object holds, as values that the pickler goes on to traverse."""
         self._sink.spend(_OBJECT_SECONDS)
         kind = type(value)
         if issubclass(kind, torch.Tensor):
@@ -176,10 +176,10 @@ class _HashSink:
 
 
 def _reduced(value: Any) -> list[Any]:
-    """What an object says of its contents when it is pickled."""
+    """Return the contents that an object gives when it is pickled."""
     parts = value.__reduce_ex__(5)[1:]
     return [list(each) if isinstance(each, Iterator) else each for each in parts]
 
 
 def _marker() -> None:
-    """Stands for the constructor of every object in the pickle."""
+    """Stand in for the constructor of every object in the pickle."""

@@ -61,11 +61,11 @@ _SHUFFLES = ({"shuffle"}, {"randperm"}, {"permutation"}, {"sample", "len"}, {"ch
 @dataclass(frozen=True)
 class DatasetTraits:
     unknown: str | None
-    """Names the first part that may have side effects. None if all are known to have none."""
+    """The name of the first part that may have side effects, or None if no part can."""
     is_self_contained: bool
     """Whether a snapshot sees all the state that loading reads or changes."""
     holds_iterator: bool
-    """Whether it consumes an iterator, which each copy of it would start anew."""
+    """Whether the dataset consumes an iterator, which each copy of it would start anew."""
     counts_workers: bool
     """Whether the program's code reads `get_worker_info().num_workers`."""
     shards: int | None
@@ -85,13 +85,13 @@ class DatasetTraits:
 
 
 def shuffles_itself(stream: Any) -> bool:
-    """Whether a stream's code may draw its whole order when it is opened."""
+    """Return whether a stream's code may draw its whole order when it is opened."""
     functions = _stream_functions(list(graph.walk({"dataset": stream})))
     return any(sign <= names for names in map(_names, functions) for sign in _SHUFFLES)
 
 
 def is_hugging_face(value: Any, name: str) -> bool:
-    """Whether it is an instance of that class of the `datasets` library."""
+    """Return whether a value is an instance of that class of the `datasets` library."""
     kind = getattr(sys.modules.get("datasets"), name, None)
     return isinstance(kind, type) and isinstance(value, kind)
 
@@ -108,7 +108,7 @@ def _first_unknown(nodes: list[Node]) -> str | None:
 
 
 def _is_known(value: Any) -> bool:
-    """Whether using it has no side effect, provided that the same holds for its parts."""
+    """Return whether using a value has no side effect, provided that this holds for its parts."""
     kind = type(value)
     if kind in graph.SCALARS or kind is types.MethodType or kind is object:
         return True
@@ -122,7 +122,7 @@ def _is_known(value: Any) -> bool:
 
 
 def _is_self_contained(spec: FetchSpec, nodes: list[Node]) -> bool:
-    """An init function of the user's may count on being called in each epoch."""
+    """Return whether snapshots see all state. A user's init function may need to run each epoch."""
     has_known_init = not _first_unknown(list(graph.walk({"worker_init_fn": spec.init})))
     is_whole = len(nodes) < graph.MOST_OBJECTS
     return has_known_init and is_whole and all(_hides_no_state(node.value) for node in nodes)
@@ -159,13 +159,16 @@ def _is_stateless(module: str, used: set[str]) -> bool:
 
 
 def _code_of(value: Any) -> Any:
-    """A class or a function itself, and the class of anything else."""
+    """Return a class or a function itself, and the class of anything else."""
     is_code = issubclass(type(value), type | types.FunctionType | types.BuiltinFunctionType)
     return value if is_code else type(value)
 
 
 def _holds_iterator(nodes: list[Node], *, is_stream: bool) -> bool:
-    """Those that other libraries keep for themselves, such as counters, give no samples."""
+    """Return whether the dataset holds an iterator of samples.
+
+    A library's counters do not count.
+    """
     owners = {id(node.value): node.owner for node in nodes}
     for node in nodes:
         if _is_one_shot(node.value, in_stream=is_stream):
@@ -187,14 +190,14 @@ def _is_one_shot(value: Any, *, in_stream: bool) -> bool:
 
 
 def _shards(stream: Any, nodes: list[Node]) -> int | None:
-    """A stream that never asks which worker it is in would be read whole by each."""
+    """Return a stream's number of shards, unless each worker would read all of them."""
     count = getattr(stream, "num_shards", None) or getattr(stream, "n_shards", None)
     asks = any("get_worker_info" in _names(each) for each in _stream_functions(nodes))
     return count if type(count) is int and count > 0 and asks else None
 
 
 def _stream_functions(nodes: list[Node]) -> list[types.FunctionType]:
-    """The program's own functions, and the methods of any library's streams."""
+    """Return the program's own functions, and the methods of any library's streams."""
     functions = [node.value for node in nodes if _is_own_function(node.value)]
     streams = {type(node.value) for node in nodes if IterableDataset in type(node.value).__mro__}
     for kind in streams:

@@ -15,7 +15,7 @@ _REBUILT = ("dataset", "sampler", "batch_sampler", "batch_size", "drop_last")
 
 
 def prepare_loader(accelerator: Any, loader: Any) -> Any:
-    """`accelerator.prepare(loader)`, with a `feedrate.DataLoader` still doing the loading."""
+    """Do `accelerator.prepare(loader)`, with a `feedrate.DataLoader` still doing the loading."""
     prepared = accelerator.prepare(loader)
     if isinstance(loader, DataLoader) and prepared is not loader:
         is_saved = prepared.use_stateful_dataloader or isinstance(loader.num_workers, Auto)
@@ -43,7 +43,7 @@ def put_under(prepared: Any, loader: DataLoader[Any]) -> None:
 
 
 class _TaggedWorkerCount(int):
-    """A prepared loader's `num_workers`. Accelerate copies it into each loader that it derives."""
+    """A `num_workers` that carries our loader. Accelerate copies it into each derived loader."""
 
     loader: DataLoader[Any]
 
@@ -77,7 +77,7 @@ class _StateFiles:
             self._prepared.load_state_dict(state)
 
     def _path(self, folder: str | os.PathLike[str], of_rank: int) -> Path:
-        """The first rank's has the name that Accelerate would give it."""
+        """Return a rank's file. The first rank's has the name that Accelerate would give it."""
         number = f"_{self._number}" if self._number else ""
         return Path(folder, f"dl_state_dict{number}{f'_rank{of_rank}' if of_rank else ''}.bin")
 
@@ -95,9 +95,9 @@ def _load_state_dict(prepared: Any, state: dict[str, Any]) -> None:
 
 
 def _fetch_step(dispatcher: Any, iterator: Any) -> Any:
-    """A dispatcher reads a batch for each rank, one step ahead. Its state is that before them all.
+    """Save a dispatcher's state before it reads the next step's batches, one for each rank.
 
-    Accelerate takes it before the last of them, and corrects that only for torchdata's loader.
+    Accelerate saves it before the last of them, and corrects that only for torchdata's loader.
     """
     type(dispatcher)._update_state_dict(dispatcher)
     return type(dispatcher)._fetch_batches(dispatcher, iterator)
@@ -110,7 +110,7 @@ def _update_at_the_end(dispatcher: Any) -> None:
 
 @functools.cache
 def _follow_rebuilds() -> None:
-    """`skip_first_batches` has no hook, so wrap the constructor. Other loaders pass untouched."""
+    """Wrap Accelerate's constructor, as `skip_first_batches` has no hook. Other loaders pass."""
     from accelerate.data_loader import DataLoaderAdapter, SkipBatchSampler
 
     original = DataLoaderAdapter.__init__

@@ -10,14 +10,21 @@ from feedrate.loader.integrations.transformers import is_trainer, prepare_traine
 def prepare(accelerator: Any, loader: Any = None) -> Any:
     """Keep feedrate's engine under Hugging Face's frameworks, which build stock loaders.
 
-        trainer = feedrate.prepare(trainer)
-        loader = feedrate.prepare(accelerator, loader)
-
     Args:
-        accelerator: An `Accelerator`. Or, alone, a transformers or TRL trainer, which is changed
-            in place and returned. It keeps its sampler, its options and its streams, and gets
+        accelerator: An `Accelerator`. Or, alone, a transformers or TRL trainer, which is changed in
+            place. A trainer keeps its sampler, its options and its streams, and gets
             `num_workers="auto"` unless it has a number of workers.
-        loader: What `accelerator.prepare` would take. Its result is returned.
+        loader: With an `Accelerator`, the `feedrate.DataLoader` to prepare.
+
+    Returns:
+        The trainer, or what `accelerator.prepare(loader)` returns with our engine inside it.
+
+    Example:
+        ```python
+        trainer = feedrate.prepare(transformers.Trainer(model, args, train_dataset=dataset))
+
+        loader = feedrate.prepare(accelerator, feedrate.DataLoader(dataset, 64, num_workers="auto"))
+        ```
     """
     if loader is not None:
         return prepare_loader(accelerator, loader)

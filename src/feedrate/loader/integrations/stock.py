@@ -14,21 +14,24 @@ from feedrate.system.spawning import start_method
 
 
 def can_adopt(loader: data.DataLoader[Any]) -> bool:
-    """Whether it is torch's own, with nothing that our engine would leave out."""
+    """Return whether a loader is torch's own, with nothing that our engine would leave out."""
     return type(loader) is data.DataLoader and not isinstance(
         loader.dataset, data.IterDataPipe | data.MapDataPipe
     )
 
 
 def adopt(loader: data.DataLoader[Any], twin: DataLoader[Any] | None = None) -> DataLoader[Any]:
-    """A `twin` that was made before gets the latest settings, and keeps its epoch and workers."""
+    """Return a `feedrate.DataLoader` with a stock loader's settings.
+
+    A `twin` that was returned before gets the latest settings, and keeps its epoch and workers.
+    """
     twin = DataLoader(loader.dataset) if twin is None else twin
     vars(twin).update(vars(loader), _iterator=twin._iterator)
     return twin
 
 
 def make_auto(adopted: DataLoader[Any], *, seed: int | None = None) -> None:
-    """Let it choose its workers, and keep the order that the stock loader has in every epoch."""
+    """Let an adopted loader choose its workers, and keep the stock order in every epoch."""
     workers = int(adopted.num_workers)
     adopted._stock_order = StockOrder(
         workers > 0, bool(workers and adopted.persistent_workers), seed
@@ -39,12 +42,12 @@ def make_auto(adopted: DataLoader[Any], *, seed: int | None = None) -> None:
 
 
 def gains_from_workers(loader: data.DataLoader[Any]) -> bool:
-    """False if its samples are already in memory, where the loop may well write to them."""
+    """Return False if the samples are already in memory, where the loop may well write to them."""
     return not _is_in_memory(loader.dataset)
 
 
 def why_workers_are_unsafe(loader: data.DataLoader[Any]) -> str | None:
-    """For a loader that has none. None if workers are known to give the same batches."""
+    """Return why workers could change the batches of a loader that has none, or else None."""
     if isinstance(loader.dataset, data.IterableDataset):
         return "its stream would be read from a copy"
     sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler

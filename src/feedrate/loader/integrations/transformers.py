@@ -18,7 +18,7 @@ def is_trainer(value: object) -> bool:
 
 
 def prepare_trainer(trainer: Any) -> None:
-    """The trainer still builds and prepares each loader. Only what iterates it is replaced."""
+    """Replace what iterates a trainer's loaders. The trainer still builds and prepares each."""
     for name in _METHODS:
         # The trainer saves no loader state, so a resumed run must find the same draws by itself.
         seed = derive_seed("trainer", trainer.args.seed) if name == _METHODS[0] else None

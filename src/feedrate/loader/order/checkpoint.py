@@ -42,7 +42,7 @@ class LoaderParts:
     batch_size: int | None
     offset: int
     workers: int | None
-    """None for "auto"."""
+    """The number of workers, or None for "auto"."""
     persistent: bool
 
     @property
@@ -62,7 +62,10 @@ class LoaderParts:
 
 
 def save(progress: LoaderProgress, parts: LoaderParts, *, eager_end: bool) -> dict[str, Any]:
-    """With `eager_end`, an epoch is over at its last batch, and not at the request after it."""
+    """Return the state.
+
+    With `eager_end`, an epoch is over at its last batch, not at the next call.
+    """
     if loaded := progress.loaded:
         state = replace(loaded.state, announced_epoch=progress.announced_epoch)
         return _as_dict(state, *copy.deepcopy((loaded.sampler, loaded.dataset)), loaded.workers)
@@ -152,7 +155,7 @@ def apply(checkpoint: Checkpoint, parts: LoaderParts) -> LoaderProgress:
 
 
 def check_workers(checkpoint: Checkpoint, workers: int, *, is_stream: bool) -> None:
-    """The caller counts as one worker, since it also reads the whole dataset."""
+    """Raise if a checkpoint needs another number of workers. The main process counts as one."""
     state = checkpoint.state
     matters = checkpoint.workers or (is_stream and state.is_midway and state.ranks is not None)
     if matters and max(state.workers or 0, 1) != max(workers, 1):
@@ -256,7 +259,10 @@ def _dataset_state(parts: LoaderParts) -> Any:
 def _worker_progress(
     cursor: Cursor | None, parts: LoaderParts, dataset_state: Any, *, is_over: bool
 ) -> tuple[WorkerProgress, ...]:
-    """Leave it out where new workers would start in the same state, so any number can resume."""
+    """Return each worker's progress, or none if new workers would start in the same state.
+
+    A checkpoint without it can resume with any number of workers.
+    """
     workers = cursor.delivered.workers if cursor else ()
     if cursor and parts.is_stream and cursor.is_midway and not is_over:
         return workers
@@ -287,7 +293,7 @@ def _read(saved: Mapping[str, Any]) -> Checkpoint:
 
 
 def _migrate(saved: Mapping[str, Any], parts: LoaderParts) -> dict[str, Any]:
-    """From format 1, which numbered the sampler's generators, and gave a stream one worker."""
+    """Convert format 1, which numbered the sampler's generators and gave a stream one worker."""
     names = {str(number): name for number, name in enumerate(parts.refs)}
     moments: list[States] = rng.unpack(saved["moments"])
     origin: States = rng.unpack(saved["origin"]) if saved["origin"] else {}

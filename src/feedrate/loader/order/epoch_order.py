@@ -40,7 +40,7 @@ class EpochOrder(abc.ABC):
     """
 
     most_ahead: float = float("inf")
-    """How many batches can be under way at once."""
+    """The largest number of batches that can be in flight at once."""
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class EpochOrder(abc.ABC):
 
     @abc.abstractmethod
     def draw(self, pending: Collection[BatchJob]) -> BatchJob | None:
-        """The next job. None at the end, or until more has been delivered."""
+        """Return the next job. None means the end, or that more must be delivered first."""
 
     @abc.abstractmethod
     def rewind(self, placement: Placement) -> None:
@@ -97,14 +97,14 @@ class EpochOrder(abc.ABC):
 
     @abc.abstractmethod
     def after(self, job: BatchJob, result: BatchResult) -> Delivered:
-        """What will have been delivered with this batch. The sampler's draws take effect now."""
+        """Return what will have been delivered with this batch, and apply its sampler draws."""
 
     def absorb(self, job: BatchJob, result: BatchResult) -> bool:
-        """Take in a result that is due, and return True, if it is not for the caller."""
+        """Take in a result that is due, and return True, if it is not for the training loop."""
         return False
 
     def upcoming(self, job: BatchJob, samples: int) -> Iterator[BatchJob]:
-        """The jobs from this one on, for so many samples, that have not been announced yet."""
+        """Yield the unannounced jobs from this one on, up to that many samples ahead."""
         return iter(())
 
     def commit(self, delivered: Delivered) -> None:
@@ -150,8 +150,8 @@ class EpochOrder(abc.ABC):
             keys.open(self._start_of(progress.epoch))
             rng.draw_seed(generator)
             keys.get(0)
-            keys.isolate(shares_callers_stream=is_live)
-        if not is_live:  # The caller's generator moves on as it does under torch.
+            keys.isolate(advances_globals=is_live)
+        if not is_live:  # The global generator moves on as it does under torch.
             rng.skip_seeds(self._global_draws())
         if is_new and not is_live and not samplers.is_plain_shuffle(self._config.sampler):
             # Or the next loader would take the same origin, and the same shuffles with it.
@@ -159,10 +159,10 @@ class EpochOrder(abc.ABC):
                 rng.reseed_from(name, GLOBALS[name].get(), -1)
 
     def _start_of(self, epoch: int) -> States:
-        """The global generators that an epoch's sampler begins on.
+        """Return the states of the global generators that an epoch's sampler begins on.
 
-        A later epoch gets streams of its own. Further along the caller's stream, it would meet
-        the numbers that other loaders draw.
+        A later epoch gets random streams of its own. Further along the program's stream, it would
+        meet the numbers that other loaders draw.
         """
         if (origin := self._progress.origin) is None:
             return {}
@@ -177,7 +177,7 @@ class EpochOrder(abc.ABC):
             return rng.capture(GLOBALS)
 
     def _take_origin(self) -> None:
-        """For an epoch that began with a number of workers, and goes on with "auto"."""
+        """Set the origin of an epoch that began with fixed workers and goes on with "auto"."""
         if self._is_seeded and self._progress.origin is None and not self._config.stock_order:
             self._progress.origin = ShuffleOrigin(rng.capture(GLOBALS))
 

@@ -26,10 +26,10 @@ from feedrate.loader.transport import serialization
 
 
 class IndexedOrder(EpochOrder):
-    """A job whose keys are a `SamplerError` stands for that error.
+    """Draws a job for each batch of keys. One whose keys are a `SamplerError` raises that error.
 
-    With "auto", a sampler that may read the loop's state is always exactly `sampler_ahead`
-    batches ahead of the loop, however many of those are being loaded.
+    With "auto", a sampler that may read the loop's state is always exactly `sampler_ahead` batches
+    ahead of the loop, however many of those are being loaded.
     """
 
     def draw(self, pending: Collection[BatchJob]) -> BatchJob | None:
@@ -47,7 +47,7 @@ class IndexedOrder(EpochOrder):
         return job
 
     def job(self, position: int) -> BatchJob | None:
-        """None past the end."""
+        """Return the job at a position, or None past the end."""
         keys = self._keys.get(index := position - self._cursor.offset)
         if not self._is_seeded:
             self._keys.commit(index)
@@ -65,7 +65,7 @@ class IndexedOrder(EpochOrder):
         self._cursor.unrestored = {n for n, each in enumerate(delivered.workers) if each.state}
 
     def upcoming(self, job: BatchJob, samples: int) -> Iterator[BatchJob]:
-        """It looks less far at first, so that workers that start soon after get their share."""
+        """Yield jobs to announce. It looks less far at first, so that new workers get a share."""
         size = len(job.keys) if self._config.spec.batched and isinstance(job.keys, Sized) else 1
         ahead = min(-(-samples // max(size, 1)), 2 + job.position - self._first)
         ahead *= self._is_seeded or samplers.avoids_global_rng(self._config.sampler)
@@ -113,7 +113,7 @@ class IndexedOrder(EpochOrder):
             workers = self._initial_workers(count, loaded, previous) if has_copies else ()
             delivered = delivered._replace(workers=workers)
             if not has_copies and loaded:
-                _load_into_caller(config.dataset, loaded.workers[0])
+                _load_into_main_copy(config.dataset, loaded.workers[0])
         elif config.auto and self._placement.takes_turns and count:
             cursor.workers = count
         self.commit(delivered)
@@ -131,7 +131,7 @@ class IndexedOrder(EpochOrder):
         delivered = self._cursor.delivered
         if self._config.stock_order:
             self._keys.get(delivered.position - self._cursor.offset)
-            self._keys.isolate(shares_callers_stream=True)
+            self._keys.isolate(advances_globals=True)
         self._draw_ahead(delivered.position + len(delivered.beyond))
         self._has_begun = True
 
@@ -143,7 +143,10 @@ class IndexedOrder(EpochOrder):
         return not self._is_paced or position - self._cursor.offset < self._keys.drawn
 
     def _worker_for(self, position: int) -> int | None:
-        """torch's workers each have their own random stream, so each must get the same batches."""
+        """Return the worker that must make a batch, or None if any may.
+
+        torch's workers each have their own random stream, so each must get the same batches.
+        """
         config, count = self._config, self._placement.fewest
         if self._placement.takes_turns and count:
             return position % count
@@ -196,7 +199,7 @@ class IndexedOrder(EpochOrder):
     def _reshard(
         self, loaded: Checkpoint, sharding: Sharding, stages: tuple[LayoutStage, ...]
     ) -> None:
-        """Positions go on from the checkpoint's, so that no batch repeats another's draws."""
+        """Deal the rest of the epoch anew. Positions go on, so no batch repeats another's draws."""
         cursor, state, first = self._cursor, loaded.state, stages[0].layout
         if loaded.workers and len(stages) > len(state.stages):
             raise InputError(
@@ -217,6 +220,6 @@ class IndexedOrder(EpochOrder):
         self._keys.open()
 
 
-def _load_into_caller(dataset: Any, saved: WorkerProgress) -> None:
+def _load_into_main_copy(dataset: Any, saved: WorkerProgress) -> None:
     if saved.state:
         state_hooks.load_states([state_holder(dataset)], serialization.decode(saved.state))

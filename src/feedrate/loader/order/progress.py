@@ -13,7 +13,7 @@ from feedrate.system.ranks import rank
 
 
 class Delivered(NamedTuple):
-    """What the caller has got of an epoch. It is replaced whole, so that Ctrl-C finds it true."""
+    """What the loop has received of an epoch. It is replaced whole, so Ctrl-C cannot split it."""
 
     position: int = 0
     beyond: frozenset[int] = frozenset()
@@ -23,7 +23,7 @@ class Delivered(NamedTuple):
 
 @dataclass
 class Cursor:
-    """An epoch that has begun."""
+    """The position and the sampler pass of an epoch that has begun."""
 
     epoch: int
     keys: SamplerPass
@@ -32,7 +32,7 @@ class Cursor:
     offset: int = 0
     """The position of the first batch of `keys`."""
     workers: int | None = None
-    """Their number, if it shows in the batches."""
+    """The number of workers, if it shows in the batches."""
     unrestored: set[int] = field(default_factory=set)
     """The workers that are yet to be sent their progress."""
     saves_queue: bool = False
@@ -47,7 +47,7 @@ class Cursor:
 
     @cached_property
     def packed_moments(self) -> str:
-        """Accelerate asks for a checkpoint at every batch."""
+        """The packed `moments`, cached because Accelerate asks for a checkpoint at every batch."""
         return pack(self.moments)
 
 
@@ -65,11 +65,13 @@ class ShuffleOrigin:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A loaded state, decoded."""
+
     state: LoaderState
     moments: list[States]
     sampler: SamplerState
     dataset: Any
-    """What the caller's own copy gave for `state_dict`."""
+    """The `state_dict` of the main process's copy of the dataset."""
     workers: tuple[WorkerProgress, ...]
 
     @property
@@ -80,16 +82,16 @@ class Checkpoint:
 @dataclass
 class LoaderProgress:
     epoch: int = 0
-    """The one that the next iterator runs."""
+    """The epoch that the next iterator runs."""
     announced_epoch: int | None = None
     seed: int | None = None
     origin: ShuffleOrigin | None = None
     findings: SamplerFindings = field(default_factory=SamplerFindings)
     fixed_workers: int | None = None
-    """The number that "auto" had before a resume, where it shows in the batches."""
+    """The number of workers that "auto" had before a resume, if it shows in the batches."""
     cursor: Cursor | None = None
     loaded: Checkpoint | None = None
-    """Until the next iterator takes it up."""
+    """The checkpoint that the next iterator resumes from."""
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self.epoch:
@@ -118,7 +120,10 @@ class LoaderProgress:
         return self.fixed_workers
 
     def for_a_copy(self) -> "LoaderProgress":
-        """A copy of a loader draws its own shuffles, unless it is yet to resume a checkpoint."""
+        """Return the progress for a copy of the loader, which draws its own shuffles.
+
+        A checkpoint that is yet to be resumed is kept.
+        """
         if self.loaded:
             return replace(self, findings=replace(self.findings))
         return LoaderProgress(self.announced_epoch or 0, self.announced_epoch)

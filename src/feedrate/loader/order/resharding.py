@@ -34,7 +34,10 @@ class Sharding(NamedTuple):
 
     @classmethod
     def of(cls, sampler: Any, *, batched: bool) -> "Sharding | None":
-        """None if its batches are cut in a way that we do not know, or it has no length."""
+        """Take a sampler apart.
+
+        Return None if it cuts batches in an unknown way, or has no length.
+        """
         shard = sampler if samplers.is_from(sampler, "BatchSamplerShard") else None
         batcher = sampler if shard is None else shard.batch_sampler
         gives_lists = type(batcher) is data.BatchSampler
@@ -57,19 +60,19 @@ class Sharding(NamedTuple):
             size //= shard.num_processes if shard.split_batches else 1
             layout = replace(layout, ranks=shard.num_processes, batch_size=size, split="batches")
             rank = shard.process_index
-        elif _is_split_by_us(base) and base.num_replicas > 1:
+        elif _has_known_sharding(base) and base.num_replicas > 1:
             split: Any = "blocks" if _shards_in_blocks(base) else "samples"
             layout, rank = replace(layout, ranks=base.num_replicas, split=split), base.rank
         return cls(layout, base, rank, gives_lists)
 
     def can_continue(self, first: BatchLayout) -> bool:
-        """Whether we can draw the order of an epoch that began under that layout."""
+        """Return whether we can draw the order of an epoch that began under that layout."""
         knows_order = first.order == self.layout.order or first.order in _REBUILDABLE
         return knows_order and first.samples == self.layout.samples
 
     @contextlib.contextmanager
     def whole_sampler(self, first: BatchLayout) -> Iterator[Any]:
-        """A sampler that gives that order for all ranks together, once it has its saved states."""
+        """Provide a sampler that gives that order for all ranks, once it has its saved states."""
         samples: Any = range(first.samples)
         if first.order == self.layout.order:
             with _as_one_rank(self.base):
@@ -84,7 +87,7 @@ class Sharding(NamedTuple):
             yield data.RandomSampler(samples, generator=generator)
 
     def deal(self, samples: list[Any]) -> list[Any]:
-        """This rank's batches of the samples that are left."""
+        """Return this rank's batches of the samples that are left."""
         layout, batches = self.layout, []
         for start, stop in pairwise(_cuts(len(samples), layout)):
             # Where a rank would have no batch, it repeats a sample, or the others would wait.
@@ -99,7 +102,7 @@ def is_same_cut(first: BatchLayout, second: BatchLayout) -> bool:
 
 
 def remaining(order: list[Any], stages: Sequence[LayoutStage]) -> list[Any]:
-    """The samples that none of the stages delivered, in their order."""
+    """Return the samples that none of the stages delivered, in their order."""
     start = 0
     for number, stage in enumerate(stages):
         is_left = np.ones(len(order), bool)
@@ -112,7 +115,7 @@ def remaining(order: list[Any], stages: Sequence[LayoutStage]) -> list[Any]:
 
 
 def check_order(order: list[Any], stage: LayoutStage, rank: int, last_keys: int | None) -> None:
-    """Hold the whole order against the last batch that `rank` got in an epoch's first stage."""
+    """Check the whole order against the last batch that `rank` got in an epoch's first stage."""
     layout = stage.layout
     size, spans = (
         layout.batch_size,
@@ -135,7 +138,7 @@ def check_order(order: list[Any], stage: LayoutStage, rank: int, last_keys: int 
 
 
 class _StepSlices:
-    """Which stretches of an order each step covers, over all ranks."""
+    """Finds the slices of an order that each step covers, over all ranks."""
 
     def __init__(self, count: int, layout: BatchLayout, *, is_first: bool) -> None:
         self._count, self._layout = count, layout
@@ -153,7 +156,7 @@ class _StepSlices:
 
 
 def _cuts(count: int, layout: BatchLayout) -> list[int]:
-    """Where the steps of a resharded epoch begin, and where the last ends."""
+    """Return where the steps of a resharded epoch begin, and where the last one ends."""
     step = layout.ranks * layout.batch_size
     if layout.drop_last:
         return [*range(0, count + 1, step)]
@@ -174,8 +177,8 @@ def _order_of(base: Any) -> str:
     return type(base).__qualname__
 
 
-def _is_split_by_us(base: Any) -> bool:
-    """Whether we know how it shards. Any other sampler's order counts as this rank's own."""
+def _has_known_sharding(base: Any) -> bool:
+    """Return whether we know how a sampler shards. Any other's order counts as this rank's own."""
     is_distributed = type(base).__name__ in ("DistributedSampler", "StatefulDistributedSampler")
     is_torchs = is_distributed and isinstance(base, data.DistributedSampler)
     is_lightnings = samplers.is_from(base, "DistributedSamplerWrapper")
@@ -188,7 +191,7 @@ def _shards_in_blocks(base: Any) -> bool:
 
 @contextlib.contextmanager
 def _as_one_rank(base: Any) -> Iterator[None]:
-    changes = {"num_replicas": 1, "rank": 0} if _is_split_by_us(base) else {}
+    changes = {"num_replicas": 1, "rank": 0} if _has_known_sharding(base) else {}
     if changes and isinstance(base, data.DistributedSampler):
         changes |= dict.fromkeys(("num_samples", "total_size"), len(base.dataset))  # type: ignore[arg-type]
     attributes = vars(base) if changes else {}

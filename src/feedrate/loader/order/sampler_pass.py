@@ -36,7 +36,7 @@ END = object()
 
 @dataclass(frozen=True)
 class SamplerError:
-    """In place of the keys that a sampler failed to give."""
+    """Stands for the keys that a sampler failed to give."""
 
     error: Exception
 
@@ -46,7 +46,7 @@ class SamplerFindings:
     """What passes over a sampler have shown. It lasts from epoch to epoch."""
 
     changed_indices: frozenset[str] = frozenset()
-    """The attributes that a pass changes."""
+    """The names of the attributes that a pass changes."""
     counts: bool | None = None
     """Whether its `state_dict` moves on with each batch."""
 
@@ -70,29 +70,32 @@ class SamplerPass:
         self._indices_at_start = {} if self._hooks else samplers.read_indices(sampler)
         self._queued: dict[int, Any] = {}
         self._isolated: dict[str, StateRef] | None = None
-        self._shares_callers_stream = False
+        self._advances_globals = False
         self._effects: dict[int, States] = {}
         self._private: States = {}
         self._committed: States = {}
 
     def open(self, start: States | None = None) -> None:
-        """`start` has the global generators to begin on, if the loader chooses them."""
+        """Begin the pass. `start` has the global generators' states, if the loader chooses them."""
         self._start = start or {}
         restore(GLOBALS, self._start)
         with self._moment(0):
             self._iterator = self._hooks.open()
 
-    def isolate(self, *, shares_callers_stream: bool = False) -> None:
-        """With `shares_callers_stream`, the caller's generators move on if the private ones do."""
+    def isolate(self, *, advances_globals: bool = False) -> None:
+        """Draw further batches on private copies of the generators.
+
+        With `advances_globals`, the program's generators move on if the private ones do.
+        """
         if self._isolated is None:
             avoids = samplers.avoids_global_rng(self._sampler)
             self._isolated = self.own if avoids else GLOBALS | self.own
-            self._shares_callers_stream = shares_callers_stream
+            self._advances_globals = advances_globals
             self._private = capture(self._isolated)
             self._committed = {name: self._private[name] for name in self.own}
 
     def get(self, index: int) -> Any:
-        """The keys of a batch, `END` or a `SamplerError`."""
+        """Return the keys of a batch, `END` or a `SamplerError`."""
         while self.drawn <= index and self._end is None:
             if self._interrupted and not samplers.is_one_shot(self._sampler):
                 self._recover()
@@ -107,7 +110,7 @@ class SamplerPass:
             if name in self.own:
                 self.own[name].set(state)
                 self._committed[name] = state
-            elif self._shares_callers_stream:
+            elif self._advances_globals:
                 # Or the next loader to be built would draw much the same numbers again.
                 reseed_from(name, GLOBALS[name].get(), index)
 
@@ -116,7 +119,7 @@ class SamplerPass:
         self._hooks_after.pop(index, None)
 
     def state(self, delivered: int, *, with_queue: bool) -> SamplerState:
-        """For a checkpoint, once so many batches have been delivered."""
+        """Return the sampler's part of a checkpoint, once so many batches have been delivered."""
         changed, at_start = self._findings.changed_indices, _decoded(self._hooks_at_start)
         indices = {name: each for name, each in self._indices_at_start.items() if name in changed}
         if not delivered:
@@ -179,7 +182,10 @@ class SamplerPass:
         return last
 
     def _seek(self, count: int, states: list[Any]) -> None:
-        """It may still draw its order as it begins, so that happens on the same generators."""
+        """Jump by the sampler's own state.
+
+        It may still shuffle first, so restore its generators.
+        """
         refs = GLOBALS | self.own
         restore(refs, self._start | self.moments[0])
         before = capture(self.own)
@@ -191,7 +197,7 @@ class SamplerPass:
         self._store(self._next())
 
     def _recover(self) -> None:
-        """Ctrl-C inside a generator function has finished it, so draw up to here again."""
+        """Draw up to here again, because Ctrl-C inside a generator function has finished it."""
         names = self._findings.changed_indices | self._changed_indices(counters=not self.drawn)
         changed = {name: each for name, each in self._indices_at_start.items() if name in names}
         with preserved(GLOBALS | self.own):
@@ -218,7 +224,10 @@ class SamplerPass:
         self.drawn = index + 1
 
     def _changed_indices(self, *, counters: bool) -> frozenset[str]:
-        """Once the loop has run, a changed counter may be its doing. A list is the sampler's."""
+        """Return the attributes that the pass has changed.
+
+        Once the loop has run, a changed counter may be the loop's doing, so only lists count.
+        """
         before = {n: v for n, v in self._indices_at_start.items() if counters or type(v) is not int}
         now = samplers.read_indices(self._sampler) if before else {}
         return frozenset(name for name in now if name in before and now[name] != before[name])
@@ -266,7 +275,7 @@ class SamplerPass:
 
 
 def checksum(keys: Any) -> int | None:
-    """None for keys that may look different in another process."""
+    """Return a checksum of a batch's keys, or None if they may differ in another process."""
     listed = keys if isinstance(keys, list | tuple) else [keys]
     if not all(isinstance(key, int | np.integer | str) for key in listed):
         return None
@@ -275,7 +284,7 @@ def checksum(keys: Any) -> int | None:
 
 
 def _plain_keys(keys: Any) -> Any:
-    """Keys as a checkpoint can hold them, or None."""
+    """Return keys as a checkpoint can hold them, or None if it cannot."""
     if isinstance(keys, np.integer):
         return int(keys)
     if type(keys) is not list:

@@ -24,8 +24,9 @@ class SamplerState:
     own: list[Any] | None = None
     """What `state_dict` gave, for two iterators and then for each sampler."""
     own_at_start: list[Any] | None = None
+    """The same states as the epoch began."""
     indices: dict[str, Any] = field(default_factory=dict)
-    """As the epoch began, or will begin."""
+    """The sampler's counters and index lists as the epoch began, or will begin."""
     queued: list[Any] = field(default_factory=list)
     """The keys that were drawn and not yet delivered."""
 
@@ -68,7 +69,7 @@ class SamplerHooks:
         return opened(sampler, 0)
 
     def read(self) -> bytes | None:
-        """Pickled, which both copies the states and makes them comparable."""
+        """Return the states as a pickle, which both copies them and makes them comparable."""
         holders = [*self._iterators, *self._samplers]
         return serialization.encode(state_hooks.read_states(holders))[0] if self else None
 
@@ -76,7 +77,7 @@ class SamplerHooks:
         state_hooks.load_states(self._samplers, (states or [])[len(self._iterators) :])
 
     def load_between_epochs(self, states: list[Any] | None, *, counts: bool | None) -> None:
-        """A state from an epoch's end may say that all is done. If so, use that empty pass up."""
+        """Load states from an epoch's end. If they say that all is done, use up that empty pass."""
         self.load(states)
         if states and self._samplers and counts is not False:
             with rng.preserved(GLOBALS | samplers.state_refs(self._sampler, None)):
@@ -86,7 +87,7 @@ class SamplerHooks:
 
 
 def restore_indices(sampler: Any, saved: dict[str, Any], *, same_rank: bool) -> None:
-    """Another rank's lists are used only if they hold the same indices as ours."""
+    """Restore a sampler's lists. Another rank's are used only if they hold our indices."""
     ours = {} if same_rank or not saved else samplers.read_indices(sampler)
     other = [k for k in saved if k in ours and not samplers.hold_the_same(saved[k], ours[k])]
     if other:

@@ -25,7 +25,7 @@ _MOST_WRAPPERS = 16
 
 
 def layers(sampler: Any) -> list[Any]:
-    """A sampler and those that it wraps, from the outside in."""
+    """Return a sampler and those that it wraps, from the outside in."""
     found = [sampler]
     for layer in found:
         for name, value in _attributes(layer):
@@ -36,7 +36,7 @@ def layers(sampler: Any) -> list[Any]:
 
 
 def state_refs(sampler: Any, generator: torch.Generator | None) -> dict[str, StateRef]:
-    """The generators and the epoch counters that a sampler's order may depend on."""
+    """Return the generators and the epoch counters that a sampler's order may depend on."""
     refs: dict[str, StateRef] = {}
     seen = {id(torch.default_generator)}
 
@@ -59,12 +59,12 @@ def state_refs(sampler: Any, generator: torch.Generator | None) -> dict[str, Sta
 
 
 def avoids_global_rng(sampler: Any) -> bool:
-    """Whether it is known to leave the global generators alone after its first batch."""
+    """Return whether a sampler is known to leave the global generators alone after one batch."""
     return all(map(_is_known, layers(sampler)))
 
 
 def ignores_the_loop(sampler: Any) -> bool:
-    """Whether its keys are known not to depend on how far ahead of the loop they are drawn."""
+    """Return whether its keys are known not to depend on how far ahead of the loop it runs."""
     return all(_is_known(layer) and type(layer) is not list for layer in layers(sampler))
 
 
@@ -73,7 +73,7 @@ def adaptive_layers(sampler: Any) -> list[AdaptiveSampler]:
 
 
 def is_plain_shuffle(sampler: Any) -> bool:
-    """Whether it takes exactly one number an epoch from torch's global generator."""
+    """Return whether a sampler takes exactly one number an epoch from torch's global generator."""
     *outer, inner = layers(sampler)
     shuffles = type(inner) is data.RandomSampler and inner.generator is None
     return shuffles and all(isinstance(layer, data.BatchSampler) for layer in outer)
@@ -88,7 +88,7 @@ def is_sharded(sampler: Any) -> bool:
 
 
 def is_from(value: Any, *names: str) -> bool:
-    """Whether it is exactly one of those classes of a framework, which need not be imported."""
+    """Return whether a value is of one of those framework classes, without importing them."""
     kind = type(value)
     known = _FRAMEWORKS.get(kind.__module__.partition(".")[0], ())
     return kind.__name__ in known and (not names or kind.__name__ in names)
@@ -110,7 +110,7 @@ def write_indices(sampler: Any, values: dict[str, Any]) -> None:
 
 
 def hold_the_same(first: Any, second: Any) -> bool:
-    """Whether two values from `read_indices` differ at most in the order of their items."""
+    """Return whether two values from `read_indices` differ at most in the order of their items."""
     return type(first) is int or sorted(_flat(first)) == sorted(_flat(second))
 
 
@@ -122,7 +122,7 @@ def _index_places(sampler: Any) -> Iterator[tuple[str, Any, str]]:
 
 
 def _plain(value: Any) -> Any:
-    """None for anything but whole numbers, in lists, arrays and dictionaries."""
+    """Copy whole numbers, and lists, arrays and dictionaries of them. Return None for all else."""
     if isinstance(value, np.ndarray):
         return value.tolist() if value.dtype.kind in "iu" else None
     if isinstance(value, torch.Tensor):
@@ -139,7 +139,7 @@ def _plain(value: Any) -> Any:
 
 
 def _written(current: Any, saved: Any) -> Any:
-    """The saved value, with the types of the current one."""
+    """Return the saved value, with the types of the current one."""
     if isinstance(current, np.ndarray):
         return np.array(saved, current.dtype)
     if isinstance(current, torch.Tensor):

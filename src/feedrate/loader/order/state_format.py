@@ -1,4 +1,4 @@
-"""What a `feedrate.DataLoader` says of itself: how it is doing, and where it stands."""
+"""The stored format of a loader's checkpoint. Its field names must not change."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,14 +11,14 @@ class BatchLayout:
     order: str
     """The kind of sampler."""
     shuffle_seed: int | None
-    """Of a DistributedSampler that shuffles."""
+    """The seed of a DistributedSampler that shuffles."""
     samples: int
-    """Over all ranks."""
+    """The number of samples, over all ranks."""
     ranks: int
     batch_size: int
     drop_last: bool
     split: Literal["samples", "batches", "blocks"]
-    """What the ranks take in turn. With blocks, each has one stretch of the order."""
+    """The unit that the ranks take in turn. With blocks, each has one slice of the order."""
 
 
 @dataclass(frozen=True)
@@ -53,16 +53,19 @@ class LoaderState:
 
     epoch: int
     position: int
-    """The batches of that epoch that were delivered without a gap."""
+    """The number of that epoch's batches that were delivered without a gap."""
     beyond: tuple[int, ...]
-    """Those delivered past a gap, with `in_order=False`."""
+    """The positions that were delivered past a gap, with `in_order=False`."""
     announced_epoch: int | None
-    """What `set_epoch` last told the sampler and the dataset."""
+    """The epoch that `set_epoch` last told the sampler and the dataset."""
     seed: int | None
     origin: str | None
-    """With "auto", the global generators at the start of the first epoch. Packed."""
+    """With "auto", the packed global generators at the start of the first epoch."""
     moments: str
-    """The states that the sampler drew from as it began the epoch, or will draw from. Packed."""
+    """The sampler's packed generators as it was opened, and as it gave its first batch.
+
+    Between epochs there is one set of states, which the next pass begins on.
+    """
     batches: int | None
     """The length of an epoch."""
     rank: int
@@ -70,10 +73,10 @@ class LoaderState:
     """A checksum of that rank's latest batch of keys."""
     shuffle_rule: ShuffleRule = "by epoch"
     ranks: int | None = None
-    """None in a state of format 1, which also lacks all that follows."""
+    """The number of ranks. It is None in format 1, which also lacks all that follows."""
     batch_size: int | None = None
     workers: int | None = None
-    """Their number, if it shows in the batches."""
+    """The number of workers, if it shows in the batches."""
     worker_records: tuple[WorkerRecord, ...] = ()
     layout: BatchLayout | None = None
     stages: tuple[LayoutStage, ...] = ()

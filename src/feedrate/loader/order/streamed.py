@@ -17,7 +17,7 @@ from feedrate.loader.placement import Placement
 
 
 class CannotResume(RunError):
-    """Going on would lose or repeat samples."""
+    """A stream cannot go on without losing or repeating samples."""
 
 
 class StreamOrder(EpochOrder):

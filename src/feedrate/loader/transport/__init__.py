@@ -1,1 +1,1 @@
-"""Carries a batch from a worker to the caller: shared buffers, collating into them, messages."""
+"""Carries a batch out of a worker: shared buffers, collating into them, and messages."""

@@ -33,7 +33,7 @@ _CLOSE_ON_EXEC = 1
 
 
 class Lease:
-    """The first bytes of a block, for NumPy to wrap."""
+    """A loan of the first bytes of a block, which NumPy wraps and keeps alive."""
 
     def __init__(self, memory: Bytes, size: int) -> None:
         self._memory = memory
@@ -70,10 +70,10 @@ class Block:
 
 
 class Arena:
-    """The blocks of one worker."""
+    """Lends out the blocks of one worker."""
 
     def __init__(self, make: Callable[[int, int], Bytes], smallest: int) -> None:
-        """`make` takes a block's number and size. Under `smallest` bytes, a block does not pay."""
+        """Get blocks from `make(number, size)`. Under `smallest` bytes, a block does not pay."""
         self.smallest = smallest
         self._make = make
         self._numbers = itertools.count()
@@ -111,7 +111,7 @@ class Arena:
         return self._leases.lease(block.memory, size, block.number)
 
     def hold(self, data: Bytes) -> tuple[int, int] | None:
-        """Keep the block that `data` lies in until `release`. Gives its number and the offset."""
+        """Keep the block that `data` lies in until `release`. Return its number and the offset."""
         address = data.ctypes.data
         if index := bisect.bisect(self._by_address, address, key=_address):
             block = self._by_address[index - 1]
@@ -156,7 +156,7 @@ def _address(block: Block) -> int:
 
 
 def _memory_file() -> int:
-    """Through libc, since conda's Python is built without `os.memfd_create`."""
+    """Call memfd_create through libc, since conda's Python is built without `os.memfd_create`."""
     if sys.platform != "linux" or (made := _LIBC.memfd_create(b"feedrate", _CLOSE_ON_EXEC)) < 0:
         raise OSError("no memfd_create")
     return int(made)
@@ -177,6 +177,6 @@ def nameless_file(size: int) -> Iterator[int]:
 
 
 def map_file(descriptor: int, size: int) -> Bytes:
-    """Python's mmap would keep a descriptor open for as long as the mapping."""
+    """Map a file through torch, because Python's mmap would keep a descriptor open."""
     path = f"/dev/fd/{descriptor}"
     return torch.from_file(path, shared=True, size=size, dtype=torch.uint8, device="cpu").numpy()

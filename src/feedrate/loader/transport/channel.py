@@ -19,7 +19,7 @@ _OPEN: "weakref.WeakSet[Channel]" = weakref.WeakSet()
 
 
 class Channel:
-    """Any thread may send or post, and one receives."""
+    """A socket for pickled messages. Any thread may send or post, and one receives."""
 
     def __init__(self, connection: Any) -> None:
         self._connection = connection
@@ -77,7 +77,7 @@ class Channel:
         return bool(self._connection.poll(seconds))
 
     def receive(self) -> tuple[Any, ...]:
-        """Raises EOFError once the other side has gone."""
+        """Return the next message. Raise EOFError once the other side has gone."""
         try:
             message: tuple[Any, ...] = pickle.loads(self._connection.recv_bytes())
         except OSError:
@@ -97,7 +97,7 @@ class Channel:
         return descriptors[0]
 
     def hang_up(self) -> None:
-        """Wakes the receiver, even if some other process has inherited the far end."""
+        """Wake the receiver, even if some other process has inherited the far end."""
         if self._socket:
             with contextlib.suppress(OSError):
                 self._socket.shutdown(socket.SHUT_RDWR)
@@ -114,7 +114,7 @@ class Channel:
 
 
 def _drop_inherited() -> None:
-    """A fork that kept our end open would hide our death from the other side."""
+    """Close our ends in a fork, where they would hide our death from the other side."""
     for channel in list(_OPEN):
         channel._drop()
 

@@ -1,4 +1,4 @@
-"""torch's default collation, with an arena's blocks for its large tensors."""
+"""Collates as torch's `default_collate` does, with large tensors in an arena's blocks."""
 
 import operator
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class _StackedField:
 
 
 class BufferCollator:
-    """Call `begin`, then `place` for each sample if you like, then `collate`.
+    """Collates one batch at a time: call `begin`, `place` for each sample, and `collate`.
 
     `place` copies a sample's large tensors to their rows of the batch while they are still in the
     processor's cache. Their memory then serves the next sample, and `collate` has nothing to copy.
@@ -76,7 +76,7 @@ class BufferCollator:
         return value
 
     def _write(self, value: Any, path: tuple[Any, ...]) -> Any:
-        """Whatever does not fit its column is left for `collate` to convert or to refuse."""
+        """Copy a value to its row. One that does not fit is left for `collate` to judge."""
         try:
             tensor = torch.as_tensor(value)
         except (TypeError, ValueError, RuntimeError):

@@ -36,7 +36,7 @@ done:
 
 
 def copy_nontemporal(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-    """`target.copy_(source)`, for plain tensors of one shape and type that do not overlap."""
+    """Do `target.copy_(source)`, for plain tensors of one shape and dtype that do not overlap."""
     dense = target.is_contiguous() and source.is_contiguous()
     to, at, size = target.data_ptr(), source.data_ptr(), target.nbytes
     head = -to % _LINE

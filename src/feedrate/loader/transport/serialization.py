@@ -12,12 +12,15 @@ import torch
 from feedrate.loader.transport.buffers import Arena, Bytes
 from feedrate.torch_internals import is_wrapper_subclass
 
-Place = tuple[int, int, int]
+BufferRef = tuple[int, int, int]
 """A block's number, an offset in it, and a size."""
 
 
-def encode(value: object, arena: Arena | None = None) -> tuple[bytes, list[Place]]:
-    """The arena holds each place for the receiver."""
+def encode(value: object, arena: Arena | None = None) -> tuple[bytes, list[BufferRef]]:
+    """Return the pickle, and where its large buffers lie.
+
+    The arena holds those for the receiver.
+    """
     apart: list[Bytes] = []
 
     def in_band(buffer: pickle.PickleBuffer) -> bool:
@@ -44,7 +47,7 @@ def _dump(pickler: Any, value: object, in_band: Callable[[pickle.PickleBuffer], 
     return file.getvalue()
 
 
-def _place(data: Bytes, arena: Arena) -> Place:
+def _place(data: Bytes, arena: Arena) -> BufferRef:
     while (held := arena.hold(data)) is None:
         copy = arena.take(len(data))
         copy[:] = data
@@ -64,13 +67,13 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether a tensor is just its bytes, in the host's memory."""
+    """Return whether a tensor is just its bytes, in the host's memory."""
     special = tensor.is_nested or tensor.is_quantized or is_wrapper_subclass(tensor)
     return tensor.is_cpu and tensor.layout is torch.strided and not special
 
 
 def bytes_of(values: torch.Tensor | np.ndarray[Any, Any] | np.generic) -> memoryview:
-    """The items of a plain tensor or of an array, in row-major order."""
+    """Return the items of a plain tensor or of an array, in row-major order."""
     if isinstance(values, torch.Tensor):
         dense = values.detach().resolve_conj().resolve_neg().contiguous()
         return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data

@@ -1,1 +1,1 @@
-"""Where batches are made: in the caller, in threads or in processes."""
+"""Runs a `Fetcher` somewhere: in the main process, in threads or in processes."""

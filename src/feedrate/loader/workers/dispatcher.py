@@ -1,7 +1,7 @@
 """Hands jobs to workers, and queues their results.
 
 Each worker has a thread here that waits for its results and gives it its next job, so work goes on
-while the caller is busy with a step. Only the caller's thread starts workers, and it alone reads
+while the training loop runs a step. Only the loop's thread starts workers, and it alone reads
 `events`. Nothing here refers to the iterator, so dropping that can close the pool.
 """
 
@@ -38,21 +38,23 @@ class WorkerExit(NamedTuple):
     sample: int
     was_ready: bool
     cause: Exception | None
-    """What went wrong on our side, if the worker was not to blame."""
+    """The error in the main process, if the worker was not to blame."""
 
 
 @dataclass
 class WorkerSlot:
+    """What the dispatcher tracks of one worker."""
+
     number: int
     worker: Worker
     started_at: float
     jobs: deque[BatchJob] = field(default_factory=deque)
     queued: deque[BatchJob] = field(default_factory=deque)
-    """Its own jobs, until it is ready."""
+    """The jobs that are meant for this worker, until it is ready."""
     assigned: dict[int, Any] = field(default_factory=dict)
     """The keys of the batches that it reads ahead for, by position, until it has their jobs."""
     turn: int = -1
-    """Of its latest assignment. Workers take turns, since neighbouring batches are made at once."""
+    """The ticket of its latest assignment. Workers take turns, to make neighbours at once."""
     ready: bool = False
     retiring: bool = False
     memory_bytes: int | None = None
@@ -90,7 +92,7 @@ class Dispatcher:
             return list(self._slots.values())
 
     def resize(self, count: int, most: int) -> None:
-        """Numbers stay under `most`. A worker that retires first finishes its jobs."""
+        """Start or retire workers, numbered under `most`. One that retires first ends its jobs."""
         with self._lock:
             staying = [slot for slot in self._slots.values() if not slot.retiring]
             for slot in self._slots.values():
@@ -117,7 +119,7 @@ class Dispatcher:
                 thread.start()
 
     def submit(self, job: BatchJob) -> None:
-        """Send it to the worker that it names or was assigned to, or else to the next free one."""
+        """Send a job to the worker that it names or was assigned to, or else to a free one."""
         number = job.worker
         with self._lock:
             for each in self._slots.values():
@@ -156,11 +158,11 @@ class Dispatcher:
                     slot.worker.stop()
 
     def set_jobs_per_worker(self, count: int) -> None:
-        """How many a worker holds at once, of the jobs that are for any worker."""
+        """Set how many a worker holds at once, of the jobs that any worker may do."""
         self._jobs_per_worker = count
 
     def close(self, *, grace: bool) -> None:
-        """With `grace`, each worker may finish the sample at hand, and exits by itself."""
+        """End all workers. With `grace`, each may finish its current sample and exit by itself."""
         with interrupts_deferred():
             with self._lock:
                 self._waiting.clear()

@@ -51,7 +51,7 @@ class PortableError:
         return None
 
     def _lookalike(self) -> BaseException:
-        """Of the nearest class that this process has, made without calling its constructor."""
+        """Make an error of the nearest class that this process has, without its constructor."""
         known = {_full_name(kind): kind for kind in _descendants(Exception)}
         for kind in (known[name] for name in self.lineage if name in known):
             with contextlib.suppress(Exception):
@@ -71,7 +71,7 @@ def _pickled(value: object) -> bytes | None:
 
 
 def _full_name(kind: type) -> str:
-    """A local class that was sent whole to a worker has lost the rest of its qualified name."""
+    """Name a class. A local one that was sent to a worker has lost its qualified name."""
     name = kind.__name__ if "<locals>" in kind.__qualname__ else kind.__qualname__
     return f"{kind.__module__.replace('__mp_main__', '__main__')}.{name}"
 

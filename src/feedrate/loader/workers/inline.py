@@ -1,4 +1,4 @@
-"""Loading with no workers, in the caller's own process."""
+"""Makes batches in the main process, for a loader that has no workers."""
 
 import contextlib
 import queue
@@ -31,7 +31,7 @@ from feedrate.protocols.batch_source import NO_SAMPLE
 
 
 class InlineWorker:
-    """Without seeds in its jobs, it does what torch does. With them, what a worker would.
+    """Loads as torch does if a job has no seeds, and as a worker process would if it has.
 
     Args:
         copies: Whether to copy a batch that may share memory with the dataset.
@@ -40,8 +40,8 @@ class InlineWorker:
     def __init__(self, config: LoaderConfig, modes: TorchModes, *, copies: bool) -> None:
         self._config, self._modes = config, modes
         self._arena = Arena.private() if config.auto else None
-        self._place = [NO_SAMPLE]
-        self._fetcher = Fetcher(config.spec, self._arena, self._place)
+        self._current_sample = [NO_SAMPLE]
+        self._fetcher = Fetcher(config.spec, self._arena, self._current_sample)
         is_limited = config.auto and not self._fetcher.gathers
         self._libraries = threadlimits.libraries() if is_limited else []
         self._copies = copies and not collates_by_default(config.spec)
@@ -51,16 +51,16 @@ class InlineWorker:
         self._awaited: Future[BatchResult] | None = None
 
     def open_stream(self, run: int) -> None:
-        """torch opens a stream in `iter(loader)`, on the caller's generators."""
+        """Open the stream now, on the program's generators, as torch does in `iter(loader)`."""
         self._fetcher.open_stream(BatchJob(run, 0, None, None))
 
     def load(self, job: BatchJob) -> BatchResult:
-        """After `TimedOut`, call it again with the same job to wait some more."""
+        """Make a batch. After `TimedOut`, call it again with the same job to wait some more."""
         if self._helper is None:
             return self._load(job)
         self._awaited = future = self._awaited or self._helper.submit(lambda: self._load(job))
         if not wait([future], self._config.timeout).done:
-            work = name_work(self._config.spec, job, self._place[0])
+            work = name_work(self._config.spec, job, self._current_sample[0])
             raise TimedOut(
                 f"DataLoader timed out after {self._config.timeout} seconds. The main process is "
                 f"stuck at {work}:\n{stack_of(self._helper.thread)}"
@@ -71,7 +71,7 @@ class InlineWorker:
     def _load(self, job: BatchJob) -> BatchResult:
         started, cpu = time.perf_counter(), time.thread_time()
         if job.seeds is None:
-            result = self._load_on_callers_rng(job)
+            result = self._load_unseeded(job)
         elif self._fetcher.gathers:
             result = self._fetcher.attempt(job)
         else:
@@ -102,7 +102,7 @@ class InlineWorker:
                 rng.reseed(generator, seeds.torch + position)
             yield
 
-    def _load_on_callers_rng(self, job: BatchJob) -> BatchResult:
+    def _load_unseeded(self, job: BatchJob) -> BatchResult:
         if job.resume and StreamReader.rewinds_rng(self._config.dataset, job.resume):
             self._replay = _RewoundGlobals(job.resume)
         result = self._fetcher.attempt(job)
@@ -112,10 +112,10 @@ class InlineWorker:
 
 
 class _RewoundGlobals:
-    """The caller's generators, while a stream is replayed on the states that it first had."""
+    """Saves the program's generators while a stream is replayed on the states that it first had."""
 
     def __init__(self, target: WorkerProgress) -> None:
-        self._target, self._callers = target, rng.capture(GLOBALS)
+        self._target, self._saved = target, rng.capture(GLOBALS)
         with rng.preserved(GLOBALS):
             rng.restore(GLOBALS, rng.unpack(target.start_rng or ""))
             self._baseline = rng.capture(GLOBALS)
@@ -127,7 +127,7 @@ class _RewoundGlobals:
                 self._baseline = rng.capture(GLOBALS)
             return False
         in_use = () if self._target.state else rng.differing(rng.capture(GLOBALS), self._baseline)
-        rng.restore(GLOBALS, {name: s for name, s in self._callers.items() if name not in in_use})
+        rng.restore(GLOBALS, {name: s for name, s in self._saved.items() if name not in in_use})
         return True
 
 
@@ -135,7 +135,7 @@ _HelperTask = tuple[Callable[[], BatchResult], "Future[BatchResult]"]
 
 
 class _HelperThread:
-    """Lets the caller stop waiting. An executor's thread would keep a stuck program from ending."""
+    """Loads so that the loop can time out. An executor's thread would block a program's exit."""
 
     def __init__(self) -> None:
         self._tasks: queue.SimpleQueue[_HelperTask | None] = queue.SimpleQueue()

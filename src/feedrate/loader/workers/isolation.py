@@ -1,4 +1,4 @@
-"""Keeps the caller's state out of a batch: torch's modes, and the files that a fork shares."""
+"""Keeps the loop's state out of a batch: torch's modes, and the files that a fork shares."""
 
 import contextlib
 import io
@@ -13,7 +13,10 @@ _AUTOCAST_DEVICES = ("cpu", "cuda")
 
 
 class TorchModes(NamedTuple):
-    """What an epoch's batches are made under, as the epoch's start found it. Autocast is off."""
+    """The modes that an epoch's batches are made under, as its start found them.
+
+    Autocast is off.
+    """
 
     grad_enabled: bool
     default_dtype: torch.dtype

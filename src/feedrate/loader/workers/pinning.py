@@ -36,7 +36,7 @@ def pin(result: BatchResult) -> None:
 def make_pin_fn(
     pins: bool, device: torch.device | None
 ) -> Callable[[], Callable[[BatchResult], None]]:
-    """Return what sets a receiver thread up, and gives the function that pins each batch there.
+    """Return a function that sets up a receiver thread, and returns how to pin each batch there.
 
     A new thread would otherwise pin for GPU 0.
     """

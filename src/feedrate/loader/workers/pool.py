@@ -1,4 +1,4 @@
-"""A loader's workers: starting them, keeping them across epochs, and handling their deaths."""
+"""Starts a loader's workers, keeps them across epochs, and handles their deaths."""
 
 import functools
 import math
@@ -39,10 +39,10 @@ from feedrate.system.spawning import start_method
 _POLL_SECONDS = 0.1
 _KILLED = -getattr(signal, "SIGKILL", 9)
 _MOST_FAILED_STARTS = 5
-_MOST_DEATHS_A_BATCH = 8
+_MOST_DEATHS_PER_BATCH = 8
 # Past these, restarting workers is quicker than looking for a change. The second is for a dataset
 # that each worker must hash too.
-_MOST_HASH_SECONDS, _MOST_HASH_SECONDS_A_WORKER = 0.5, 0.03
+_MOST_HASH_SECONDS, _MOST_HASH_SECONDS_PER_WORKER = 0.5, 0.03
 
 
 class LostJobs(NamedTuple):
@@ -50,33 +50,33 @@ class LostJobs(NamedTuple):
 
     jobs: tuple[BatchJob, ...]
     error: RunError | None
-    """For the first of them instead, if it has killed workers before."""
+    """The error to give for the first job instead, if it has killed workers before."""
 
 
 class PoolStatus(NamedTuple):
     workers: int = 0
     is_starting: bool = False
     memory_bytes: tuple[int, ...] = ()
-    """Of each worker that has been measured."""
+    """The memory of each worker that has been measured."""
     start_seconds: float = 0.0
-    """What starting and ending one worker costs the caller."""
+    """The time that starting and ending one worker costs the main process."""
     ready_seconds: float = 0.0
     """How long the latest worker took to be ready."""
     handover_seconds: float = 0.0
-    """The caller's usual CPU time for receiving a batch."""
+    """The main process's usual CPU time for receiving a batch."""
 
 
 class WorkerPool:
     def __init__(self) -> None:
         self.replaced = 0
-        """The workers that died in this epoch."""
+        """The number of workers that died in this epoch."""
         self._dispatcher: Dispatcher | None = None
         self._template: Template | None = None
         self._snapshot: Snapshot | None = None
         self._watch: AssignmentWatch | None = None
-        self._forks_from_caller, self._is_drained = True, False
+        self._forks_from_main, self._is_drained = True, False
         self._start_seconds = 0.0
-        self._strikes: Counter[tuple[int, ...]] = Counter()
+        self._deaths: Counter[tuple[int, ...]] = Counter()
         self._starts: Counter[int] = Counter()
         self._failed_starts = 0
         self._owner = os.getpid()
@@ -100,13 +100,13 @@ class WorkerPool:
         )
 
     def mark_drained(self) -> None:
-        """The epoch has no more jobs. A framework that counts batches never asks for its end."""
+        """Note that the epoch has no more jobs. A framework may never ask for its end."""
         self._is_drained = True
 
     def close_if_stale(self, config: LoaderConfig, placement: Placement, modes: TorchModes) -> None:
-        """Before an epoch: end the workers if new ones could give other batches.
+        """End the last epoch's workers if new ones could give other batches.
 
-        A number of persistent workers stay whatever has changed, as torch's do.
+        Without "auto", persistent workers stay whatever has changed, as torch's do.
         """
         if not self.is_running:
             return
@@ -141,7 +141,7 @@ class WorkerPool:
         self._is_frozen = is_copied and can_fork and is_short and not may_stay
         self._wants_template = is_copied and can_fork and not self._is_frozen
         self.replaced, self._is_drained = 0, False
-        self._strikes.clear()
+        self._deaths.clear()
         self._starts.clear()
         if self._dispatcher:
             self._dispatcher.cancel_waiting()
@@ -153,23 +153,23 @@ class WorkerPool:
             pin_fn = make_pin_fn(config.pin, config.device)
             self._dispatcher = Dispatcher(self._start_worker, pin_fn, measures_memory=config.auto)
         self._dispatcher.set_jobs_per_worker(jobs_per_worker)
-        self._forks_from_caller = is_new and self._template is None
+        self._forks_from_main = is_new and self._template is None
         before, started = self.size, time.perf_counter()
         self._dispatcher.resize(count, self._most)
         if (added := self.size - before) > 0:  # Ending one takes about as long again.
             self._start_seconds = 2 * (time.perf_counter() - started) / added
-        if self._forks_from_caller:
+        if self._forks_from_main:
             self._watch = self._make_watch()
             if not self._placement.is_self_contained or config.persistent:
                 # Now, since sending a tensor to a worker that is not forked moves its memory.
                 self._snapshot = self._take_snapshot()
 
     def has_outdated_copies(self) -> bool:
-        """Whether a new worker, or the caller, would see the dataset otherwise than ours do."""
+        """Return whether the dataset has changed since the workers got their copies."""
         return self._watch is not None and self._watch.has_changed()
 
     def can_grow(self) -> bool:
-        """Whether a new worker would give the same batches as those that there are."""
+        """Return whether a new worker would give the same batches as the running ones."""
         if not self.is_running or self._placement.is_movable:
             return True
         return not (self._is_frozen or self.has_outdated_copies())
@@ -200,7 +200,7 @@ class WorkerPool:
         return events
 
     def status(self, *, measure_memory: bool = False) -> PoolStatus:
-        """Memory is otherwise as of each worker's latest batch."""
+        """Describe the workers. Without `measure_memory`, memory is as of their latest batches."""
         if (dispatcher := self._dispatcher) is None:
             return PoolStatus()
         slots = dispatcher.slots()
@@ -227,7 +227,7 @@ class WorkerPool:
         return "No worker has the batch."
 
     def kill_workers(self) -> None:
-        """The next ones still get the dataset as the epoch's start found it."""
+        """Kill the workers but not the template, so the next ones get the same dataset."""
         dispatcher, self._dispatcher = self._dispatcher, None
         if dispatcher:
             dispatcher.close(grace=False)
@@ -247,7 +247,7 @@ class WorkerPool:
                 template.close()
 
     def _take_snapshot(self) -> Snapshot | None:
-        """None if the workers cannot be kept."""
+        """Hash the workers' inputs. Return None if the workers cannot be kept."""
         config, placement = self._config, self._placement
         if not config.auto or config.threads:
             return None
@@ -256,14 +256,14 @@ class WorkerPool:
         elif placement.is_movable:
             most = _MOST_HASH_SECONDS
         elif placement.is_self_contained:
-            most = _MOST_HASH_SECONDS_A_WORKER
+            most = _MOST_HASH_SECONDS_PER_WORKER
         else:
             return None
         snapshot = Snapshot(_inputs(config, placement, self._modes), most_seconds=most)
         return snapshot if snapshot.is_complete else None
 
     def _make_watch(self) -> AssignmentWatch | None:
-        """Where there is a template, all workers have the same copy whatever the caller does."""
+        """Watch the dataset for changes, unless all workers get the same copy regardless."""
         config = self._config
         is_needed = config.auto and not (config.threads or self._wants_template or self._is_frozen)
         return AssignmentWatch(graph.walk(self._config.spec.parts)) if is_needed else None
@@ -277,7 +277,7 @@ class WorkerPool:
 
     def _start_process(self, worker: WorkerSpec, connection: Any) -> Any:
         config, template = self._config, self._template
-        if template and not self._forks_from_caller:
+        if template and not self._forks_from_main:
             try:
                 return template.start_worker(connection, replace(worker, dies_with_thread=True))
             except TemplateGone:
@@ -315,7 +315,7 @@ class WorkerPool:
         )
 
     def _copy_check(self) -> CopyCheck | None:
-        """Workers that take turns may change their copies, since each gets the same batches."""
+        """Return how workers check their copies. Those that take turns are free to change them."""
         if self._placement.is_movable or self._placement.takes_turns:
             return None
         if self._config.persistent:
@@ -336,7 +336,7 @@ class WorkerPool:
         if not config.auto or self._failed_starts >= _MOST_FAILED_STARTS:
             raise WorkerDied(f"{what}.{hint}")
         self.replaced += 1
-        if jobs and death.was_ready and self._is_deadly(jobs[0], death):
+        if jobs and death.was_ready and self._is_to_blame(jobs[0], death):
             message = f"{what}. It has ended a worker before.{hint} Mend or remove it."
             if config.is_stream:
                 raise WorkerDied(message)
@@ -345,16 +345,19 @@ class WorkerPool:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         return LostJobs(jobs, None)
 
-    def _is_deadly(self, job: BatchJob, death: WorkerExit) -> bool:
-        """SIGKILL mostly comes from outside, and may hit one slow sample twice by chance."""
+    def _is_to_blame(self, job: BatchJob, death: WorkerExit) -> bool:
+        """Count a death, and return whether the job is to blame.
+
+        SIGKILL mostly comes from outside, and may hit one slow sample twice by chance.
+        """
         batch, sample = (job.run, job.position), (job.run, job.position, death.sample)
-        self._strikes.update([batch, sample])
+        self._deaths.update([batch, sample])
         allowed = 3 if death.exit_code == _KILLED else 1
-        return self._strikes[sample] > allowed or self._strikes[batch] >= _MOST_DEATHS_A_BATCH
+        return self._deaths[sample] > allowed or self._deaths[batch] >= _MOST_DEATHS_PER_BATCH
 
 
 def _inputs(config: LoaderConfig, placement: Placement, modes: TorchModes) -> Any:
-    """Everything that a worker takes from the caller as it starts."""
+    """Return everything that a worker takes from the main process as it starts."""
     options = (config.threads, start_method(config.context), config.pin, str(config.device))
     settings = (dict(os.environ), os.getcwd(), modes.grad_enabled, str(modes.default_dtype))
     pillow = (ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS)

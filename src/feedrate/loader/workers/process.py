@@ -1,4 +1,4 @@
-"""The loader's side of a worker process. `server.py` has the protocol."""
+"""The main process's handle on a worker process. `server.py` is the other side."""
 
 import contextlib
 import multiprocessing
@@ -20,7 +20,7 @@ from feedrate.loader.jobs import BatchJob, BatchResult
 from feedrate.loader.transport import serialization
 from feedrate.loader.transport.buffers import Bytes, Leases, map_file
 from feedrate.loader.transport.channel import Channel
-from feedrate.loader.workers.server import PLACE_BLOCK, WorkerSpec, serve
+from feedrate.loader.workers.server import CURRENT_SAMPLE_BLOCK, WorkerSpec, serve
 from feedrate.measure.costs import BatchCost
 from feedrate.protocols.batch_source import NO_SAMPLE
 from feedrate.system.processes import PROCESS_GONE
@@ -47,7 +47,7 @@ class ProcessWorker:
     def __init__(self, number: int, start: Callable[[Any], Any]) -> None:
         """`start` takes the worker's end of a socket, and returns the running process."""
         self._blocks: dict[int, Bytes] = {}
-        self._place: Any = [NO_SAMPLE]
+        self._current_sample: Any = [NO_SAMPLE]
         self._leases = Leases()
         self._stacks: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._reaping = threading.Lock()
@@ -90,7 +90,7 @@ class ProcessWorker:
         return BatchResult(batch, error_of_worker, skipped, progress, BatchCost(*cost))
 
     def sample(self) -> int:
-        return int(self._place[0])
+        return int(self._current_sample[0])
 
     def stack(self) -> str:
         while not self._stacks.empty():
@@ -151,8 +151,8 @@ class ProcessWorker:
             memory = map_file(descriptor, size)
         finally:
             os.close(descriptor)
-        if number == PLACE_BLOCK:
-            self._place = memory.data.cast("q")
+        if number == CURRENT_SAMPLE_BLOCK:
+            self._current_sample = memory.data.cast("q")
         else:
             self._blocks[number] = _MAPPINGS[id(memory)] = memory
 

@@ -1,4 +1,4 @@
-"""What passes between the loader and its workers."""
+"""The interface that a worker backend implements, and the ways in which waiting for one fails."""
 
 from typing import Any, Protocol
 
@@ -7,11 +7,11 @@ from feedrate.loader.jobs import BatchJob, BatchResult
 
 
 class TimedOut(RunError):
-    """The batch may still come."""
+    """No batch came within `timeout`. It may still come, so the iterator can go on."""
 
 
 class WorkerDied(RunError):
-    """The epoch cannot go on."""
+    """A worker has gone, and the epoch cannot go on."""
 
 
 class Worker(Protocol):
@@ -34,12 +34,12 @@ class Worker(Protocol):
         """Wait for the next result. Return None once the worker has ended."""
 
     def sample(self) -> int:
-        """The place in its batch of the sample that it is at or ended at, or `NO_SAMPLE`."""
+        """Return the index in its batch of the sample that it has reached, or `NO_SAMPLE`."""
 
     def stack(self) -> str: ...
 
     def memory_bytes(self) -> int:
-        """What it holds beside its batches and beside what it shares with the caller."""
+        """Return what it holds beside its batches and beside what it shares with its parent."""
 
     def check(self) -> None:
         """Make `receive` return if the worker is gone."""

@@ -8,7 +8,7 @@ The protocol, over one `Channel`:
                      ("ready",)   ("stack", text)
                      ("result", pickled result, places, blocks given up, cost, progress)
 
-Each job gets one result, in order. Block -1 holds the place of the sample at hand, so that the
+Each job gets one result, in order. Block -1 holds the index of the current sample, so that the
 loader can name it after a crash. A second thread reads the channel, so sending to a worker never
 waits for a batch, and the worker ends as soon as the loader's process has.
 """
@@ -53,27 +53,29 @@ from feedrate.torch_internals import COLLATE_TABLE, become_worker, collate_tenso
 
 CopyCheck = Literal["exactly", "but for lazy attributes"]
 
-PLACE_BLOCK = -1
+CURRENT_SAMPLE_BLOCK = -1
 _SMALLEST_SHARED = 32_768  # A smaller tensor is quicker through the socket.
 _ALLOCATOR_SETTINGS = ("GLIBC_TUNABLES", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")
 
 
 @dataclass(frozen=True)
 class WorkerSpec:
+    """How a worker process sets itself up."""
+
     number: int
     count: int
     seed: int
     dies_with_thread: bool
     modes: TorchModes | None = None
-    """With "auto". A worker without them is set up exactly as torch's are."""
+    """The torch modes under "auto". A worker without them is set up exactly as torch's are."""
     is_forked: bool = False
     forbids_cuda: bool = False
     checks_copy: CopyCheck | None = None
-    """Has it refuse a new epoch if loading has changed the dataset."""
+    """How it checks its copy, in order to refuse a new epoch if loading has changed that."""
 
 
 def serve(connection: Any, worker: WorkerSpec, spec: FetchSpec, template_end: Any = None) -> None:
-    """With a `template_end`, first fork the template that later workers come from."""
+    """Run a worker process. With a `template_end`, first fork the template for later workers."""
     gc.freeze()  # A collection would copy the parent's pages, and finalise the parent's objects.
     _settle_signals(worker)
     template = template_end and fork_template(
@@ -102,12 +104,14 @@ class _Server:
         self._stopwatch = Stopwatch(whole_process=True)
 
     def run(self) -> None:
-        place: Any = self._share(PLACE_BLOCK, 8).data.cast("q") if PASSES_FILES else [0]
-        place[0] = NO_SAMPLE
+        current_sample: Any = (
+            self._share(CURRENT_SAMPLE_BLOCK, 8).data.cast("q") if PASSES_FILES else [0]
+        )
+        current_sample[0] = NO_SAMPLE
         if self._worker.modes and self._worker.is_forked:
             unshare_file_positions(files_of(self._spec.parts))
         threading.Thread(target=self._listen, daemon=True).start()
-        self._set_up(place)
+        self._set_up(current_sample)
         self._channel.send("ready")
         while (message := self._jobs.get()) is not None and not self._stopping:
             self._stopwatch.start()
@@ -115,7 +119,7 @@ class _Server:
                 self._arena.release(*self._returned.popleft())
             self._answer(self._do(serialization.decode(message)))
 
-    def _set_up(self, place: Any) -> None:
+    def _set_up(self, current_sample: Any) -> None:
         worker, spec = self._worker, self._spec
         torch.set_num_threads(1)
         if worker.modes:
@@ -129,7 +133,7 @@ class _Server:
         try:
             if spec.init:
                 spec.init(worker.number)
-            self._fetcher = Fetcher(spec, self._arena, place, has_own_copy=True)
+            self._fetcher = Fetcher(spec, self._arena, current_sample, has_own_copy=True)
         except Exception as error:
             annotate(error, "in worker_init_fn.")
             self._init_error = error
@@ -200,7 +204,7 @@ class _Server:
 
 
 def stack_of(thread: threading.Thread) -> str:
-    """From our last frame on. A forked worker's stack begins with all of its parent's."""
+    """Format a thread's stack from our last frame on. A fork's stack begins with its parent's."""
     inside_out = frames_of(thread.ident or 0)[::-1]
     frames = traceback.StackSummary.extract((each, each.f_lineno) for each in inside_out)[::-1]
     engine = os.path.dirname(os.path.dirname(__file__))
@@ -209,7 +213,7 @@ def stack_of(thread: threading.Thread) -> str:
 
 
 def _keep_freed_memory() -> None:
-    """glibc hands a sample's temporaries back to the system, and the next one faults them in."""
+    """Keep glibc from returning a sample's temporaries, which the next would fault in again."""
     if platform.libc_ver()[0] == "glibc" and not any(map(os.environ.get, _ALLOCATOR_SETTINGS)):
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(-3, 32 * 2**20)  # M_MMAP_THRESHOLD
@@ -218,11 +222,11 @@ def _keep_freed_memory() -> None:
 
 def _settle_signals(worker: WorkerSpec) -> None:
     signal.set_wakeup_fd(-1)
-    # Ctrl-C is for the caller to act on. SIG_IGN would pass on to the programs that a sample runs.
+    # The main process acts on Ctrl-C. SIG_IGN would pass on to the programs that a sample runs.
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if sys.platform == "linux" and worker.dies_with_thread:
         # PR_SET_PDEATHSIG, for a worker stuck in code that never lets the second thread run.
         ctypes.CDLL(None).prctl(1, signal.SIGKILL)
-    if (caller := multiprocessing.parent_process()) and caller.pid != os.getppid():
-        kill_when_closed(caller.sentinel, os.getpid())  # Our parent is a forkserver, which stays.
+    if (main := multiprocessing.parent_process()) and main.pid != os.getppid():
+        kill_when_closed(main.sentinel, os.getpid())  # Our parent is a forkserver, which stays.

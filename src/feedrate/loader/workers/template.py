@@ -1,8 +1,8 @@
 """A process that keeps the dataset as an epoch's start found it, and forks later workers.
 
-"auto" adds and replaces workers at times that depend on the load. Forked from the caller, they
-would see whatever the training loop had changed by then, and the older workers would not. So the
-first worker forks a template before it touches the dataset. The template only ever forks.
+"auto" adds and replaces workers at times that depend on the load. Forked from the main process,
+they would see whatever the training loop had changed by then, and the older workers would not. So
+the first worker forks a template before it touches the dataset. The template only ever forks.
 
     to the template    ("start", WorkerSpec) and then a socket    answered with the worker's pid
                        ("reap", pid)                              answered with its exit code
@@ -27,11 +27,14 @@ _REPLY_SECONDS = 30.0
 
 
 class TemplateGone(Exception):
-    """It was killed, or the worker that was to fork it was."""
+    """The template was killed, or the worker that was to fork it was."""
 
 
 class Template:
-    """The loader's side. Give `far_end` to the first worker, which calls `fork_template`."""
+    """The main process's handle.
+
+    Give `far_end` to the first worker, which calls `fork_template`.
+    """
 
     def __init__(self) -> None:
         ours, self.far_end = multiprocessing.Pipe()
@@ -84,11 +87,11 @@ class ForkedProcess:
             self._process.kill()
 
     def join(self, timeout: float) -> None:
-        """Reading `exitcode` has reaped it."""
+        """Do nothing, because reading `exitcode` has reaped the process."""
 
 
 def fork_template(far_end: Any, own_socket: Any, serve: Callable[[Any, Any], None]) -> int:
-    """In the first worker: fork the template, and return its pid."""
+    """Fork the template from the first worker, and return its pid."""
     if pid := os.fork():
         far_end.close()
         return pid

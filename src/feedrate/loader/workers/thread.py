@@ -15,14 +15,14 @@ from feedrate.protocols.batch_source import NO_SAMPLE
 
 
 class ThreadWorker:
-    """It has no thread of its own: whichever waits for its result does the work."""
+    """A worker that runs in the dispatcher's thread that waits for its results."""
 
     def __init__(self, number: int, spec: FetchSpec) -> None:
         self.name = f"DataLoader worker thread {number}"
         self._jobs: queue.SimpleQueue[BatchJob | None] = queue.SimpleQueue()
-        self._place = [NO_SAMPLE]
+        self._current_sample = [NO_SAMPLE]
         self._arena = Arena.private()
-        self._fetcher = Fetcher(spec, self._arena, self._place)
+        self._fetcher = Fetcher(spec, self._arena, self._current_sample)
         self._stopwatch = Stopwatch(whole_process=False)
         self._thread = threading.current_thread()
 
@@ -30,7 +30,7 @@ class ThreadWorker:
         self._jobs.put(_unseeded(job))
 
     def read_ahead(self, keys: Any) -> None:
-        """Threads share the caller's dataset, which the caller tells itself."""
+        """Do nothing: threads share the dataset, which the scheduler tells directly."""
 
     def await_ready(self) -> bool:
         self._thread = threading.current_thread()
@@ -51,7 +51,7 @@ class ThreadWorker:
         return result
 
     def sample(self) -> int:
-        return self._place[0]
+        return self._current_sample[0]
 
     def stack(self) -> str:
         return stack_of(self._thread)
@@ -60,7 +60,7 @@ class ThreadWorker:
         return 0
 
     def check(self) -> None:
-        """A thread cannot be killed, so it cannot be gone."""
+        """Do nothing: a thread cannot be killed, so it cannot be gone."""
 
     def stop(self) -> None:
         self._fetcher.stopping = True
@@ -73,5 +73,5 @@ class ThreadWorker:
 
 
 def _unseeded(job: BatchJob) -> BatchJob:
-    """The global generators are the caller's too, so a thread must not set them."""
+    """Remove a job's seeds. A thread must not set the generators that it shares with the loop."""
     return job._replace(seeds=None, resume=job.resume and job.resume._replace(start_rng=None))

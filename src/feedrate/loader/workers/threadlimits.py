@@ -15,7 +15,7 @@ from threadpoolctl import ThreadpoolController
 
 
 def libraries() -> list[Any]:
-    """Finding them takes a while. Called before a fork, it spares each worker the search."""
+    """Return the loaded thread pools. A call before a fork spares each worker the slow search."""
     return _libraries(len(sys.modules))
 
 
@@ -35,7 +35,7 @@ def limit_process() -> None:
 
 
 def limit_thread(found: list[Any]) -> None:
-    """Only OpenMP has a limit for each thread. torch sets it at a thread's first use, so use it."""
+    """Limit OpenMP in this thread. torch would undo that at its first use here, so use it first."""
     torch.get_num_threads()
     for library in found:
         if library.user_api == "openmp":

@@ -83,6 +83,6 @@ def as_files(catalog: Catalog, content: str) -> tuple[LocalStorage, Texts]:
     if not is_complete(folder):
         with filling(folder):
             reader = SampleReader(catalog)
-            for index in reader.in_turn(range(len(keys))):
+            for index in reader.with_read_ahead(range(len(keys))):
                 (folder / keys[index]).write_bytes(reader.file(index))
     return LocalStorage(str(folder)), Texts.of(keys)

@@ -112,7 +112,7 @@ def select(dataset: SourceDataset, request: WorkloadRequest) -> tuple[ImageFiles
     problems: list[str] = []
     total = 0
     reader = SampleReader(catalog)
-    for index in reader.in_turn(order.tolist()):
+    for index in reader.with_read_ahead(order.tolist()):
         if samples is None and total > _DEFAULT_BYTES:
             break
         try:
