@@ -21,10 +21,11 @@ from feedrate.errors import InputError
 from feedrate.media.image.decoding import open_image, predecode_small
 from feedrate.media.image.lazy import LazyImage, Shortcuts
 from feedrate.media.image.pillow import ImageDecodeError
-from feedrate.media.image.transforms.batch_writer import Allocate, BatchWriter
+from feedrate.media.image.transforms.batch_writer import BatchWriter
 from feedrate.media.image.transforms.batched_pipeline import BatchedPipeline
 from feedrate.media.image.transforms.pipeline import Pipeline
 from feedrate.media.image.transforms.steps import find_geometric_step, split_into_steps
+from feedrate.protocols.joining import Allocate
 from feedrate.storage.location import StorageOptions, is_url
 
 Files = Iterator[tuple[int, int, bytes]]

@@ -1,6 +1,6 @@
 """Writes images straight into the tensor of their batch, so that collating copies nothing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,8 +8,8 @@ from torch.utils.data import default_collate
 from torchvision import tv_tensors
 
 from feedrate.media.image.transforms.pending import PendingImage
+from feedrate.protocols.joining import Allocate
 
-Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
 ImageSpec = tuple[int, int, torch.dtype]
 """An image's height, width and dtype."""
 

@@ -24,10 +24,11 @@ from feedrate.media.image.kernels.augment_batch import (
     to_uniform,
 )
 from feedrate.media.image.lazy import ArrayImage, PixelArray
-from feedrate.media.image.transforms.batch_writer import Allocate, allocate_images
+from feedrate.media.image.transforms.batch_writer import allocate_images
 from feedrate.media.image.transforms.geometry import BatchedOp
 from feedrate.media.image.transforms.pending import Form, PendingImage
 from feedrate.media.image.transforms.pipeline import Pipeline
+from feedrate.protocols.joining import Allocate
 
 _ONE_PIXEL = ArrayImage(np.zeros((1, 1, 3), np.uint8))
 _MAX_WORDS_TO_ERASE = 3 + 2 * MAX_ATTEMPTS
