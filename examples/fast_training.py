@@ -1,4 +1,4 @@
-"""The same training on feedrate's data set and loader: from files, a pack or S3, on any ranks.
+"""The same training on feedrate's dataset and loader: from files, a pack or S3, on any ranks.
 
 feedrate pack ~/data/flowers ~/data/flowers.pack
 DATA=~/data/flowers.pack python examples/fast_training.py

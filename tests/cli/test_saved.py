@@ -69,11 +69,11 @@ def test_a_baseline_that_broke_in_one_scenario_misleads_no_other_row():
     assert [c.loader for c in compare(old, new, 0.1, "torch").regressions] == ["torch"]
 
 
-def test_runs_from_s3_count_over_their_twins_from_the_disk():
+def test_runs_from_s3_count_over_their_paired_runs_from_the_disk():
     def far(name, speed, from_disk):
-        twins = result(name, map(float, STEADY[::-1] * from_disk)).runs
+        paired = result(name, map(float, STEADY[::-1] * from_disk)).runs
         return replace(
-            result(name, map(float, STEADY * speed)), scenario="remote", local_runs=twins
+            result(name, map(float, STEADY * speed)), scenario="remote", local_runs=paired
         )
 
     old = benchmark(far("longer step", 1, 1), far("worse", 1, 1))
