@@ -19,7 +19,7 @@ from feedrate.measure.costs import Costs, Seconds
 
 _HEADROOM = 1.1  # Workers that only just keep up would leave the step waiting now and then.
 _NEAR_BEST = 1.04  # More workers must gain more than this.
-_REPLAYED_BATCHES = 1000
+_PREFETCH, _REPLAYED_BATCHES = 2, 1000
 _TINY_SECONDS = 1e-9
 
 
@@ -66,15 +66,13 @@ def period(costs: Costs, workers: int, cpus: int, epoch_batches: float = math.in
     return float(epoch_seconds(costs, workers, steady, epoch_batches) / epoch_batches)
 
 
-def ordered_period(
-    loads: Sequence[float], workers: int, *, step: float = 0, prefetch: int = 2
-) -> float:
+def ordered_period(loads: Sequence[float], workers: int, step: float) -> float:
     """Simulate torch's loader, which deals batches to workers in turn and delivers them in order.
 
     One slow batch holds up all behind it, and the other workers then idle on their full queues.
     `loads` are the batches' times, and are repeated as often as needed.
     """
-    ahead = prefetch * workers
+    ahead = _PREFETCH * workers
     count = ahead * math.ceil(_REPLAYED_BATCHES / ahead)
     made, taken = [0.0] * workers, [0.0] * ahead
     for load in islice(cycle(loads), ahead + count):

@@ -9,7 +9,7 @@ between the workers and the consumer that sometimes runs empty, as in tf.data's 
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -141,8 +141,7 @@ class Prior:
         # All workers together. Cores may be hyperthreads, and storage serves only so many at once.
         cores = self.cpus * unknown.between(0.55 if self.cpus > 2 else 0.8, 1.05)
         bounds = throughput.period_bounds(costs, workers, cores)
-        # The probe's few batches more often miss the slow tail than overstate it.
-        in_order = self._ordering_stall(at) ** unknown.between(0.7, 2.2)
+        in_order = self._ordering_stall(at) ** unknown.between(0.5, 1.2)
         by_workers = bounds.workers * in_order + receiving * (at.prefetch == 1) / workers
         by_storage = wait / np.maximum(unknown.scale(2, 1e6), 1)
         knee = unknown.between(4, 14)  # Real bounds blend into each other.
@@ -162,14 +161,17 @@ class Prior:
         return min(1, self.profile.batch_seconds / self.profile.cpu_seconds)
 
     def _ordering_stall(self, at: "_SettingColumns") -> FloatArray:
-        """How many times as slow uneven batches make the workers, when they are taken in order."""
-        stalls = [
-            _stall(self.profile.spread, int(workers), int(prefetch))
-            if ordered and workers > 1
-            else 1
-            for workers, prefetch, ordered in zip(at.workers, at.prefetch, at.ordered, strict=True)
-        ]
-        return np.array(stalls)
+        """How much ordered delivery slows the workers, if all go at the pace of the slowest queue.
+
+        That is more than `throughput.ordered_period` would find. But the probe's few batches
+        usually miss the slow tail, and the search does better with this cautious figure.
+        """
+        rng, slowest = np.random.default_rng(0), np.ones(len(at.workers))
+        for depth in np.unique(at.prefetch):
+            these = at.prefetch == depth
+            means = rng.choice(self.profile.spread, (2000, min(int(depth), 32))).mean(1)
+            slowest[these] = np.quantile(means, at.workers[these] / (at.workers[these] + 0.6))
+        return np.where(at.ordered & (at.workers > 1), np.maximum(slowest, 1), 1)
 
     def _columns(self, points: Sequence[Settings]) -> "_SettingColumns":
         def column(name: str, default: float) -> FloatArray:
@@ -185,14 +187,6 @@ class Prior:
             persistent=column("persistent_workers", False) > 0,
             ordered=column("in_order", True) > 0,
         )
-
-
-@lru_cache(maxsize=1024)
-def _stall(spread: tuple[float, ...], workers: int, prefetch: int) -> float:
-    # The probe's few batches are drawn anew, or their cycle would resonate with the workers.
-    loads = np.random.default_rng(0).choice(spread, 2000)
-    period = throughput.ordered_period(loads.tolist(), workers, prefetch=prefetch)
-    return max(period * workers / float(loads.mean()), 1)
 
 
 def _empty_share(ratio: FloatArray, depth: FloatArray) -> FloatArray:
