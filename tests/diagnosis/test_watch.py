@@ -3,6 +3,7 @@ import json
 import pickle
 import sys
 import time
+import traceback
 from itertools import count
 from types import SimpleNamespace
 
@@ -65,6 +66,22 @@ def test_a_sample_is_not_charged_for_the_slower_looks_after_its_batch(tmp_path, 
     Looked()[7]
     sampler._time_sample([], tick=0.05)
     assert list(sampler._work.slowest.values()) == [pytest.approx(0.004)]
+
+
+def test_a_sample_that_a_batch_source_fills_is_timed_under_its_outer_key(tmp_path, monkeypatch):
+    class Filled(Noisy, feedrate.BatchSource):
+        def fill_batch(self, keys, allocate):
+            for key in keys:
+                frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())][::-1]
+                for _ in range(5 if key == 7 else 1):
+                    sampler._time_sample(frames, tick=0.002)
+            return torch.tensor(keys[:])
+
+    sampler = sampling._ThreadProfiler(sampling.Profiler(tmp_path, 0))
+    sampler._work.batches = 1
+    monkeypatch.setattr(sampling, "time", SimpleNamespace(perf_counter=count(step=0.002).__next__))
+    list(feedrate.DataLoader(Filled() + Filled(), batch_sampler=[[1, 70, 71, 2]]))
+    assert sampler._work.slowest == {"sample 71": pytest.approx(0.01)}
 
 
 def test_loading_without_workers_does_not_count_as_receiving():
