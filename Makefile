@@ -26,7 +26,8 @@ test-thorough: .venv/.frameworks
 
 # The tests of object stores again, with the `minio` on PATH in place of moto.
 test-minio: .venv/.developing
-	FEEDRATE_TEST_MINIO=minio $(BIN)/pytest -q -n 2 --dist worksteal tests/remote tests/storage
+	FEEDRATE_TEST_MINIO=minio $(BIN)/pytest -q -n 2 --dist worksteal tests/remote tests/storage \
+		tests/datasets/test_reading.py
 
 # Every peer, or those in PEERS="hub or squirrel". FFCV needs system packages: see docs/loaders.md.
 test-peers: .venv/.developing
