@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS ?= test_adapters
 
-.PHONY: bench test test-forkserver test-slow test-thorough test-minio test-peers test-oldest lint
+.PHONY: bench docs test test-docs test-forkserver test-slow test-thorough test-minio test-peers test-oldest lint
 
 bench: .venv/.installed
 	$(BIN)/feedrate bench --install --loaders feedrate,feedrate-packed,torch,torch-tv,webdataset --runs 3 \
@@ -21,6 +21,14 @@ test-forkserver: .venv/.developing
 test-slow: .venv/.frameworks
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "slow and not thorough"
 
+# The manual, in site/. A broken link or a docstring that does not fit its function is an error.
+docs: .venv/.developing
+	$(BIN)/mkdocs build
+
+# The examples of the README, the quick start and the guides.
+test-docs: .venv/.frameworks
+	$(BIN)/pytest -q -n 2 --dist worksteal -m docs
+
 test-thorough: .venv/.frameworks
 	$(BIN)/pytest -q -n 2 --dist worksteal -m thorough
 
@@ -29,7 +37,7 @@ test-minio: .venv/.developing
 	FEEDRATE_TEST_MINIO=minio $(BIN)/pytest -q -n 2 --dist worksteal tests/remote tests/storage \
 		tests/datasets/test_reading.py
 
-# Every peer, or those in PEERS="hub or squirrel". FFCV needs system packages: see docs/loaders.md.
+# Every peer, or those in PEERS="hub or squirrel". FFCV needs system packages: see docs/reference/peers.md.
 test-peers: .venv/.developing
 	$(BIN)/pytest -q -n 2 --dist worksteal -m peers -k "$(PEERS)"
 

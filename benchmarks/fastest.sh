@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Ranks feedrate beside the fastest peers on five workloads, and saves what docs/results.md shows.
+# Ranks feedrate beside the fastest peers on four workloads, and saves what docs/results.md shows.
 #
 #     benchmarks/fastest.sh PHOTOS CIFAR10 COCO
 set -euo pipefail
@@ -11,7 +11,6 @@ rank() {
         --json "$results/fastest-$1.json"
 }
 
-rank photos "$1" --loaders feedrate-raw,ffcv-raw
 rank cifar10 "$2" --loaders feedrate-raw,turboloader-raw --run-time 1s
 rank coco "$3" --samples 512 --run-time 1s
 rank validation "$1" --validation --samples 1536 --run-time 1s

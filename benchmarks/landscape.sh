@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs every loader in every scenario, and saves what docs/landscape.md shows. Each part resumes.
+# Runs every loader in every scenario, and saves what docs/results.md shows. Each part resumes.
 #
 #     benchmarks/landscape.sh PHOTOS [photos|scenarios|paper]...
 set -euo pipefail

@@ -1,4 +1,4 @@
-"""Draws the charts of docs/landscape.md from what landscape.sh saved.
+"""Draws the charts of docs/results.md from what landscape.sh saved.
 
 python benchmarks/landscape_charts.py
 """

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Ranks the paper's libraries on three data sets, and saves the results that docs/results.md shows.
+# Ranks the paper's libraries on three datasets, and saves the results that docs/results.md shows.
 #
 #     benchmarks/rankings.sh CIFAR10 COCO
 set -euo pipefail

@@ -36,7 +36,7 @@ ECHOES = 4
 
 
 class LeastRecentlyUsed:
-    """In place of the data set's cache. It lives in the one worker."""
+    """In place of the dataset's cache. It lives in the one worker."""
 
     def __init__(self, limit):
         self.room, self.held = limit, OrderedDict()

@@ -1,4 +1,4 @@
-"""Small data sets, invented records, and ways to run the command."""
+"""Small datasets, invented records, and ways to run the command."""
 
 import json
 import os

@@ -12,7 +12,7 @@ from layouts import json_lines, table, write
 
 @pytest.fixture
 def opened(tmp_path):
-    """A data set from columns, or from the text of a manifest whose files are 0.jpg and so on."""
+    """A dataset from columns, or from the text of a manifest whose files are 0.jpg and so on."""
     write(tmp_path, {f"{i}.jpg": "" for i in range(5)})
 
     def opened(columns, name="m.csv", separator=",", **options):
@@ -79,7 +79,7 @@ def test_whole_numbers_count_through_named_classes(opened, classes, expected):
         opened({"label": [3]}, classes=classes)
 
 
-def test_two_data_sets_that_number_a_class_differently_get_a_warning(opened, monkeypatch):
+def test_two_datasets_that_number_a_class_differently_get_a_warning(opened, monkeypatch):
     monkeypatch.setattr(targets, "_numbered", {})
     with warnings.catch_warnings(action="error"):
         opened({"label": ["ant", "bee", "cat"]}, "train.csv")

@@ -1,6 +1,6 @@
 """`feedrate.tune` with its default strategy, on real loaders and real processes.
 
-Each data set here sleeps, so that which settings are better does not depend on a quiet machine.
+Each dataset here sleeps, so that which settings are better does not depend on a quiet machine.
 """
 
 import os
@@ -56,7 +56,7 @@ class Waiting:
         return torch.full((self.width,), index)
 
 
-def test_a_waiting_data_set_is_profiled_tuned_shown_and_remembered():
+def test_a_waiting_dataset_is_profiled_tuned_shown_and_remembered():
     loader = DataLoader(Waiting(), batch_size=4)
     best = tune(loader)
     assert best.strategy == "auto"
@@ -279,7 +279,7 @@ def test_trials_draw_other_samples_and_leave_the_callers_state(tmp_path, step, d
     assert len({path.read_text()[:20] for path in tmp_path.iterdir()}) > 3
 
 
-def test_a_data_set_that_fails_in_workers_keeps_none():
+def test_a_dataset_that_fails_in_workers_keeps_none():
     class MainOnly(Waiting):
         def __getitem__(self, index):
             assert not get_worker_info(), "no workers, please"

@@ -155,7 +155,7 @@ def test_batches_too_large_for_dev_shm_are_not_tried(monkeypatch):
     assert "need 114 MB of /dev/shm, which has 64 MB free" in best.notices[0].message
 
 
-def test_a_data_set_that_always_fails_raises_its_error():
+def test_a_dataset_that_always_fails_raises_its_error():
     with pytest.raises(RunError, match="TypeError: 'str' object cannot be interpreted"):
         tune(DataLoader(Waiting("long")), space=TWO)
 
@@ -241,7 +241,7 @@ def test_samples_are_counted_whatever_the_collate_function_makes():
     assert [count(torch.zeros(shape)) for shape in [(300, 16), (9, 16), (5, 300)]] == [16, 16, 5]
 
 
-def test_a_data_set_that_closes_its_file_when_it_goes_keeps_it_open():
+def test_a_dataset_that_closes_its_file_when_it_goes_keeps_it_open():
     class Closing(Waiting):
         def __del__(self):
             self.file.close()
@@ -277,7 +277,7 @@ def test_a_slow_step_is_not_taken_for_a_hang():
     assert best.trials[0].status == "ok"
 
 
-def test_a_data_set_that_only_works_in_workers_is_tuned_but_not_remembered():
+def test_a_dataset_that_only_works_in_workers_is_tuned_but_not_remembered():
     class InWorkers(Waiting):
         def __getitem__(self, index):
             return get_worker_info().id

@@ -11,7 +11,7 @@ from feedrate.catalog.catalog import BoxInfo, Catalog
 from feedrate.catalog.cells import why_no_numbers
 from feedrate.catalog.columns import (
     NULL,
-    Coded,
+    CodedColumn,
     Column,
     Lists,
     Numbers,
@@ -31,7 +31,7 @@ def object_columns(
     count: int,
     owners: Sequence[int] | Integers,
     corners: Any,
-    fields: Mapping[str, Coded | Numbers],
+    fields: Mapping[str, CodedColumn | Numbers],
 ) -> tuple[dict[str, Column], str]:
     """Group boxes by image. Return a list column for each field, and a note on invalid boxes.
 
@@ -102,11 +102,13 @@ def with_boxes(catalog: Catalog, request: Request) -> Catalog:
     rows = np.flatnonzero(~np.isnan(edges).all(1))  # An image without objects has empty cells.
     label = catalog.find_column(label) if label else "label"
     fields = (
-        {"label": Coded.of_names(np.zeros(len(catalog)), ["object"])} if label == "label" else {}
+        {"label": CodedColumn.of_names(np.zeros(len(catalog)), ["object"])}
+        if label == "label"
+        else {}
     )
     columns: dict[str, Column] = {}
     for title, column in catalog.columns.items():
-        assert isinstance(column, Coded)
+        assert isinstance(column, CodedColumn)
         if title == label or title in ("area", "iscrowd") or _varies(column, firsts, owners):
             fields[title] = column
         else:
@@ -161,7 +163,7 @@ def _numbers(catalog: Catalog, titles: list[str]) -> NDArray[np.float64]:
     sides = []
     for title in titles:
         column = catalog.columns[title]
-        assert isinstance(column, Coded)
+        assert isinstance(column, CodedColumn)
         if (values := as_floats(column)) is None:
             row = why_no_numbers(column) or 0
             raise InputError(f"{catalog.place(row)}: {title} is {column[row]!r:.60}, not a number.")
@@ -188,14 +190,14 @@ def _corners(edges: NDArray[np.float64], layout: BoxFormat) -> NDArray[np.float6
     return edges if layout == "xyxy" else np.hstack([first, first + second])
 
 
-def _varies(column: Coded, firsts: Integers, owners: Integers) -> bool:
+def _varies(column: CodedColumn, firsts: Integers, owners: Integers) -> bool:
     """Whether a column differs within an image, so that it describes boxes and not images."""
     own, first = column.codes, column.codes[firsts][owners]
     pairs = zip(own[own != first].tolist(), first[own != first].tolist(), strict=True)
     return any(NULL in pair or len({*column.spellings.some(pair)}) > 1 for pair in pairs)
 
 
-def _items(title: str, column: Coded) -> Coded | Numbers:
+def _items(title: str, column: CodedColumn) -> CodedColumn | Numbers:
     if title in ("area", "iscrowd") and (values := as_floats(column)) is not None:
         return Numbers(np.nan_to_num(values).astype(np.float32 if title == "area" else np.int64))
     return column.compacted()

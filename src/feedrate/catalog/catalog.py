@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from feedrate.catalog.columns import Coded, Column
+from feedrate.catalog.columns import CodedColumn, Column
 from feedrate.catalog.names import plain, quoted
 from feedrate.catalog.request import TargetChoice
 from feedrate.catalog.texts import Integers, Texts
@@ -141,7 +141,7 @@ class Catalog:
         """Return a column. Every source has `path`, which holds the keys."""
         if (title := self.find_column(name)) in self.columns:
             return self.columns[title]
-        return Coded(np.arange(len(self), dtype=np.int32), self.keys)
+        return CodedColumn(np.arange(len(self), dtype=np.int32), self.keys)
 
     def place(self, index: int) -> str:
         """Say where the source gives a sample's metadata, for an error message."""

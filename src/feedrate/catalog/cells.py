@@ -14,7 +14,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from feedrate.catalog.columns import NULL, Coded, Kind
+from feedrate.catalog.columns import NULL, CodedColumn, Kind
 from feedrate.catalog.texts import Texts, TextsBuilder, chunks
 from feedrate.errors import InputError
 
@@ -56,22 +56,22 @@ class ColumnBuilder:
         self._spellings.extend(new)
         self._codes.fromlist([*map(known.__getitem__, cells)])
 
-    def finish(self) -> Coded:
-        return Coded(np.frombuffer(self._codes, np.int32), self._spellings.finish())
+    def finish(self) -> CodedColumn:
+        return CodedColumn(np.frombuffer(self._codes, np.int32), self._spellings.finish())
 
 
-def text_column(cells: Iterable[str | None]) -> Coded:
+def text_column(cells: Iterable[str | None]) -> CodedColumn:
     builder = ColumnBuilder()
     for chunk in chunks(cells):
         builder.extend(chunk)
     return builder.finish()
 
 
-def json_column(values: Iterable[Any]) -> Coded:
+def json_column(values: Iterable[Any]) -> CodedColumn:
     return _typed_json(text_column(map(_json_cell, values)))
 
 
-def json_columns(parts: Iterable[Sequence[Mapping[str, Any]]], name: str) -> dict[str, Coded]:
+def json_columns(parts: Iterable[Sequence[Mapping[str, Any]]], name: str) -> dict[str, CodedColumn]:
     """A column for each key, from records that come a chunk at a time.
 
     Keys are taken in lower case, and one that a record lacks is null.
@@ -101,7 +101,7 @@ def json_columns(parts: Iterable[Sequence[Mapping[str, Any]]], name: str) -> dic
     return {title: _typed_json(builder.finish()) for title, builder in builders.items()}
 
 
-def typed(column: Coded, *, is_comma_separated: bool) -> Coded:
+def typed(column: CodedColumn, *, is_comma_separated: bool) -> CodedColumn:
     """The column as booleans, numbers or JSON, if all of its text is one of those."""
     return (
         _booleans(column)
@@ -112,7 +112,7 @@ def typed(column: Coded, *, is_comma_separated: bool) -> Coded:
     )
 
 
-def why_no_numbers(column: Coded) -> int | None:
+def why_no_numbers(column: CodedColumn) -> int | None:
     """For a column of text that looks like numbers, a row whose cell keeps it from being them."""
     cells = column.spellings.some(range(len(column.spellings))[:_LOOKED_UP])
     if column.kind not in ("text", "json") or 2 * sum(
@@ -129,23 +129,25 @@ def _json_cell(value: Any) -> str | None:
     return _NO_STRING + (str(value) if type(value) is int else json.dumps(value))
 
 
-def _typed_json(column: Coded) -> Coded:
+def _typed_json(column: CodedColumn) -> CodedColumn:
     """Strings stay strings, such as the transcript "911", unless all are booleans or fractions."""
     if column.spellings.data.all():
         numbers = _numbers(column)
         return _booleans(column) or (numbers if numbers and numbers.kind == "float" else column)
-    bare = Coded(column.codes, Texts.of(each.removeprefix(_NO_STRING) for each in column.spellings))
+    bare = CodedColumn(
+        column.codes, Texts.of(each.removeprefix(_NO_STRING) for each in column.spellings)
+    )
     as_json = (
         each[1:] if each[:1] == _NO_STRING else json.dumps(each) for each in column.spellings
     )
-    return _booleans(bare) or _numbers(bare) or Coded(column.codes, Texts.of(as_json), "json")
+    return _booleans(bare) or _numbers(bare) or CodedColumn(column.codes, Texts.of(as_json), "json")
 
 
-def _booleans(column: Coded) -> Coded | None:
+def _booleans(column: CodedColumn) -> CodedColumn | None:
     return _converted(column, "boolean", lambda cell: _BOOLEANS.get(cell.lower()))
 
 
-def _numbers(column: Coded, plain: Callable[[str], str] = str) -> Coded | None:
+def _numbers(column: CodedColumn, plain: Callable[[str], str] = str) -> CodedColumn | None:
     def matching(pattern: re.Pattern[str]) -> Callable[[str], str | None]:
         def convert(cell: str) -> str | None:
             number = plain(cell if cell.isascii() else unicodedata.normalize("NFKC", cell))
@@ -157,7 +159,7 @@ def _numbers(column: Coded, plain: Callable[[str], str] = str) -> Coded | None:
     return integers or _converted(column, "float", matching(_FLOAT))
 
 
-def _numbers_with_commas(column: Coded, *, is_comma_separated: bool) -> Coded | None:
+def _numbers_with_commas(column: CodedColumn, *, is_comma_separated: bool) -> CodedColumn | None:
     """Where commas part the cells, 1,250 is a thousand. Elsewhere other cells have to tell."""
 
     def without_thousands(cell: str) -> str:
@@ -174,7 +176,7 @@ def _numbers_with_commas(column: Coded, *, is_comma_separated: bool) -> Coded | 
     return english or (other if any("," in cell for cell in column.spellings) else None)
 
 
-def _literals(column: Coded) -> Coded | None:
+def _literals(column: CodedColumn) -> CodedColumn | None:
     """Lists and objects, as JSON or as pandas writes them."""
 
     def as_json(cell: str) -> str | None:
@@ -188,7 +190,9 @@ def _literals(column: Coded) -> Coded | None:
     return _converted(column, "json", as_json)
 
 
-def _converted(column: Coded, kind: Kind, convert: Callable[[str], str | None]) -> Coded | None:
+def _converted(
+    column: CodedColumn, kind: Kind, convert: Callable[[str], str | None]
+) -> CodedColumn | None:
     """None as soon as `convert` declines a cell that holds a value."""
     spellings, codes = TextsBuilder(), array("i")
     for chunk in column.spellings.chunks():
@@ -205,4 +209,4 @@ def _converted(column: Coded, kind: Kind, convert: Callable[[str], str | None]) 
     if not len(spellings):
         return None
     codes.append(NULL)
-    return Coded(np.frombuffer(codes, np.int32)[column.codes], spellings.finish(), kind)
+    return CodedColumn(np.frombuffer(codes, np.int32)[column.codes], spellings.finish(), kind)

@@ -24,7 +24,7 @@ PARSERS: dict[Kind, Callable[[str], Any]] = {
 
 
 @dataclass(frozen=True, eq=False)
-class Coded:
+class CodedColumn:
     """A dictionary-encoded column: each row's code picks a spelling, and spellings may repeat.
 
     Values keep their spelling, since as labels 1.1 and 1.10 are two classes.
@@ -35,7 +35,7 @@ class Coded:
     kind: Kind = "text"
 
     @classmethod
-    def of_names(cls, codes: Any, names: Iterable[str]) -> "Coded":
+    def of_names(cls, codes: Any, names: Iterable[str]) -> "CodedColumn":
         return cls(np.asarray(codes, np.int32), Texts.of(names))
 
     def __len__(self) -> int:
@@ -54,14 +54,16 @@ class Coded:
         """Return the value of each code, with None at the end for `NULL`."""
         return [*map(PARSERS[self.kind], self.spellings), None]
 
-    def take(self, rows: Integers) -> "Coded":
+    def take(self, rows: Integers) -> "CodedColumn":
         return replace(self, codes=self.codes[rows])
 
-    def compacted(self) -> "Coded":
+    def compacted(self) -> "CodedColumn":
         """Drop the dictionary entries that no row uses."""
         used = np.unique(self.codes[self.codes != NULL])
         codes = np.where(self.codes == NULL, NULL, used.searchsorted(self.codes))
-        return Coded(codes.astype(np.int32), self.spellings.take(used.astype(np.int64)), self.kind)
+        return CodedColumn(
+            codes.astype(np.int32), self.spellings.take(used.astype(np.int64)), self.kind
+        )
 
     def texts(self) -> Texts:
         """Return each row's spelling. No row may be null."""
@@ -93,7 +95,7 @@ class Lists:
     """A column of lists. Row `i` holds the items from `offsets[i]` up to `offsets[i + 1]`."""
 
     offsets: Integers
-    items: Coded | Numbers
+    items: CodedColumn | Numbers
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -111,14 +113,14 @@ class Lists:
         return Lists(offsets, self.items.take(places))
 
 
-Column = Coded | Numbers | Lists
+Column = CodedColumn | Numbers | Lists
 
 
 def first_true(flags: NDArray[np.bool_]) -> int | None:
     return int(flags.argmax()) if flags.any() else None
 
 
-def concatenated(columns: Sequence[Coded]) -> Coded:
+def concatenated(columns: Sequence[CodedColumn]) -> CodedColumn:
     """Concatenate columns. The result is text unless they agree on a type."""
     kinds = {each.kind for each in columns if len(each.spellings)}
     kind: Kind = (
@@ -130,7 +132,7 @@ def concatenated(columns: Sequence[Coded]) -> Coded:
         for c, at in zip(columns, starts, strict=False)
     ]
     spellings = Texts.joined([each.spellings for each in columns])
-    return Coded(np.concatenate(codes).astype(np.int32), spellings, kind)
+    return CodedColumn(np.concatenate(codes).astype(np.int32), spellings, kind)
 
 
 def any_in_row(matches: NDArray[np.bool_], offsets: Integers) -> NDArray[np.bool_]:

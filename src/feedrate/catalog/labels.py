@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedrate.catalog.cells import NO_VALUE, json_column, text_column
-from feedrate.catalog.columns import Coded, Column, Lists, Numbers, any_in_row
+from feedrate.catalog.columns import CodedColumn, Column, Lists, Numbers, any_in_row
 from feedrate.catalog.names import fold, tidy
 from feedrate.catalog.texts import Integers, offsets_of
 from feedrate.errors import InputError
@@ -43,7 +43,7 @@ class Labels:
 
     def of_rows(self) -> Iterator[Any]:
         """Yield each row's class name, or its list of them."""
-        column = Coded.of_names(self.codes, (name or "" for name in self._class_names()[:-1]))
+        column = CodedColumn.of_names(self.codes, (name or "" for name in self._class_names()[:-1]))
         return iter(column if self.offsets is None else Lists(self.offsets, column))
 
     def rows_with(self, chosen: NDArray[np.bool_]) -> NDArray[np.bool_]:
@@ -146,7 +146,7 @@ def refuse_unknown(labels: Iterable[str], classes: Sequence[str]) -> None:
         )
 
 
-def _flattened(column: Column, separator: str | None) -> tuple[Coded, Integers | None]:
+def _flattened(column: Column, separator: str | None) -> tuple[CodedColumn, Integers | None]:
     """Return all labels in one column, and each row's offset if any row has a list."""
     offsets = None
     if isinstance(column, Lists):
@@ -163,7 +163,7 @@ def _flattened(column: Column, separator: str | None) -> tuple[Coded, Integers |
     lists.append([] if separator else [None])
     items = text_column(None if each is None else str(each) for each in chain(*lists))
     rows = Lists(offsets_of(map(len, lists)), items).take(column.codes.astype(np.int64))
-    assert isinstance(rows.items, Coded)
+    assert isinstance(rows.items, CodedColumn)
     return rows.items, rows.offsets if separator or list in map(type, values) else None
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from feedrate.catalog.catalog import BoxInfo, Catalog, Provenance, ShardSpans
 from feedrate.catalog.cells import json_column
-from feedrate.catalog.columns import NULL, PARSERS, Coded, Column, Kind, Lists, Numbers
+from feedrate.catalog.columns import NULL, PARSERS, CodedColumn, Column, Kind, Lists, Numbers
 from feedrate.catalog.labels import whole_numbers
 from feedrate.catalog.request import TargetChoice
 from feedrate.catalog.texts import Texts
@@ -56,14 +56,14 @@ def dump(catalog: Catalog, more: Mapping[str, Any]) -> bundle.Parts:
         if isinstance(column, Lists):
             arrays[f"lists{number}"] = column.offsets
         items = column.items if isinstance(column, Lists) else column
-        if isinstance(items, Coded):
+        if isinstance(items, CodedColumn):
             arrays |= {
                 f"codes{number}": items.codes,
                 **_text_arrays(f"values{number}", items.spellings),
             }
         else:
             arrays[f"array{number}"] = items.array
-        kind = items.kind if isinstance(items, Coded) else "array"
+        kind = items.kind if isinstance(items, CodedColumn) else "array"
         columns.append({"name": name, "kind": kind, "is_list": items is not column})
     facts = {
         "columns": columns,
@@ -149,11 +149,11 @@ class _ArrayReader:
                 raise ValueError(name)
         return Texts(data, starts)
 
-    def coded(self, number: int, kind: Kind, count: int) -> Coded:
+    def coded(self, number: int, kind: Kind, count: int) -> CodedColumn:
         values = self.texts(f"values{number}")
         for each in values if kind != "text" else ():
             PARSERS[kind](each)
-        return Coded(
+        return CodedColumn(
             self.array(f"codes{number}", np.int32, (count,), (NULL, len(values))), values, kind
         )
 
@@ -202,7 +202,7 @@ def _catalog(storage: Storage, facts: _Facts, reader: _ArrayReader) -> Catalog:
 
 
 def _column(reader: _ArrayReader, number: int, facts: _ColumnFacts, count: int) -> Column:
-    items: Coded | Numbers
+    items: CodedColumn | Numbers
     if facts.kind == "array":
         array = reader.arrays[f"array{number}"]
         if facts.name in ("area", "keypoints") and facts.is_list and array.dtype != np.float32:
@@ -235,14 +235,14 @@ def _catalog_from_v1(storage: Storage, facts: _FactsV1, reader: _ArrayReader) ->
         if not ((rows[:, 4] >= 0) & (rows[:, 4] < len(classes))).all():
             raise ValueError("boxes")
         columns["boxes"] = Lists(offsets, Numbers(rows[:, :4]))
-        columns["label"] = Lists(offsets, Coded.of_names(rows[:, 4], classes))
+        columns["label"] = Lists(offsets, CodedColumn.of_names(rows[:, 4], classes))
         objects = BoxInfo(id_column="id" if "id" in columns else None)
         choice = TargetChoice("label", classes=classes)
         return replace(catalog, columns=columns, choice=choice, objects=objects)
     codes = reader.array("labels", np.int64, (count,), (0, max(len(classes), 1)))
     if not classes:
         return replace(catalog, columns=columns)
-    columns["label"] = Coded.of_names(codes, classes)
+    columns["label"] = CodedColumn.of_names(codes, classes)
     stand = len(set(whole_numbers(classes) or ())) == len(classes)
     return replace(
         catalog, columns=columns, choice=TargetChoice("label", classes=None if stand else classes)

@@ -13,7 +13,15 @@ from numpy.typing import NDArray
 
 from feedrate.catalog.catalog import BoxInfo, Catalog
 from feedrate.catalog.cells import why_no_numbers
-from feedrate.catalog.columns import NULL, Coded, Column, Lists, Numbers, as_floats, first_true
+from feedrate.catalog.columns import (
+    NULL,
+    CodedColumn,
+    Column,
+    Lists,
+    Numbers,
+    as_floats,
+    first_true,
+)
 from feedrate.catalog.labels import (
     BACKGROUND,
     UNKNOWN,
@@ -65,7 +73,7 @@ class Targets:
     def notes(self, *, is_filtered: bool) -> list[str]:
         """Return remarks on what the source holds and the caller may have overlooked."""
         splits = self.catalog.columns.get("split")
-        if is_filtered or self.catalog.origin.split or not isinstance(splits, Coded):
+        if is_filtered or self.catalog.origin.split or not isinstance(splits, CodedColumn):
             return []
         names = set(filter(None, splits.spellings))
         return [f"Using all splits: {listed(names)}. Pass split= for one."] * (len(names) > 1)
@@ -151,7 +159,7 @@ class Values(Targets):
     def notes(self, *, is_filtered: bool) -> list[str]:
         notes = super().notes(is_filtered=is_filtered)
         for name, column in self.columns.items():
-            if isinstance(column, Coded) and (row := why_no_numbers(column)) is not None:
+            if isinstance(column, CodedColumn) and (row := why_no_numbers(column)) is not None:
                 cell = f"{self.catalog.place(row)} has {column[row]!r:.60}"
                 notes.append(f"The targets from {name!r} are not numbers, since {cell}.")
         return notes
@@ -159,7 +167,7 @@ class Values(Targets):
     def restricted(self, rows: Integers) -> Targets:
         for name, column in self.columns.items():
             if (
-                isinstance(column, Coded)
+                isinstance(column, CodedColumn)
                 and (at := first_true(column.codes[rows] == NULL)) is not None
             ):
                 raise InputError(
@@ -273,7 +281,7 @@ def unused_columns(catalog: Catalog) -> list[str]:
         for title, column in catalog.columns.items()
         if plain(title) not in _NO_TARGETS
         and title != catalog.origin.path_column
-        and not (isinstance(column, Coded) and not len(column.spellings))
+        and not (isinstance(column, CodedColumn) and not len(column.spellings))
     ]
 
 
@@ -336,7 +344,7 @@ def _label_column(catalog: Catalog) -> str | None:
 
 def _no_class_in(column: Column, title: str) -> str | None:
     """Return a value that is no class: a mask's path, or a fraction in a column called target."""
-    if not isinstance(column, Coded):
+    if not isinstance(column, CodedColumn):
         return None
     if column.kind == "float" and plain(title) == "target":
         return next((each for each in column.spellings if whole_number(each) is None), None)

@@ -26,7 +26,7 @@ _GLOBAL_NAMES = {"torch": "torch.rand", "numpy": "np.random", "python": "random"
 
 
 class _WorkerState(NamedTuple):
-    """A worker's data set, after a batch."""
+    """A worker's dataset, after a batch."""
 
     worker: int
     states: dict[str, int]

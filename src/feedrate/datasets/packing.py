@@ -15,7 +15,7 @@ import xxhash
 from feedrate.catalog import stored
 from feedrate.catalog.boxes import size_columns
 from feedrate.catalog.catalog import Catalog, Provenance, ShardSpans
-from feedrate.catalog.columns import Coded, Column, Lists, Numbers
+from feedrate.catalog.columns import CodedColumn, Column, Lists, Numbers
 from feedrate.catalog.filtering import Where
 from feedrate.catalog.formats.pack import INDEX, is_pack, read_pack, shard_name
 from feedrate.catalog.request import Request, SourceOptions
@@ -195,9 +195,9 @@ def _subset_catalog(job: PackJob, rows: Integers) -> Catalog:
         )
 
     def compacted(column: Column) -> Column:
-        if isinstance(column, Lists) and isinstance(column.items, Coded):
+        if isinstance(column, Lists) and isinstance(column.items, CodedColumn):
             return replace(column, items=column.items.compacted())
-        return column.compacted() if isinstance(column, Coded) else column
+        return column.compacted() if isinstance(column, CodedColumn) else column
 
     return Catalog(
         catalog.storage,

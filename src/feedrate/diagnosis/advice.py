@@ -11,7 +11,7 @@ from feedrate.measure.timing import Settings
 
 LEAST_GAIN = 1.07
 _LOSS_WORTH_WORKERS = 0.04
-_PERSISTENCE = "Workers then miss what you change in the data set between epochs"
+_PERSISTENCE = "Workers then miss what you change in the dataset between epochs"
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class SettingsChange:
     settings: Settings
     gain: float
     is_auto: bool = False
-    """Whether the loader restarts persistent workers by itself, when the data set changes."""
+    """Whether the loader restarts persistent workers by itself, when the dataset changes."""
 
     def advice(self) -> Advice:
         pairs = ", ".join(f"{name}={value!r}" for name, value in self.settings.items())

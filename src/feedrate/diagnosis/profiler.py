@@ -93,7 +93,7 @@ class _ThreadProfiler:
         self._thread: threading.Thread | None = None
 
     def around(self, load: Callable[[], Batch], keys: object) -> Batch:
-        if self._root:  # A data set that runs a loader of its own.
+        if self._root:  # A dataset that runs a loader of its own.
             return load()
         work = self._work
         if not (self._thread and self._thread.is_alive()):

@@ -55,7 +55,7 @@ def arrays_in(batch: Any, depth: int = 0) -> Iterator[Any]:
         yield batch
     elif depth < _MAX_DEPTH:
         if not isinstance(batch, tuple | list | Mapping):
-            # An object may point back at a whole data set, so it is not followed far.
+            # An object may point back at a whole dataset, so it is not followed far.
             batch, depth = getattr(batch, "__dict__", ()), max(depth, _MAX_DEPTH - 3)
         for item in batch.values() if isinstance(batch, Mapping) else batch:
             yield from arrays_in(item, depth + 1)

@@ -1,4 +1,4 @@
-"""Keeps trials from changing the caller's random state, sampler and data set."""
+"""Keeps trials from changing the caller's random state, sampler and dataset."""
 
 import collections
 import contextlib

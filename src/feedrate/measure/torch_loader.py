@@ -68,7 +68,7 @@ def check_repeatable(loader: DataLoader[Any]) -> None:
     """Refuse a loader that trials in the caller's own process would use up."""
     sources = {"the sampler": loader.sampler, "the batch sampler": loader.batch_sampler}
     if is_stream(loader):
-        sources |= {f"the data set's `{name}`": each for name, each in vars(loader.dataset).items()}
+        sources |= {f"the dataset's `{name}`": each for name, each in vars(loader.dataset).items()}
     for name, source in sources.items():
         if isinstance(source, Iterator):
             raise InputError(

@@ -45,7 +45,7 @@ class Tuned(Tuning):
         return self._build()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle holds the record alone, and not the user's data set."""
+        """A pickle holds the record alone, and not the user's dataset."""
         return Tuning, tuple(getattr(self, each.name) for each in fields(self))
 
 
@@ -99,7 +99,7 @@ def tune(
     options = _options(space, allow, batch_sizes)
     if not isinstance(loader, DataLoader) and (not callable(loader) or space is None):
         raise InputError(
-            f"cannot tune a {type(loader).__name__}. Wrap a data set in a DataLoader, or "
+            f"cannot tune a {type(loader).__name__}. Wrap a dataset in a DataLoader, or "
             'pass a function that builds a loader: tune(build, space={"threads": [1, 2]}).'
         )
     if (options.allow or options.batch_sizes) and (

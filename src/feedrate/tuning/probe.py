@@ -1,7 +1,7 @@
 """Profiles a DataLoader: what a batch and a worker cost.
 
 The loader runs for a moment with real workers. Only its collate function is wrapped, and that reads
-the worker's clocks after each batch. So any data set, sampler and start method can be probed.
+the worker's clocks after each batch. So any dataset, sampler and start method can be probed.
 """
 
 import math

@@ -65,7 +65,7 @@ class TuningStore:
     def remember(self, tuning: Tuning) -> list[Notice]:
         """Store a tuning, unless something went wrong in it that may not go wrong again."""
         if not self._probed.ok:
-            message = "The result is not remembered, since probing the data set failed"
+            message = "The result is not remembered, since probing the dataset failed"
             return [Notice("not-remembered", f"{message}: {self._probed.reason}")]
         codes = {notice.code for notice in tuning.notices}
         statuses = {trial.status for trial in tuning.trials if trial.stage == "search"}

@@ -69,7 +69,7 @@ def probe_signature(loader: Any, step: Callable[[Any], object] | None) -> Datase
 
 
 def describe_source(dataset: Any, depth: int = 0) -> list[str]:
-    """The classes that a data set is made of, and the disks or hosts that its attributes name."""
+    """The classes that a dataset is made of, and the disks or hosts that its attributes name."""
     found = {f"{type(dataset).__module__}.{type(dataset).__qualname__}"}
     for value in getattr(dataset, "__dict__", {}).values():
         for item in _first_items(value):

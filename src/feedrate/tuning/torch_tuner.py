@@ -39,7 +39,7 @@ def tune_dataloader(
 ) -> Tuning:
     _check_tunable(loader, options)
     grids = grids_of(loader, options.space, session.machine)
-    session.progress.update("probing the data set")
+    session.progress.update("probing the dataset")
     store = TuningStore(loader, strategy, replace(options, space=options.space and grids), session)
     if earlier := session.ranks.broadcast(None if fresh else store.recall()):
         return _reused(earlier, loader)
@@ -135,7 +135,7 @@ def _cautions(loader: DataLoader[Any], options: SearchOptions, chosen: Settings)
         notices.append(Notice("iterable", message, remedy))
     if loader.worker_init_fn and loader.num_workers and not chosen["num_workers"]:
         message = "With no workers, your worker_init_fn is never called."
-        remedy = 'If the data set needs it, pass space={"num_workers": [1, 2, 4]}.'
+        remedy = 'If the dataset needs it, pass space={"num_workers": [1, 2, 4]}.'
         notices.append(Notice("worker-init", message, remedy))
     if "worker_threads" in chosen:
         message = f"This needs worker_threads={chosen['worker_threads']}, which DataLoader lacks."

@@ -12,7 +12,7 @@ import numpy as np
 from feedrate.catalog.boxes import object_columns, size_columns
 from feedrate.catalog.catalog import BoxInfo, Catalog, Provenance
 from feedrate.catalog.cells import json_column
-from feedrate.catalog.columns import Coded, Numbers
+from feedrate.catalog.columns import CodedColumn, Numbers
 from feedrate.catalog.formats.base import Example, Format, SourceFiles, join
 from feedrate.catalog.names import choose_one_split, plain, tidy
 from feedrate.catalog.paths import find_files
@@ -116,7 +116,7 @@ def _catalog(source: SourceFiles, key: str, split: str | None, coco: _Instances)
     kept = [each for each in coco.annotations if request.crowds or not each.iscrowd]
     names = tuple(tidy(str(category.name)) for category in categories)
     fields = _fields(kept, request, key)
-    fields["label"] = Coded.of_names([classes[_id(each.category_id)] for each in kept], names)
+    fields["label"] = CodedColumn.of_names([classes[_id(each.category_id)] for each in kept], names)
     boxes = np.array([each.bbox for each in kept]).reshape(-1, 4)
     boxes[:, 2:] += boxes[:, :2]
     owners = [images[_id(each.image_id)] for each in kept]
@@ -142,9 +142,11 @@ def _catalog(source: SourceFiles, key: str, split: str | None, coco: _Instances)
     )
 
 
-def _fields(kept: list[_Annotation], request: Request, key: str) -> dict[str, Coded | Numbers]:
+def _fields(
+    kept: list[_Annotation], request: Request, key: str
+) -> dict[str, CodedColumn | Numbers]:
     areas = [each.bbox[2] * each.bbox[3] if each.area is None else each.area for each in kept]
-    fields: dict[str, Coded | Numbers] = {
+    fields: dict[str, CodedColumn | Numbers] = {
         "area": Numbers(np.array(areas).clip(0, 1e30).astype(np.float32)),
         "iscrowd": Numbers(np.array([bool(each.iscrowd) for each in kept], np.int64)),
     }
@@ -152,7 +154,7 @@ def _fields(kept: list[_Annotation], request: Request, key: str) -> dict[str, Co
         if kept and not any(each.segmentation for each in kept):
             raise InputError(f"{key} has no masks: no annotation has a segmentation.")
         shapes = Texts.of(json.dumps(each.segmentation, separators=(",", ":")) for each in kept)
-        fields["segmentation"] = Coded(np.arange(len(kept), dtype=np.int32), shapes, "json")
+        fields["segmentation"] = CodedColumn(np.arange(len(kept), dtype=np.int32), shapes, "json")
     if request.keypoints:
         fields["keypoints"] = Numbers(_keypoints(kept, key))
     return fields

@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 import numpy as np
 
 from feedrate.catalog.catalog import Catalog, Provenance
-from feedrate.catalog.columns import Coded
+from feedrate.catalog.columns import CodedColumn
 from feedrate.catalog.formats.base import Example, Format, SourceFiles, join
 from feedrate.catalog.layouts import IMAGE_FOLDERS, FolderTree, class_folders, refuse_masks_among
 from feedrate.catalog.names import IMAGES, is_junk, listed
@@ -62,7 +62,7 @@ def read(source: SourceFiles) -> Catalog | None:
     for folder, keys in by_folder.items():
         groups[folder.partition("/")[0]].append(keys)
     sizes = [sum(map(len, group)) for group in groups.values()]
-    labels = Coded.of_names(np.repeat(np.arange(len(groups), dtype=np.int32), sizes), groups)
+    labels = CodedColumn.of_names(np.repeat(np.arange(len(groups), dtype=np.int32), sizes), groups)
     keys = Texts.joined([*chain(*groups.values())])
     catalog = Catalog(source.storage, keys, {"label": labels}, classes.choice)
     return _finished(catalog.with_notes(*classes.notes), split, passed_over)

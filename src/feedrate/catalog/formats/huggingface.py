@@ -9,7 +9,7 @@ import numpy as np
 from feedrate.catalog.boxes import with_boxes
 from feedrate.catalog.catalog import Catalog
 from feedrate.catalog.cells import text_column
-from feedrate.catalog.columns import NULL, Coded, concatenated
+from feedrate.catalog.columns import NULL, CodedColumn, concatenated
 from feedrate.catalog.formats.base import Example, Format, SourceFiles, join
 from feedrate.catalog.formats.folders import samples_under
 from feedrate.catalog.formats.manifest import read_manifest
@@ -78,9 +78,13 @@ def _names_files(head: bytes, source: SourceFiles) -> bool:
 def _joined(parts: list[Catalog]) -> Catalog:
     first = parts[0]
 
-    def column(part: Catalog, title: str) -> Coded:
+    def column(part: Catalog, title: str) -> CodedColumn:
         found = part.columns.get(title)
-        return found if isinstance(found, Coded) else Coded.of_names([NULL] * len(part), ())
+        return (
+            found
+            if isinstance(found, CodedColumn)
+            else CodedColumn.of_names([NULL] * len(part), ())
+        )
 
     titles = dict.fromkeys(title for part in parts for title in part.columns)
     masks = [part.masks.keys for part in parts if part.masks]

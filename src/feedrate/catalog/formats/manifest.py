@@ -8,7 +8,7 @@ from itertools import islice
 
 from feedrate.catalog.boxes import with_boxes
 from feedrate.catalog.catalog import Catalog, Provenance
-from feedrate.catalog.columns import NULL, Coded, first_true
+from feedrate.catalog.columns import NULL, CodedColumn, first_true
 from feedrate.catalog.formats.base import Example, Format, SourceFiles, join
 from feedrate.catalog.labels import whole_numbers
 from feedrate.catalog.names import IMAGES, Wanted, quoted, split_in
@@ -89,7 +89,7 @@ def _stated(table: Table) -> TargetChoice:
     return TargetChoice(label=others[0])
 
 
-def _holds_classes(column: Coded) -> bool:
+def _holds_classes(column: CodedColumn) -> bool:
     """Whether a column holds classes, and not fractions, boxes, paths or captions."""
     names = set(column.spellings)
     if column.kind == "float":

@@ -11,7 +11,7 @@ import numpy as np
 from feedrate.catalog.boxes import object_columns, size_columns
 from feedrate.catalog.catalog import BoxInfo, Catalog, Provenance
 from feedrate.catalog.cells import text_column
-from feedrate.catalog.columns import Coded, Numbers
+from feedrate.catalog.columns import CodedColumn, Numbers
 from feedrate.catalog.formats.base import Example, Format, SourceFiles, join
 from feedrate.catalog.layouts import IMAGE_FOLDERS
 from feedrate.catalog.names import IMAGES, choose_one_split, listed
@@ -66,7 +66,7 @@ def read(source: SourceFiles) -> Catalog | None:
         found = list(_objects(root, names[row]))
         owners += [row] * len(found)
         objects += found
-    fields: dict[str, Coded | Numbers] = {
+    fields: dict[str, CodedColumn | Numbers] = {
         "label": text_column(each.name for each in objects),
         "difficult": Numbers(np.array([each.is_difficult for each in objects], np.int64)),
     }

@@ -8,7 +8,7 @@ import yaml
 
 from feedrate.catalog.boxes import object_columns
 from feedrate.catalog.catalog import BoxInfo, Catalog, Provenance
-from feedrate.catalog.columns import Coded
+from feedrate.catalog.columns import CodedColumn
 from feedrate.catalog.formats.base import Example, Format, SourceFiles, join
 from feedrate.catalog.formats.folders import samples_under
 from feedrate.catalog.labels import MAX_CLASSES, whole_number, whole_numbers
@@ -57,7 +57,7 @@ def read(source: SourceFiles) -> Catalog | None:
             corners.append(box)
     names = tuple(config.names or map(str, range(max(labels, default=0) + 1)))
     columns, note = object_columns(
-        len(keys), owners, corners, {"label": Coded.of_names(labels, names)}
+        len(keys), owners, corners, {"label": CodedColumn.of_names(labels, names)}
     )
     bare = len(keys) - len(present)
     is_listed = any(str(each).endswith(".txt") for each in config.splits.values())

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from feedrate.catalog.columns import Coded
+from feedrate.catalog.columns import CodedColumn
 from feedrate.catalog.names import IMAGE_SUFFIXES, PATH_COLUMNS, Wanted, fold, named
 from feedrate.catalog.request import Request
 from feedrate.errors import InputError
@@ -24,7 +24,7 @@ Row = list[str]
 
 @dataclass(frozen=True)
 class Table:
-    columns: dict[str, Coded]
+    columns: dict[str, CodedColumn]
     """By their titles in lower case. One without a title is `column3` if it is the third."""
     lines: NDArray[np.int32]
     path_column: str | None

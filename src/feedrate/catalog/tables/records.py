@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedrate.catalog.cells import json_columns
-from feedrate.catalog.columns import Coded
+from feedrate.catalog.columns import CodedColumn
 from feedrate.catalog.names import Wanted
 from feedrate.catalog.request import Request
 from feedrate.catalog.tables.base import AT_ONCE, MARGIN, Table, is_file_name, path_column
@@ -82,7 +82,7 @@ def json_table(text: str, name: str, request: Request, notes: tuple[str, ...]) -
 
 
 def _table(
-    columns: dict[str, Coded],
+    columns: dict[str, CodedColumn],
     lines: NDArray[np.int32],
     name: str,
     request: Request,

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from feedrate.catalog.cells import ColumnBuilder, typed
-from feedrate.catalog.columns import Coded
+from feedrate.catalog.columns import CodedColumn
 from feedrate.catalog.names import PATH_COLUMNS, Wanted, fold, named
 from feedrate.catalog.request import Request
 from feedrate.catalog.tables.base import (
@@ -60,7 +60,7 @@ def separated_table(
     body.skipped += [lines_above[at] for at in filled[: max(first - bool(header), 0)]]
     body.read(chain(top[filled[first] :], rows), lines_above[filled[first]])
 
-    columns: dict[str, Coded] = {}
+    columns: dict[str, CodedColumn] = {}
     for place, (title, builder) in enumerate(zip(titles, body.builders, strict=True)):
         column = builder.finish()
         if place != path:

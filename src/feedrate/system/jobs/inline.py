@@ -34,7 +34,7 @@ _BREAK = signal.SIGTERM if sys.platform == "win32" else signal.SIGUSR2
 
 
 class _JobInterrupted(BaseException):
-    """Not an `Exception`, so that a data set which swallows errors lets it through."""
+    """Not an `Exception`, so that a dataset which swallows errors lets it through."""
 
 
 def run_inline(

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedrate.catalog.catalog import BoxInfo, Catalog
-from feedrate.catalog.columns import Coded, Column, Lists, Numbers
+from feedrate.catalog.columns import CodedColumn, Column, Lists, Numbers
 from feedrate.catalog.request import TargetChoice
 from feedrate.catalog.texts import Integers, Texts, offsets_of
 from feedrate.datasets.reading import SampleReader
@@ -52,11 +52,14 @@ class ImageFiles:
         choice, objects = TargetChoice("label", classes=names), None
         columns: dict[str, Column]
         if isinstance(targets, BoxTable):
-            boxes, labels = Numbers(targets.rows[:, :4]), Coded.of_names(targets.rows[:, 4], names)
+            boxes, labels = (
+                Numbers(targets.rows[:, :4]),
+                CodedColumn.of_names(targets.rows[:, 4], names),
+            )
             offsets, objects = targets.offsets, BoxInfo()
             columns = {"boxes": Lists(offsets, boxes), "label": Lists(offsets, labels)}
         else:
-            columns = {"label": Coded.of_names(targets, names)}
+            columns = {"label": CodedColumn.of_names(targets, names)}
         return Catalog(self.storage, self.keys, columns, choice, objects=objects)
 
     def state(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from feedrate.catalog.catalog import Catalog
 from feedrate.catalog.cells import text_column
-from feedrate.catalog.columns import NULL, Coded
+from feedrate.catalog.columns import NULL, CodedColumn
 from feedrate.catalog.layouts import FolderTree, class_folders, refuse_masks_among, split_folder
 from feedrate.catalog.names import LABEL_COLUMNS, listed, named, of_split
 from feedrate.catalog.request import Request, TargetChoice
@@ -24,7 +24,7 @@ class _Members:
     """The samples under one folder of the archives."""
 
     catalog: Catalog
-    parents: Coded
+    parents: CodedColumn
     """Each sample's folder, relative to that one."""
     folders: frozenset[str]
     """All folders below it, with samples or not."""
@@ -43,7 +43,7 @@ class _Members:
         parents = self.parents.take(rows).compacted()
         return _Members(
             self.catalog if len(rows) == len(self.catalog) else self.catalog.take(rows),
-            Coded.of_names(parents.codes, (name[len(lead) :] for name in parents.spellings)),
+            CodedColumn.of_names(parents.codes, (name[len(lead) :] for name in parents.spellings)),
             frozenset(name[len(lead) :] for name in self.folders if name.startswith(lead)),
         )
 
@@ -59,10 +59,10 @@ def with_splits_and_classes(
     shards = list(map(stem_of, catalog.spans.shards))
     places = {name: code for code, name in enumerate(tree.tops)}
     codes = [places.get(name.partition("/")[0], NULL) for name in members.parents.spellings]
-    columns = {"folder": Coded.of_names(np.array(codes)[members.parents.codes], tree.tops)}
+    columns = {"folder": CodedColumn.of_names(np.array(codes)[members.parents.codes], tree.tops)}
     columns = columns if tree.tops else {}
     if len(shards) > 1:
-        columns["shard"] = Coded.of_names(catalog.spans.rows[:, 0], shards)
+        columns["shard"] = CodedColumn.of_names(catalog.spans.rows[:, 0], shards)
     catalog = replace(catalog, columns={**columns, **catalog.columns})
     if named(catalog.columns, LABEL_COLUMNS) or catalog.masks:
         return catalog
