@@ -245,3 +245,22 @@ def test_known_data_shows_a_change_at_the_next_batch_wherever_it_loads(monkeypat
         elif step % 8 == 7:
             table.tensors = (table.tensors[0] + 1,)
     assert seen == [step // 4 for step in range(40)]
+
+
+@pytest.mark.parametrize("width", [2, 100_000], ids=["copied", "mapped"])
+def test_a_spawned_worker_edits_only_the_tensors_that_were_shared_on_purpose(width):
+    class Halving:
+        def __init__(self, width):
+            self.rows, self.visits = torch.ones(4, width), torch.zeros(4).share_memory_()
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            self.visits[index] += 1
+            return self.rows[index].mul_(0.5)[0].item()
+
+    dataset = Halving(width)
+    loader = feedrate.DataLoader(dataset, 4, num_workers="auto", multiprocessing_context="spawn")
+    assert [batch.tolist() for _ in range(2) for batch in loader] == [[0.5] * 4] * 2
+    assert (dataset.rows.min(), dataset.visits.tolist()) == (1, [2] * 4)

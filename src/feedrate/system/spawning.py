@@ -19,6 +19,7 @@ from typing import Any, ClassVar
 
 import cloudpickle
 
+Reducer = Callable[[Any], Any]
 _BULK = 1000  # A container with more items than this holds data, not code.
 
 
@@ -74,12 +75,13 @@ def unpicklable(parts: dict[str, Any], depth: int = 0) -> str | None:
 class CloudpickleContext(BaseContext):
     """A multiprocessing context whose processes take any function or class as an argument."""
 
-    def __init__(self, method: str) -> None:
-        self._name = method
+    def __init__(self, method: str, reducer: Reducer | None = None) -> None:
+        """`reducer` is asked first about each object, as a pickler's `reducer_override` is."""
+        self._name, self._reducer = method, reducer
 
     def Process(self, *, target: Callable[..., None], args: tuple[Any, ...]) -> Any:
         context: Any = multiprocessing.get_context(self._name)
-        return context.Process(target=_run, args=(_PickledOnSpawn((target, args)),))
+        return context.Process(target=_run, args=(_PickledOnSpawn((target, args), self._reducer),))
 
 
 def _run(call: tuple[Callable[..., None], tuple[Any, ...]]) -> None:
@@ -89,11 +91,11 @@ def _run(call: tuple[Callable[..., None], tuple[Any, ...]]) -> None:
 class _PickledOnSpawn:
     """Unpickles as its content. That is pickled while the process spawns, as queues require."""
 
-    def __init__(self, content: object) -> None:
-        self._content = content
+    def __init__(self, content: object, reducer: Reducer | None) -> None:
+        self._content, self._reducer = content, reducer
 
     def __reduce__(self) -> tuple[Any, ...]:
-        buffer = io.BytesIO()
+        buffer, reducer = io.BytesIO(), self._reducer
 
         class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # With multiprocessing's table, tensors go through shared memory.
@@ -102,6 +104,8 @@ class _PickledOnSpawn:
             )
 
             def reducer_override(self, value: Any) -> Any:
+                if reducer and (reduced := reducer(value)) is not NotImplemented:
+                    return reduced
                 if _is_code(value) and _can_import(value):
                     return NotImplemented
                 if is_torch_generator(value):

@@ -20,6 +20,7 @@ from feedrate.loader.jobs import BatchJob, BatchResult
 from feedrate.loader.transport import serialization
 from feedrate.loader.transport.buffers import Bytes, Leases, map_file
 from feedrate.loader.transport.channel import Channel
+from feedrate.loader.transport.private_tensors import reduce_privately
 from feedrate.loader.workers.server import CURRENT_SAMPLE_BLOCK, WorkerSpec, serve
 from feedrate.measure.costs import BatchCost
 from feedrate.protocols.batch_source import NO_SAMPLE
@@ -176,7 +177,9 @@ def start_process(
             "`if __name__ == '__main__'`."
         )
     maker: Any = context or multiprocessing.get_context(method)
-    if method != "fork" and _needs_our_pickler(spec):
+    if method != "fork" and worker.modes:  # "auto" lets no edit reach the main process's copy.
+        maker = CloudpickleContext(method, reduce_privately)
+    elif method != "fork" and _needs_our_pickler(spec):
         maker = CloudpickleContext(method)
     process = maker.Process(target=serve, args=(connection, worker, spec, template_end))
     process.daemon = True
