@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from feedrate.bench.compare import Changes
-from feedrate.bench.doctor import Checkup
+from feedrate.bench.doctor import DoctorReport
 from feedrate.bench.result import Benchmark, Collection
 from feedrate.checks.result import Checked
 from feedrate.diagnosis.result import Diagnosis, Watched
@@ -16,7 +16,7 @@ from feedrate.tuning.remembered import Remembered
 from feedrate.tuning.result import Tuning
 
 FORMATS = Path(__file__).with_name("formats")
-KINDS = {"bench": Benchmark, "tuning": Tuning, "remembered": Remembered, "doctor": Checkup}
+KINDS = {"bench": Benchmark, "tuning": Tuning, "remembered": Remembered, "doctor": DoctorReport}
 KINDS |= {"auto-tuning": Tuning, "diagnosis": Diagnosis, "run": Watched, "check": Checked}
 KINDS |= {"collection": Collection, "changes": Changes}
 

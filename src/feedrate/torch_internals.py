@@ -75,11 +75,6 @@ def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def shared_descriptor(storage: torch.UntypedStorage) -> int:
-    """Move a storage into shared memory, as sending it to a worker does, and return its file."""
-    return int(storage._share_fd_cpu_()[0])
-
-
 def times_changed(tensor: torch.Tensor) -> int:
     """Count the in-place operations on a tensor and on its views."""
     return 0 if tensor.is_inference() else int(tensor._version)

@@ -165,7 +165,7 @@ def test_auto_is_advised_persistence_alone_and_only_if_workers_start_slowly(star
     found = replace(found, batches_per_second=1 / (0.03 + startup / 1000))
     breakdown = Breakdown.of(seen)
     changes = advice.changes(
-        replace(breakdown, costs=replace(breakdown.costs, ready=startup)), found
+        replace(breakdown, costs=replace(breakdown.costs, start_wait=startup)), found
     )
     assert [each.settings for each in changes] == advised
 

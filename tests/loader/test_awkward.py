@@ -247,20 +247,25 @@ def test_known_data_shows_a_change_at_the_next_batch_wherever_it_loads(monkeypat
     assert seen == [step // 4 for step in range(40)]
 
 
-@pytest.mark.parametrize("width", [2, 100_000], ids=["copied", "mapped"])
-def test_a_spawned_worker_edits_only_the_tensors_that_were_shared_on_purpose(width):
+def test_a_spawned_worker_shares_only_the_tensors_that_were_shared_on_purpose():
     class Halving:
-        def __init__(self, width):
-            self.rows, self.visits = torch.ones(4, width), torch.zeros(4).share_memory_()
+        def __init__(self):
+            self.rows = [torch.ones(3 + index) for index in range(300)]
+            self.visits = torch.zeros(300).share_memory_()
 
         def __len__(self):
-            return 4
+            return 300
 
         def __getitem__(self, index):
             self.visits[index] += 1
-            return self.rows[index].mul_(0.5)[0].item()
+            return self.rows[index].mul_(0.5)[-1].item()
 
-    dataset = Halving(width)
-    loader = feedrate.DataLoader(dataset, 4, num_workers="auto", multiprocessing_context="spawn")
-    assert [batch.tolist() for _ in range(2) for batch in loader] == [[0.5] * 4] * 2
-    assert (dataset.rows.min(), dataset.visits.tolist()) == (1, [2] * 4)
+    dataset = Halving()
+    loader = auto(dataset, None, multiprocessing_context="spawn", max_workers=1)
+    for expected in ([0.5] * 300, [0.5] * 299 + [4]):
+        values = []
+        for value in loader:
+            values.append(value)
+            dataset.rows[-1].fill_(8)  # The workers see this in the next epoch.
+        assert values == expected
+    assert dataset.visits.tolist() == [2] * 300

@@ -10,7 +10,7 @@ import torch
 from feedrate.errors import RunError
 from feedrate.measure.batches import count_samples
 from feedrate.measure.loop import TimingSpec, time_batches
-from feedrate.measure.steps import EmulatedStep
+from feedrate.measure.steps import EmulatedStep, Lockstep
 
 
 class Clock:
@@ -111,3 +111,17 @@ def test_an_emulated_step_makes_up_for_oversleeping(clock, monkeypatch):
 )
 def test_counting_samples(batch, count):
     assert count_samples(batch) == count
+
+
+def test_waiting_for_other_ranks_is_no_part_of_the_step(monkeypatch):
+    now = [0.0]
+
+    def taking(seconds):
+        return lambda _: now.append(now.pop() + seconds) or True
+
+    monkeypatch.setattr("time.perf_counter", lambda: now[0] + 1e-9)
+    step = Lockstep(taking(0.02), all_agree=taking(0.05))
+    monkeypatch.setattr("feedrate.measure.loop.ResourceUsage.other_load_since", lambda *_: 0)
+    with step.job():
+        timing = time_batches(lambda: [[0]] * 20, TimingSpec(1), step=step)
+    assert timing.step_seconds == pytest.approx(0.02)

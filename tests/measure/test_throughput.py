@@ -45,7 +45,7 @@ def test_the_tightest_bound_sets_the_period(costs, workers, expected):
 
 
 def test_a_short_epoch_pays_for_its_start_and_its_first_batch():
-    costs = Costs(load=2, cpu=0, step=1, launch=0.5, ready=1)
+    costs = Costs(load=2, cpu=0, step=1, launch=0.5, start_wait=1)
     assert period(costs, 4, cpus=4, epoch_batches=10) == pytest.approx((3 + 2 + 10) / 10)
 
 
@@ -54,6 +54,12 @@ def test_the_chosen_workers_are_nearly_as_fast_as_any_number(seed):
     rng = random.Random(seed)
     cpu, cpus = rng.uniform(0.01, 1), rng.choice([2, 8, 32])
     spread = rng.choice([(), tuple(rng.expovariate(1) for _ in range(97))])
-    costs = Costs(cpu + rng.choice([0, rng.random()]), cpu, step=rng.random() / 10, spread=spread)
+    costs = Costs(
+        cpu + rng.choice([0, rng.random()]),
+        cpu,
+        send=rng.choice([0, cpu]),
+        step=rng.random() / 10,
+        relative_loads=spread,
+    )
     best = min(period(costs, count, cpus) for count in range(1, 65))
     assert period(costs, choose_workers(costs, cpus, 64), cpus) <= 1.2 * best

@@ -82,9 +82,10 @@ def test_a_loader_that_was_fine_is_told_so():
 
 
 def test_dropping_the_workers_warns_of_their_init_function():
-    loader = DataLoader(range(20_000), num_workers=1, worker_init_fn=id)
-    best = tune(loader, space={"num_workers": [0]})
-    assert (best.settings["num_workers"], "worker-init" in codes(best)) == (0, True)
+    for init in (None, id):  # The second result may be the first one, remembered.
+        loader = DataLoader(range(20_000), num_workers=1, worker_init_fn=init)
+        best = tune(loader, space={"num_workers": [0]})
+        assert (best.settings["num_workers"], "worker-init" in codes(best)) == (0, bool(init))
 
 
 def test_batches_too_slow_for_the_budget_give_a_prediction():

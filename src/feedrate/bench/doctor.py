@@ -23,7 +23,7 @@ class LoaderStatus:
 
 
 @dataclass(frozen=True)
-class Checkup:
+class DoctorReport:
     """The result of `feedrate doctor`."""
 
     machine: Machine
@@ -32,10 +32,10 @@ class Checkup:
     notices: tuple[Notice, ...]
 
 
-def examine() -> Checkup:
+def examine() -> DoctorReport:
     machine = describe_machine()
     loaders = tuple(map(_loader_status, resolve_names(())))
-    return Checkup(machine, loaders, str(cache_root()), tuple(_notices(machine)))
+    return DoctorReport(machine, loaders, str(cache_root()), tuple(_notices(machine)))
 
 
 def _loader_status(target: str) -> LoaderStatus:

@@ -43,7 +43,7 @@ _SPLITS = {
 _MAX_LISTED = 5
 
 
-class Wanted(NamedTuple):
+class SampleFileTypes(NamedTuple):
     """Which files are samples, by their extensions."""
 
     noun: str
@@ -60,7 +60,7 @@ class Wanted(NamedTuple):
         return not self.suffixes or self.names(key)
 
 
-IMAGES = Wanted("image", IMAGE_SUFFIXES)
+IMAGES = SampleFileTypes("image", IMAGE_SUFFIXES)
 
 
 def is_junk(key: str) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedrate.catalog.columns import first_true
-from feedrate.catalog.names import Wanted, listed, split_in
+from feedrate.catalog.names import SampleFileTypes, listed, split_in
 from feedrate.catalog.texts import Texts
 from feedrate.errors import InputError
 from feedrate.storage.base import Storage
@@ -52,7 +52,7 @@ def find_files(
     storage: Storage,
     paths: Texts,
     folders: Sequence[str] | None,
-    wanted: Wanted,
+    wanted: SampleFileTypes,
     place: Callable[[int], str],
 ) -> Found:
     """Paths may come from another system: with backslashes, another root or another letter case.
@@ -184,7 +184,7 @@ def _refuse_meeting(paths: Texts, keys: Texts, place: Callable[[int], str]) -> N
 
 
 class _Finder:
-    def __init__(self, storage: Storage, wanted: Wanted) -> None:
+    def __init__(self, storage: Storage, wanted: SampleFileTypes) -> None:
         self.storage, self._wanted = storage, wanted
         self._indexes: dict[str, dict[str, list[str]]] = {}
 

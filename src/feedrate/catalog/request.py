@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, TypedDict, get_args
 
-from feedrate.catalog.names import IMAGES, Wanted
+from feedrate.catalog.names import IMAGES, SampleFileTypes
 from feedrate.errors import InputError
 
 BoxFormat = Literal["xyxy", "xywh", "cxcywh"]
@@ -46,7 +46,7 @@ class TargetChoice:
 class Request:
     """The validated `SourceOptions`, and which files are samples."""
 
-    wanted: Wanted = IMAGES
+    wanted: SampleFileTypes = IMAGES
     choice: TargetChoice = field(default_factory=TargetChoice)
     split: str | None = None
     path_column: str | None = None
@@ -61,7 +61,7 @@ class Request:
     def of(
         cls,
         options: SourceOptions,
-        wanted: Wanted = IMAGES,
+        wanted: SampleFileTypes = IMAGES,
         is_valid_file: Callable[[str], object] | None = None,
     ) -> "Request":
         if unknown := options.keys() - SourceOptions.__optional_keys__:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import xxhash
 from torch.utils.data import DataLoader, get_worker_info
 
-from feedrate.checks import held, replica
+from feedrate.checks import dataset_state, replica
 from feedrate.checks.passes import SamplePass
 from feedrate.checks.result import Finding
 from feedrate.loader import dataloader
@@ -40,14 +40,14 @@ class _StateCollate:
 
     def __call__(self, _: Any) -> _WorkerState:
         worker: Any = get_worker_info()
-        states = held.generator_states(worker.dataset)
+        states = dataset_state.generator_states(worker.dataset)
         if self.with_globals:
             states |= {_GLOBAL_NAMES[name]: repr(s) for name, s in capture(GLOBALS).items()}
         return _WorkerState(
             worker.id,
             {name: xxhash.xxh3_64_intdigest(state.encode()) for name, state in states.items()},
-            held.plain_values(worker.dataset),
-            {name: id(each) for name, each in held.handles(worker.dataset).items()},
+            dataset_state.plain_values(worker.dataset),
+            {name: id(each) for name, each in dataset_state.handles(worker.dataset).items()},
         )
 
 
@@ -58,13 +58,13 @@ def check_worker_state(loader: DataLoader[Any], seconds: float) -> list[Finding]
     if not is_stream(loader):
         keys = [next(batches_of_keys(loader), [])[:_KEYS]] * (2 * count)
     copy = replica.with_collate(loader, _StateCollate(not is_auto(loader)), count, seconds, keys)
-    handles = held.handles(loader.dataset)
+    handles = dataset_state.handles(loader.dataset)
     epochs: list[list[_WorkerState]] = []
     told: list[dict[str, Any]] = []
     with _positions_kept(handles) as moved:
         for epoch in range(2):
             replica.set_epoch(loader, epoch)
-            told.append(held.plain_values(loader.dataset))
+            told.append(dataset_state.plain_values(loader.dataset))
             epochs.append(list(islice(copy, 2 * count)))
     if not all(epochs):
         return []
@@ -169,7 +169,10 @@ def _name_workers(loader: DataLoader[Any]) -> str:
 
 def memory_growth(loader: DataLoader[Any], done: SamplePass) -> list[Finding]:
     sizes_held = max(done.memory.values(), key=lambda sizes: sizes[-1:], default=[])
-    sizes = [(held.object_bytes(each), name, each) for name, each in held.walk(loader.dataset)]
+    sizes = [
+        (dataset_state.object_bytes(each), name, each)
+        for name, each in dataset_state.walk(loader.dataset)
+    ]
     size, name, items = max(sizes, key=lambda entry: entry[0])
     whole = sum(entry[0] for entry in sizes)
     grew = sizes_held[-1] - sizes_held[0] if sizes_held else 0

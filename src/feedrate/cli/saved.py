@@ -8,7 +8,7 @@ from typing import Any
 
 from feedrate.bench import views  # noqa: F401  # Registers the views of its results.
 from feedrate.bench.compare import Changes
-from feedrate.bench.doctor import Checkup
+from feedrate.bench.doctor import DoctorReport
 from feedrate.bench.result import Benchmark, Collection
 from feedrate.checks.result import Checked
 from feedrate.diagnosis.result import Diagnosis, Watched
@@ -26,7 +26,7 @@ _TYPE_BY_KEY: dict[str, type] = {
     "diagnoses": Watched,
     "bottleneck": Diagnosis,
     "findings": Checked,
-    "loaders": Checkup,
+    "loaders": DoctorReport,
 }
 """A file does not name its type, so it is told by a key that only that type has."""
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Unpack
 
 from feedrate.catalog.filtering import Where
-from feedrate.catalog.names import IMAGES, Wanted
+from feedrate.catalog.names import IMAGES, SampleFileTypes
 from feedrate.catalog.request import Request, SourceOptions
 from feedrate.datasets.base import CatalogDataset, Location, check_callable
 from feedrate.errors import InputError
@@ -60,7 +60,7 @@ class FileDataset(CatalogDataset):
         check_callable(target_transform=target_transform)
         endings = [extensions] if isinstance(extensions, str) else extensions or ()
         suffixes = tuple(f".{each.strip().lstrip('*.').lower()}" for each in endings)
-        wanted = IMAGES if suffixes == IMAGES.suffixes else Wanted("file", suffixes)
+        wanted = IMAGES if suffixes == IMAGES.suffixes else SampleFileTypes("file", suffixes)
         super().__init__(
             source,
             Request.of(options, wanted),

@@ -19,7 +19,7 @@ from feedrate.datasets import annotations
 from feedrate.datasets.base import CatalogDataset, Location, check_callable
 from feedrate.errors import InputError
 from feedrate.media.image.decoding import open_image, predecode_small
-from feedrate.media.image.lazy import LazyImage, Shortcuts
+from feedrate.media.image.lazy import LazyImage, LossyOptions
 from feedrate.media.image.pillow import ImageDecodeError
 from feedrate.media.image.transforms.batch_writer import BatchWriter
 from feedrate.media.image.transforms.batched_pipeline import BatchedPipeline
@@ -167,7 +167,9 @@ class ImageDataset(CatalogDataset):
         if self._has_geometry and (step := find_geometric_step(self.transform)):
             raise annotations.misaligned_targets_error(step)
         steps = [*split_into_steps(self.transforms, joint=True), *split_into_steps(self.transform)]
-        return Pipeline(steps, Shortcuts(self.scaled_decoding, self.antialias), self.channels_last)
+        return Pipeline(
+            steps, LossyOptions(self.scaled_decoding, self.antialias), self.channels_last
+        )
 
     def fill_batch(self, keys: Sequence[int], allocate: Allocate) -> Any:
         """Decode and transform each image straight into its row of a batch. See `BatchSource`."""

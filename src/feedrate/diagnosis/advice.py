@@ -71,7 +71,7 @@ def bound(breakdown: Breakdown, found: Diagnosis) -> list[Advice]:
     costliest: Cost = parts[0] if named else stage
     share = costliest.seconds / sum(each.seconds for each in found.stages)
     period, step = 1 / found.batches_per_second, found.step_seconds or 0
-    fixed = breakdown.costs.ready / breakdown.epoch_batches
+    fixed = breakdown.costs.start_wait / breakdown.epoch_batches
     if found.workers and costliest.name != "the sampler":
         then = max(step + breakdown.costs.receive, (period - fixed) * (1 - share)) + fixed
     else:

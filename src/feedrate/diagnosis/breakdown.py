@@ -21,17 +21,19 @@ _UNSEEN = {(Site("other", "", ""), waiting): 1 for waiting in (False, True)}
 class Breakdown:
     seen: Observation
     costs: Costs
-    """As measured, at the loader's own settings. `ready` is the whole start of a usual epoch."""
+    """As measured. Here `start_wait` is the whole start of a usual epoch."""
     batch_size: float
     first_startup: float
     """The start of the first epoch, which persistent workers pay for alone."""
 
     @classmethod
     def of(cls, seen: Observation) -> "Breakdown":
-        totals, work, profiled = seen.totals, seen.work, seen.work.usual
+        totals, work, profiled = seen.totals, seen.work, seen.work.steady
         count = max(profiled.costs.loads, 1)
         cpu, loading = profiled.costs.cpu_seconds / count, profiled.costs.load_seconds / count
-        was_blocked = not profiled.ticks or any(waiting for _, waiting in profiled.ticks)
+        was_blocked = not profiled.stack_samples or any(
+            waiting for _, waiting in profiled.stack_samples
+        )
         sampler = totals.sampler_seconds / max(totals.batches, 1)
         if seen.loader.persistent:
             later_changes = totals.epoch_change_seconds - totals.first_start_seconds
@@ -46,7 +48,7 @@ class Breakdown:
             receive=max(totals.receive_seconds / received - sampler, 0) if work.starts else 0,
             sampler=sampler,
             step_cpu=totals.step_cpu_seconds / max(totals.steps, 1),
-            ready=max(epoch_change - loading - sampler, 0),
+            start_wait=max(epoch_change - loading - sampler, 0),
         )
         batch_size = profiled.samples / count or seen.loader.batch_size or 1
         return cls(seen, costs, batch_size, max(totals.first_start_seconds - loading - sampler, 0))
@@ -62,14 +64,14 @@ class Breakdown:
         """Return the costs for any number of workers, with assumptions for what was not seen."""
         costs, workers = self.costs, self.seen.loader.workers
         if not workers:
-            costs = replace(costs, send=_SEND_SECONDS, receive=_RECEIVE_SECONDS, ready=0)
+            costs = replace(costs, send=_SEND_SECONDS, receive=_RECEIVE_SECONDS, start_wait=0)
         return replace(
             costs,
             step=step,
-            receive_wait=costs.receive,  # A handover is a dialogue, so it waits as long again.
+            receive_wait=costs.receive,  # It waits about as long again for the worker's replies.
             launch=0 if persistent else _LAUNCH_SECONDS,
-            ready=0 if persistent else costs.ready - workers * _LAUNCH_SECONDS,
-            spread=self._spread(),
+            start_wait=0 if persistent else costs.start_wait - workers * _LAUNCH_SECONDS,
+            relative_loads=self._relative_loads(),
         )
 
     def by(self, name_of: Callable[[Site], str]) -> tuple[Cost, ...]:
@@ -81,7 +83,7 @@ class Breakdown:
         costs = (Cost(stage, name, cpu, wait) for (stage, name), (cpu, wait) in sums.items())
         return tuple(sorted((cost for cost in costs if cost.seconds), key=lambda c: -c.seconds))
 
-    def _spread(self) -> tuple[float, ...]:
+    def _relative_loads(self) -> tuple[float, ...]:
         """The latest batches' times over their mean. Our own loader works around the slow ones."""
         loads = ([s for s in spans if s[0] == "load"] for spans in self.seen.work.tracks.values())
         later = sorted(chain(*(spans[1:] for spans in loads)), key=lambda span: span[1])
@@ -92,9 +94,11 @@ class Breakdown:
         return tuple(each / mean for each in seconds)
 
     def _shares(self) -> Iterator[tuple[Site, bool, float]]:
-        ticks, costs = self.seen.work.usual.ticks or _UNSEEN, self.costs
+        stack_samples, costs = self.seen.work.steady.stack_samples or _UNSEEN, self.costs
         for waiting, whole in ((False, costs.cpu), (True, costs.blocked)):
-            counts = {site: count for (site, state), count in ticks.items() if state == waiting}
+            counts = {
+                site: count for (site, state), count in stack_samples.items() if state == waiting
+            }
             total = sum(counts.values())
             yield from ((site, waiting, whole * count / total) for site, count in counts.items())
         yield Site("transfer", "sending", ""), False, costs.send

@@ -115,11 +115,11 @@ class _Diagnoser:
         experiment = self._compare(tried)
         if (found := self._explained(breakdown)).bottleneck == "none":
             return found
-        earned, notices = _earned_advice(tried, experiment)
+        confirmed, notices = _confirmed_advice(tried, experiment)
         return replace(
             found,
             caching=caching,
-            advice=advice.in_order(earned + advice.bound(breakdown, found)),
+            advice=advice.in_order(confirmed + advice.bound(breakdown, found)),
             notices=(*verdict.slow_ranks(loads), *notices),
         )
 
@@ -151,10 +151,10 @@ class _Diagnoser:
             return b64encode(pickle.dumps(watcher.observe())).decode()
 
         outcome = runner.guarded(job, max(self._seconds_left(), 1))
-        for code, reason in session.ranks.gather((outcome.code, outcome.reason)):
-            if code:
-                remedy = " Raise the budget." if code in ("budget", "time-limit") else ""
-                raise RunError(f"the loader could not be profiled: {reason.rstrip('.')}.{remedy}")
+        if failure := runner.worst_failure(outcome):
+            remedy = " Raise the budget." if failure.code in ("budget", "time-limit") else ""
+            reason = failure.reason.rstrip(".")
+            raise RunError(f"the loader could not be profiled: {reason}.{remedy}")
         return Breakdown.of(pickle.loads(b64decode(outcome.value)))
 
     def _page_cache(self) -> Caching | None:
@@ -168,12 +168,11 @@ class _Diagnoser:
         return from_data(outcome.value, Caching) if outcome.value else None
 
     def _compare(self, tried: list[Remedy]) -> Experiment[int]:
-        """Time the remedies in turns with the loader as it is, whose first round is already run."""
+        """Time the remedies in turns with the loader as it is."""
         loaders = {_AS_IT_IS: self._loader} | {
             n: r.apply(self._loader) for n, r in enumerate(tried)
         }
-        first_round = {_AS_IT_IS: [_batch_rate(self._own_trials[0])]}
-        experiment = Experiment({each: first_round.get(each, []) for each in loaders})
+        experiment = Experiment(dict.fromkeys(loaders, ()))
         round_seconds = 0.0
         for number, turns in experiment.rounds(_MOST_ROUNDS):
             left, running = self._seconds_left(), len(experiment.running)
@@ -194,7 +193,7 @@ class _Diagnoser:
                     experiment.retire(each)
                 else:
                     experiment.disqualify(each)
-            round_seconds = (left - self._seconds_left()) * running / len(turns)
+            round_seconds = left - self._seconds_left()
             for each in experiment.running[1:] if number >= _ROUNDS else ():
                 gain = experiment.ratio(each, _AS_IT_IS)
                 if gain and gain.is_settled(widest_tie=_WIDEST_TIE):
@@ -226,7 +225,9 @@ class _Diagnoser:
 
     def _explained(self, breakdown: Breakdown) -> Diagnosis:
         found = replace(self._summary(), workers=breakdown.seen.loader.workers)
-        found = verdict.explain(found, breakdown, breakdown.costs.ready / breakdown.epoch_batches)
+        found = verdict.explain(
+            found, breakdown, breakdown.costs.start_wait / breakdown.epoch_batches
+        )
         if not (transfer := _timing(self._own_trials[0]).transfer_seconds):
             return found
         to_gpu = Cost("transfer", "to the GPU", 0, transfer / found.batch_size)
@@ -235,21 +236,21 @@ class _Diagnoser:
         return replace(found, parts=(*found.parts, to_gpu), bottleneck=bottleneck)
 
 
-def _earned_advice(
+def _confirmed_advice(
     tried: list[Remedy], experiment: Experiment[int]
 ) -> tuple[list[Advice], list[Notice]]:
     """Keep the remedies that were faster. A larger change also has to beat the smaller ones."""
-    earned, notices, best = [], [], 1.0
+    confirmed, notices, best = [], [], 1.0
     for number, remedy in enumerate(tried):
         if number in experiment.disqualified:
             continue
         if not (gain := experiment.ratio(number, _AS_IT_IS)):
-            earned += [] if remedy.engine else [remedy.advice]  # As a prediction.
+            confirmed += [] if remedy.uses_our_loader else [remedy.advice]  # As a prediction.
             notices.append(
                 Notice("budget", "Not every remedy could be tried.", "Raise the budget.")
             )
         elif gain.value >= advice.LEAST_GAIN * best and gain.differs:
-            earned.append(replace(remedy.advice, gain=gain.value, basis="measured"))
+            confirmed.append(replace(remedy.advice, gain=gain.value, basis="measured"))
             best = gain.value
         elif gain.value >= advice.LEAST_GAIN * best:
             message = (
@@ -257,7 +258,7 @@ def _earned_advice(
                 f"fast ({gain.low:.2f} to {gain.high:.2f})."
             )
             notices.append(Notice("undecided", message, "Raise the budget."))
-    return earned, list(dict.fromkeys(notices))
+    return confirmed, list(dict.fromkeys(notices))
 
 
 def _required(trial: Trial) -> Trial:

@@ -25,15 +25,15 @@ class ProfiledBatches:
 
     costs: CostTotals = field(default_factory=CostTotals)
     samples: int = 0
-    ticks: dict[tuple[Site, bool], int] = field(default_factory=dict)
+    stack_samples: dict[tuple[Site, bool], int] = field(default_factory=dict)
     """How often the stack was at a site, by whether it was waiting there."""
 
     def add(self, other: "ProfiledBatches") -> None:
         self.costs.add(other.costs)
         self.samples += other.samples
-        for key, count in other.ticks.items():
-            if key in self.ticks or len(self.ticks) < MOST_SITES:
-                self.ticks[key] = self.ticks.get(key, 0) + count
+        for key, count in other.stack_samples.items():
+            if key in self.stack_samples or len(self.stack_samples) < MOST_SITES:
+                self.stack_samples[key] = self.stack_samples.get(key, 0) + count
 
 
 @dataclass
@@ -52,8 +52,14 @@ class WorkerTotals:
     tracks: dict[str, Intervals] = field(default_factory=dict)
 
     @property
-    def usual(self) -> ProfiledBatches:
-        return self.later if self.later.ticks else self.first if self.first.ticks else self.later
+    def steady(self) -> ProfiledBatches:
+        return (
+            self.later
+            if self.later.stack_samples
+            else self.first
+            if self.first.stack_samples
+            else self.later
+        )
 
     def add(self, other: "WorkerTotals") -> None:
         _add_numbers(self, other)

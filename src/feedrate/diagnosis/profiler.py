@@ -164,7 +164,7 @@ class _ThreadProfiler:
             # Both are worked out first, since asking for the state lets the thread move on.
             sites = [site_of(frames, waiting=each, in_worker=self._in_worker) for each in _BOTH]
             waiting = _is_waiting(self._native, frames[-1])
-            profiled.add(ProfiledBatches(ticks={(sites[waiting], waiting): 1}))
+            profiled.add(ProfiledBatches(stack_samples={(sites[waiting], waiting): 1}))
             self._looked_seconds += 0 if waiting else time.thread_time() - cpu
 
     def _time_sample(self, frames: list[FrameType], tick: float) -> None:

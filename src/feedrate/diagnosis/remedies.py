@@ -20,14 +20,14 @@ from feedrate.measure.torch_loader import rebuild
 class Remedy(NamedTuple):
     advice: Advice
     settings: Settings
-    engine: bool = False
+    uses_our_loader: bool = False
     """Whether it takes `feedrate.DataLoader`."""
     images: bool = False
     """Whether it takes `feedrate.ImageDataset` too."""
 
     def apply(self, loader: DataLoader[Any]) -> DataLoader[Any]:
         changed = rebuild(loader, self.settings)
-        changed = adopt(changed) if self.engine else changed
+        changed = adopt(changed) if self.uses_our_loader else changed
         if self.images:
             vars(changed)["dataset"] = _image_dataset(loader.dataset)
         return changed
@@ -53,10 +53,10 @@ def remedies(loader: DataLoader[Any], breakdown: Breakdown, found: Diagnosis) ->
     rest = f", {base.change}" if base.change else ""
     if _is_image_folder(loader.dataset) and _image_dataset(loader.dataset):
         text = f"feedrate.DataLoader(feedrate.ImageDataset(root, transform), ...{rest})"
-        yield Remedy(replace(base, change=text), change.settings, engine=True, images=True)
+        yield Remedy(replace(base, change=text), change.settings, uses_our_loader=True, images=True)
     else:
         text = f"feedrate.DataLoader(...{rest})"
-        yield Remedy(replace(base, change=text), change.settings, engine=True)
+        yield Remedy(replace(base, change=text), change.settings, uses_our_loader=True)
 
 
 def _is_image_folder(dataset: Any) -> bool:

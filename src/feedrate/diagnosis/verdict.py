@@ -43,7 +43,7 @@ def diagnose_observation(seen: Observation, machine: Machine) -> Diagnosis:
         traffic=seen.traffic,
         waited_seconds=totals.waited_seconds,
     )
-    starting = breakdown.first_startup + breakdown.costs.ready * max(totals.epochs - 1, 0)
+    starting = breakdown.first_startup + breakdown.costs.start_wait * max(totals.epochs - 1, 0)
     found = explain(found, breakdown, starting / max(totals.batches, 1))
     if found.bottleneck == "none" or not totals.batches:
         return found
@@ -67,10 +67,10 @@ def explain(found: Diagnosis, breakdown: Breakdown, starting: float) -> Diagnosi
     """Fill in the causes. `starting` is each batch's share of an epoch's start."""
     work, costs, step = breakdown.seen.work, breakdown.costs, found.step_seconds
     usual = costs.load / breakdown.batch_size
-    usual = max(usual, work.usual.costs.load_seconds / max(work.usual.samples, 1))
+    usual = max(usual, work.steady.costs.load_seconds / max(work.steady.samples, 1))
     found = replace(
         found,
-        startup_seconds=costs.ready,
+        startup_seconds=costs.start_wait,
         startup_cpu_seconds=work.start_cpu_seconds / max(work.starts, 1),
         stages=breakdown.by(lambda site: site.stage),
         parts=breakdown.by(lambda site: site.part),

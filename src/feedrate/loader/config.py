@@ -48,7 +48,7 @@ class FetchSpec:
 
 
 @dataclass(frozen=True)
-class StockOrder:
+class TorchOrder:
     """Makes "auto" draw each epoch's order exactly as the stock loader that it replaces would."""
 
     has_workers: bool
@@ -83,7 +83,7 @@ class LoaderConfig:
     max_memory: int | None
     max_skipped: int
     sampler_ahead: int
-    stock_order: StockOrder | None
+    torch_order: TorchOrder | None
 
     @property
     def dataset(self) -> Any:

@@ -49,7 +49,7 @@ class ResourceBudget:
             receive=self.handover_seconds,
             step=seen.step,
             launch=self.start_seconds,
-            ready=self.ready_seconds,
+            start_wait=self.ready_seconds,
         )
 
     def useful_workers(self, seen: CostTotals) -> int:
@@ -77,7 +77,7 @@ class Controller:
         self.totals = CostTotals()
         self.recent = CostTotals()
         self._history: deque[CostTotals] = deque(maxlen=400)
-        self._since = CostTotals()  # The last change of workers.
+        self._since_resize = CostTotals()
         self._clock = 0.0
         self._reserve = 0
         self._before_growth: tuple[int, CostTotals] | None = None
@@ -89,16 +89,16 @@ class Controller:
         if latest.loads or latest.steps:
             self._history.appendleft(latest)
             self._clock += latest.seconds
-            self._since.add(latest)
+            self._since_resize.add(latest)
         if budget.starting:
-            self._since = CostTotals()
-        elif self._probing and self._since.loads >= self.workers:
+            self._since_resize = CostTotals()
+        elif self._probing and self._since_resize.loads >= self.workers:
             # Some of those batches were under way before the storage had more to do.
-            self._since, self._probing = CostTotals(), False
+            self._since_resize, self._probing = CostTotals(), False
         self.recent = short = CostTotals.of(self._history, 1, 4)
         long = CostTotals.of(self._history, 5, 12)
         wanted = self.workers
-        if self._since.loads >= max(self.workers, 1) and (short.steps or short.loads >= 4):
+        if self._since_resize.loads >= max(self.workers, 1) and (short.steps or short.loads >= 4):
             wanted = self._choose(budget, short, long)
         self._set(max(budget.fewest, min(wanted, self._affordable(budget, long))))
         self.depth = self._depth(budget, long)
@@ -112,16 +112,18 @@ class Controller:
 
     def _set(self, workers: int) -> None:
         if workers != self.workers:
-            self.workers, self._since = workers, CostTotals()
+            self.workers, self._since_resize = workers, CostTotals()
 
     def _choose(self, budget: ResourceBudget, short: CostTotals, long: CostTotals) -> int:
-        count, since = self.workers, self._since
+        count, since_resize = self.workers, self._since_resize
         if not count:
-            pays = since.loads >= 4 and budget.loss_without_workers(
+            pays = since_resize.loads >= 4 and budget.loss_without_workers(
                 short
             ) > 0.02 + 0.25 * _load_share(short)
             return budget.useful_workers(short) if pays else 0
-        seen_enough = since.loads >= 16 or (since.loads >= 4 and since.seconds >= 1)
+        seen_enough = since_resize.loads >= 16 or (
+            since_resize.loads >= 4 and since_resize.seconds >= 1
+        )
         if (
             not budget.fewest
             and seen_enough
@@ -132,7 +134,8 @@ class Controller:
             return saturated
 
         waits = (
-            min(since, short, key=lambda totals: totals.seconds).wait_share > _NOTABLE_WAIT_SHARE
+            min(since_resize, short, key=lambda totals: totals.seconds).wait_share
+            > _NOTABLE_WAIT_SHARE
         )
         if (wanted := budget.useful_workers(short)) > count and (
             waits or long.load / long.step > count
@@ -140,13 +143,13 @@ class Controller:
             return self._grow(wanted, short)
         if not waits:
             self._before_growth = None
-        elif budget.workers_to_keep_up(short) <= count and since.loads >= 2 * count + 2:
+        elif budget.workers_to_keep_up(short) <= count and since_resize.loads >= 2 * count + 2:
             # There are enough workers on average, so it is the batches or the steps that bunch.
-            self._reserve, self._since = (
+            self._reserve, self._since_resize = (
                 min(max(2 * self._reserve, 2), _MOST_DEPTH // 2),
                 CostTotals(),
             )
-        if since.seconds < 2 or since.loads < max(8, 2 * count):
+        if since_resize.seconds < 2 or since_resize.loads < max(8, 2 * count):
             return count
         doubt = 1 + long.spread / math.sqrt(long.loads)
         needed = (
@@ -168,7 +171,7 @@ class Controller:
         grew, self._grew = self._grew, False
         if not (grew and self._before_growth):
             return None
-        (count, before), after = self._before_growth, self._since
+        (count, before), after = self._before_growth, self._since_resize
         slowed = (before.cpu + after.blocked) / (before.cpu + before.blocked)
         doubt = math.sqrt(1 / before.loads + 1 / after.loads)
         if math.log(slowed / 1.4) < 2 * max(before.spread, after.spread) * doubt:

@@ -10,7 +10,7 @@ from torch.utils import data
 
 from feedrate.errors import InputError
 from feedrate.loader import lightning
-from feedrate.loader.config import FetchSpec, LoaderConfig, StockOrder
+from feedrate.loader.config import FetchSpec, LoaderConfig, TorchOrder
 from feedrate.loader.iterator import DataLoaderIterator, LoaderRuntime
 from feedrate.loader.order import checkpoint, samplers
 from feedrate.loader.stats import LoaderStats
@@ -132,7 +132,7 @@ class DataLoader(data.DataLoader[Sample]):
         self.on_error, self.max_skipped = on_error, max_skipped
         self.sampler_ahead = sampler_ahead
         self._runtime = LoaderRuntime()
-        self._stock_order: StockOrder | None = None
+        self._torch_order: TorchOrder | None = None
         self._offset = 0
         self._check_options()
 
@@ -351,7 +351,7 @@ class DataLoader(data.DataLoader[Sample]):
             else parse_bytes(self.max_memory, "max_memory"),
             max_skipped=self.max_skipped,
             sampler_ahead=self.sampler_ahead,
-            stock_order=self._stock_order if auto else None,
+            torch_order=self._torch_order if auto else None,
         )
 
 

@@ -12,7 +12,7 @@ from feedrate.loader.order.indexed import IndexedOrder
 from feedrate.loader.order.progress import LoaderProgress
 from feedrate.loader.order.streamed import StreamOrder
 from feedrate.loader.placement import choose_placement
-from feedrate.loader.scheduler import Obstacle, Scheduler
+from feedrate.loader.scheduler import Scheduler, WorkerObstacle
 from feedrate.loader.stats import EpochStats
 from feedrate.loader.workers.isolation import TorchModes
 from feedrate.loader.workers.pool import WorkerPool
@@ -26,14 +26,14 @@ class LoaderRuntime:
         self.progress = progress or LoaderProgress()
         self.stats = EpochStats()
         self.autoscaler: Autoscaler | None = None
-        self.obstacle: Obstacle | None = None
+        self.obstacle: WorkerObstacle | None = None
         self._idle_pools: list[WorkerPool] = []
         weakref.finalize(self, _close_all, self._idle_pools)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LoaderRuntime, (self.progress.for_a_copy(),)
 
-    def note_obstacle(self, obstacle: Obstacle) -> None:
+    def note_obstacle(self, obstacle: WorkerObstacle) -> None:
         self.obstacle = obstacle
 
     def take_pool(self) -> WorkerPool:
@@ -89,9 +89,9 @@ class DataLoaderIterator(LoaderIterator):
         self._epoch: EpochRunner | None = None
         # With "auto", an epoch begins at its first batch. Lightning calls `iter` before it has
         # told the sampler which epoch this is.
-        if not config.auto or (config.stock_order and config.stock_order.has_workers):
+        if not config.auto or (config.torch_order and config.torch_order.has_workers):
             self._begin()
-        elif config.stock_order:
+        elif config.torch_order:
             self._draw_order()
 
     def __next__(self) -> Any:

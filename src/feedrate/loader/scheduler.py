@@ -28,7 +28,7 @@ from feedrate.loader.workers.protocol import TimedOut, WorkerDied
 STALL_SECONDS = 60.0
 _NO_WORKERS = ScalingTarget(0, 0, 0)
 
-Obstacle = Literal["needs CUDA", "cannot be sent"]
+WorkerObstacle = Literal["needs CUDA", "cannot be sent"]
 """The reason why a dataset turned out not to load in workers."""
 
 
@@ -49,8 +49,8 @@ class Scheduler:
         order: EpochOrder,
         pool: WorkerPool,
         autoscaler: Autoscaler | None,
-        obstacle: Obstacle | None,
-        report_obstacle: Callable[[Obstacle], None],
+        obstacle: WorkerObstacle | None,
+        report_obstacle: Callable[[WorkerObstacle], None],
     ) -> None:
         self._config, self._placement, self._modes = config, placement, modes
         self._order, self._pool, self._autoscaler = order, pool, autoscaler
@@ -241,7 +241,7 @@ class Scheduler:
         else:
             self._move_to_main_process("cannot be sent" if is_unsendable else None)
 
-    def _move_to_main_process(self, obstacle: Obstacle | None) -> None:
+    def _move_to_main_process(self, obstacle: WorkerObstacle | None) -> None:
         """Load in the main process from now on. Batches that workers made ahead are made again."""
         self._pool.close()
         self._placement, self._target = Placement.fixed(0), _NO_WORKERS

@@ -37,9 +37,9 @@ class Costs:
     step_cpu: Seconds = 0
     launch: Seconds = 0
     """The consumer's time for starting each worker, in every epoch."""
-    ready: Seconds = 0
+    start_wait: Seconds = 0
     """The rest of every epoch's wait for its workers."""
-    spread: tuple[float, ...] = ()
+    relative_loads: tuple[float, ...] = ()
     """Each batch's time over the mean, if batches are dealt to workers in turn, as torch does."""
 
     @property

@@ -12,18 +12,13 @@ import psutil
 from feedrate.errors import RunError
 from feedrate.measure.batches import count_samples
 from feedrate.measure.rate import sustained_rate
+from feedrate.measure.steps import EnoughSteps, Lockstep, Step
 from feedrate.measure.timing import Timing
 from feedrate.system.processes import process_tree
 from feedrate.system.usage import ResourceUsage, memory_bytes
 
 if TYPE_CHECKING:
     from feedrate.measure.device import DeviceTimer
-
-Step = Callable[[Any], object]
-
-
-class EnoughSteps(RunError):
-    """Raised by a step in place of running, to end the timing there."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +87,7 @@ def time_batches(
     step_ends = [at + took for at, took in zip(log.arrivals, log.steps, strict=False)]
     stepping = step_ends[-1] - step_ends[0] if step_ends else 0
     busy = sum(log.steps[1:]) - (sum(device.transfers[1:]) if device else 0)
+    busy -= sum(step.vote_seconds[1:]) if isinstance(step, Lockstep) else 0
     has_steps = step is not None and len(log.steps) > 1
     return Timing(
         samples_per_second=sustained_rate(

@@ -37,9 +37,9 @@ def sustained_rate(
     wall = max(arrivals[-1] - arrivals[1], 1e-9)
     restarting = _seconds(arrivals, [(start - 1, start) for start in starts[1:]]) / wall
     unsteady = 1 - _seconds(arrivals, windows) / wall
-    doubt = max(_ramp(restarting, 0.15, 0.4), _ramp(unsteady, 0.6, 0.8))
+    weight = max(_ramp(restarting, 0.15, 0.4), _ramp(unsteady, 0.6, 0.8))
     whole = whole_epoch_rate(arrivals, sizes, epoch_ends)
-    return whole if doubt == 1 or not steady else 1 / (doubt / whole + (1 - doubt) / steady)
+    return whole if weight == 1 or not steady else 1 / (weight / whole + (1 - weight) / steady)
 
 
 def whole_epoch_rate(

@@ -5,15 +5,12 @@ import time
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 from feedrate.errors import InputError
 from feedrate.measure.isolation import random_state_kept
-from feedrate.measure.loop import EnoughSteps, Step
-from feedrate.measure.steps import EmulatedStep
+from feedrate.measure.steps import EmulatedStep, Lockstep, Step
 from feedrate.measure.trials import LoaderUnderTest, TrialRunner
 from feedrate.report.progress import Progress
-from feedrate.system.jobs.inline import uninterrupted
 from feedrate.system.jobs.outcome import JobLimits
 from feedrate.system.machine import Machine, describe_machine
 from feedrate.system.ranks import Ranks, rendezvous
@@ -60,8 +57,8 @@ class Session:
         )
         if self.step is None or not self.own_step:
             return runner
-        lockstep = _Lockstep(self.ranks, self.step)
-        return replace(runner, make_step=lambda: lockstep, around=lockstep.job)
+        lockstep = Lockstep(self.step, self.ranks.all_agree)
+        return replace(runner, make_step=lambda: lockstep, job_context=lockstep.job)
 
 
 def parse_step(step: float | str | Step | None) -> Step | None:
@@ -114,28 +111,3 @@ def open_inspection(
 
 def _is_own(step: Step | None) -> bool:
     return step is not None and not isinstance(step, EmulatedStep)
-
-
-class _Lockstep:
-    """Calls a user's step whole, and equally often on every rank, since it may wait for them.
-
-    Before each step the ranks vote. One whose job has ended, for whatever reason, votes no.
-    """
-
-    def __init__(self, ranks: Ranks, step: Step) -> None:
-        self._ranks, self._step = ranks, step
-        self._agreed = False
-
-    def __call__(self, batch: Any) -> None:
-        with uninterrupted():
-            self._agreed = self._agreed and self._ranks.all_agree(True)
-            if not self._agreed:
-                raise EnoughSteps("another rank has stopped", code="other-rank")
-            self._step(batch)
-
-    @contextlib.contextmanager
-    def job(self) -> Iterator[None]:
-        self._agreed = True
-        yield
-        if self._agreed:
-            self._ranks.all_agree(False)

@@ -4,7 +4,7 @@ Three things bound the time between two steps, and the tightest decides: the wor
 they share with the consumer, and the consumer's own thread. This is Plumber's accounting. Each
 epoch also pays for starting its workers and for filling their queue.
 
-"auto" and `diagnose` take `choose_workers` at its word. `tune` evaluates the same bounds for many
+"auto" and `diagnose` use `choose_workers` directly. `tune` evaluates the same bounds for many
 plausible machines, and lets trials decide between them.
 """
 
@@ -42,7 +42,7 @@ def period_without_workers(costs: Costs) -> Seconds:
 
 
 def start_seconds(costs: Costs, workers: Any) -> Seconds:
-    return np.maximum(costs.ready + workers * costs.launch, 0)
+    return np.maximum(costs.start_wait + workers * costs.launch, 0)
 
 
 def epoch_seconds(costs: Costs, workers: Any, steady_period: Seconds, batches: Any) -> Seconds:
@@ -58,8 +58,8 @@ def period(costs: Costs, workers: int, cpus: int, epoch_batches: float = math.in
     if not workers:
         return float(period_without_workers(costs))
     steady = max(bounds := period_bounds(costs, workers, cpus))
-    if costs.spread:
-        loads = [(costs.load + costs.send) * each for each in costs.spread]
+    if costs.relative_loads:
+        loads = [(costs.load + costs.send) * each for each in costs.relative_loads]
         steady = max(steady, ordered_period(loads, workers, step=bounds.consumer))
     if epoch_batches == math.inf:
         return float(steady)
@@ -92,11 +92,11 @@ def choose_workers(costs: Costs, cpus: int, most: int, epoch_batches: float = ma
     It is at least one. `loss_without_workers` says whether any are worth having.
     """
     # Past this many, starting one more in each epoch takes longer than it saves.
-    work = epoch_batches * max(costs.load + costs.queued, _TINY_SECONDS)
+    work = epoch_batches * max(_making(costs), _TINY_SECONDS)
     worth_starting = math.sqrt(work / max(costs.launch, _TINY_SECONDS)) + 0.5
     most = int(max(1, min(most, epoch_batches, worth_starting)))
     count = max(1, min(workers_to_keep_up(costs), workers_to_fill(costs, cpus, slack=0.3), most))
-    if not costs.spread:
+    if not costs.relative_loads:
         return count
     # Workers that idle behind a slow batch neither keep up nor fill a CPU, so more may pay.
     periods = {n: period(costs, n, cpus, epoch_batches) for n in range(count, most + 1)}
@@ -110,13 +110,19 @@ def loss_without_workers(costs: Costs, workers: int, cpus: int, epoch_batches: f
 
 
 def workers_to_keep_up(costs: Costs, margin: float = 1) -> int:
-    making = _HEADROOM * margin * (costs.load + costs.queued)
+    making = _HEADROOM * margin * _making(costs)
     return math.ceil(float(making / max(_consuming(costs), _TINY_SECONDS)))
 
 
 def workers_to_fill(costs: Costs, cpus: int, *, slack: float) -> int:
     """The workers that keep every CPU busy. Their waits overlap at random, so they count 1.5x."""
-    return math.ceil(cpus * (1 + 1.5 * costs.blocked / max(costs.cpu, _TINY_SECONDS)) - slack)
+    computing = max(float(costs.cpu + costs.send), _TINY_SECONDS)
+    return math.ceil(cpus * (1 + 1.5 * costs.blocked / computing) - slack)
+
+
+def _making(costs: Costs) -> Seconds:
+    """The time that a worker spends on a batch, as it was measured."""
+    return costs.load + costs.queued + costs.send
 
 
 def _consuming(costs: Costs) -> Seconds:

@@ -10,8 +10,8 @@ import torch
 
 from feedrate.measure.batches import count_samples
 from feedrate.measure.device import DeviceTimer
-from feedrate.measure.loop import Step, TimingSpec, time_batches
-from feedrate.measure.steps import EmulatedStep
+from feedrate.measure.loop import TimingSpec, time_batches
+from feedrate.measure.steps import EmulatedStep, Step
 from feedrate.measure.timing import Settings, Timing, Trial, timing_of
 from feedrate.system.jobs.inline import run_inline
 from feedrate.system.jobs.outcome import JobLimits, Outcome
@@ -19,6 +19,9 @@ from feedrate.system.jobs.supervisor import can_fork, run_forked
 from feedrate.system.machine import free_shm_bytes
 from feedrate.system.ranks import ALONE, Ranks
 from feedrate.units import format_bytes
+
+# Any other failure ranks above these, since a cause says more than its effect on other ranks.
+_SEVERITY: dict[str | None, int] = {"other-rank": 1, "budget": 2}
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class TrialRunner:
     own_step: bool = False
     """Whether the step is the user's own, and so has to run in this process."""
     gpu: bool = False
-    around: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    job_context: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
     """Entered for each guarded job."""
     local_ranks: int = 1
     ranks: Ranks = ALONE
@@ -82,13 +85,18 @@ class TrialRunner:
         """Run a job in a fork of this process where that is possible, and else in this process."""
         timeout = self.limits.timeout_seconds
         limits = replace(self.limits, timeout_seconds=min(timeout, max_seconds))
-        with self.around():
+        with self.job_context():
             if self.forks:
                 outcome = run_forked(job, limits)
             else:
                 outcome = run_inline(job, limits, only_workers=self.own_step)
         is_cut_off = outcome.code == "time-limit" and max_seconds < timeout
         return replace(outcome, code="budget") if is_cut_off else outcome
+
+    def worst_failure(self, outcome: Outcome) -> Outcome | None:
+        """Given this rank's outcome, return the failure that best explains all ranks', if any."""
+        failures = [each for each in self.ranks.gather(replace(outcome, value=None)) if each.code]
+        return max(failures, key=lambda each: _SEVERITY.get(each.code, 3), default=None)
 
     def time(self, settings: Settings, spec: TimingSpec, *, forked: bool = False) -> Timing:
         """Time the loader in this process, with no guard."""
@@ -120,8 +128,8 @@ class TrialRunner:
 
 
 def _badness(trial: Trial) -> tuple[float, ...]:
-    """A cause comes before its effect on other ranks, and any failure before a timing."""
+    """Order trials so that any failure is worse than a timing."""
     if trial.code:
-        return ({"other-rank": 1, "budget": 2}.get(trial.code, 3),)
+        return (_SEVERITY.get(trial.code, 3),)
     # Ranks that wait for a slow one do so inside their steps, and are then as slow as it is.
     return 0, trial.wait_share or 0, -(trial.samples_per_second or 0)

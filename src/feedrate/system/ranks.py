@@ -103,18 +103,23 @@ class _StoreRanks(Ranks):
     def __init__(self, store: Any, rank: int, size: int) -> None:
         super().__init__(rank, size)
         self._store, self._calls = store, 0
+        self._failure: RunError | None = None
 
     def gather(self, value: Value) -> list[Value]:
+        if self._failure:  # A guarded job may have swallowed it, and that rank will not answer.
+            raise self._failure
         try:
             self._post(value)
             keys = [f"{self._calls}/{rank}" for rank in range(self.size)]
             values = [pickle.loads(each) for each in self._store.multi_get(keys)]
             self._store.delete_key(f"{self._calls - 2}/{self.rank}")  # All have read it by now.
         except RuntimeError as error:
-            raise RunError(f"lost touch with another rank: {summarise(error)}") from None
+            self._failure = RunError(f"lost touch with another rank: {summarise(error)}")
+            raise self._failure from None
         for rank, each in enumerate(values):
             if isinstance(each, _RankFailure):
-                raise RunError(f"rank {rank} stopped: {each.cause}")
+                self._failure = RunError(f"rank {rank} stopped: {each.cause}")
+                raise self._failure
         return values
 
     def report_failure(self, error: BaseException) -> None:

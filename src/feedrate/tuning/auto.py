@@ -49,7 +49,7 @@ class Candidates:
     baselines: Mapping[str, Settings] = field(default_factory=dict)
     offers: Mapping[str, Sequence[Settings]] = field(default_factory=dict)
     """Those that it may only offer, under the option that each would need."""
-    beyond: Mapping[LimitNotice, Sequence[Settings]] = field(default_factory=dict)
+    over_limit: Mapping[LimitNotice, Sequence[Settings]] = field(default_factory=dict)
     """Those that it must not try, under the limit that each passes."""
     prior: Prior | None = None
     cost: Callable[[Settings], float] = plain_cost
@@ -67,7 +67,7 @@ def tune_by_racing(
     trials = _budgeted_trials(runner, candidates.prior, budget, timeout, on_trial)
     not_chosen = [
         each
-        for group in (*candidates.offers.values(), *candidates.beyond.values())
+        for group in (*candidates.offers.values(), *candidates.over_limit.values())
         for each in group
     ]
     baselines = list(candidates.baselines.values())
@@ -94,7 +94,7 @@ def tune_by_racing(
     notices += _unmeasured_notices(trials, confirmation, chosen, own)
     notices += [
         explain(min(better, key=candidates.cost))
-        for explain, points in candidates.beyond.items()
+        for explain, points in candidates.over_limit.items()
         if (better := _much_better(race, points, chosen))
     ]
     return Tuning(

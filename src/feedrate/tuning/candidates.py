@@ -201,20 +201,20 @@ class CandidateBuilder:
         baselines = self._baselines()
         choices: list[Settings] = []
         offers: dict[str, list[Settings]] = defaultdict(list)
-        beyond: dict[LimitNotice, list[Settings]] = defaultdict(list)
+        over_limit: dict[LimitNotice, list[Settings]] = defaultdict(list)
         for point in self._variants(self._listed() or self._usual(limits)):
             needs, limit = self._needs(point), limits.exceeded_by(point)
             if not self.options.space and point["num_workers"] > most_workers(self.machine.cpus):
                 limit = limit or _too_many_workers
             if not needs:
-                (beyond[limit] if limit else choices).append(point)
+                (over_limit[limit] if limit else choices).append(point)
             elif len(needs) == 1 and not limit:
                 offers[needs[0]].append(point)
         own = baselines[OWN_SETTINGS]
         notices = [limit(own)] if (limit := limits.exceeded_by(own)) else []
         baselines = {name: each for name, each in baselines.items() if not limits.exceeded_by(each)}
         choices = choices or [each for each in baselines.values() if not self._needs(each)]
-        return Candidates(choices, baselines, offers, beyond, limits.prior, cost), notices
+        return Candidates(choices, baselines, offers, over_limit, limits.prior, cost), notices
 
     def _baselines(self) -> dict[str, Settings]:
         baselines = baselines_of(self.loader, self.machine)

@@ -18,9 +18,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from feedrate.measure.batches import arrays_in
-from feedrate.measure.loop import Step, TimingSpec, time_batches
+from feedrate.measure.loop import TimingSpec, time_batches
 from feedrate.measure.session import Session
-from feedrate.measure.steps import EmulatedStep
+from feedrate.measure.steps import EmulatedStep, Step
 from feedrate.measure.timing import Settings
 from feedrate.measure.torch_loader import can_resize, is_stream, worker_settings
 from feedrate.measure.torch_trials import for_trial, under_test
@@ -83,10 +83,10 @@ def _probe_on_all_ranks(
 
     if refusal := runner.shm_refusal(settings):
         return Outcome(code="shm", reason=refusal)
-    outcomes = session.ranks.gather(runner.guarded(job, max(session.seconds_left, 1)))
-    if failed := [outcome for outcome in outcomes if not outcome.ok]:
-        return failed[0]
-    profiles = [from_data(outcome.value, Profile) for outcome in outcomes]
+    outcome = runner.guarded(job, max(session.seconds_left, 1))
+    if failure := runner.worst_failure(outcome):
+        return failure
+    profiles = session.ranks.gather(from_data(outcome.value, Profile))
     return replace(
         max(profiles, key=lambda each: each.batch_seconds),
         worker_bytes=max(each.worker_bytes for each in profiles),

@@ -42,7 +42,7 @@ def tune_dataloader(
     session.progress.update("probing the dataset")
     store = TuningStore(loader, strategy, replace(options, space=options.space and grids), session)
     if earlier := session.ranks.broadcast(None if fresh else store.recall()):
-        return _reused(earlier, loader)
+        return _reused(earlier, loader, options)
 
     if strategy == "grid":
         grid = partial(tune_on_grid, space=grids, baselines=baselines_of(loader, session.machine))
@@ -109,12 +109,20 @@ def _probe_and_race(
     return replace(tuning, notices=(*notices, *tuning.notices))
 
 
-def _reused(tuning: Tuning, loader: DataLoader[Any]) -> Tuning:
+def _reused(tuning: Tuning, loader: DataLoader[Any], options: SearchOptions) -> Tuning:
+    """Fit a remembered tuning to this loader, which may differ in what does not affect speed."""
+    notices = dict.fromkeys([*tuning.notices, *_cautions(loader, options, tuning.settings)])
     own, kwargs = torch_loader.own_settings(loader), _as_kwargs(loader, tuning.settings)
     still_true = (
         each for each in tuning.comparisons if each.baseline != OWN_SETTINGS or each.settings == own
     )
-    return replace(tuning, kwargs=kwargs, comparisons=tuple(still_true), remembered=True)
+    return replace(
+        tuning,
+        kwargs=kwargs,
+        comparisons=tuple(still_true),
+        notices=tuple(notices),
+        remembered=True,
+    )
 
 
 def _as_kwargs(loader: DataLoader[Any], settings: Settings) -> Settings:

@@ -9,7 +9,7 @@ from torchvision import transforms as v1
 
 from feedrate.media.image.decoding import open_image
 from feedrate.media.image.encoding import encode
-from feedrate.media.image.lazy import Shortcuts
+from feedrate.media.image.lazy import LossyOptions
 from feedrate.media.image.transforms.pipeline import Pipeline
 from feedrate.media.image.transforms.steps import split_into_steps
 from pictures import by_pillow, picture, saved
@@ -19,9 +19,9 @@ FILE = saved(picture(200, 150), exif=EXIF)
 
 
 def run(transform, file=FILE):
-    return Pipeline(list(split_into_steps(transform)), Shortcuts(), False).run(open_image(file), 0)[
-        0
-    ]
+    return Pipeline(list(split_into_steps(transform)), LossyOptions(), False).run(
+        open_image(file), 0
+    )[0]
 
 
 def drawn_on(image):

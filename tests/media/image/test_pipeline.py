@@ -12,7 +12,7 @@ from torchvision.transforms import v2
 
 from feedrate.media.image.decoding import open_image
 from feedrate.media.image.encoding import encode
-from feedrate.media.image.lazy import Shortcuts
+from feedrate.media.image.lazy import LossyOptions
 from feedrate.media.image.transforms.pipeline import Pipeline
 from feedrate.media.image.transforms.steps import split_into_steps
 from pictures import by_pillow, picture, saved
@@ -50,9 +50,9 @@ resizes = st.one_of(
 )
 
 
-def pipeline(transform, joint=False, channels_last=False, **shortcuts):
+def pipeline(transform, joint=False, channels_last=False, **lossy):
     return Pipeline(
-        list(split_into_steps(transform, joint=joint)), Shortcuts(**shortcuts), channels_last
+        list(split_into_steps(transform, joint=joint)), LossyOptions(**lossy), channels_last
     )
 
 

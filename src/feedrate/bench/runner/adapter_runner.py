@@ -27,8 +27,8 @@ from feedrate.bench.runner.shuffling import grade_shuffle
 from feedrate.bench.workloads.base import Workload
 from feedrate.bench.workloads.verification import find_faults
 from feedrate.errors import RunError
-from feedrate.measure.loop import Step, TimingSpec, repeatable
-from feedrate.measure.steps import EmulatedStep
+from feedrate.measure.loop import TimingSpec, repeatable
+from feedrate.measure.steps import EmulatedStep, Step
 from feedrate.measure.timing import Settings, Timing, Trial
 from feedrate.measure.trials import LoaderUnderTest, TrialRunner
 from feedrate.report.json_format import from_json, to_json

@@ -2,13 +2,13 @@
 
 from rich.console import Group, RenderableType
 
-from feedrate.bench.doctor import Checkup
+from feedrate.bench.doctor import DoctorReport
 from feedrate.report.machine import machine_sheet
 from feedrate.report.text import TextTable, notice_lines, plain
 from feedrate.report.views import ResultView, register, render
 
 
-def loaders_table(checkup: Checkup) -> TextTable:
+def loaders_table(checkup: DoctorReport) -> TextTable:
     rows = [
         [each.loader, "ready" if each.installed else "not installed", each.detail]
         for each in checkup.loaders
@@ -16,7 +16,7 @@ def loaders_table(checkup: Checkup) -> TextTable:
     return TextTable(["loader", "", ""], rows, left=(0, 1, 2))
 
 
-def show_checkup(checkup: Checkup) -> RenderableType:
+def show_checkup(checkup: DoctorReport) -> RenderableType:
     return Group(
         machine_sheet(checkup.machine),
         "",
@@ -27,8 +27,8 @@ def show_checkup(checkup: Checkup) -> RenderableType:
     )
 
 
-def _html(record: Checkup) -> str:
+def _html(record: DoctorReport) -> str:
     return render("bench/views/checkup.html", record=record, view=globals())
 
 
-register(Checkup, ResultView(show_checkup, _html, lambda _: "Usable loaders"))
+register(DoctorReport, ResultView(show_checkup, _html, lambda _: "Usable loaders"))

@@ -11,7 +11,7 @@ from feedrate.catalog.catalog import Catalog, Provenance
 from feedrate.catalog.columns import NULL, CodedColumn, first_true
 from feedrate.catalog.formats.base import Example, Format, SourceFiles, join
 from feedrate.catalog.labels import whole_numbers
-from feedrate.catalog.names import IMAGES, Wanted, quoted, split_in
+from feedrate.catalog.names import IMAGES, SampleFileTypes, quoted, split_in
 from feedrate.catalog.paths import find_files
 from feedrate.catalog.request import TargetChoice
 from feedrate.catalog.tables.base import Table
@@ -49,7 +49,7 @@ def read_manifest(source: SourceFiles, key: str) -> Catalog:
     def place(row: int) -> str:
         return f"{key}, line {table.lines[row]}"
 
-    def found(title: str, wanted: Wanted, more: tuple[str, ...] = ()) -> tuple[Texts, str]:
+    def found(title: str, wanted: SampleFileTypes, more: tuple[str, ...] = ()) -> tuple[Texts, str]:
         column = table.columns[title]
         if (row := first_true(column.codes == NULL)) is not None:
             raise InputError(f"{place(row)}: the {title} is empty. Give one, or drop the row.")

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedrate.catalog.columns import CodedColumn
-from feedrate.catalog.names import IMAGE_SUFFIXES, PATH_COLUMNS, Wanted, fold, named
+from feedrate.catalog.names import IMAGE_SUFFIXES, PATH_COLUMNS, SampleFileTypes, fold, named
 from feedrate.catalog.request import Request
 from feedrate.errors import InputError
 
@@ -53,12 +53,12 @@ def path_column(
     return titles.index(found[0]) if found else None
 
 
-def file_columns(samples: list[list[str]], wanted: Wanted) -> list[int]:
+def file_columns(samples: list[list[str]], wanted: SampleFileTypes) -> list[int]:
     places = (at for row in samples for at, cell in enumerate(row) if is_file_name(cell, wanted))
     counts = Counter(places)
     most = max(counts.values(), default=0)
     return sorted(at for at, count in counts.items() if 2 * count > most)
 
 
-def is_file_name(cell: str, wanted: Wanted) -> bool:
+def is_file_name(cell: str, wanted: SampleFileTypes) -> bool:
     return wanted.names(cell) if wanted.suffixes else cell.lower().endswith(_USUAL_FILES)

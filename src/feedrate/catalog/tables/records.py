@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from feedrate.catalog.cells import json_columns
 from feedrate.catalog.columns import CodedColumn
-from feedrate.catalog.names import Wanted
+from feedrate.catalog.names import SampleFileTypes
 from feedrate.catalog.request import Request
 from feedrate.catalog.tables.base import AT_ONCE, MARGIN, Table, is_file_name, path_column
 from feedrate.catalog.texts import chunks
@@ -96,7 +96,7 @@ def _table(
     return Table(columns, lines, title, True, notes)
 
 
-def _records(value: Any, wanted: Wanted) -> Iterable[Any]:
+def _records(value: Any, wanted: SampleFileTypes) -> Iterable[Any]:
     if isinstance(value, list):
         return value
     if isinstance(value, dict) and _is_by_file(value, wanted):
@@ -105,6 +105,6 @@ def _records(value: Any, wanted: Wanted) -> Iterable[Any]:
     return (value,)
 
 
-def _is_by_file(value: dict[str, Any], wanted: Wanted) -> bool:
+def _is_by_file(value: dict[str, Any], wanted: SampleFileTypes) -> bool:
     """An object whose keys are all files, as in `{"a.jpg": "cat"}`, has a record for each."""
     return all(is_file_name(key, wanted) for key in value)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from feedrate.catalog.names import Wanted
+from feedrate.catalog.names import SampleFileTypes
 from feedrate.catalog.request import Request
 from feedrate.catalog.tables.base import Row, is_file_name
 from feedrate.errors import InputError
@@ -56,7 +56,7 @@ def large_cells() -> Iterator[None]:
         csv.field_size_limit(before)
 
 
-def _closed_rows(reader: Any, name: str, wanted: Wanted) -> Iterator[Row]:
+def _closed_rows(reader: Any, name: str, wanted: SampleFileTypes) -> Iterator[Row]:
     line = 1
     try:
         for cells in reader:
@@ -68,7 +68,7 @@ def _closed_rows(reader: Any, name: str, wanted: Wanted) -> Iterator[Row]:
         raise InputError(f"{name}, line {line}: {error}. Is a quotation mark left open?") from None
 
 
-def swallows_rows(cells: Row, wanted: Wanted) -> bool:
+def swallows_rows(cells: Row, wanted: SampleFileTypes) -> bool:
     """Whether a quoted cell holds later rows, because its quotation mark was left open."""
     later = [line for cell in cells for line in cell.split("\n")[1:]]
     parts = (part.strip() for line in later for part in re.split(f"[{_SEPARATORS}]", line))
@@ -82,7 +82,7 @@ def is_by_place(request: Request) -> bool:
     return bool(re.fullmatch(r"column\d+", request.path_column or "", re.IGNORECASE))
 
 
-def _fit(lines: list[str], separator: str, wanted: Wanted) -> tuple[int, int, bool, int]:
+def _fit(lines: list[str], separator: str, wanted: SampleFileTypes) -> tuple[int, int, bool, int]:
     """How well a separator works: rows in which it sets a file apart, then rows of one width.
 
     At a tie a tab or a bar wins, since sentences hold commas and never those.
@@ -96,13 +96,13 @@ def _fit(lines: list[str], separator: str, wanted: Wanted) -> tuple[int, int, bo
     return files, alike, alike > 0 and separator in "\t|", width
 
 
-def _is_spaced(lines: list[str], wanted: Wanted) -> bool:
+def _is_spaced(lines: list[str], wanted: SampleFileTypes) -> bool:
     """Whether most lines are like `cat/1.jpg 3`, as in Caffe's and ImageNet's lists."""
     rows = list(filter(None, _spaced_rows(lines, wanted)))
     return sum(bool(rest) and is_file_name(path, wanted) for path, rest in rows) > len(rows) / 2
 
 
-def _spaced_rows(lines: Iterable[str], wanted: Wanted) -> Iterator[Row]:
+def _spaced_rows(lines: Iterable[str], wanted: SampleFileTypes) -> Iterator[Row]:
     for words in map(str.split, lines):
         ends = (at for at, word in enumerate(words, start=1) if is_file_name(word, wanted))
         cut = next(ends, 1)

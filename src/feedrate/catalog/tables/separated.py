@@ -12,7 +12,7 @@ import numpy as np
 
 from feedrate.catalog.cells import ColumnBuilder, typed
 from feedrate.catalog.columns import CodedColumn
-from feedrate.catalog.names import PATH_COLUMNS, Wanted, fold, named
+from feedrate.catalog.names import PATH_COLUMNS, SampleFileTypes, fold, named
 from feedrate.catalog.request import Request
 from feedrate.catalog.tables.base import (
     AT_ONCE,
@@ -126,7 +126,7 @@ class _Body:
         header: list[str] | None,
         width: int,
         path: int,
-        wanted: Wanted,
+        wanted: SampleFileTypes,
         strict: bool,
     ) -> None:
         self._name, self._header, self._path, self._wanted = name, header, path, wanted
@@ -217,7 +217,7 @@ def _is_pathlike(cell: str) -> bool:
     return " " not in cell and bool(re.search(r"[/\\.]", cell))
 
 
-def _is_comment(cells: list[str], wanted: Wanted) -> bool:
+def _is_comment(cells: list[str], wanted: SampleFileTypes) -> bool:
     """A file may be called `#1.jpg`."""
     first = cells[0]
     is_alone = not any(cells[1:]) and not (is_file_name(first, wanted) or _is_pathlike(first))

@@ -20,7 +20,6 @@ import xxhash
 
 from feedrate.loader.inspection import graph
 from feedrate.loader.rng import is_generator, state_ref
-from feedrate.loader.transport.private_tensors import is_shared_on_purpose
 from feedrate.loader.transport.serialization import bytes_of, is_plain
 
 # These are immutable, or are handles to something that workers see live.
@@ -139,7 +138,7 @@ class Snapshot:
         if not is_plain(tensor):
             raise TypeError("its values cannot be read here")
         layout = str(tensor.dtype), tuple(tensor.shape), tensor.stride()
-        if is_shared_on_purpose(tensor.untyped_storage()):
+        if tensor.is_shared():
             return layout, tensor.data_ptr()
         self._sink.spend(tensor.nbytes * _ARRAY_BYTE_SECONDS)
         self._sink.hash.update(bytes_of(tensor))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from feedrate.loader.config import FetchSpec, StockOrder
+from feedrate.loader.config import FetchSpec, TorchOrder
 from feedrate.loader.dataloader import DataLoader
 from feedrate.loader.inspection.traits import DatasetTraits
 from feedrate.loader.order import samplers
@@ -33,7 +33,7 @@ def adopt(loader: data.DataLoader[Any], twin: DataLoader[Any] | None = None) -> 
 def make_auto(adopted: DataLoader[Any], *, seed: int | None = None) -> None:
     """Let an adopted loader choose its workers, and keep the stock order in every epoch."""
     workers = int(adopted.num_workers)
-    adopted._stock_order = StockOrder(
+    adopted._torch_order = TorchOrder(
         workers > 0, bool(workers and adopted.persistent_workers), seed
     )
     if workers:  # A sampler that reads the loop's state stays as far ahead of it as it was.

@@ -60,7 +60,7 @@ class EpochOrder(abc.ABC):
             check_workers(loaded, placement.fewest, is_stream=config.is_stream)
         if loaded and loaded.state.is_midway:
             self._resume(loaded)
-        elif stock := config.stock_order:
+        elif stock := config.torch_order:
             seed_is_new = not (stock.persistent and progress.seed is not None)
             self._begin_as_torch(draws_seed=seed_is_new, opens_twice=stock.has_workers)
             if stock.seed is not None:
@@ -178,7 +178,7 @@ class EpochOrder(abc.ABC):
 
     def _take_origin(self) -> None:
         """Set the origin of an epoch that began with fixed workers and goes on with "auto"."""
-        if self._is_seeded and self._progress.origin is None and not self._config.stock_order:
+        if self._is_seeded and self._progress.origin is None and not self._config.torch_order:
             self._progress.origin = ShuffleOrigin(rng.capture(GLOBALS))
 
     def _global_draws(self) -> int:

@@ -129,7 +129,7 @@ class IndexedOrder(EpochOrder):
 
     def _begin_drawing(self) -> None:
         delivered = self._cursor.delivered
-        if self._config.stock_order:
+        if self._config.torch_order:
             self._keys.get(delivered.position - self._cursor.offset)
             self._keys.isolate(advances_globals=True)
         self._draw_ahead(delivered.position + len(delivered.beyond))

@@ -86,7 +86,7 @@ class StreamOrder(EpochOrder):
 
     def _resume(self, loaded: Checkpoint) -> None:
         state = loaded.state
-        if state.origin is None and state.ranks is not None and not self._config.stock_order:
+        if state.origin is None and state.ranks is not None and not self._config.torch_order:
             self._is_seeded = False  # It began with a number of workers, and needs their draws.
         self._take_origin()
         self._cursor.moments = loaded.moments

@@ -176,7 +176,7 @@ def nameless_file(size: int) -> Iterator[int]:
         os.close(descriptor)
 
 
-def map_file(descriptor: int, size: int) -> Bytes:
+def map_file(descriptor: int, size: int, *, shared: bool = True) -> Bytes:
     """Map a file through torch, because Python's mmap would keep a descriptor open."""
     path = f"/dev/fd/{descriptor}"
-    return torch.from_file(path, shared=True, size=size, dtype=torch.uint8, device="cpu").numpy()
+    return torch.from_file(path, shared=shared, size=size, dtype=torch.uint8, device="cpu").numpy()

@@ -1,47 +1,68 @@
-"""Gives a worker that is not forked copy-on-write tensors, as a fork would have.
+"""Gives workers that are not forked copy-on-write tensors, as a fork would have.
 
-torch sends a tensor by moving it into shared memory. A dataset that edits its samples in place
-would then edit the main process's copy, further in every epoch. So the worker maps that memory
-privately. A tensor that the user has shared on purpose stays shared.
+torch sends a tensor by sharing its memory. A dataset that edits its samples in place would then
+edit the main process's copy, further in every epoch, and the loop's own writes would reach workers
+at moments that depend on timing. So the tensors are copied once into a nameless file, which each
+worker maps privately. A tensor that is in shared memory already stays shared.
 """
 
-import mmap
+import contextlib
 import os
-import sys
+import weakref
 from multiprocessing import reduction
 from typing import Any
 
 import torch
 
-from feedrate.torch_internals import shared_descriptor
+from feedrate.loader.transport.buffers import Bytes, map_file, nameless_file
+from feedrate.loader.transport.channel import PASSES_FILES
 
-_SMALLEST_MAPPED = 1 << 16  # Bytes. A smaller storage is copied, and so holds no file descriptor.
-_SHARED_BY_US = "_shared_by_feedrate"
-
-
-def is_shared_on_purpose(storage: torch.UntypedStorage) -> bool:
-    return storage.is_shared() and not hasattr(storage, _SHARED_BY_US)
+_ALIGNMENT = 64
 
 
-def reduce_privately(value: Any) -> Any:
-    """A pickler's `reducer_override` for the storages of tensors."""
-    if type(value) is not torch.UntypedStorage or value.device.type != "cpu" or not value.nbytes():
-        return NotImplemented
-    if is_shared_on_purpose(value):
-        return NotImplemented
-    if value.nbytes() < _SMALLEST_MAPPED or sys.platform != "linux":
-        return _storage_over, (bytearray(torch.empty(0, dtype=torch.uint8).set_(value).numpy()),)
-    setattr(value, _SHARED_BY_US, True)
-    return _map_privately, (reduction.DupFd(shared_descriptor(value)), value.nbytes())
+class TensorCopies:
+    """The dataset's tensors as they were when each was first sent to a worker of one pool."""
+
+    def __init__(self) -> None:
+        self._offsets: dict[int, tuple[int, torch.UntypedStorage]] = {}
+        """By the storage's id. Holding the storage keeps that id from being used again."""
+        self._descriptor: int | None = None
+
+    def reduce(self, value: Any) -> Any:
+        """Act as a pickler's `reducer_override`, for the storages of tensors."""
+        is_storage = type(value) is torch.UntypedStorage and value.device.type == "cpu"
+        if not is_storage or value.is_shared() or not value.nbytes():
+            return NotImplemented
+        data = torch.empty(0, dtype=torch.uint8, device="cpu").set_(value).numpy()
+        if not PASSES_FILES:
+            return _storage_in, (data, 0, len(data))
+        if id(value) not in self._offsets:
+            self._offsets[id(value)] = self._append(data), value
+        return _storage_in, (self, self._offsets[id(value)][0], len(data))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Arrive as the mapped file. Each pickle holds that once, however many tensors it has."""
+        assert self._descriptor is not None
+        return _map_privately, (reduction.DupFd(self._descriptor),)
+
+    def _append(self, data: Bytes) -> int:
+        if self._descriptor is None:
+            stack = contextlib.ExitStack()
+            self._descriptor = stack.enter_context(nameless_file(0))
+            weakref.finalize(self, stack.close)
+        with open(self._descriptor, "r+b", closefd=False) as file:
+            offset = file.seek(-(-file.seek(0, os.SEEK_END) // _ALIGNMENT) * _ALIGNMENT)
+            file.write(data.data)
+        return offset
 
 
-def _map_privately(file: Any, size: int) -> torch.UntypedStorage:
+def _map_privately(file: Any) -> Bytes:
     descriptor = file.detach()
     try:
-        return _storage_over(mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY))
+        return map_file(descriptor, os.fstat(descriptor).st_size, shared=False)
     finally:
         os.close(descriptor)
 
 
-def _storage_over(memory: Any) -> torch.UntypedStorage:
-    return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+def _storage_in(data: Bytes, offset: int, size: int) -> torch.UntypedStorage:
+    return torch.from_numpy(data[offset : offset + size]).untyped_storage()

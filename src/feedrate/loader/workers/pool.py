@@ -24,6 +24,7 @@ from feedrate.loader.inspection.graph import AssignmentWatch
 from feedrate.loader.inspection.snapshot import Snapshot
 from feedrate.loader.jobs import BatchJob
 from feedrate.loader.placement import Placement
+from feedrate.loader.transport.private_tensors import TensorCopies
 from feedrate.loader.workers import threadlimits
 from feedrate.loader.workers.dispatcher import Completed, Dispatcher, WorkerExit
 from feedrate.loader.workers.errors import name_exit
@@ -72,6 +73,7 @@ class WorkerPool:
         """The number of workers that died in this epoch."""
         self._dispatcher: Dispatcher | None = None
         self._template: Template | None = None
+        self._tensors = TensorCopies()
         self._snapshot: Snapshot | None = None
         self._watch: AssignmentWatch | None = None
         self._forks_from_main, self._is_drained = True, False
@@ -237,6 +239,7 @@ class WorkerPool:
             return
         dispatcher, template = self._dispatcher, self._template
         self._dispatcher = self._template = self._snapshot = self._watch = None
+        self._tensors = TensorCopies()
         try:
             if template:
                 template.stop()
@@ -284,7 +287,8 @@ class WorkerPool:
                 template.close()
                 template = None
         if template or not self._wants_template:
-            return start_process(config.context, connection, worker, config.spec)
+            tensors = self._tensors if config.auto and not self._placement.is_movable else None
+            return start_process(config.context, connection, worker, config.spec, tensors=tensors)
         self._template = template = Template()
         with template.far_end:
             return start_process(config.context, connection, worker, config.spec, template.far_end)

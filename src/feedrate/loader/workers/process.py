@@ -20,7 +20,7 @@ from feedrate.loader.jobs import BatchJob, BatchResult
 from feedrate.loader.transport import serialization
 from feedrate.loader.transport.buffers import Bytes, Leases, map_file
 from feedrate.loader.transport.channel import Channel
-from feedrate.loader.transport.private_tensors import reduce_privately
+from feedrate.loader.transport.private_tensors import TensorCopies
 from feedrate.loader.workers.server import CURRENT_SAMPLE_BLOCK, WorkerSpec, serve
 from feedrate.measure.costs import BatchCost
 from feedrate.protocols.batch_source import NO_SAMPLE
@@ -168,19 +168,18 @@ def start_process(
     worker: WorkerSpec,
     spec: FetchSpec,
     template_end: Any = None,
+    tensors: TensorCopies | None = None,
 ) -> Any:
-    """Start a worker as a child of this process."""
+    """Start a worker as a child of this process. If it is not forked, it maps `tensors`."""
     method = start_method(context)
-    if method != "fork" and worker.modes and (script := unguarded_script()):
+    if method != "fork" and worker.is_auto and (script := unguarded_script()):
         raise CannotSend(
             f"a worker that starts by {method} would run {script} again. Put its training under "
             "`if __name__ == '__main__'`."
         )
     maker: Any = context or multiprocessing.get_context(method)
-    if method != "fork" and worker.modes:  # "auto" lets no edit reach the main process's copy.
-        maker = CloudpickleContext(method, reduce_privately)
-    elif method != "fork" and _needs_our_pickler(spec):
-        maker = CloudpickleContext(method)
+    if method != "fork" and (tensors or _needs_our_pickler(spec)):
+        maker = CloudpickleContext(method, tensors.reduce if tensors else None)
     process = maker.Process(target=serve, args=(connection, worker, spec, template_end))
     process.daemon = True
     try:

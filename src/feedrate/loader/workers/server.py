@@ -73,6 +73,10 @@ class WorkerSpec:
     checks_copy: CopyCheck | None = None
     """How it checks its copy, in order to refuse a new epoch if loading has changed that."""
 
+    @property
+    def is_auto(self) -> bool:
+        return self.modes is not None
+
 
 def serve(connection: Any, worker: WorkerSpec, spec: FetchSpec, template_end: Any = None) -> None:
     """Run a worker process. With a `template_end`, first fork the template for later workers."""
@@ -108,7 +112,7 @@ class _Server:
             self._share(CURRENT_SAMPLE_BLOCK, 8).data.cast("q") if PASSES_FILES else [0]
         )
         current_sample[0] = NO_SAMPLE
-        if self._worker.modes and self._worker.is_forked:
+        if self._worker.is_auto and self._worker.is_forked:
             unshare_file_positions(files_of(self._spec.parts))
         threading.Thread(target=self._listen, daemon=True).start()
         self._set_up(current_sample)
@@ -122,7 +126,7 @@ class _Server:
     def _set_up(self, current_sample: Any) -> None:
         worker, spec = self._worker, self._spec
         torch.set_num_threads(1)
-        if worker.modes:
+        if worker.is_auto:
             threadlimits.limit_process()
         if worker.forbids_cuda:
             forbid_cuda()
@@ -156,7 +160,7 @@ class _Server:
         result = (
             self._fetcher.attempt(job) if self._fetcher else BatchResult(error=self._init_error)
         )
-        if self._worker.modes and self._fetcher and needs_cuda(result.error):
+        if self._worker.is_auto and self._fetcher and needs_cuda(result.error):
             return BatchResult(NoBatch.NEEDS_CUDA)
         return result
 
@@ -166,7 +170,7 @@ class _Server:
         try:
             payload, places = serialization.encode(content, self._arena if PASSES_FILES else None)
         except Exception as error:
-            if self._worker.modes and needs_cuda(error):  # A view of a tensor on the GPU.
+            if self._worker.is_auto and needs_cuda(error):  # A view of a tensor on the GPU.
                 content = (NoBatch.NEEDS_CUDA, None, ())
             else:
                 annotate(error, "while sending a batch from a worker.")

@@ -26,7 +26,7 @@ class Box(NamedTuple):
     width: int
 
 
-class Shortcuts(NamedTuple):
+class LossyOptions(NamedTuple):
     """The opt-in speed-ups that change pixels. The defaults change none."""
 
     scaled_decoding: bool = False
@@ -89,13 +89,13 @@ class ResizedImage(LazyImage):
     """A box of another image, resized."""
 
     def __init__(
-        self, inner: LazyImage, box: Box, height: int, width: int, cubic: bool, shortcuts: Shortcuts
+        self, inner: LazyImage, box: Box, height: int, width: int, cubic: bool, lossy: LossyOptions
     ) -> None:
-        self._inner, self._box, self._cubic, self._shortcuts = inner, box, cubic, shortcuts
+        self._inner, self._box, self._cubic, self._lossy = inner, box, cubic, lossy
         self.height, self.width = height, width
 
     def patch(self, top: int, left: int, bottom: int, right: int) -> Patch:
-        box, (scaled_decoding, antialias) = self._box, self._shortcuts
+        box, (scaled_decoding, antialias) = self._box, self._lossy
         if self._cubic:
             top, left, bottom, right = 0, 0, self.height, self.width
         low, high = _input_range(box.top, box.height, self.height, top, bottom)

@@ -57,7 +57,9 @@ class Prior:
         if self.epoch_batches:
             batches, start_up = np.ceil(self.epoch_batches / at.size), unknown.factor(0.3)
             start_up = start_up * ~at.persistent
-            costs = replace(costs, launch=costs.launch * start_up, ready=costs.ready * start_up)
+            costs = replace(
+                costs, launch=costs.launch * start_up, start_wait=costs.start_wait * start_up
+            )
             workers = np.maximum(at.workers, 1)
             period = throughput.epoch_seconds(costs, workers, period, batches) / batches
         return np.asarray(self.profile.batch_size * at.size / period)
@@ -135,7 +137,7 @@ class Prior:
             step=step,
             step_cpu=profile.step_cpu_seconds * step_size,
             launch=profile.launch_seconds * has_workers,
-            ready=starting * has_workers,
+            start_wait=starting * has_workers,
         )
 
         # All workers together. Cores may be hyperthreads, and storage serves only so many at once.

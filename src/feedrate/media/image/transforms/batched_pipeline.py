@@ -46,7 +46,7 @@ class BatchedPipeline:
     @classmethod
     def of(cls, pipeline: Pipeline) -> "BatchedPipeline | None":
         """Convert a pipeline. Return None if the batch kernel cannot run one of its steps."""
-        pending, ops = PendingImage(_ONE_PIXEL, pipeline.shortcuts), []
+        pending, ops = PendingImage(_ONE_PIXEL, pipeline.lossy), []
         for step in pipeline.steps:
             form: Form | None = step.forms.get(pending.form)
             if form is None or step.joint or (step.moves_pixels and not step.batched_op):

@@ -20,10 +20,10 @@ from feedrate.media.image.lazy import (
     ArrayImage,
     Box,
     LazyImage,
+    LossyOptions,
     PaddedImage,
     PillowImage,
     ResizedImage,
-    Shortcuts,
 )
 
 Form = Literal["pillow", "uint8", "float32", "normalised", "erased"]
@@ -48,26 +48,24 @@ class PendingImage:
     erased: tuple[Box, NDArray[np.float32]] | None = None
     """The box to erase, and the fill value of each channel."""
 
-    def __init__(self, source: LazyImage, shortcuts: Shortcuts) -> None:
+    def __init__(self, source: LazyImage, lossy: LossyOptions) -> None:
         self.source, self.height, self.width = source, source.height, source.width
-        self._shortcuts = shortcuts
+        self._lossy = lossy
 
     @classmethod
-    def of(cls, value: Any, shortcuts: Shortcuts) -> "PendingImage | None":
+    def of(cls, value: Any, lossy: LossyOptions) -> "PendingImage | None":
         """Wrap an unfused step's result, or return None if fused steps cannot continue from it."""
         if isinstance(value, DeferredPillowImage) and value.pending:
             return copy.copy(value.pending)
         if isinstance(value, Image.Image):
             return (
-                cls(PillowImage(value), shortcuts)
-                if value.mode == "RGB" and all(value.size)
-                else None
+                cls(PillowImage(value), lossy) if value.mode == "RGB" and all(value.size) else None
             )
         if type(value) not in (torch.Tensor, tv_tensors.Image) or value.dtype != torch.uint8:
             return None
         if value.ndim != 3 or len(value) != 3 or not value.is_cpu or not value.numel():
             return None
-        pending = cls(ArrayImage(value.numpy().transpose(1, 2, 0)), shortcuts)
+        pending = cls(ArrayImage(value.numpy().transpose(1, 2, 0)), lossy)
         pending.form, pending.is_tv_tensor = "uint8", type(value) is tv_tensors.Image
         return pending
 
@@ -89,7 +87,7 @@ class PendingImage:
             raise ValueError(f"cannot resize an image to {height} x {width} pixels")
         if (height, width) != (self.height, self.width):
             self._replace_source(
-                ResizedImage(self.source, self._box(), height, width, cubic, self._shortcuts)
+                ResizedImage(self.source, self._box(), height, width, cubic, self._lossy)
             )
 
     def pad(self, margins: Sequence[int], mode: str = "constant", fill: Any = 0) -> None:

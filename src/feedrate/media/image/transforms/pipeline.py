@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torchvision.tv_tensors import BoundingBoxes
 
-from feedrate.media.image.lazy import LazyImage, Shortcuts
+from feedrate.media.image.lazy import LazyImage, LossyOptions
 from feedrate.media.image.transforms.batch_writer import BatchWriter
 from feedrate.media.image.transforms.pending import DeferredPillowImage, Form, PendingImage
 from feedrate.media.image.transforms.steps import TransformStep
@@ -21,7 +21,7 @@ class Pipeline:
     """The steps of a dataset's transforms, with the options for running them."""
 
     steps: Sequence[TransformStep]
-    shortcuts: Shortcuts
+    lossy: LossyOptions
     channels_last: bool
 
     def run(self, source: Any, target: Any, batch: BatchWriter | None = None) -> tuple[Any, Any]:
@@ -29,11 +29,11 @@ class Pipeline:
 
         `source` is a `LazyImage`, or whatever a user's own `loader` returned.
         """
-        pending = PendingImage(source, self.shortcuts) if isinstance(source, LazyImage) else None
+        pending = PendingImage(source, self.lossy) if isinstance(source, LazyImage) else None
         image: Any = None if pending else source
         for original, forms, apply, joint, _, _ in self.steps:
             if forms and (not joint or _can_transform_target(target)):
-                pending = pending or PendingImage.of(image, self.shortcuts)
+                pending = pending or PendingImage.of(image, self.lossy)
                 if pending and (form := forms.get(pending.form)):
                     params, pending.form = apply(pending), form
                     if joint and params is not None:
