@@ -32,13 +32,14 @@ plugins:
             show_root_heading: true
             show_source: false
             show_bases: false
+            docstring_section_style: list
             separate_signature: true
             merge_init_into_class: true
             members_order: source
             filters: ["!^_"]
 
 nav:
-  - index.md
+  - Overview: index.md
   - quick-start.md
   - Measuring:
       - guides/gpu-waits.md

@@ -32,7 +32,7 @@ feedrate() {{
             case "$*" in *--loaders*) ;; *) set -- --loaders torch "$@" ;; esac
             $run bench "$@" --run-time 0.2 --batch-size 16 --batch-sizes none \\
                 --samples 160 --runs 1 ;;
-        tune | diagnose) $run "$@" --budget 6s ;;
+        tune) $run "$@" --budget 10s ;;
         *) $run "$@" ;;
     esac
 }}

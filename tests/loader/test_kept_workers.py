@@ -1,8 +1,10 @@
 """Workers outlive an epoch only if new ones would give the same batches."""
 
 import functools
+import gc
 import os
 import pickle
+import signal
 import types
 from collections import deque
 from itertools import islice
@@ -14,6 +16,7 @@ from torch.utils import data
 
 import feedrate
 from awkward import loader_processes
+from feedrate.loader.iterator import LoaderRuntime
 from loading import Of, plain, seed_all, where
 from support import needs_fork, write_classes
 
@@ -207,3 +210,22 @@ def test_a_handle_that_is_opened_on_first_use_does_not_end_persistent_workers():
 
     loader = with_a_worker(Lazily(2, None), persistent_workers=True)
     assert list(loader) == list(loader)
+
+
+@pytest.mark.parametrize("handover", ["keep_pool", "take_pool"])
+def test_ctrl_c_while_kept_workers_change_hands_leaves_none_behind(monkeypatch, handover):
+    usual, loader = getattr(LoaderRuntime, handover), with_a_worker(range(6))
+    _, workers = workers_after_an_epoch(loader)
+    assert workers
+
+    def interrupted(runtime, *pool):
+        taken = None if pool else usual(runtime)
+        signal.raise_signal(signal.SIGINT)
+        return usual(runtime, *pool) if pool else taken
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(LoaderRuntime, handover, interrupted)
+        list(loader)
+    del loader
+    gc.collect()
+    assert not workers & set(loader_processes())

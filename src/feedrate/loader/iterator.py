@@ -51,12 +51,14 @@ class _PoolLease:
         self._runtime = weakref.ref(runtime)
         self._pool: WorkerPool | None = None
 
+    @interrupts_deferred()  # While it changes hands, a pool has no owner to end its workers.
     def acquire(self) -> WorkerPool:
         if self._pool is None:
             runtime = self._runtime()
             self._pool = runtime.take_pool() if runtime else WorkerPool()
         return self._pool
 
+    @interrupts_deferred()
     def release(self) -> None:
         """Leave the workers to the loader's next epoch if they can serve it, or else end them."""
         pool, runtime = self._pool, self._runtime()
@@ -158,6 +160,7 @@ class DataLoaderIterator(LoaderIterator):
         return epoch
 
 
+@interrupts_deferred()
 def _close_all(pools: list[WorkerPool]) -> None:
     while pools:
         pools.pop().close()

@@ -22,6 +22,7 @@ from feedrate.loader.fetch.naming import name_work
 from feedrate.loader.inspection import graph
 from feedrate.loader.inspection.graph import AssignmentWatch
 from feedrate.loader.inspection.snapshot import Snapshot
+from feedrate.loader.interrupts import interrupts_deferred
 from feedrate.loader.jobs import BatchJob
 from feedrate.loader.placement import Placement
 from feedrate.loader.transport.private_tensors import TensorCopies
@@ -228,12 +229,14 @@ class WorkerPool:
                 return f"{slot.worker.name} has not finished starting:\n{slot.worker.stack()}"
         return "No worker has the batch."
 
+    @interrupts_deferred()
     def kill_workers(self) -> None:
         """Kill the workers but not the template, so the next ones get the same dataset."""
         dispatcher, self._dispatcher = self._dispatcher, None
         if dispatcher:
             dispatcher.close(grace=False)
 
+    @interrupts_deferred()
     def close(self) -> None:
         if os.getpid() != self._owner:  # A fork has inherited us.
             return
