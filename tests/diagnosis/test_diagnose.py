@@ -162,7 +162,8 @@ def test_the_advice_is_what_auto_would_choose(cpus, cpu, wait):
 @pytest.mark.parametrize(("startup", "advised"), [(20, [{"persistent_workers": True}]), (0.1, [])])
 def test_auto_is_advised_persistence_alone_and_only_if_workers_start_slowly(startup, advised):
     seen, found = observed(cpus=16, workers=2, cpu=0.06, is_auto=True)
-    found = replace(found, batches_per_second=1 / (0.03 + startup / 1000))
+    # The loader is also slower than the model explains, which persistence would not mend.
+    found = replace(found, batches_per_second=1 / (0.04 + startup / 1000))
     breakdown = Breakdown.of(seen)
     changes = advice.changes(
         replace(breakdown, costs=replace(breakdown.costs, start_wait=startup)), found

@@ -1,6 +1,7 @@
 """Every store's replies are read as HTTP says, and a listing is whole or an error."""
 
 import gzip
+import os
 import time
 import zlib
 from email.utils import formatdate
@@ -160,6 +161,7 @@ def test_a_truncated_listing_without_a_token_is_an_error(start):
         store.open().entries()
 
 
+@pytest.mark.skipif("FEEDRATE_TEST_MINIO" in os.environ, reason="MinIO refuses such names")
 def test_a_doubled_slash_hides_no_object_in_silence(bucket, caplog):
     bucket.put({"d/a/1": b"x", "d/a//2": b"x", "d//3": b"x"})
     storage = RemoteStorage(f"{bucket.url}/d/", {})

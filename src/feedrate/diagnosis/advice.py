@@ -43,9 +43,11 @@ def changes(breakdown: Breakdown, found: Diagnosis) -> list[SettingsChange]:
             settings["persistent_workers"] = True
         elif loader.persistent and not count:
             settings["persistent_workers"] = False
-        gain = 1 / (
-            found.batches_per_second * max(throughput.period(costs, count, cpus, batches), 1e-9)
-        )
+        now = 1 / found.batches_per_second
+        if count == loader.workers:  # Persistence alone cannot save what the model fails to see.
+            own = breakdown.for_prediction(found.step_seconds or 0, persistent=loader.persistent)
+            now = min(now, throughput.period(own, count, cpus, batches))
+        gain = now / max(throughput.period(costs, count, cpus, batches), 1e-9)
         if settings and gain >= LEAST_GAIN * max((each.gain for each in proposed), default=1):
             proposed.append(SettingsChange(settings, gain, loader.is_auto))
     return proposed
