@@ -5,6 +5,7 @@ import gc
 import os
 import pickle
 import signal
+import time
 import types
 from collections import deque
 from itertools import islice
@@ -229,3 +230,23 @@ def test_ctrl_c_while_kept_workers_change_hands_leaves_none_behind(monkeypatch, 
     del loader
     gc.collect()
     assert not workers & set(loader_processes())
+
+
+class Sleeping:
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        time.sleep(0)
+        return index
+
+
+class ReadingTheClock(Sleeping):
+    def __getitem__(self, index):
+        return time.time()
+
+
+@pytest.mark.parametrize(("kind", "are_kept"), [(Sleeping, True), (ReadingTheClock, False)])
+def test_a_module_counts_by_the_members_that_are_used(kind, are_kept):
+    loader = with_a_worker(kind())
+    assert bool(workers_after_an_epoch(loader)[1]) == are_kept

@@ -2,6 +2,7 @@
 
 import dis
 import enum
+import functools
 import io
 import pathlib
 import sys
@@ -149,8 +150,16 @@ def _uses_only_stateless_modules(function: types.FunctionType) -> bool:
         for each in map(scope.get, graph.globals_in(function))
         if isinstance(each, types.ModuleType)
     ]
-    are_stateless = all(_is_stateless(m.__name__, names & vars(m).keys()) for m in modules)
+    used = {name for code in graph.codes_of(function) for name in _attributes_read(code)}
+    are_stateless = all(_is_stateless(m.__name__, used & vars(m).keys()) for m in modules)
     return are_stateless and not imports and _REFLECTION.isdisjoint(names)
+
+
+@functools.lru_cache(maxsize=1024)
+def _attributes_read(code: types.CodeType) -> frozenset[str]:
+    """`time.sleep` names `time` too, but as a global. It does not use `time.time`."""
+    reads = ("LOAD_ATTR", "LOAD_METHOD")
+    return frozenset(each.argval for each in dis.get_instructions(code) if each.opname in reads)
 
 
 def _is_stateless(module: str, used: set[str]) -> bool:
