@@ -7,6 +7,7 @@ the group blocks those signals, and says on request whether it got one too.
 
 import contextlib
 import ctypes
+import math
 import os
 import signal
 import subprocess
@@ -51,7 +52,8 @@ def run_in_foreground(command: Sequence[str], environ: Mapping[str, str]) -> int
         for number in passed:
             afterwards.callback(signal.signal, number, signal.signal(number, pass_on))
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        return process.wait()
+        # A timeout makes it poll. A blocking wait would miss a signal that another thread took.
+        return process.wait(timeout=math.inf)
 
 
 def exit_like(status: int) -> NoReturn:
