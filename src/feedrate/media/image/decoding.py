@@ -18,6 +18,7 @@ from feedrate.media.image.jpeg import batch_decoder, header
 from feedrate.media.image.jpeg.tiles import splice
 from feedrate.media.image.lazy import ArrayImage, LazyImage, Patch, PillowImage, PixelArray
 from feedrate.media.image.pillow import ImageDecodeError
+from feedrate.media.jit import Kernel
 
 TILED_MAGIC, RAW_MAGIC = b"\x89FRT", b"\x89FRP"
 TILED_HEADER = struct.Struct("<4sBB")
@@ -42,6 +43,17 @@ def open_image(file: bytes, *, upright: bool = False) -> LazyImage:
     if upright and _orientation(source, file) != 1:
         return PillowImage(ImageOps.exif_transpose(source.original()))
     return source
+
+
+def kernels_for(file: bytes) -> tuple[Kernel, ...]:
+    """Return the kernels that opening files like this one needs, to load before workers fork."""
+    if file.startswith(RAW_MAGIC):
+        return ()
+    if file.startswith(TILED_MAGIC):
+        return header.read_layout, splice
+    if file.startswith(b"\xff\xd8") and len(file) <= batch_decoder.MAX_PIXELS:
+        return header.read_layout, batch_decoder.decode_same_size
+    return (header.read_layout,)
 
 
 def to_image_file(record: bytes) -> bytes:
