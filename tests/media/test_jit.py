@@ -1,7 +1,7 @@
 import subprocess
 import sys
 
-KERNEL = """
+KERNELS = """
 from numba import types
 from feedrate.media.jit import kernel
 from inner import answer
@@ -10,7 +10,15 @@ from inner import answer
 def ask():
     return answer()
 
-print(ask(), sum(ask.stats.cache_hits.values()))
+@kernel(types.int64())
+def ask_twice():
+    return ask() + ask()
+
+@kernel(types.int64())
+def never_needed():
+    return "This would not compile."
+
+print(ask_twice())
 """
 HELPER = """
 from feedrate.media.jit import helper
@@ -21,10 +29,19 @@ def answer():
 """
 
 
-def test_a_cached_kernel_follows_a_helper_in_another_file(tmp_path):
-    (tmp_path / "outer.py").write_text(KERNEL)
-    outputs = []
-    for value in (1, 1, 22):
-        (tmp_path / "inner.py").write_text(HELPER.format(value))
-        outputs.append(subprocess.check_output([sys.executable, tmp_path / "outer.py"]).split())
-    assert outputs == [[b"1", b"0"], [b"1", b"1"], [b"22", b"0"]]
+def run_together(folder, value, processes):
+    """Return what each process printed, and how many said that they were compiling."""
+    (folder / "inner.py").write_text(HELPER.format(value))
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    started = [
+        subprocess.Popen([sys.executable, folder / "outer.py"], **pipes) for _ in range(processes)
+    ]
+    printed, said = zip(*(each.communicate() for each in started), strict=True)
+    return [int(each) for each in printed], "".join(said).count("is compiling")
+
+
+def test_one_process_compiles_what_is_needed_until_a_helper_changes(tmp_path):
+    (tmp_path / "outer.py").write_text(KERNELS)
+    assert run_together(tmp_path, 1, 3) == ([2, 2, 2], 1)
+    assert run_together(tmp_path, 1, 1) == ([2], 0)
+    assert run_together(tmp_path, 22, 1) == ([44], 1)
