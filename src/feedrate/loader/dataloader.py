@@ -16,7 +16,7 @@ from feedrate.loader.order import checkpoint, samplers
 from feedrate.loader.stats import LoaderStats
 from feedrate.loader.subsets import unwrap
 from feedrate.loader.workers.pinning import can_pin
-from feedrate.measure.torch_loader import clone
+from feedrate.measure.torch_loader import clone, is_stream
 from feedrate.torch_internals import LoaderIterator, reported_length
 from feedrate.units import parse_bytes
 
@@ -253,10 +253,6 @@ class DataLoader(data.DataLoader[Sample]):
         return self.sampler if self.batch_sampler is None else self.batch_sampler
 
     @property
-    def _is_stream(self) -> bool:
-        return isinstance(self.dataset, data.IterableDataset)
-
-    @property
     def _has_datapipe(self) -> bool:
         return isinstance(self.dataset, data.IterDataPipe | data.MapDataPipe)
 
@@ -270,7 +266,7 @@ class DataLoader(data.DataLoader[Sample]):
             self.dataset,
             self._key_sampler,
             self.generator,
-            is_stream=self._is_stream,
+            is_stream=is_stream(self),
             batched=self.batch_sampler is not None,
             batch_size=self.batch_size,
             offset=self._offset,
@@ -291,12 +287,12 @@ class DataLoader(data.DataLoader[Sample]):
                 if not isinstance(self.num_workers, Auto):
                     raise InputError(f'{name} limits num_workers="auto", and no fixed number.')
         threads = self.worker_method == "thread"
-        if self._is_stream and self.on_error == "skip":
+        if is_stream(self) and self.on_error == "skip":
             raise InputError(
                 'on_error="skip" needs an indexed dataset: a stream that has raised cannot go '
                 "on. Catch the error inside its __iter__."
             )
-        if self._is_stream and threads and self.num_workers > 1:
+        if is_stream(self) and threads and self.num_workers > 1:
             raise InputError(
                 "threads cannot share out an IterableDataset, so each would give all of it. "
                 "Use one thread, or processes."
@@ -331,7 +327,7 @@ class DataLoader(data.DataLoader[Sample]):
             spec,
             self._key_sampler,
             self.generator,
-            is_stream=self._is_stream,
+            is_stream=is_stream(self),
             batches=self._parts().batches if auto else None,
             offset=self._offset,
             stated_length=reported_length(self),

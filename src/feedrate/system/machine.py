@@ -125,12 +125,16 @@ def local_ranks(environ: Mapping[str, str]) -> int:
     return _unstated_local_ranks(environ)
 
 
+def process_group_size() -> int:
+    """Return the size of torch's default process group, or 0 without one. It imports no torch."""
+    dist = sys.modules.get("torch.distributed")
+    return dist.get_world_size() if dist and dist.is_available() and dist.is_initialized() else 0
+
+
 def _unstated_local_ranks(environ: Mapping[str, str]) -> int:
     """Lightning's launcher and `mp.spawn` start a rank for each device, and do not say how many."""
     torch = sys.modules.get("torch")
-    in_group = torch and torch.distributed.is_available() and torch.distributed.is_initialized()
-    world = torch.distributed.get_world_size() if torch and in_group else 0
-    world = world or _count(environ, "WORLD_SIZE")
+    world = process_group_size() or _count(environ, "WORLD_SIZE")
     if world <= 1 or not ("LOCAL_RANK" in environ or multiprocessing.parent_process()):
         return 1
     address = environ.get("MASTER_ADDR", "localhost")

@@ -20,17 +20,18 @@ import torch.distributed
 
 from feedrate.errors import RunError, summarise
 from feedrate.notices import Notice
+from feedrate.system.machine import process_group_size
 
 Value = TypeVar("Value")
 dist: Any = torch.distributed  # Most of it exists only in builds that support it.
 
 
 def rank() -> int:
-    return dist.get_rank() if _in_process_group() else _variable("RANK", 0)
+    return dist.get_rank() if process_group_size() else _variable("RANK", 0)
 
 
 def world_size() -> int:
-    return dist.get_world_size() if _in_process_group() else _variable("WORLD_SIZE", 1)
+    return process_group_size() or _variable("WORLD_SIZE", 1)
 
 
 class Ranks:
@@ -62,7 +63,7 @@ ALONE = Ranks()
 
 def process_group_ranks() -> Ranks:
     """Return the ranks of torch's default process group, or `ALONE` without one."""
-    return _ProcessGroupRanks(rank(), world_size()) if _in_process_group() else ALONE
+    return _ProcessGroupRanks(rank(), world_size()) if process_group_size() else ALONE
 
 
 @contextlib.contextmanager
@@ -177,10 +178,6 @@ def _wait_for_all(store: Any, size: int, timeout: float) -> Any:
     state = private.compare_set("state", "", "full" if full else "closed")
     store.compare_set("rendezvous", str(number), str(number + 1))
     return private if state == b"full" else None
-
-
-def _in_process_group() -> bool:
-    return bool(dist.is_available() and dist.is_initialized())
 
 
 def _variable(name: str, default: int) -> int:
