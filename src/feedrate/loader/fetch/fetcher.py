@@ -68,6 +68,7 @@ class Fetcher:
         self._generators: OwnedGenerators | None = None
         self._has_loaded = self._has_collated = False
         self._skipped: list[str] = []
+        self._is_stream = spec.is_stream
         self._stream: StreamReader | None = None
         self._gather = Gather.of(spec)
         self._fills = self._collates_by_default and can_fill(spec.dataset)
@@ -76,9 +77,12 @@ class Fetcher:
     @property
     def gathers(self) -> bool:
         """Whether the next batch is one gather from tensors, which draws no random number."""
+        return self._gather is not None
+
+    def refresh(self) -> None:
+        """Follow the loop if it has swapped the tensors. Call it where the dataset is no copy."""
         if self._gather and not self._gather.is_current(self._spec.dataset):
             self._gather = Gather.of(self._spec)
-        return self._gather is not None
 
     def generators(self, seeds: Seeds) -> OwnedGenerators:
         self._generators = self._generators or OwnedGenerators(self._spec, seeds)
@@ -101,7 +105,7 @@ class Fetcher:
         self._skipped = []
         result = BatchResult()
         try:
-            result.batch = self._load_stream(job) if self._spec.is_stream else self._load_keys(job)
+            result.batch = self._load_stream(job) if self._is_stream else self._load_keys(job)
             result.skipped = tuple(self._skipped)
         except Exception as error:
             result.error = error
@@ -136,7 +140,7 @@ class Fetcher:
         return job.seeds is not None and self.generators(job.seeds).find_new()
 
     def _load_keys(self, job: BatchJob) -> Any:
-        if self.gathers and self._gather:
+        if self._gather:
             if (batch := self._gather.load(job.keys, self._arena)) is not None:
                 return batch
             job = job._replace(seeds=None)

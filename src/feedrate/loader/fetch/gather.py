@@ -1,8 +1,9 @@
 """Loads a whole batch of an in-memory tensor dataset with one gather for each tensor."""
 
 import operator
-from array import array
+import struct
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -59,19 +60,27 @@ class Gather:
                 type(keys[0]) is int or isinstance(keys[0], np.integer)
             ):
                 return None
-            rows = torch.frombuffer(array("q", keys), dtype=torch.int64)
-            batch = [_select(tensor, rows, arena) for tensor in self.tensors]
-        except (IndexError, TypeError, OverflowError, RuntimeError):
+            packed = bytearray(struct.pack(f"{len(keys)}q", *keys))  # The quickest way from a list.
+            rows = torch.frombuffer(packed, dtype=torch.int64)
+            batch = [_select(tensor, size, rows, arena) for tensor, size in self._columns]
+        except (IndexError, TypeError, RuntimeError, struct.error):
             return None
         return batch[0] if self.bare else batch
 
+    @cached_property
+    def _columns(self) -> list[tuple[torch.Tensor, int]]:
+        """Each tensor, with the bytes of one of its rows."""
+        return [(each, each.shape[1:].numel() * each.itemsize) for each in self.tensors]
 
-def _select(tensor: torch.Tensor, rows: torch.Tensor, arena: Arena | None) -> torch.Tensor:
+
+def _select(
+    tensor: torch.Tensor, row_bytes: int, rows: torch.Tensor, arena: Arena | None
+) -> torch.Tensor:
     if not tensor.is_cpu:
         if int(rows.min()) < 0 or int(rows.max()) >= len(tensor):
             raise IndexError  # On a GPU it would end the process.
         return tensor.index_select(0, rows.to(tensor.device))
-    if arena is None or tensor.ndim == 1:
+    if arena is None or rows.numel() * row_bytes < arena.smallest:
         return tensor.index_select(0, rows)
     out = arena.empty((rows.numel(), *tensor.shape[1:]), tensor.dtype)
     return torch.index_select(tensor, 0, rows, out=out)

@@ -40,7 +40,8 @@ class SamplerHooks:
         self._iterators: list[Any] = [None, None]  # The outer one, and a BatchSampler's inner one.
 
     def __bool__(self) -> bool:
-        return bool(self._samplers) or any(each is not None for each in self._iterators)
+        outer, inner = self._iterators
+        return bool(self._samplers) or outer is not None or inner is not None
 
     @property
     def can_seek(self) -> bool:

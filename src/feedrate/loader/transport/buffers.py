@@ -134,6 +134,8 @@ class Arena:
     def end_batch(self) -> list[int]:
         """Give up the blocks that are of no more use, and return their numbers."""
         self._batch += 1
+        if not self._blocks:
+            return []
         self._collect()
         spent, self._spent = self._spent, []
         while self._free and self._is_idle(self._free[0]):

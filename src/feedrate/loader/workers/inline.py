@@ -70,6 +70,7 @@ class InlineWorker:
 
     def _load(self, job: BatchJob) -> BatchResult:
         started, cpu = time.perf_counter(), time.thread_time()
+        self._fetcher.refresh()
         if job.seeds is None:
             result = self._load_unseeded(job)
         elif self._fetcher.gathers:

@@ -41,6 +41,7 @@ class ThreadWorker:
             return None
         self._stopwatch.start()
         try:
+            self._fetcher.refresh()
             result = self._fetcher.attempt(job)
         except Stopped:
             return None
