@@ -11,7 +11,8 @@ seconds after.
 
 Whole epochs are about 2 s long for the stock loader. They are timed from the second on, with all
 that happens between them. The stock loader runs them with and without persistent workers, and the
-faster counts. Exits with 1 if a target is missed.
+faster counts. "auto" runs them with default settings, which is what the target is for, and then
+with `persistent_workers=True`. Exits with 1 if a target is missed.
 """
 
 import json
@@ -140,6 +141,7 @@ def measure_epochs(name: str, workload: Workload, steady: Row) -> Row:
     contenders = {"stock": best, "auto": {"num_workers": "auto"}}
     if best["num_workers"]:
         contenders["persistent"] = best | {"persistent_workers": True}
+        contenders["auto persistent"] = {"num_workers": "auto", "persistent_workers": True}
     speeds: dict[str, list[float]] = {each: [] for each in contenders}
     for number in range(EPOCH_ROUNDS):
         for each in list(contenders)[:: -1 if number % 2 else 1]:
@@ -148,9 +150,16 @@ def measure_epochs(name: str, workload: Workload, steady: Row) -> Row:
     return {"batches": batches, "speeds": speeds}
 
 
-def epochs_ratio(epochs: Row) -> Any:
-    stock = (speeds for each, speeds in epochs["speeds"].items() if each != "auto")
-    return speed_ratio(epochs["speeds"]["auto"], max(stock, key=statistics.median))
+def epochs_ratio(result: Row, contender: str) -> Any:
+    """Return its speed over the faster stock loader's, or None if it was not run."""
+    if contender not in (speeds := result.get("epochs", {}).get("speeds", {})):
+        return None
+    stock = (speeds[each] for each in ("stock", "persistent") if each in speeds)
+    return speed_ratio(speeds[contender], max(stock, key=statistics.median))
+
+
+def with_interval(ratio: Any) -> str:
+    return f"{ratio.value:.2f} ({ratio.low:.2f} to {ratio.high:.2f})" if ratio else ""
 
 
 def median(runs: list[Row], field: str) -> float:
@@ -159,8 +168,8 @@ def median(runs: list[Row], field: str) -> float:
 
 def report(results: dict[str, Row]) -> int:
     steady_columns = "best stock loader | auto | ratio | workers | at 5 s | waiting"
-    print(f"| workload | {steady_columns} | whole epochs |")
-    print("| --- |" + " ---: |" * 7)
+    print(f"| workload | {steady_columns} | whole epochs | the same, persistent |")
+    print("| --- |" + " ---: |" * 8)
     missed = []
     for name, result in results.items():
         stock, auto, settings = result["stock"], result["auto"], result["settings"]
@@ -170,15 +179,16 @@ def report(results: dict[str, Row]) -> int:
         waiting = (
             max(0, 1 - median(auto, "steady") / full) if (full := result["full_speed"]) else None
         )
-        whole = epochs_ratio(result["epochs"]) if "epochs" in result else None
+        whole = epochs_ratio(result, "auto")
         cells = [
             f"{tuner.short(settings)}: {median(stock, 'steady'):,.0f}/s",
             f"{median(auto, 'steady'):,.0f}/s",
-            f"{ratio.value:.2f} ({ratio.low:.2f} to {ratio.high:.2f})",
+            with_interval(ratio),
             f"{workers:g}",
             f"{early:.0%}",
             "" if waiting is None else f"{waiting:.1%}",
-            f"{whole.value:.2f} ({whole.low:.2f} to {whole.high:.2f})" if whole else "not run",
+            with_interval(whole) or "not run",
+            with_interval(epochs_ratio(result, "auto persistent")),
         ]
         print(f"| {name} |", " | ".join(cells), "|")
         checks = {
