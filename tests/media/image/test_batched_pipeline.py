@@ -34,7 +34,7 @@ FILES = [saved(blurred(20, 17, seed)) for seed in range(6)]
 options = st.fixed_dictionaries(
     {
         "quality": st.integers(1, 100),
-        "subsampling": st.sampled_from([0, 2]),
+        "subsampling": st.sampled_from([0, 1, 2]),
         "optimize": st.booleans(),
     }
 )
@@ -51,20 +51,34 @@ def test_tiny_jpegs_have_pillows_pixels(width, height, kinds):
     "other",
     [
         saved(blurred(20, 18, 0)),
-        saved(blurred(20, 17, 0), progressive=True),
-        saved(blurred(20, 17, 0), subsampling=1),
         saved(blurred(20, 17, 0), keep_rgb=True, subsampling=0),
-        saved(blurred(20, 17, 0), restart_marker_blocks=1),
-        saved(blurred(20, 17, 0).convert("L")),
+        saved(blurred(20, 17, 0).convert("CMYK")),
         saved(blurred(20, 17, 0), "PNG"),
         FILES[0][:-2],
         b"",
     ],
-    ids=range(9),
+    ids=range(6),
 )
 def test_any_other_file_is_left_to_the_library(other):
     assert decode_batch([FILES[0], other]) is None
     assert decode_batch([other, FILES[0]]) is None
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        saved(blurred(20, 17, 0), progressive=True),
+        saved(blurred(20, 17, 0), restart_marker_blocks=1),
+        saved(blurred(20, 17, 0).convert("L")),
+        FILES[1] + FILES[2][-100:],
+        FILES[1] + b"\0",
+    ],
+    ids=range(5),
+)
+def test_a_file_of_another_kind_spoils_no_other_of_its_batch(other):
+    for files in ([FILES[0], other, FILES[3]], [other, other, FILES[3]]):
+        if (images := decode_batch(files)) is not None:
+            assert np.array_equal(images, np.stack([by_pillow(file) for file in files]))
 
 
 def test_a_damaged_tiny_jpeg_is_declined_or_read_as_pillow_reads_it():

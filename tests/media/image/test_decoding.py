@@ -10,8 +10,9 @@ from PIL import Image, ImageOps
 from feedrate.media.image import decoding, pillow
 from feedrate.media.image.decoding import open_image, to_image_file
 from feedrate.media.image.encoding import encode
-from feedrate.media.image.jpeg.tiles import tile
+from feedrate.media.image.jpeg import huffman
 from feedrate.media.image.pillow import ImageDecodeError
+from feedrate.media.jit import Kernel
 from pictures import by_pillow, picture, region, saved, whole
 
 jpeg_options = st.fixed_dictionaries(
@@ -44,9 +45,34 @@ def test_any_region_of_a_jpeg_or_its_tiles_has_pillows_pixels(short, long, grey,
 
 def test_a_region_is_all_that_is_decoded():
     file = saved(picture(320, 240), quality=95, subsampling=0)
+    for each in (file, encode(file).data):
+        pixels, top, left = open_image(each).patch(100, 71, 120, 90)
+        assert (pixels.shape, top, left) == ((20, 20, 3), 100, 70)
+
+
+def test_the_library_decodes_little_more_than_a_region():
+    file = saved(picture(320, 240), quality=95, subsampling=0, keep_rgb=True)
     assert open_image(file).patch(100, 70, 120, 90)[0].shape == (121, 320, 3)
     pixels, top, left = open_image(encode(file).data).patch(100, 70, 120, 90)
     assert (pixels.shape, top, left) == ((24, 32, 3), 96, 64)
+
+
+def test_an_ordinary_jpeg_is_tiled_without_decoding_it(monkeypatch):
+    monkeypatch.delattr(pillow, "decode")
+    monkeypatch.delattr(decoding, "open_image")
+    record = encode(saved(picture(130, 110), exif=pillow.exif_with(6)))
+    assert (record.data[:4], *record[1:]) == (decoding.TILED_MAGIC, (130, 110), 6)
+
+
+def test_kernels_for_names_all_that_reading_a_file_runs(monkeypatch):
+    file, called, call = saved(picture(130, 110), optimize=True), set(), Kernel.__call__
+    forms = [file, encode(file).data, encode(file, raw=True).data, saved(picture(9, 9), "PNG")]
+    monkeypatch.setattr(Kernel, "__call__", lambda *given: called.add(given[0]) or call(*given))
+    for each in forms:
+        called.clear()
+        huffman.lookups.cache_clear()
+        whole(open_image(each))
+        assert called == set(decoding.kernels_for(each))
 
 
 ODD = {
@@ -156,7 +182,6 @@ def test_a_damaged_jpeg_is_packed_with_pillows_pixels_or_not_at_all(monkeypatch)
     monkeypatch.setattr(pillow, "MAX_PIXELS", 10**6)
     packed = 0
     for damaged in mutations(saved(picture(100, 40), restart_marker_blocks=5), 700):
-        tile(damaged)
         with contextlib.suppress(ImageDecodeError):
             assert np.array_equal(whole(open_image(encode(damaged).data)), by_pillow(damaged))
             packed += 1

@@ -3,12 +3,12 @@ import pickle
 
 import numpy as np
 import pytest
-import simplejpeg
 from PIL import Image, ImageDraw, ImageFilter, ImageOps
 from torchvision import transforms as v1
 
 from feedrate.media.image.decoding import open_image
 from feedrate.media.image.encoding import encode
+from feedrate.media.image.jpeg import decoder
 from feedrate.media.image.lazy import LossyOptions
 from feedrate.media.image.transforms.pipeline import Pipeline
 from feedrate.media.image.transforms.steps import split_into_steps
@@ -64,9 +64,9 @@ def test_a_step_sees_what_pillow_would_give_it(step, file):
 
 
 def test_a_users_crop_decodes_only_its_own_tiles(monkeypatch):
-    record, decoded, decode = encode(FILE).data, [], simplejpeg.decode_jpeg
+    record, decoded, decode = encode(FILE).data, [], decoder.decode_region
     monkeypatch.setattr(
-        simplejpeg, "decode_jpeg", lambda *a, **k: decoded.append(decode(*a, **k)) or decoded[-1]
+        decoder, "decode_region", lambda *a, **k: decoded.append(decode(*a, **k)) or decoded[-1]
     )
     run(v1.Compose([lambda image: image.crop((70, 70, 90, 90)), v1.ToTensor()]), record)
     assert [each.size < 3 * 200 * 150 / 10 for each in decoded] == [True]

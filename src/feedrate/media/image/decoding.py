@@ -1,10 +1,12 @@
 """Opens an image file, or a pack's record, as a lazy image. The first bytes tell the format.
 
-Ordinary JPEGs go to libjpeg-turbo, and every other file to Pillow. A pack may also hold tiled JPEGs
-and raw pixels, which `encoding` writes.
+Ordinary JPEGs go to our own decoder, other JPEGs to libjpeg-turbo, and every other file to Pillow.
+Each hands what it cannot read to the next. A pack may also hold tiled JPEGs and raw pixels, which
+`encoding` writes.
 """
 
 import contextlib
+import itertools
 import struct
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -14,8 +16,8 @@ import simplejpeg
 from PIL import Image, ImageOps
 
 from feedrate.media.image import pillow
-from feedrate.media.image.jpeg import batch_decoder, header
-from feedrate.media.image.jpeg.tiles import splice
+from feedrate.media.image.jpeg import decoder, huffman, tiles
+from feedrate.media.image.jpeg.header import Header, Window, read_header
 from feedrate.media.image.lazy import ArrayImage, LazyImage, Patch, PillowImage, PixelArray
 from feedrate.media.image.pillow import ImageDecodeError
 from feedrate.media.jit import Kernel
@@ -27,6 +29,7 @@ RAW_HEADER = struct.Struct("<4sBII")
 """The magic bytes, the EXIF orientation, the height and the width."""
 
 _MIN_SKIPPED_ROWS = 16  # For fewer, stopping early costs more than it saves.
+_SMALL_PIXELS = 96 * 96  # An image is small up to this size.
 
 
 def open_image(file: bytes, *, upright: bool = False) -> LazyImage:
@@ -37,9 +40,8 @@ def open_image(file: bytes, *, upright: bool = False) -> LazyImage:
     elif file.startswith(RAW_MAGIC):
         source = _RawImage(file)
     else:
-        layout = header.read_layout(np.frombuffer(file, np.uint8)).tolist()
-        is_supported = layout[header.KIND] != header.UNSUPPORTED and layout[header.HEIGHT]
-        source = _JpegImage(file, layout) if is_supported else PillowImage(pillow.decode(file))
+        parsed = read_header(file)
+        source = _JpegImage(file, parsed) if parsed else PillowImage(pillow.decode(file))
     if upright and _orientation(source, file) != 1:
         return PillowImage(ImageOps.exif_transpose(source.original()))
     return source
@@ -47,20 +49,16 @@ def open_image(file: bytes, *, upright: bool = False) -> LazyImage:
 
 def kernels_for(file: bytes) -> tuple[Kernel, ...]:
     """Return the kernels that opening files like this one needs, to load before workers fork."""
-    if file.startswith(RAW_MAGIC):
-        return ()
     if file.startswith(TILED_MAGIC):
-        return header.read_layout, splice
-    if file.startswith(b"\xff\xd8") and len(file) <= batch_decoder.MAX_PIXELS:
-        return header.read_layout, batch_decoder.decode_same_size
-    return (header.read_layout,)
+        return (tiles.read_index, *decoder.KERNELS)
+    return (huffman.unstuff, *decoder.KERNELS) if file.startswith(b"\xff\xd8") else ()
 
 
 def to_image_file(record: bytes) -> bytes:
     """Convert a pack's record to an ordinary image file. Other bytes are returned unchanged."""
     if record.startswith(TILED_MAGIC):
         tiled = _TiledJpegImage(record)
-        jpeg: bytes = tiled.spliced(0, 0, tiled.height, tiled.width).tobytes()
+        jpeg = tiled.spliced(Window(0, 0, tiled.height, tiled.width))
         exif = pillow.exif_with(record[4]) if record[4] != 1 else b""
         return jpeg[:2] + (exif and b"\xff\xe1" + (len(exif) + 2).to_bytes(2) + exif) + jpeg[2:]
     if record.startswith(RAW_MAGIC):
@@ -81,29 +79,72 @@ def _orientation(source: LazyImage, file: bytes) -> int:
 def predecode_small(sources: Iterable[LazyImage]) -> None:
     """Decode the small JPEGs among `sources` now, while the decoder is warm in the cache."""
     for source in sources:
-        if type(source) is _JpegImage and source.height * source.width <= batch_decoder.MAX_PIXELS:
+        if type(source) is _JpegImage and source.height * source.width <= _SMALL_PIXELS:
             with contextlib.suppress(ValueError):
                 source.decoded = simplejpeg.decode_jpeg(source.file), 0, 0
 
 
 def decode_batch(files: Sequence[bytes]) -> PixelArray | None:
     """Decode small images of one size into one array. Return None if any is unusual or damaged."""
-    data, start = np.frombuffer(b"".join(files), np.uint8), files[0][: RAW_HEADER.size]
-    with contextlib.suppress(ValueError, IndexError, ImageDecodeError):
-        if not start.startswith(RAW_MAGIC):
-            return batch_decoder.decode_same_size(data, np.cumsum([0, *map(len, files)]))  # type: ignore[no-any-return]
-        first = _RawImage(files[0])
+    with contextlib.suppress(ValueError, LookupError, ImageDecodeError):
+        if not files[0].startswith(RAW_MAGIC):
+            return _decode_small_jpegs(files)
+        first, start = _RawImage(files[0]), files[0][: RAW_HEADER.size]
         if all(len(file) == len(files[0]) and file.startswith(start) for file in files):
-            pixels = np.ascontiguousarray(data.reshape(len(files), -1)[:, RAW_HEADER.size :])
+            data = np.frombuffer(b"".join(files), np.uint8).reshape(len(files), -1)
+            pixels = np.ascontiguousarray(data[:, RAW_HEADER.size :])
             return pixels.reshape(-1, first.height, first.width, 3)
     return None
+
+
+def _decode_small_jpegs(files: Sequence[bytes]) -> PixelArray | None:
+    """Decode the files that have the first one's header together, and the others one by one."""
+    parsed = read_header(files[0])
+    if not parsed or not decoder.can_decode(parsed) or parsed.height * parsed.width > _SMALL_PIXELS:
+        return None
+    start = files[0][: parsed.scan_offset]
+    is_alike = [file.startswith(start) for file in files]
+    alike = decoder.decode_files(parsed, list(itertools.compress(files, is_alike)))
+    if len(alike) == len(files):
+        return alike
+    images = np.empty((len(files), *alike.shape[1:]), np.uint8)
+    images[is_alike] = alike
+    for number, file in enumerate(files):
+        if not is_alike[number]:
+            height, width, colours, _ = simplejpeg.decode_jpeg_header(file)
+            if (height, width) != alike.shape[1:3] or colours not in ("YCbCr", "Gray"):
+                return None
+            simplejpeg.decode_jpeg(file, buffer=images[number])
+    return images
 
 
 class _EncodedJpeg(LazyImage):
     is_encoded = True
 
+    def __init__(self, parsed: Header) -> None:
+        self._header, self.height, self.width = parsed, parsed.height, parsed.width
+        pillow.check_size(self.height, self.width)
+
     def patch(self, top: int, left: int, bottom: int, right: int) -> Patch:
         return self.reduced_patch(top, left, bottom, right, 1)[0]
+
+    def reduced_patch(
+        self, top: int, left: int, bottom: int, right: int, max_factor: float
+    ) -> tuple[Patch, int]:
+        is_small = self.height * self.width <= _SMALL_PIXELS  # The library is quicker to call.
+        if max_factor < 2 and not is_small and decoder.can_decode(self._header):
+            region = Window(top, left & ~1, bottom, right)
+            with contextlib.suppress(ValueError, IndexError):
+                pixels = decoder.decode_region(self._header, *self._runs(region), region)
+                return (pixels, top, region.left), 1
+        return self._by_library(Window(top, left, bottom, right), max_factor)
+
+    def _runs(self, region: Window) -> tuple[Any, Any]:
+        """Return the unstuffed scan, and runs in it that cover a region."""
+        raise NotImplementedError
+
+    def _by_library(self, region: Window, max_factor: float) -> tuple[Patch, int]:
+        raise NotImplementedError
 
 
 def _decode(
@@ -132,29 +173,26 @@ def _decode(
 
 
 class _JpegImage(_EncodedJpeg):
-    """An ordinary JPEG. Decoding stops after the last row that is asked for."""
+    """A JPEG file. Decoding stops after the last row that is asked for."""
 
     decoded: Patch | None = None
 
-    def __init__(self, file: bytes, layout: list[int]) -> None:
-        self.file, self._layout = file, layout
-        self.height, self.width = layout[header.HEIGHT], layout[header.WIDTH]
-        pillow.check_size(self.height, self.width)
+    def __init__(self, file: bytes, parsed: Header) -> None:
+        super().__init__(parsed)
+        self.file = file
 
-    def reduced_patch(
-        self, top: int, left: int, bottom: int, right: int, max_factor: float
-    ) -> tuple[Patch, int]:
+    def _runs(self, region: Window) -> tuple[Any, Any]:
+        return huffman.read_runs(self.file, self._header)
+
+    def _by_library(self, region: Window, max_factor: float) -> tuple[Patch, int]:
         if self.decoded and max_factor < 2:
             return self.decoded, 1
         jpeg: bytes | bytearray = self.file
-        height = self.height
-        if (
-            is_cut_short := height - bottom > _MIN_SKIPPED_ROWS
-            and self._layout[header.KIND] == header.SINGLE_SCAN
-        ):
+        height, is_one_run = self.height, self._header.coding and not self._header.restart_interval
+        if is_cut_short := bool(is_one_run) and height - region.bottom > _MIN_SKIPPED_ROWS:
             # Subsampled colour is blended with that of the next row, so decode that too.
-            jpeg, height, at = bytearray(jpeg), bottom + 1, self._layout[header.FRAME_OFFSET]
-            jpeg[at + 1 : at + 3] = height.to_bytes(2)
+            jpeg, height, at = bytearray(jpeg), region.bottom + 1, self._header.size_offset
+            jpeg[at : at + 2] = height.to_bytes(2)
         try:
             pixels, factor = _decode(jpeg, height, self.width, max_factor, is_cut_short)
         except ValueError:  # Pillow tolerates some faults, and explains the others.
@@ -169,36 +207,39 @@ class _TiledJpegImage(_EncodedJpeg):
     """A pack's tiled JPEG. Only the tiles under a region are decoded."""
 
     def __init__(self, record: bytes) -> None:
-        self._record = record
-        self._data = np.frombuffer(record, np.uint8)[TILED_HEADER.size :]
-        self._layout = header.read_layout(self._data)
-        kind, self.height, self.width, *_, self._tile_height, mcu_width = self._layout[:8].tolist()
-        if kind != header.SINGLE_SCAN or not record[5]:
+        parsed = read_header(record, TILED_HEADER.size)
+        if not parsed or not parsed.coding or parsed.restart_interval or not record[5]:
             raise ImageDecodeError("its header is damaged")
-        pillow.check_size(self.height, self.width)
-        self._tile_width = record[5] * mcu_width
-        self._margin = int(max(self._tile_height, mcu_width) > 8)
+        super().__init__(parsed)
+        self._record, self._tile_mcus, self._coding = record, record[5], parsed.coding
 
-    def reduced_patch(
-        self, top: int, left: int, bottom: int, right: int, max_factor: float
-    ) -> tuple[Patch, int]:
+    def _runs(self, region: Window) -> tuple[Any, Any]:
+        mcus = decoder.mcus_under(self._header, region)
+        runs = tiles.find_runs(self._record, self._header, self._tile_mcus, mcus)
+        return np.frombuffer(self._record, np.uint8), runs
+
+    def _by_library(self, region: Window, max_factor: float) -> tuple[Patch, int]:
+        tile_height, mcu_width = self._coding.mcu_height, self._coding.mcu_width
+        tile_width, (top, left, bottom, right) = self._tile_mcus * mcu_width, region
         # Subsampled colour is blended with its neighbours', unless the image is very narrow.
-        margin = self._margin
+        margin = int(max(tile_height, mcu_width) > 8)
         top, left = max(top - margin, 0), max(min(left - margin, self.width - 8), 0)
-        top, left = top - top % self._tile_height, left - left % self._tile_width
+        top, left = top - top % tile_height, left - left % tile_width
         bottom, right = min(bottom + margin, self.height), right + margin
-        right = min(right + -right % self._tile_width, self.width)
-        jpeg = self.spliced(top, left, bottom, right)
+        right = min(right + -right % tile_width, self.width)
+        jpeg = self.spliced(Window(top, left, bottom, right))
         try:
             pixels, factor = _decode(jpeg, bottom - top, right - left, max_factor)
         except ValueError as error:
             raise ImageDecodeError(f"its tiles are damaged ({error})") from None
         return (pixels, top, left), factor
 
-    def spliced(self, top: int, left: int, bottom: int, right: int) -> Any:
-        """Join the tiles under a region into an ordinary JPEG."""
+    def spliced(self, region: Window) -> bytes:
+        """Join the tiles of a region into an ordinary JPEG."""
         try:
-            return splice(self._data, self._layout, self._record[5], top, left, bottom, right)
+            return tiles.splice(
+                self._record, TILED_HEADER.size, self._header, self._tile_mcus, region
+            )
         except (IndexError, ValueError):
             raise ImageDecodeError("its tiles are damaged") from None
 

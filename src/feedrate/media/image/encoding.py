@@ -8,7 +8,11 @@ import numpy as np
 from PIL import Image
 
 from feedrate.media.image import decoding, pillow
-from feedrate.media.image.jpeg.tiles import tile
+from feedrate.media.image.jpeg import huffman, tiles
+from feedrate.media.image.jpeg.header import read_header
+
+KERNELS = huffman.fill_lookups, huffman.unstuff, tiles.rewrite
+"""The kernels that tiling needs."""
 
 _QUALITY = 90
 
@@ -23,20 +27,27 @@ class PackedImage(NamedTuple):
 
 
 def encode(file: bytes, max_side: int | None = None, *, raw: bool = False) -> PackedImage:
-    """Make an image's record. The whole file is decoded, so a bad one fails before training."""
+    """Make an image's record. The whole file is read, so a bad one fails before training."""
     file = decoding.to_image_file(file)
+    if (parsed := read_header(file)) and parsed.is_ordinary and not raw:
+        pillow.check_size(parsed.height, parsed.width)
+        fits = not max_side or max(parsed.height, parsed.width) <= max_side
+        # A sound header and the same coefficients make the same pixels, so none are decoded.
+        if fits and (tiled := tiles.tile(file, parsed)):
+            with pillow.opened(file) as image:
+                orientation = pillow.orientation_of(image)
+            return PackedImage(_record(tiled, orientation), image.size, orientation)
     image = pillow.decode(file)
     orientation, (width, height) = pillow.orientation_of(image), image.size
     if max_side and max(width, height) > max_side:
         image = image.resize(_shrunk(image.size, max_side), Image.Resampling.LANCZOS)
         if not raw:
             file = _saved(image, orientation, as_jpeg=file.startswith(b"\xff\xd8"))
-            image = pillow.decode(file)
     if raw:
         start = decoding.RAW_HEADER.pack(decoding.RAW_MAGIC, orientation, image.height, image.width)
         data = start + image.tobytes()
     else:
-        data = _tiled(file, image, orientation) or file
+        data = _tiled(file, orientation) or file
     return PackedImage(data, (width, height), orientation)
 
 
@@ -66,13 +77,19 @@ def _saved(image: Image.Image, orientation: int, *, as_jpeg: bool) -> bytes:
     return buffer.getvalue()
 
 
-def _tiled(file: bytes, image: Image.Image, orientation: int) -> bytes | None:
-    """Return the tiled record, or None unless it decodes to exactly the file's pixels."""
-    if not (tiles := tile(file)):
+def _record(tiled: tuple[int, bytes], orientation: int) -> bytes:
+    return decoding.TILED_HEADER.pack(decoding.TILED_MAGIC, orientation, tiled[0]) + tiled[1]
+
+
+def _tiled(file: bytes, orientation: int) -> bytes | None:
+    """Return the tiled record, or None. Of an unusual JPEG, the pixels are compared."""
+    if not (parsed := read_header(file)) or not (tiled := tiles.tile(file, parsed)):
         return None
-    record = decoding.TILED_HEADER.pack(decoding.TILED_MAGIC, orientation, tiles[0]) + tiles[1]
+    record = _record(tiled, orientation)
+    if parsed.is_ordinary:
+        return record
     with contextlib.suppress(pillow.ImageDecodeError):
-        pixels, _, _ = decoding.open_image(record).patch(0, 0, image.height, image.width)
-        if np.array_equal(pixels, np.asarray(image)):
+        pixels, _, _ = decoding.open_image(record).patch(0, 0, parsed.height, parsed.width)
+        if np.array_equal(pixels, np.asarray(pillow.decode(file))):
             return record
     return None

@@ -1,7 +1,7 @@
-"""Reads and writes Huffman-coded JPEG data at any bit offset, with byte stuffing removed.
+"""Reads and writes a JPEG's scan at any bit offset, with its byte stuffing removed.
 
-Every access is checked, so damage raises IndexError or ValueError. Whole words are loaded, so an
-array needs `PADDING_BYTES` past its last bit.
+Every access is checked, so damage raises IndexError. Whole words are loaded, so an array needs
+`PADDING_BYTES` past its last bit.
 """
 
 from typing import Any
@@ -9,69 +9,62 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.cpython.unsafe.numbers import leading_zeros
 from numba.extending import intrinsic
 
 from feedrate.media.jit import helper
 
 PADDING_BYTES = 8
-DC_TABLE = bytes([0, 1, 5, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, *range(12)])
-"""Table K.3 of the standard. A file's own table may lack a code that a spliced scan needs."""
 
 _WORD = ir.IntType(64)
 
 
 def _word_at(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    """Point at the eight bytes that begin with the one that holds a bit."""
     array = context.make_array(signature.args[0])(context, builder, arguments[0])
-    return builder.bitcast(builder.gep(array.data, [arguments[1]]), _WORD.as_pointer())
+    at = builder.lshr(arguments[1], _WORD(3))
+    is_outside = builder.icmp_signed(">", at, builder.sub(array.nitems, _WORD(PADDING_BYTES)))
+    with cgutils.if_unlikely(builder, is_outside):
+        context.call_conv.return_user_exc(builder, IndexError)
+    return builder.bitcast(builder.gep(array.data, [at]), _WORD.as_pointer())
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def _load(_: Any, data: Any, at: Any) -> Any:
-    def generate(context: Any, builder: Any, *call: Any) -> Any:
-        return builder.bswap(builder.load(_word_at(context, builder, *call), align=1))
+def peek(_: Any, data: Any, bit: Any) -> Any:
+    """Return a word whose top 57 bits or more are those from `bit` on."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        word = builder.load(_word_at(context, builder, signature, arguments), align=1)
+        return builder.shl(builder.bswap(word), builder.and_(arguments[1], _WORD(7)))
 
     return types.uint64(data, types.int64), generate
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def _store(_: Any, data: Any, at: Any, word: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        place = _word_at(context, builder, signature, arguments)
-        builder.store(builder.bswap(arguments[2]), place, align=1)
-        return context.get_dummy_value()
-
-    return types.void(data, types.int64, types.uint64), generate
-
-
-# Counting references to the arrays would cost more than these functions do.
-@helper(_nrt=False)
-def peek(data: Any, bit: int) -> Any:
-    """Return a word whose top 57 bits or more are those from `bit` on."""
-    if not 0 <= bit >> 3 <= len(data) - PADDING_BYTES:
-        raise IndexError
-    return _load(data, bit >> 3) << np.uint64(bit & 7)
-
-
-@helper(_nrt=False)
-def put(out: Any, bit: int, word: Any, count: int) -> int:
+def put(_: Any, out: Any, bit: Any, word: Any, count: Any) -> Any:
     """Write the top `count` bits of a word (56 at most), and return the next bit offset.
 
     The rest of the eight bytes is overwritten too.
     """
-    if not 0 <= bit >> 3 <= len(out) - PADDING_BYTES:
-        raise IndexError
-    before = np.uint64(out[bit >> 3] & (0xFF00 >> (bit & 7))) << np.uint64(56)
-    _store(out, bit >> 3, before | word >> np.uint64(bit & 7))
-    return bit + count
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        _, bit, word, count = arguments
+        place, used = _word_at(context, builder, signature, arguments), builder.and_(bit, _WORD(7))
+        first = builder.load(builder.bitcast(place, ir.IntType(8).as_pointer()))
+        before = builder.and_(builder.zext(first, _WORD), builder.lshr(_WORD(0xFF00), used))
+        builder.store(builder.or_(before, builder.bswap(builder.lshr(word, used))), place, align=1)
+        return builder.add(bit, count)
+
+    return types.int64(out, types.int64, types.uint64, types.int64), generate
 
 
 @helper(_nrt=False)
-def copy(data: Any, start: int, end: int, out: Any, bit: int) -> int:
+def copy(data: Any, start: int, end: int, out: Any, bit: int) -> Any:
     """Copy the bits from `start` to `end`, and return the next bit offset in `out`."""
-    for at in range(start, end, 56):
-        bit = put(out, bit, peek(data, at), min(56, end - at))
-    return bit
+    while end - start > 56:
+        bit, start = put(out, bit, peek(data, start), 56), start + 56
+    return put(out, bit, peek(data, start), end - start)
 
 
 @helper(_nrt=False)
@@ -93,55 +86,27 @@ def stuff(data: Any, count: int, out: Any, at: int) -> int:
     return at
 
 
-@helper(_nrt=False, boundscheck=True)
-def read_symbol(word: Any, header: Any, table: int) -> Any:
-    """Decode the symbol at the top of a word, with the Huffman table at offset `table`.
+@intrinsic  # type: ignore[untyped-decorator]
+def copy_until_ff(_: Any, data: Any, at: Any, out: Any, to: Any) -> Any:
+    """Copy bytes up to the next 0xFF, which must not be the last byte, and return their number.
 
-    Return the symbol and the length of its code.
+    `at` must lie in `data` or at its end, `to` must not exceed it, and `out` must be as long.
     """
-    top = np.int64(word >> np.uint64(48))
-    first = before = np.int64(0)
-    for length in range(1, 17):
-        count, code = np.int64(header[table + length - 1]), top >> (16 - length)
-        if code - first < count:
-            return np.int64(header[table + 16 + before + code - first]), length
-        first, before = (first + count) << 1, before + count
-    raise ValueError
 
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data, out = (
+            context.make_array(signature.args[n])(context, builder, arguments[n]) for n in (0, 2)
+        )
+        start = builder.gep(data.data, [arguments[1]])
+        kind = ir.FunctionType(start.type, [start.type, ir.IntType(32), _WORD])
+        memchr = cgutils.get_or_insert_function(builder.module, kind, "memchr")
+        left = builder.sub(data.nitems, arguments[1])
+        found = builder.call(memchr, [start, ir.IntType(32)(0xFF), left])
+        count = builder.sub(builder.ptrtoint(found, _WORD), builder.ptrtoint(start, _WORD))
+        is_last = builder.icmp_signed("==", count, builder.sub(left, _WORD(1)))
+        with cgutils.if_unlikely(builder, builder.or_(cgutils.is_null(builder, found), is_last)):
+            context.call_conv.return_user_exc(builder, IndexError)
+        cgutils.raw_memcpy(builder, builder.gep(out.data, [arguments[3]]), start, count, 1)
+        return count
 
-@helper(_nrt=False)
-def read_dc(data: Any, bit: int, header: Any, table: int) -> Any:
-    """Return a block's DC difference, and the bit at which its AC coefficients begin."""
-    word = peek(data, bit)
-    size, length = read_symbol(word, header, table)
-    if size > 11:
-        raise ValueError
-    value = np.int64(word >> np.uint64(64 - length - size)) & ((1 << size) - 1)
-    return value if 2 * value >= 1 << size else value + 1 - (1 << size), bit + length + size
-
-
-@helper(_nrt=False)
-def write_dc(out: Any, bit: int, difference: int) -> int:
-    """Write a DC difference with the codes of `DC_TABLE`, and return the next bit offset."""
-    size = 0
-    while abs(difference) >> size:
-        size += 1
-    length = 2 if size == 0 else max(3, size - 2)
-    code = 0 if size == 0 else size + 1 if size < 6 else (1 << length) - 2
-    value = (difference - (difference < 0)) & ((1 << size) - 1)
-    word = np.uint64(code << size | value) << np.uint64(64 - length - size)
-    put(out, bit, word, 0)
-    return bit + length + size
-
-
-@helper(_nrt=False)
-def skip_ac(data: Any, bit: int, header: Any, table: int) -> int:
-    """Return the bit offset just past a block's AC coefficients."""
-    place = 1
-    while place < 64:
-        symbol, length = read_symbol(peek(data, bit), header, table)
-        bit += length + (symbol & 15)
-        if symbol & 15 == 0 and symbol != 0xF0:
-            break
-        place += (symbol >> 4) + 1
-    return bit
+    return types.int64(data, types.int64, out, types.int64), generate

@@ -1,95 +1,174 @@
-"""Parses a JPEG's header, up to its first scan, into a *layout*: an array that kernels can read."""
+"""Parses a JPEG's header, up to its first scan. This is plain Python, so that nothing compiles."""
 
-from typing import Any
+import functools
+import struct
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
-from numba import types
+from numpy.typing import NDArray
 
-from feedrate.media.jit import BYTES, helper, kernel
+BASELINE, PROGRESSIVE, HUFFMAN, END, SCAN, QUANTISATION = 0xC0, 0xC2, 0xC4, 0xD9, 0xDA, 0xDB
+RESTART, RESTART_INTERVAL, JFIF, ADOBE, COMMENT = 0xD0, 0xDD, 0xE0, 0xEE, 0xFE
+"""The second bytes of the markers."""
 
-UNSUPPORTED, MULTI_SCAN, RESTARTS, SINGLE_SCAN = range(4)
-"""The kinds of JPEG, from the least to the most that can be done with them.
+COMPONENT, DC_TABLE, AC_TABLE, Y, X, DOWN, ACROSS = range(7)
+"""The columns of `Coding.blocks`: a block's component, its tables in `Coding.huffman`, its corner
+in the component's part of an MCU, and the height and the width of that part."""
 
-UNSUPPORTED is left to Pillow: CMYK, 12 bits, arithmetic coding, damage, or no JPEG at all.
-MULTI_SCAN must be decoded whole. RESTARTS is one sequential scan with restart markers, and
-SINGLE_SCAN is one without.
-"""
+ZIGZAG = np.array(
+    sorted(range(64), key=lambda at: (d := at // 8 + at % 8, at // 8 if d % 2 else at % 8))
+)
+"""The row-major place in a block of each coefficient, in the order in which they are stored."""
 
-# The indices of a layout. Three values for each component follow: see `component`.
-(
-    KIND,
-    HEIGHT,
-    WIDTH,
-    FRAME_OFFSET,
-    SCAN_OFFSET,
-    RESTART_INTERVAL,
-    MCU_HEIGHT,
-    MCU_WIDTH,
-    COMPONENTS,
-) = range(9)
+_UNZIGZAG = ZIGZAG.argsort()
+_SEGMENT, _SIZE = struct.Struct(">BBH"), struct.Struct(">BHH")
+_MAX_SIDE, _MAX_BLOCKS = 65_500, 10  # libjpeg refuses more.
+_COMMON_SAMPLINGS = {
+    luma + chroma for luma in (b"\x11", b"\x21", b"\x22") for chroma in (b"", b"\x11\x11")
+}
 
 
-@helper(boundscheck=True)
-def read_uint16(data: Any, at: int) -> Any:
-    return np.int64(data[at]) << 8 | np.int64(data[at + 1])
+class Window(NamedTuple):
+    """A rectangle of pixels or MCUs. Its ends are not part of it."""
+
+    top: int
+    left: int
+    bottom: int
+    right: int
 
 
-@helper(boundscheck=True)
-def component(layout: Any, number: int) -> Any:
-    """Return a component's blocks per MCU, and the offsets of its DC and AC tables, or 0."""
-    at = COMPONENTS + 1 + 3 * number
-    return layout[at], layout[at + 1], layout[at + 2]
+class Coding(NamedTuple):
+    """How one sequential scan is coded. Its unit is the MCU, a few blocks of 8 x 8 samples."""
+
+    mcu_height: int
+    mcu_width: int
+    blocks: NDArray[np.int64]
+    """A row for each block of an MCU."""
+    huffman: tuple[bytes, ...]
+    """The tables in use: a byte that is 0 for DC, 16 counts of codes by length, and the symbols."""
+    quantisation: NDArray[np.uint8] | None
+    """Each component's 64 steps, row-major. It is None unless the scan is of an ordinary kind."""
 
 
-@helper(boundscheck=True)
-def _read_scan(data: Any, body: int, end: int, tables: Any, layout: Any) -> None:
-    frame, count = layout[FRAME_OFFSET], layout[COMPONENTS]
-    layout[KIND], layout[SCAN_OFFSET] = MULTI_SCAN, end
-    if data[frame - 3] == 0xC2 or end - body != 4 + 2 * count or data[body] != count:
-        return
-    for number in range(count):
-        sampling, selectors = data[frame + 7 + 3 * number], data[body + 2 + 2 * number]
-        across, down = (sampling >> 4, sampling & 15) if count > 1 else (1, 1)
-        if data[body + 1 + 2 * number] != data[frame + 6 + 3 * number] or across * down == 0:
-            return
-        layout[MCU_WIDTH] = max(layout[MCU_WIDTH], 8 * across)
-        layout[MCU_HEIGHT] = max(layout[MCU_HEIGHT], 8 * down)
-        at = COMPONENTS + 1 + 3 * number
-        layout[at] = across * down
-        layout[at + 1], layout[at + 2] = tables[selectors >> 4 & 3], tables[4 + (selectors & 3)]
-    layout[KIND] = RESTARTS if layout[RESTART_INTERVAL] else SINGLE_SCAN
+class Header(NamedTuple):
+    """What a JPEG's header says. Offsets count from the start of the bytes that were parsed."""
+
+    height: int
+    width: int
+    size_offset: int
+    scan_offset: int
+    restart_interval: int
+    coding: Coding | None
+    """It is None unless the file has one sequential scan, and all the tables for it."""
+    is_ordinary: bool
+    """Whether it is grey, or YCbCr at 4:4:4, 4:2:2 or 4:2:0, with no fault that libjpeg sees."""
+
+    def mcus(self) -> tuple[int, int]:
+        """Count the MCUs down and across."""
+        assert self.coding
+        return -(-self.height // self.coding.mcu_height), -(-self.width // self.coding.mcu_width)
 
 
-@kernel(types.int64[::1](BYTES), boundscheck=True)
-def read_layout(data: Any) -> Any:
-    """Parse a header. The layout's KIND is UNSUPPORTED if it cannot be understood."""
-    layout, tables = np.zeros(COMPONENTS + 10, np.int64), np.zeros(8, np.int64)
-    if len(data) < 4 or read_uint16(data, 0) != 0xFFD8:
-        return layout
-    at = 2
-    while at + 4 <= len(data) and data[at] == 0xFF:
-        marker, body, end = data[at + 1], at + 4, at + 2 + read_uint16(data, at + 2)
-        if end < body or end > len(data) or not 0xC0 <= marker < 0xFF or 0xD0 <= marker < 0xDA:
+def read_header(file: bytes, at: int = 0) -> Header | None:
+    """Parse a header. None means CMYK, 12 bits, arithmetic coding, damage, or no JPEG at all."""
+    if not file.startswith(b"\xff\xd8", at):
+        return None
+    frame, frame_offset, frame_marker, restart_interval, is_ordinary = b"", 0, 0, 0, True
+    tables: dict[int, tuple[bytes, ...]] = {HUFFMAN: (), QUANTISATION: ()}
+    at, size = at + 2, len(file)
+    while True:
+        if at + 4 > size:
+            return None
+        lead, marker, length = _SEGMENT.unpack_from(file, at)
+        body, at = at + 4, at + 2 + length
+        if lead != 0xFF or not body <= at <= size:
+            return None
+        if marker in tables:
+            tables[marker] += (file[body:at],)
+        elif marker == JFIF:  # libjpeg warns of any version but 1.
+            is_ordinary &= file[body : body + 5] != b"JFIF\0" or file[body + 5 : body + 6] == b"\1"
+        elif marker == ADOBE:  # Its colour transform 1 is YCbCr.
+            is_ordinary &= length >= 14 and file[body + 11] == 1
+        elif JFIF < marker <= JFIF + 15 or marker == COMMENT:
+            pass
+        elif BASELINE <= marker <= PROGRESSIVE and not frame:
+            frame, frame_offset, frame_marker = file[body:at], body, marker
+        elif marker == RESTART_INTERVAL and length == 4:
+            restart_interval = int.from_bytes(file[body:at])
+        elif marker == SCAN:
             break
-        if marker == 0xDA:
-            if layout[FRAME_OFFSET]:
-                _read_scan(data, body, end, tables, layout)
-            break
-        if marker == 0xC4:
-            while body + 17 <= end:
-                tables[(data[body] >> 2 & 4) + (data[body] & 3)] = body + 1
-                symbols = 0
-                for length in range(1, 17):
-                    symbols += data[body + length]
-                body += 17 + symbols
-        elif marker == 0xDD and end - body == 2:
-            layout[RESTART_INTERVAL] = read_uint16(data, body)
-        elif marker <= 0xCF:
-            count = data[body + 5] if end - body > 5 else 0
-            usual = marker <= 0xC2 and (count == 1 or count == 3) and end - body == 6 + 3 * count
-            if layout[FRAME_OFFSET] or not usual or data[body] != 8:
-                break
-            layout[HEIGHT], layout[WIDTH] = read_uint16(data, body + 1), read_uint16(data, body + 3)
-            layout[FRAME_OFFSET], layout[COMPONENTS] = body, count
-        at = end
-    return layout
+        else:
+            return None
+    if len(frame) not in (9, 15) or len(frame) != 6 + 3 * frame[5]:
+        return None
+    bits, height, width = _SIZE.unpack_from(frame)
+    if bits != 8 or not (0 < height <= _MAX_SIDE and 0 < width <= _MAX_SIDE):
+        return None
+    coding = None
+    if frame_marker != PROGRESSIVE:
+        coding = _read_coding(frame[6:], file[body:at], tables[HUFFMAN], tables[QUANTISATION])
+    is_ordinary &= coding is not None and coding.quantisation is not None
+    return Header(height, width, frame_offset + 1, at, restart_interval, coding, is_ordinary)
+
+
+@functools.lru_cache(64)
+def _read_coding(
+    components: bytes, scan: bytes, huffman: tuple[bytes, ...], quantisation: tuple[bytes, ...]
+) -> Coding | None:
+    """Interpret the frame's list of components, the scan's header and the tables' segments."""
+    names, samplings, selectors = components[::3], components[1::3], scan[2:-3:2]
+    if len(scan) != 4 + 2 * len(names) or scan[0] != len(names) or scan[1:-3:2] != names:
+        return None
+    sides = [(8 * (each & 15), 8 * (each >> 4)) for each in samplings] if names[1:] else [(8, 8)]
+    defined = _huffman_tables(huffman)
+    used = [*{*(each >> 4 for each in selectors), *(16 + (each & 15) for each in selectors)}]
+    if not all(slot in defined for slot in used) or not all(map(min, sides)):
+        return None
+    blocks = [
+        (number, used.index(selector >> 4), used.index(16 + (selector & 15)), y, x, down, across)
+        for number, (selector, (down, across)) in enumerate(zip(selectors, sides, strict=True))
+        for y in range(0, down, 8)
+        for x in range(0, across, 8)
+    ]
+    if len(blocks) > _MAX_BLOCKS:
+        return None
+    is_ordinary = (
+        samplings in _COMMON_SAMPLINGS
+        and len(set(names)) == len(names)
+        and names != b"RGB"
+        and scan.endswith(b"\x00\x3f\x00")  # Every coefficient, with all its bits.
+    )
+    return Coding(
+        max(down for down, _ in sides),
+        max(across for _, across in sides),
+        np.array(blocks, np.int64),
+        tuple(defined[slot] for slot in used),
+        _steps(quantisation, components[2::3]) if is_ordinary else None,
+    )
+
+
+def _huffman_tables(segments: Iterable[bytes]) -> dict[int, bytes]:
+    """Return the tables by slot, 0 to 3 for DC and 16 to 19 for AC, or none if one is bad."""
+    tables = {}
+    for rest in segments:
+        while rest:
+            slot, length = rest[0], 17 + sum(rest[1:17])
+            if slot & ~0x13 or length > min(len(rest), 17 + 256):
+                return {}
+            tables[slot], rest = bytes([slot >> 4]) + rest[1:length], rest[length:]
+    return tables
+
+
+def _steps(segments: Iterable[bytes], slots: bytes) -> NDArray[np.uint8] | None:
+    """Return the quantisation tables in some slots, unless one is missing, bad or of 16 bits."""
+    tables = {}
+    for segment in segments:
+        for at in range(0, len(segment), 65):
+            if segment[at] > 3 or at + 65 > len(segment):
+                return None
+            tables[segment[at]] = segment[at + 1 : at + 65]
+    if not all(slot in tables for slot in slots):
+        return None
+    steps = np.frombuffer(b"".join([tables[slot] for slot in slots]), np.uint8)
+    return steps.reshape(-1, 64).take(_UNZIGZAG, 1)
