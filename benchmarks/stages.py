@@ -25,7 +25,8 @@ from torchvision.transforms import RandomResizedCrop
 import feedrate
 from feedrate.catalog.catalog import Catalog
 from feedrate.media.image import decoding, lazy
-from feedrate.media.image.transforms import geometry, pending
+from feedrate.media.image.transforms import pending
+from feedrate.media.image.transforms.steps import crops
 from workloads import photos
 
 ROUNDS = 5
@@ -34,7 +35,7 @@ STAGES = {
     "decode": (simplejpeg, "decode_jpeg"),
     "resize": (lazy, "resample"),
     "flip, normalise, write": (pending, "write_image"),
-    "draw the crop": (geometry._BoxSampler, "draw"),
+    "draw the crop": (crops, "_draw_crop"),
 }
 
 

@@ -4,6 +4,8 @@ The names exported here are the whole public interface. They load on first use, 
 feedrate does not import torch.
 """
 
+import random
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from feedrate.diagnosis.watch import watch
     from feedrate.loader.dataloader import DataLoader
     from feedrate.loader.integrations.api import prepare
+    from feedrate.media.image.fuse import fuse
     from feedrate.protocols.batch_source import BatchSource
     from feedrate.tuning.api import tune
 __all__ = [
@@ -31,6 +34,7 @@ __all__ = [
     "ReuseSampler",
     "check",
     "diagnose",
+    "fuse",
     "pack",
     "prepare",
     "tune",
@@ -46,6 +50,7 @@ _MODULES = {
     "ReuseSampler": "feedrate.datasets.reuse",
     "check": "feedrate.checks.api",
     "diagnose": "feedrate.diagnosis.diagnose",
+    "fuse": "feedrate.media.image.fuse",
     "pack": "feedrate.datasets.packing",
     "prepare": "feedrate.loader.integrations.api",
     "tune": "feedrate.tuning.api",
@@ -56,7 +61,13 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'feedrate' has no attribute {name!r}")
-    return getattr(import_module(_MODULES[name]), name)
+    if (module := sys.modules.get(_MODULES[name])) and hasattr(module, name):
+        return getattr(module, name)
+    state = random.getstate()  # rich draws a number as it is imported, which may be after seeding.
+    try:
+        return getattr(import_module(_MODULES[name]), name)
+    finally:
+        random.setstate(state)
 
 
 def __dir__() -> list[str]:

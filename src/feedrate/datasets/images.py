@@ -1,5 +1,6 @@
 """`feedrate.ImageDataset`."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, Unpack
@@ -18,13 +19,21 @@ from feedrate.catalog.targets import ClassNumbers, Detections, Masks, Size
 from feedrate.datasets import annotations
 from feedrate.datasets.base import CatalogDataset, Location, check_callable
 from feedrate.errors import InputError
-from feedrate.media.image.decoding import open_image, predecode_small
+from feedrate.media import jit
+from feedrate.media.image.decoding import (
+    JPEG_MAGIC,
+    TILED_MAGIC,
+    kernels_for,
+    open_image,
+    predecode_small,
+)
+from feedrate.media.image.kernels.augment_batch import augment_batch
 from feedrate.media.image.lazy import LazyImage, LossyOptions
 from feedrate.media.image.pillow import ImageDecodeError
+from feedrate.media.image.transforms import albumentations, structure, unfused
 from feedrate.media.image.transforms.batch_writer import BatchWriter
 from feedrate.media.image.transforms.batched_pipeline import BatchedPipeline
 from feedrate.media.image.transforms.pipeline import Pipeline
-from feedrate.media.image.transforms.steps import find_geometric_step, split_into_steps
 from feedrate.protocols.joining import Allocate
 from feedrate.storage.location import StorageOptions, is_url
 
@@ -40,7 +49,9 @@ class ImageDataset(CatalogDataset):
     Args:
         source: Class folders, a flat folder, a manifest, a Hugging Face folder, a COCO, YOLO or
             VOC dataset, tar shards or a pack; as a path or an s3://, gs://, az:// or https:// URL.
-        transform: Gets an RGB Pillow image. Print the dataset to see which steps are fused.
+        transform: Gets an RGB Pillow image. Print the dataset to see which steps are fused. A list
+            of transforms gives a list of views, from one decode. An albumentations pipeline gets
+            an array, and the mask or the boxes too.
         target_transform: Gets the target: by default a class number, or a dict of `boxes`,
             `labels`, `image_id`, `area` and `iscrowd`.
         loader: Reads a file from its path in place of our decoder, as in `ImageFolder`.
@@ -90,14 +101,14 @@ class ImageDataset(CatalogDataset):
     def __init__(
         self,
         source: Location | Catalog | None = None,
-        transform: Callable[[Any], Any] | None = None,
+        transform: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
         target_transform: Callable[[Any], Any] | None = None,
         loader: Callable[[str], Any] | None = None,
         is_valid_file: Callable[[str], object] | None = None,
         allow_empty: bool = True,
         *,
         root: Location | None = None,
-        transforms: Callable[[Any, Any], Any] | None = None,
+        transforms: Callable[..., Any] | None = None,
         where: Where | None = None,
         cache_dir: Location | None = None,
         cache_size: int | str | None = None,
@@ -109,9 +120,9 @@ class ImageDataset(CatalogDataset):
         rescan: bool = False,
         **options: Unpack[SourceOptions],
     ) -> None:
-        check_callable(
-            transform=transform, target_transform=target_transform, transforms=transforms
-        )
+        if transform is not None:
+            structure.check_transform(transform)
+        check_callable(target_transform=target_transform, transforms=transforms)
         check_callable(loader=loader, is_valid_file=is_valid_file)
         if type(transforms).__module__ == Compose.__module__:
             raise InputError("transforms= gets an image and its target, so it needs v2's steps.")
@@ -138,7 +149,14 @@ class ImageDataset(CatalogDataset):
                 "loader= gets a path, and samples in shards or in a store have none. "
                 "FileDataset(source, decode) gives a function their bytes."
             )
-        self._pipeline()  # For its errors.
+        self._number = unfused.new_number()
+        self._load_decoder(self._pipeline())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Load a transform's kernels for workers to inherit, also if timm sets it later on."""
+        if name in ("transform", "transforms") and value is not None:
+            jit.load(*structure.kernels_of(value))
+        super().__setattr__(name, value)
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
         opened = (
@@ -146,11 +164,12 @@ class ImageDataset(CatalogDataset):
             if self.loader
             else self._open_files(self._read_files([index]))
         )
-        (sample,) = self._transform_each([index], opened, self._pipeline(), None)
+        (sample,) = self._transform_each([index], opened, self._pipeline(), ())
         return sample
 
     def __repr__(self) -> str:
-        return "\n  ".join([super().__repr__(), *self._pipeline().describe()])
+        stages = structure.describe(self.transforms, self.transform)
+        return "\n  ".join([super().__repr__(), *stages])
 
     @property
     def imgs(self) -> Sequence[tuple[str, Any]]:
@@ -163,13 +182,35 @@ class ImageDataset(CatalogDataset):
         return isinstance(self._targets, Detections | Masks)
 
     def _pipeline(self) -> Pipeline:
-        """Build the pipeline. Each batch does, so that a change to a transform takes effect."""
-        if self._has_geometry and (step := find_geometric_step(self.transform)):
-            raise annotations.misaligned_targets_error(step)
-        steps = [*split_into_steps(self.transforms, joint=True), *split_into_steps(self.transform)]
-        return Pipeline(
-            steps, LossyOptions(self.scaled_decoding, self.antialias), self.channels_last
-        )
+        if self._has_geometry:
+            self._check_targets_follow()
+        lossy = LossyOptions(self.scaled_decoding, self.antialias)
+        return Pipeline(self.transform, self.transforms, lossy, self.channels_last, self._number)
+
+    def _check_targets_follow(self) -> None:
+        """Refuse a step that would move the image, and leave its mask or its boxes behind."""
+        for transform in (self.transform, self.transforms):
+            if albumentations.is_albumentations(transform):
+                follows = isinstance(self._targets, Masks) or albumentations.follows_boxes(
+                    transform
+                )
+                if not follows and (step := structure.find_geometric_step(transform)):
+                    raise InputError(
+                        f"{step} would move the image and leave its boxes behind. Give the "
+                        'albumentations pipeline bbox_params=BboxParams("pascal_voc").'
+                    )
+            elif transform is self.transform and (step := structure.find_geometric_step(transform)):
+                raise annotations.misaligned_targets_error(step)
+
+    def _load_decoder(self, pipeline: Pipeline) -> None:
+        """Load the kernels that the first file needs. A store's is not fetched just for that."""
+        file = TILED_MAGIC if self._catalog.origin.format == "pack" else JPEG_MAGIC
+        if len(self) and not (self.loader or is_url(self.root)):
+            with contextlib.suppress(OSError, InputError):  # Loading the sample reports those.
+                (file,) = self._catalog.read_many([self._row(0)])
+        jit.load(*kernels_for(file))
+        if len(TILED_MAGIC) < len(file) <= _TINY_FILE_BYTES and self._batched_pipeline(pipeline):
+            jit.load(augment_batch)
 
     def fill_batch(self, keys: Sequence[int], allocate: Allocate) -> Any:
         """Decode and transform each image straight into its row of a batch. See `BatchSource`."""
@@ -187,13 +228,15 @@ class ImageDataset(CatalogDataset):
             if (images := batched.run(contents, allocate)) is not None:
                 assert isinstance(self._targets, ClassNumbers)
                 return [images, torch.from_numpy(self._targets.of_rows(rows))]
-        batch, targets = BatchWriter(len(keys), allocate, self.channels_last), []
-        for image, target in self._transform_each(
-            keys, self._open_files(chain(read, files)), pipeline, batch
-        ):
-            batch.add(image)
+        views, targets = structure.views_of(self.transform), []
+        batches = [BatchWriter(len(keys), allocate, self.channels_last) for _ in views or [None]]
+        opened = self._open_files(chain(read, files))
+        for image, target in self._transform_each(keys, opened, pipeline, batches):
+            for batch, view in zip(batches, image if views else [image], strict=True):
+                batch.add(view)
             targets.append(target)
-        return [batch.finish(), default_collate(targets)]
+        stacked = [batch.finish() for batch in batches]
+        return [stacked if views else stacked[0], default_collate(targets)]
 
     def _batched_pipeline(self, pipeline: Pipeline) -> BatchedPipeline | None:
         plain = not (self.target_transform or self.exif_transpose)
@@ -205,7 +248,7 @@ class ImageDataset(CatalogDataset):
         indices: Sequence[int],
         opened: Iterator[tuple[int, Any]],
         pipeline: Pipeline,
-        batch: BatchWriter | None,
+        batches: Sequence[BatchWriter],
     ) -> Iterator[tuple[Any, Any]]:
         has_geometry = self._has_geometry
         for (row, source), index in zip(opened, indices, strict=True):
@@ -214,11 +257,14 @@ class ImageDataset(CatalogDataset):
             if size and type(target) is dict:
                 annotations.wrap_for_v2(target, size)
             try:
-                image, target = pipeline.run(source, target, batch)
+                image, target = pipeline.run(source, target, batches=batches)
             except ImageDecodeError as cause:
                 raise self._decode_error(index, cause) from None
-            if has_geometry and self.transform and not annotations.fits(target, _size_of(image)):
-                raise annotations.misaligned_targets_error("a step that changes the image's size")
+            if has_geometry and self.transform:
+                views = image if type(image) is list else [image]
+                if not all(annotations.fits(target, _size_of(view)) for view in views):
+                    step = "a step that changes the image's size"
+                    raise annotations.misaligned_targets_error(step)
             yield image, self.target_transform(target) if self.target_transform else target
 
     def _load_by_loader(self, indices: Sequence[int]) -> Iterator[tuple[int, Any]]:

@@ -11,10 +11,8 @@ from torchvision.transforms import v2
 
 from feedrate.media.image.decoding import decode_batch, open_image
 from feedrate.media.image.encoding import encode
-from feedrate.media.image.lazy import LossyOptions
 from feedrate.media.image.transforms.batched_pipeline import BatchedPipeline
 from feedrate.media.image.transforms.pipeline import Pipeline
-from feedrate.media.image.transforms.steps import split_into_steps
 from pictures import by_pillow, picture, saved
 
 
@@ -27,7 +25,7 @@ def allocate(shape, dtype):
 
 
 def pipeline(transform, channels_last=False):
-    return Pipeline(list(split_into_steps(transform)), LossyOptions(), channels_last)
+    return Pipeline(transform, channels_last=channels_last)
 
 
 FILES = [saved(blurred(20, 17, seed)) for seed in range(6)]

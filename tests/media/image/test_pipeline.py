@@ -1,110 +1,27 @@
-"""Fused steps against torchvision's own, on Pillow."""
+"""Fused steps beside others, and what is said about them."""
 
-import numpy as np
+import logging
+import time
+
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import torchvision
 from PIL import Image
 from torchvision import transforms as v1
-from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from feedrate.media.image.decoding import open_image
+import feedrate
 from feedrate.media.image.encoding import encode
-from feedrate.media.image.lazy import LossyOptions
-from feedrate.media.image.transforms.pipeline import Pipeline
-from feedrate.media.image.transforms.steps import split_into_steps
-from pictures import by_pillow, picture, saved
+from feedrate.media.image.transforms.steps import registry
+from pictures import assert_same, level_difference, picture, run_both, saved
+from support import write_classes
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 FILE = saved(picture(150, 110))
 
-sides = st.integers(1, 90)
-sizes = st.one_of(sides, st.tuples(sides, sides))
-filters = st.sampled_from([v1.InterpolationMode.BILINEAR] * 3 + [v1.InterpolationMode.BICUBIC])
 
-
-def step(name, **options):
-    return st.tuples(st.just(name), st.fixed_dictionaries(options))
-
-
-exact_steps = st.one_of(
-    step("CenterCrop", size=sizes),
-    step("RandomHorizontalFlip", p=st.sampled_from([0.5, 1])),
-    step("RandomVerticalFlip", p=st.sampled_from([0.5, 1])),
-    step(
-        "RandomCrop",
-        size=sizes,
-        padding=st.sampled_from([None, 4, (1, 5), (1, 2, 30, 4)]),
-        pad_if_needed=st.just(True),
-        fill=st.sampled_from([0, 128, (1, 2, 3)]),
-        padding_mode=st.sampled_from(["constant", "edge", "reflect", "symmetric"]),
-    ),
-)
-resizes = st.one_of(
-    step("RandomResizedCrop", size=sizes, interpolation=filters),
-    step("RandomResizedCrop", size=sizes, scale=st.just((0.9, 1)), ratio=st.just((1, 2))),
-    step("Resize", size=sizes, interpolation=filters),
-    step("Resize", size=st.integers(40, 90), max_size=st.just(120)),
-)
-
-
-def pipeline(transform, joint=False, channels_last=False, **lossy):
-    return Pipeline(
-        list(split_into_steps(transform, joint=joint)), LossyOptions(**lossy), channels_last
-    )
-
-
-def run_both(transform, file=FILE, seed=0, **options):
-    """Return our result and torchvision's, after checking that both drew the same numbers."""
-    torch.manual_seed(seed)
-    theirs, state = transform(by_pillow(file)), torch.get_rng_state()
-    torch.manual_seed(seed)
-    ours, _ = pipeline(transform, **options).run(open_image(file), 0)
-    assert torch.equal(torch.get_rng_state(), state)
-    assert (
-        isinstance(ours, Image.Image)
-        if isinstance(theirs, Image.Image)
-        else type(ours) is type(theirs)
-    )
-    return ours, theirs
-
-
-def level_difference(ours, theirs):
-    assert np.shape(ours) == np.shape(theirs)
-    return np.abs(np.asarray(ours, np.float64) - np.asarray(theirs))
-
-
-@settings(max_examples=250)
-@given(
-    st.sampled_from([v1, v2]),
-    st.tuples(
-        st.lists(exact_steps, max_size=2),
-        st.lists(resizes, max_size=1),
-        st.lists(exact_steps, max_size=2),
-    ),
-    st.tuples(st.integers(1, 130), st.integers(1, 130)),
-    st.booleans(),
-    st.integers(0, 1000),
-)
-def test_geometric_steps_give_torchvisions_draws_and_pixels(
-    version, parts, size, channels_last, seed
-):
-    steps = [getattr(version, name)(**options) for part in parts for name, options in part]
-    transform, file = version.Compose([*steps, version.PILToTensor()]), saved(picture(*size))
-    assert len(pipeline(transform).describe()) == 1
-    try:
-        ours, theirs = run_both(transform, file, seed, channels_last=channels_last)
-    except ValueError:  # A thin image has been resized to nothing.
-        with pytest.raises(ValueError, match="> 0"):
-            (torch.manual_seed(seed), transform(by_pillow(file)))
-        return
-    difference = level_difference(ours, theirs)
-    assert difference.max() <= len(parts[1])
-    assert difference.mean() < 0.5 or len(np.unique(theirs)) < 30
-    torch.manual_seed(seed)
-    assert torch.equal(pipeline(transform).run(open_image(encode(file).data), 0)[0], ours)
+def described(transform):
+    return [line.strip() for line in repr(feedrate.fuse(transform)).splitlines()[1:]]
 
 
 def invert(image):
@@ -117,7 +34,6 @@ class Mirrored(v1.RandomResizedCrop):
 
 
 TO_FLOATS = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
-NOISE = v2.RandomErasing(1, value="random")
 RECIPES = {
     "v1": (
         [
@@ -133,12 +49,12 @@ RECIPES = {
         ["fused: decode, ToImage, RandomResizedCrop, ToDtype, Normalize, ToPureTensor"],
     ),
     "others in between": (
-        [v2.Resize(64), invert, v2.Compose([v2.RandomCrop(48), *TO_FLOATS]), NOISE],
+        [v2.Resize(64), invert, v2.Compose([v2.RandomCrop(48), *TO_FLOATS]), invert],
         [
             "fused: decode, Resize",
             "as it is: invert",
             "fused: RandomCrop, ToImage, ToDtype, Normalize",
-            "as it is: RandomErasing",
+            "as it is: invert",
         ],
     ),
     "another on a tensor": (
@@ -158,9 +74,20 @@ RECIPES = {
         [v1.Resize(40, v1.InterpolationMode.NEAREST), v1.ToTensor(), v1.CenterCrop(30)],
         ["fused: decode", "as it is: Resize", "fused: ToTensor", "as it is: CenterCrop"],
     ),
+    "chosen by chance": (
+        [
+            v1.RandomApply([v1.ColorJitter(0.4), v1.RandomChoice([invert, v1.Resize(9)])]),
+            v1.ToTensor(),
+        ],
+        ["fused: decode, ColorJitter", "as it is: invert", "fused: Resize, ToTensor"],
+    ),
+    "a very long chain": (
+        [*[v1.RandomAdjustSharpness(1.01, 1)] * 400, v1.ToTensor()],
+        [f"fused: decode, {'RandomAdjustSharpness, ' * 400}ToTensor"],
+    ),
     "grey on the way": (
         [v1.RandAugment(), v1.Grayscale(), v1.CenterCrop(30), v1.ToTensor()],
-        ["fused: decode", "as it is: RandAugment, Grayscale", "fused: CenterCrop, ToTensor"],
+        ["fused: decode, RandAugment", "as it is: Grayscale", "fused: CenterCrop, ToTensor"],
     ),
 }
 
@@ -168,38 +95,68 @@ RECIPES = {
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_recipe_is_described_and_followed(name):
     steps, description = RECIPES[name]
-    assert pipeline(v1.Compose(steps)).describe() == description
+    assert described(v1.Compose(steps)) == description
     for seed in range(3):
-        ours, theirs = run_both(v1.Compose(steps), seed=seed)
-        assert ours.dtype == torch.float32
-        difference = level_difference(ours, theirs) * 255 * min(STD)
-        assert difference.max() < 2.001
-        assert difference.mean() < 0.5
+        assert_same(*run_both(v1.Compose(steps), FILE, seed))
 
 
 def test_without_a_tensor_step_the_result_is_pillows():
-    for steps in ([], [v1.CenterCrop(20), v1.RandomVerticalFlip(1)]):
-        assert not level_difference(*run_both(v1.Compose(steps))).any()
+    for file in (FILE, saved(picture(150, 110), "PNG")):
+        assert_same(*run_both(v1.Compose([]), file))
+        assert_same(*run_both(v1.Compose([v1.CenterCrop(20), v1.RandomVerticalFlip(1)]), file))
 
 
-@pytest.mark.parametrize("extra", [{}, {"mask": tv_tensors.Mask(torch.ones(110, 150))}])
-def test_boxes_follow_their_image(extra):
-    steps = [
-        v2.RandomResizedCrop(60),
-        v2.RandomHorizontalFlip(),
-        v2.RandomCrop(50, 4),
-        v2.Resize(70),
+def test_a_changed_step_runs_as_it_is(monkeypatch):
+    hooked, patched = v2.CenterCrop(30), v1.RandomResizedCrop(30)
+    assert described(v1.Compose([hooked, patched])) == [
+        "fused: decode, CenterCrop, RandomResizedCrop"
     ]
-    transform = v2.Compose([*steps, v2.CenterCrop(64), *TO_FLOATS])
-    boxes = tv_tensors.BoundingBoxes([[20.0, 30, 90, 80]], format="XYXY", canvas_size=(110, 150))
-    target = {"boxes": boxes, "labels": torch.tensor([3]), "image_id": 7} | extra
-    for seed in range(5):
-        torch.manual_seed(seed)
-        image, theirs = transform(by_pillow(FILE), target)
-        torch.manual_seed(seed)
-        fused, ours = pipeline(transform, joint=True).run(open_image(FILE), target)
-        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
-        assert (level_difference(fused, image) * 255 * min(STD)).max() < 2.001
+    hooked.register_forward_hook(lambda step, inputs, output: invert(output))
+    monkeypatch.setattr(type(patched), "get_params", staticmethod(lambda *_: (1, 2, 9, 9)))
+    assert described(v1.Compose([hooked, patched]))[1] == "as it is: CenterCrop, RandomResizedCrop"
+    assert_same(*run_both(v1.Compose([hooked, patched]), FILE))
+
+
+@pytest.mark.parametrize("library", [torchvision, Image], ids=["torchvision", "PIL"])
+def test_a_version_that_was_not_verified_runs_as_it_is(library, monkeypatch, caplog, request):
+    for cache in (registry._is_verified, registry._find_class):
+        cache.cache_clear()
+        request.addfinalizer(cache.cache_clear)
+    monkeypatch.setattr(f"{library.__name__.partition('.')[0]}.__version__", "99.0")
+    transform = v2.Compose([v2.RandomResizedCrop(30), v2.ColorJitter(0.4), *TO_FLOATS])
+    assert described(transform) == ["fused: decode", "as it is: Compose"]
+    assert_same(*run_both(transform, FILE))
+    assert len([each for each in caplog.messages if "99.0 run as they are" in each]) == 1
+
+
+def dawdle(image):
+    time.sleep(0.02)
+    return image
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_one_line_names_the_steps_that_keep_the_gain_away(tmp_path, workers):
+    handler = logging.FileHandler(tmp_path / "said")
+    logging.getLogger("feedrate").addHandler(handler)
+    try:
+        for steps in ([dawdle, v1.Lambda(lambda image: image)], []):
+            transform = v1.Compose([v1.Resize((9, 9)), *steps, v1.ToTensor()])
+            dataset = feedrate.ImageDataset(
+                write_classes(tmp_path / "pets", "ab", each=2), transform
+            )
+            sampler = [0, 1, 2, 3] * 9 * max(workers, 1)
+            context = "fork" if workers else None
+            loader = torch.utils.data.DataLoader(
+                dataset, 4, sampler=sampler, num_workers=workers, multiprocessing_context=context
+            )
+            for _ in range(2):
+                list(loader)
+    finally:
+        logging.getLogger("feedrate").removeHandler(handler)
+        handler.close()
+    (line,) = [each for each in (tmp_path / "said").read_text().splitlines() if "fuse" in each]
+    assert "expect little gain: dawdle (" in line
+    assert "Lambda" not in line
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -211,8 +168,7 @@ def test_a_shortcut_changes_pixels_but_not_the_picture(shortcut, packed):
         results = []
         for options in ({}, shortcut):
             torch.manual_seed(1)
-            source = open_image(encode(file).data if packed else file)
-            results.append(pipeline(crop, **options).run(source, 0)[0])
+            results.append(feedrate.fuse(crop, **options)(encode(file).data if packed else file))
         applies = "scaled_decoding" in shortcut or interpolation.value == "bilinear"
         assert level_difference(*results).any() == applies
         assert level_difference(*results).mean() < 5

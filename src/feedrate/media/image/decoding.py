@@ -22,7 +22,7 @@ from feedrate.media.image.lazy import ArrayImage, LazyImage, Patch, PillowImage,
 from feedrate.media.image.pillow import ImageDecodeError
 from feedrate.media.jit import Kernel
 
-TILED_MAGIC, RAW_MAGIC = b"\x89FRT", b"\x89FRP"
+JPEG_MAGIC, TILED_MAGIC, RAW_MAGIC = b"\xff\xd8", b"\x89FRT", b"\x89FRP"
 TILED_HEADER = struct.Struct("<4sBB")
 """The magic bytes, the EXIF orientation, and the number of MCUs in a tile."""
 RAW_HEADER = struct.Struct("<4sBII")
@@ -51,7 +51,7 @@ def kernels_for(file: bytes) -> tuple[Kernel, ...]:
     """Return the kernels that opening files like this one needs, to load before workers fork."""
     if file.startswith(TILED_MAGIC):
         return (tiles.read_index, *decoder.KERNELS)
-    return (huffman.unstuff, *decoder.KERNELS) if file.startswith(b"\xff\xd8") else ()
+    return (huffman.unstuff, *decoder.KERNELS) if file.startswith(JPEG_MAGIC) else ()
 
 
 def to_image_file(record: bytes) -> bytes:
@@ -119,8 +119,6 @@ def _decode_small_jpegs(files: Sequence[bytes]) -> PixelArray | None:
 
 
 class _EncodedJpeg(LazyImage):
-    is_encoded = True
-
     def __init__(self, parsed: Header) -> None:
         self._header, self.height, self.width = parsed, parsed.height, parsed.width
         pillow.check_size(self.height, self.width)
@@ -202,6 +200,10 @@ class _JpegImage(_EncodedJpeg):
     def original(self) -> Image.Image:
         return pillow.decode(self.file)
 
+    def metadata(self) -> dict[Any, Any]:
+        with pillow.opened(self.file) as image:
+            return image.info
+
 
 class _TiledJpegImage(_EncodedJpeg):
     """A pack's tiled JPEG. Only the tiles under a region are decoded."""
@@ -245,6 +247,9 @@ class _TiledJpegImage(_EncodedJpeg):
 
     def original(self) -> Image.Image:
         return pillow.decode(to_image_file(self._record))
+
+    def metadata(self) -> dict[Any, Any]:
+        return {"exif": pillow.exif_with(self._record[4])} if self._record[4] != 1 else {}
 
 
 class _RawImage(ArrayImage):

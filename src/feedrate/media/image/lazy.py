@@ -1,22 +1,27 @@
 """Lazy images, which make pixels only for the region that is asked for.
 
-A resize or a padding wraps one lazy image in another. A request for a region runs back through that
-chain, and each link asks the one before it for no more than it needs. The first link is often an
-encoded file, from `decoding`.
+A resize, a padding or a filter wraps one lazy image in another. A request for a region runs back
+through that chain, and each link asks the one before it for no more than it needs. The first link
+is often an encoded file, from `decoding`.
 """
 
-import math
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import PIL
 from numpy.typing import NDArray
+from packaging.version import Version
 from PIL import Image
 
-from feedrate.media.image.kernels.resize import resample
+from feedrate.media.image.kernels.resample import Taps, resample, resize_taps
 
 PixelArray = NDArray[np.uint8]
 Patch = tuple[PixelArray, int, int]
 """Contiguous pixels (height x width x RGB), and their top and left in the whole image."""
+
+_PILLOW = Version(PIL.__version__).release
 
 
 class Box(NamedTuple):
@@ -38,8 +43,6 @@ class LazyImage:
 
     height: int
     width: int
-    is_encoded = False
-    """Whether pixels are decoded on request: a part then costs less, and no memory is shared."""
 
     def patch(self, top: int, left: int, bottom: int, right: int) -> Patch:
         """Return pixels that cover at least this region."""
@@ -54,6 +57,17 @@ class LazyImage:
     def original(self) -> Image.Image | None:
         """Return the whole image with its metadata, or None if it has none."""
         return None
+
+    def metadata(self) -> dict[Any, Any]:
+        """Return what Pillow's `info` would hold."""
+        return dict(original.info) if (original := self.original()) else {}
+
+    def expect(self, box: Box) -> None:
+        """Note that pixels of this box will be asked for."""
+
+    def reserved(self, box: Box) -> contextlib.AbstractContextManager[None]:
+        """Note that, within the block, any parts of this box may be asked for without notice."""
+        return contextlib.nullcontext()
 
 
 class ArrayImage(LazyImage):
@@ -85,42 +99,116 @@ class PillowImage(LazyImage):
         return self._image
 
 
+class CachedImage(LazyImage):
+    """Makes another image's pixels once, however many crops of it there are."""
+
+    def __init__(self, inner: LazyImage) -> None:
+        self.inner, self.height, self.width = inner, inner.height, inner.width
+        self._expected: list[Box] = []
+        self._reserved: list[Box] = []
+        self._patch: Patch | None = None
+        self._region = (0, 0, 0, 0)
+
+    @property
+    def is_made(self) -> bool:
+        return self._patch is not None
+
+    def expect(self, box: Box) -> None:
+        self._expected.append(box)
+
+    @contextlib.contextmanager
+    def reserved(self, box: Box) -> Iterator[None]:
+        self._reserved.append(box)
+        try:
+            yield
+        finally:
+            self._reserved.pop()
+
+    def patch(self, top: int, left: int, bottom: int, right: int) -> Patch:
+        low, begin, high, end = self._region
+        if self._patch and low <= top and begin <= left and bottom <= high and right <= end:
+            return self._patch
+        boxes = [Box(0, 0, self.height, self.width)] if self._patch else self._other_readers()
+        for y, x, height, width in boxes:
+            top, left = min(top, y), min(left, x)
+            bottom, right = max(bottom, y + height), max(right, x + width)
+        self._patch = self.inner.patch(top, left, bottom, right)
+        self._region = top, left, bottom, right
+        return self._patch
+
+    def reduced_patch(
+        self, top: int, left: int, bottom: int, right: int, max_factor: float
+    ) -> tuple[Patch, int]:
+        if self._patch or self._other_readers():
+            return self.patch(top, left, bottom, right), 1
+        return self.inner.reduced_patch(top, left, bottom, right, max_factor)
+
+    def _other_readers(self) -> list[Box]:
+        """Return the boxes to make too. A lone reader's request is closer than its own box."""
+        return self._reserved + (self._expected if len(self._expected) > 1 else [])
+
+    def metadata(self) -> dict[Any, Any]:
+        return self.inner.metadata()
+
+
+class FilteredImage(LazyImage):
+    """An image that a function makes, all at once."""
+
+    def __init__(self, height: int, width: int, make: Callable[[], PixelArray]) -> None:
+        self.height, self.width, self._make = height, width, make
+        self._pixels: PixelArray | None = None
+
+    def patch(self, top: int, left: int, bottom: int, right: int) -> Patch:
+        if self._pixels is None:
+            self._pixels = self._make()
+        return self._pixels, 0, 0
+
+
+class ResizeMethod(NamedTuple):
+    cubic: bool
+    like_torch: bool
+    """Whether to round as torch does for a uint8 tensor, and not as Pillow does."""
+    lossy: LossyOptions
+
+
 class ResizedImage(LazyImage):
     """A box of another image, resized."""
 
     def __init__(
-        self, inner: LazyImage, box: Box, height: int, width: int, cubic: bool, lossy: LossyOptions
+        self, inner: LazyImage, box: Box, height: int, width: int, method: ResizeMethod
     ) -> None:
-        self._inner, self._box, self._cubic, self._lossy = inner, box, cubic, lossy
+        self._inner, self._box, self._method = inner, box, method
         self.height, self.width = height, width
 
     def patch(self, top: int, left: int, bottom: int, right: int) -> Patch:
-        box, (scaled_decoding, antialias) = self._box, self._lossy
-        if self._cubic:
-            top, left, bottom, right = 0, 0, self.height, self.width
-        low, high = _input_range(box.top, box.height, self.height, top, bottom)
-        begin, end = _input_range(box.left, box.width, self.width, left, right)
-        max_factor = min(box.height / self.height, box.width / self.width) if scaled_decoding else 1
-        (pixels, y, x), factor = self._inner.reduced_patch(low, begin, high, end, max_factor)
-        down = ((box.top - y) / factor, box.height / factor, self.height, top, bottom - top)
-        across = ((box.left - x) / factor, box.width / factor, self.width, left, right - left)
-        if self._cubic:
-            return _bicubic(pixels, down, across), 0, 0
-        return resample(pixels, down, across, antialias), top, left
+        (y, x, height, width), factor, patch = self._box, 1, None
+        max_factor = min(height / self.height, width / self.width)
+        if self._method.lossy.scaled_decoding and max_factor >= 2:
+            (pixels, low, begin), factor = self._inner.reduced_patch(
+                y, x, y + height, x + width, max_factor
+            )
+            patch, y, x = (pixels, 0, 0), y - low, x - begin
+        down = self._taps(y / factor, height / factor, self.height).outputs(top, bottom)
+        across = self._taps(x / factor, width / factor, self.width).outputs(left, right)
+        (low, high), (begin, end) = down.span, across.span
+        patch = patch or self._inner.patch(low, begin, high, end)
+        return resample(*patch, down, across, rows_first=self._is_rows_first()), top, left
 
+    def _taps(self, start: float, length: float, size: int) -> Taps:
+        cubic, like_torch, lossy = self._method
+        antialias = cubic or lossy.antialias
+        return resize_taps(
+            start, length, size, cubic=cubic, antialias=antialias, like_torch=like_torch
+        )
 
-def _input_range(start: int, length: int, size: int, first: int, end: int) -> tuple[int, int]:
-    """Return the input pixels that outputs `first` to `end` depend on, along one axis."""
-    step = length / size
-    low, high = (first + 0.5) * step - max(step, 1), (end - 0.5) * step + max(step, 1)
-    return start + max(math.floor(low), 0), start + min(math.ceil(high), length)
-
-
-def _bicubic(pixels: PixelArray, *axes: tuple[float, float, int, int, int]) -> PixelArray:
-    """Resize with Pillow, since its clipping between the two passes depends on its version."""
-    rows, columns = (slice(round(start), round(start + length)) for start, length, *_ in axes)
-    image = Image.fromarray(pixels[rows, columns])
-    return np.asarray(image.resize((axes[1][2], axes[0][2]), Image.Resampling.BICUBIC))
+    def _is_rows_first(self) -> bool:
+        """Choose the order of the two passes as the library does, since it rounds between them."""
+        _, _, height, width = self._box
+        if self._method.like_torch or height <= self.height or _PILLOW < (12, 2):
+            return False
+        if _PILLOW < (13,):
+            return height > 100 * width
+        return height - self.height > 2 * (width - self.width)
 
 
 class PaddedImage(LazyImage):

@@ -49,8 +49,12 @@ def opened(file: bytes) -> Iterator[Image.Image]:
 def decode(file: bytes) -> Image.Image:
     """Decode a whole file to RGB."""
     with opened(file) as image:
-        image.load()
-        return image if image.mode == "RGB" else _in_eight_bits(image).convert("RGB")
+        return to_rgb(image)
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    image.load()
+    return image if image.mode == "RGB" else _in_eight_bits(image).convert("RGB")
 
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:

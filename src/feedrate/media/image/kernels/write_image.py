@@ -10,6 +10,13 @@ from feedrate.media.jit import PIXELS, helper, kernel
 _OPTIONS = (*[types.int64] * 4, *[types.boolean] * 3, types.float32[::1])
 
 
+@helper(_nrt=False)
+def _check_window(pixels: Any, top: int, left: int, height: int, width: int, out: Any) -> None:
+    inside = top + height <= pixels.shape[0] and left + width <= pixels.shape[1]
+    if min(top, left, height, width) < 0 or not inside or len(out) != 3 * height * width:
+        raise IndexError
+
+
 @helper(_nrt=False, fastmath={"contract"})
 def _planar_row(line: Any, red: Any, green: Any, blue: Any, flip: bool, affine: Any) -> None:
     r, g, b, dr, dg, db = affine[0], affine[1], affine[2], affine[3], affine[4], affine[5]
@@ -54,9 +61,7 @@ def write_image(
 
     `affine` holds a factor for each channel, followed by an offset for each.
     """
-    inside = top + height <= pixels.shape[0] and left + width <= pixels.shape[1]
-    if min(top, left, height, width) < 0 or not inside or len(out) != 3 * height * width:
-        raise IndexError
+    _check_window(pixels, top, left, height, width, out)
     source, plane = pixels.reshape(pixels.shape[0], 3 * pixels.shape[1]), height * width
     for y in range(height):
         line = source[top + (height - 1 - y if flip_rows else y), 3 * left : 3 * (left + width)]
@@ -66,3 +71,33 @@ def write_image(
         else:
             green, blue = out[plane + at : plane + end], out[2 * plane + at : 2 * plane + end]
             _planar_row(line, out[at:end], green, blue, flip_columns, affine)
+
+
+@kernel(
+    *(
+        types.void(PIXELS, *_OPTIONS[:-1], kind[:, ::1], kind[::1])
+        for kind in (types.float32, types.uint8)
+    )
+)
+def write_looked_up(
+    pixels: Any,
+    top: int,
+    left: int,
+    height: int,
+    width: int,
+    flip_rows: bool,
+    flip_columns: bool,
+    channels_last: bool,
+    table: Any,
+    out: Any,
+) -> None:
+    """Do as `write_image` does, but take each value from a `table` of 3 channels by 256 levels."""
+    _check_window(pixels, top, left, height, width, out)
+    levels, index = pixels.reshape(pixels.size), np.uint64
+    step, plane = (3, 1) if channels_last else (1, height * width)
+    for y in range(height):
+        first = (top + (height - 1 - y if flip_rows else y)) * pixels.shape[1] + left
+        for x in range(width):
+            at, to = 3 * (first + (width - 1 - x if flip_columns else x)), (y * width + x) * step
+            for channel in range(3):
+                out[index(to + channel * plane)] = table[channel, levels[index(at + channel)]]

@@ -1,5 +1,5 @@
-"""Runs torchvision's transforms, and fuses those that it recognises.
+"""Runs the transforms of torchvision, timm and others, and fuses those that it recognises.
 
-To fuse another transform, add its recogniser to `steps`, and any new loop over pixels to `kernels`.
-A fused step must make the same draws from torch's generator as torchvision does.
+`pipeline` walks a transform. It hands each step that `steps` knows to that step's fused form, which
+edits a `pending.PendingImage`, and runs any other step as it is.
 """

@@ -25,9 +25,10 @@ from feedrate.media.image.kernels.augment_batch import (
 )
 from feedrate.media.image.lazy import ArrayImage, PixelArray
 from feedrate.media.image.transforms.batch_writer import allocate_images
-from feedrate.media.image.transforms.geometry import BatchedOp
-from feedrate.media.image.transforms.pending import Form, PendingImage
+from feedrate.media.image.transforms.pending import PendingImage
 from feedrate.media.image.transforms.pipeline import Pipeline
+from feedrate.media.image.transforms.steps.base import BatchedOp
+from feedrate.media.image.transforms.structure import leaves, views_of
 from feedrate.protocols.joining import Allocate
 
 _ONE_PIXEL = ArrayImage(np.zeros((1, 1, 3), np.uint8))
@@ -46,17 +47,19 @@ class BatchedPipeline:
     @classmethod
     def of(cls, pipeline: Pipeline) -> "BatchedPipeline | None":
         """Convert a pipeline. Return None if the batch kernel cannot run one of its steps."""
+        if pipeline.joint is not None or views_of(pipeline.transform):
+            return None
         pending, ops = PendingImage(_ONE_PIXEL, pipeline.lossy), []
-        for step in pipeline.steps:
-            form: Form | None = step.forms.get(pending.form)
-            if form is None or step.joint or (step.moves_pixels and not step.batched_op):
+        for transform, step in leaves(pipeline.transform, always=True):
+            if not (step and (form := step.form_after(transform, pending.form))):
                 return None
-            if step.batched_op:
-                ops.append(step.batched_op)
-            else:
-                step.apply(pending)
+            if op := step.batched_op(transform):
+                ops.append(op)
+            elif not step.is_conversion or step.apply(transform, pending) is NotImplemented:
+                return None
             pending.form = form
-        if pending.form == "pillow" or sum(op.kind == CROP for op in ops) > 1:
+        kinds = [op.kind for op in ops]
+        if pending.form == "pillow" or kinds.count(CROP) > 1 or kinds.count(ERASE) > 1:
             return None
         return cls(ops, pending, pipeline.channels_last) if _can_replay_torch_rng() else None
 

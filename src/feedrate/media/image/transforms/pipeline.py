@@ -1,84 +1,185 @@
-"""Runs one image through its steps. Fused steps are deferred, and the others get real pixels."""
+"""Runs one image through its transforms. Fused steps are deferred, and others run at once."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import groupby
+import contextlib
+import copy
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
-from torchvision.tv_tensors import BoundingBoxes
+from torchvision import tv_tensors
 
-from feedrate.media.image.lazy import LazyImage, LossyOptions
+from feedrate.media.image.lazy import CachedImage, LazyImage, LossyOptions
+from feedrate.media.image.transforms import albumentations, unfused
 from feedrate.media.image.transforms.batch_writer import BatchWriter
-from feedrate.media.image.transforms.pending import DeferredPillowImage, Form, PendingImage
-from feedrate.media.image.transforms.steps import TransformStep
+from feedrate.media.image.transforms.deferred import DeferredPillowImage, to_pending
+from feedrate.media.image.transforms.pending import PendingImage
+from feedrate.media.image.transforms.steps import registry
+from feedrate.media.image.transforms.steps.base import Container, FusedStep
+from feedrate.media.image.transforms.structure import find_step, name_of, views_of
 
-_PASSED_THROUGH = (int, float, str, bool, torch.Tensor)  # v2 leaves such targets unchanged.
+_PASSED_THROUGH = (int, float, str, bool, type(None), torch.Tensor)  # v2 leaves these unchanged.
+_MOVED = tuple(
+    getattr(tv_tensors, name)
+    for name in ("BoundingBoxes", "Mask", "KeyPoints")
+    if hasattr(tv_tensors, name)  # torchvision 0.23 added KeyPoints.
+)
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    """The steps of a dataset's transforms, with the options for running them."""
+    """A dataset's transforms, with the options for running them."""
 
-    steps: Sequence[TransformStep]
-    lossy: LossyOptions
-    channels_last: bool
+    transform: Any
+    """Gets the image, or is a list of transforms that each make a view of it."""
+    joint: Any = None
+    """Gets the image and the targets, before `transform` does."""
+    lossy: LossyOptions = field(default_factory=LossyOptions)
+    channels_last: bool = False
+    number: int | None = None
+    """The number under which `unfused` times the steps, if it is to."""
 
-    def run(self, source: Any, target: Any, batch: BatchWriter | None = None) -> tuple[Any, Any]:
-        """Transform an image and its target. The image is written into `batch` if it fits there.
+    def run(
+        self, source: Any, *targets: Any, batches: Sequence[BatchWriter] = ()
+    ) -> tuple[Any, ...]:
+        """Return the transformed image, followed by the targets.
 
-        `source` is a `LazyImage`, or whatever a user's own `loader` returned.
+        `source` is a `LazyImage`, or an image that a transform can take. Each view is written into
+        its one of `batches` if it fits there.
         """
-        pending = PendingImage(source, self.lossy) if isinstance(source, LazyImage) else None
-        image: Any = None if pending else source
-        for original, forms, apply, joint, _, _ in self.steps:
-            if forms and (not joint or _can_transform_target(target)):
-                pending = pending or PendingImage.of(image, self.lossy)
-                if pending and (form := forms.get(pending.form)):
-                    params, pending.form = apply(pending), form
-                    if joint and params is not None:
-                        target = _transform_target(original, target, params)
-                    continue
-            if pending and pending.form == "pillow" and pending.source.is_encoded:
-                image, pending = DeferredPillowImage.of(pending), None
-            elif pending:
-                # Steps on floats mostly work in place, so they can work in the batch.
-                row = batch.write(pending) if batch and pending.dtype is torch.float32 else None
-                image = (
-                    pending.materialize(self.channels_last) if row is None else pending.wrap(row)
+        started, views = time.perf_counter(), views_of(self.transform)
+        sample = _Sample(self, source, targets, None if views or not batches else batches[0])
+        if self.joint is not None:
+            sample.apply(self.joint, joint=True)
+        if self.transform is not None and not views:
+            sample.apply(self.transform, joint=albumentations.is_albumentations(self.transform))
+        image = sample.finish_views(views, batches) if views else sample.finish()
+        if self.number is not None and unfused.is_timed(self.number):
+            unfused.record(self.number, time.perf_counter() - started, sample.unfused_seconds)
+        return image, *sample.targets
+
+
+class _Sample:
+    """An image on its way through the steps. It is `pending`, or else a step's real `value`."""
+
+    def __init__(
+        self, pipeline: Pipeline, source: Any, targets: tuple[Any, ...], batch: BatchWriter | None
+    ) -> None:
+        self._pipeline, self.targets, self._batch = pipeline, targets, batch
+        self.unfused_seconds: list[tuple[str, float]] = []
+        self.pending: PendingImage | None = None
+        self.value: Any = source
+        if isinstance(source, LazyImage):
+            self.pending, self.value = PendingImage(CachedImage(source), pipeline.lossy), None
+
+    def apply(self, transform: Any, *, joint: bool, depth: int = 0) -> None:
+        step = find_step(transform, joint=joint, depth=depth)
+        if isinstance(step, Container):
+            for each in (step.choose or step.steps)(transform):
+                self.apply(each, joint=joint, depth=depth + 1)
+        elif not (step and self._fuse(step, transform, joint)):
+            self._run_unfused(transform, joint)
+
+    def finish(self) -> Any:
+        if not (pending := self.pending):
+            return self.value
+        row = self._batch.write(pending) if self._batch and pending.form != "pillow" else None
+        return pending.materialize(self._pipeline.channels_last) if row is None else row
+
+    def finish_views(self, views: Sequence[Any], batches: Sequence[BatchWriter]) -> list[Any]:
+        """Draw all views before making any, so that one decode covers them and no more."""
+        shared = self.pending or to_pending(self.value, self._pipeline.lossy)
+        samples, images = [copy.copy(self) for _ in views], {}
+        with shared.source.reserved(shared.box) if shared else contextlib.nullcontext():
+            for at, (view, sample) in enumerate(zip(views, samples, strict=True)):
+                sample.pending, sample._batch = (
+                    shared and shared.copy(),
+                    batches[at] if batches else None,
                 )
-                pending = None
-            if joint:
-                image, target = original(image, target)
+                unfused_before = len(self.unfused_seconds)
+                sample.apply(view, joint=False)
+                if sample.pending and len(self.unfused_seconds) == unfused_before:
+                    sample.pending.source.expect(sample.pending.box)
+                else:  # An unfused step may reuse the image that it returned, for the next view.
+                    images[at] = sample.finish()
+        return [images[at] if at in images else each.finish() for at, each in enumerate(samples)]
+
+    def _fuse(self, step: FusedStep, transform: Any, joint: bool) -> bool:
+        """Apply a step's fused form. Return False, with nothing drawn, if it does not fit."""
+        pending = self.pending or to_pending(self.value, self._pipeline.lossy)
+        if not (pending and (form := step.form_after(transform, pending.form))):
+            return False
+        size = pending.height, pending.width
+        if joint and not all(_can_follow(each, size, step) for each in _leaves(self.targets)):
+            return False
+        if (params := step.apply(transform, pending)) is NotImplemented:
+            return False
+        self.pending, self.value, pending.form = pending, None, form
+        if joint and params is not None:
+            self.targets = _moved(self.targets, transform, params)
+        return True
+
+    def _run_unfused(self, transform: Any, joint: bool) -> None:
+        pending, started = self.pending, unfused.step_clock()
+        with pending.source.reserved(pending.box) if pending else contextlib.nullcontext():
+            if albumentations.is_albumentations(transform):
+                self._run_albumentations(transform, joint)
+            elif joint and self.targets:
+                self.value, *targets = transform(self._real_value(), *self.targets)
+                self.targets = tuple(targets)
             else:
-                image = original(image)
-        if pending:
-            row = batch.write(pending) if batch and pending.form != "pillow" else None
-            image = pending.materialize(self.channels_last) if row is None else row
-        elif isinstance(image, DeferredPillowImage):  # Decode now, in the worker.
-            image = image.copy()
-        return image, target
+                self.value = transform(self._real_value())
+            self.unfused_seconds.append((name_of(transform), unfused.step_clock() - started))
+            is_deferred = isinstance(self.value, DeferredPillowImage) and self.value.pending
+            self.pending = to_pending(self.value, self._pipeline.lossy) if is_deferred else None
+            if pending and isinstance(self.value, list | tuple | dict):
+                for each in _leaves(self.value):  # Decode now, where an error names the sample.
+                    if isinstance(each, DeferredPillowImage):
+                        each.load()
 
-    def describe(self) -> list[str]:
-        """List the fused and unfused stages, assuming that unfused steps keep the kind of image."""
-        form: Form = "pillow"
-        stages = [(True, "decode")]
-        for step in self.steps:
-            name = getattr(step.original, "__name__", type(step.original).__name__)
-            stages.append((form in step.forms, name))
-            form = step.forms.get(form, "normalised" if form == "float32" else form)
-        return [
-            f"{'fused' if fused else 'as it is'}: {', '.join(name for _, name in stage)}"
-            for fused, stage in groupby(stages, key=lambda stage: stage[0])
-        ]
+    def _run_albumentations(self, transform: Any, joint: bool) -> None:
+        image = np.array(self._real_value())
+        if joint and self.targets:
+            self.value, target = albumentations.call(transform, image, self.targets[0])
+            self.targets = (target, *self.targets[1:])
+        else:
+            self.value = transform(image=image)["image"]
+
+    def _real_value(self) -> Any:
+        """Return the image as an unfused step is to get it."""
+        if not (pending := self.pending):
+            return self.value
+        if pending.form == "pillow" and registry.can_fuse():
+            return DeferredPillowImage.of(pending)
+        with unfused.not_counted():
+            # Steps on floats mostly work in place, so they can work in the batch.
+            is_float = pending.dtype is torch.float32
+            row = self._batch.write(pending) if self._batch and is_float else None
+            channels_last = self._pipeline.channels_last
+            return pending.materialize(channels_last) if row is None else pending.wrap(row)
 
 
-def _can_transform_target(target: Any) -> bool:
-    values = target.values() if type(target) is dict else [target]
-    return all(type(each) in _PASSED_THROUGH or type(each) is BoundingBoxes for each in values)
+def _leaves(value: Any) -> Iterator[Any]:
+    if type(value) not in (dict, list, tuple):
+        yield value
+        return
+    for each in value.values() if type(value) is dict else value:
+        yield from _leaves(each)
 
 
-def _transform_target(transform: Any, target: Any, params: dict[str, Any]) -> Any:
+def _can_follow(target: Any, size: tuple[int, int], step: FusedStep) -> bool:
+    """Return whether a part of a target can be changed apart from its image, or needs no change."""
+    if type(target) not in _MOVED:
+        return type(target) in _PASSED_THROUGH
+    canvas = target.shape[-2:] if type(target) is tv_tensors.Mask else target.canvas_size
+    return step.takes_targets and tuple(canvas) == size
+
+
+def _moved(target: Any, transform: Any, params: dict[str, Any]) -> Any:
     if type(target) is dict:
-        return {name: _transform_target(transform, each, params) for name, each in target.items()}
-    return transform.transform(target, params) if type(target) is BoundingBoxes else target
+        return {name: _moved(each, transform, params) for name, each in target.items()}
+    if type(target) in (list, tuple):
+        return type(target)(_moved(each, transform, params) for each in target)
+    return transform.transform(target, params) if type(target) in _MOVED else target

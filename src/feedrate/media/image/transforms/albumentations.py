@@ -1,0 +1,130 @@
+"""Calls an albumentations pipeline with an image, and with the mask or the objects that it has.
+
+Its steps are OpenCV's, and run as they are. It is never imported here.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torchvision import tv_tensors
+from torchvision.ops import box_convert
+
+from feedrate.errors import InputError
+
+_PER_BOX = ("labels", "area", "iscrowd", "masks", "keypoints", "visibility")
+_BOX_FORMATS = {
+    "pascal_voc": ("xyxy", False),
+    "coco": ("xywh", False),
+    "albumentations": ("xyxy", True),
+    "yolo": ("cxcywh", True),
+}
+"""Each format's name in torchvision, and whether it is relative to the image's size."""
+
+
+def is_albumentations(transform: Any) -> bool:
+    kind: type = type(transform)
+    return _is_albumentations(kind)
+
+
+@functools.lru_cache(256)
+def _is_albumentations(kind: type) -> bool:
+    return any(base.__module__.startswith("albumentations.") for base in kind.__mro__)
+
+
+def moves_pixels(kind: Any) -> bool:
+    """Return whether this is the base class of the steps that change masks and boxes too."""
+    return bool(kind.__module__.startswith("albumentations.") and kind.__name__ == "DualTransform")
+
+
+def follows_boxes(transform: Any) -> bool:
+    return "bboxes" in getattr(transform, "processors", ())
+
+
+def call(transform: Any, image: NDArray[np.uint8], target: Any) -> tuple[Any, Any]:
+    """Return the image as the pipeline gives it, and the target in the form in which it came."""
+    if isinstance(target, tv_tensors.Mask):
+        has_channels = target.ndim == 3
+        result = transform(
+            image=image, mask=(target.permute(1, 2, 0) if has_channels else target).numpy()
+        )
+        mask = _tensor(result["mask"])
+        is_last = has_channels and mask.shape[:2] == _size_of(result["image"])
+        return result["image"], tv_tensors.Mask(mask.permute(2, 0, 1) if is_last else mask)
+    if type(target) is dict and "boxes" in target and follows_boxes(transform):
+        return _call_with_objects(transform, image, target)
+    return transform(image=image)["image"], target
+
+
+def _call_with_objects(
+    transform: Any, image: NDArray[np.uint8], target: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    params = transform.processors["bboxes"].params
+    kind, is_relative = _BOX_FORMATS[params.format]
+
+    def scale(picture: Any) -> torch.Tensor:
+        return torch.tensor(_size_of(picture)[::-1] * 2 if is_relative else (1,))
+
+    boxes = box_convert(target["boxes"].as_subclass(torch.Tensor), "xyxy", kind) / scale(image)
+    inputs: dict[str, Any] = {"image": image, "bboxes": _numbered(boxes.numpy())}
+    inputs |= dict.fromkeys(params.label_fields or (), target["labels"].tolist())
+    if len(target.get("masks", ())):
+        inputs["masks"] = target["masks"].numpy()
+    if "keypoints" in target:
+        inputs["keypoints"] = _numbered(_flat_keypoints(transform, target["keypoints"]))
+    result = transform(**inputs)
+
+    size, moved = _size_of(result["image"]), dict(target)
+    if "masks" in target:
+        masks = [*map(_tensor, result.get("masks", ()))]
+        moved["masks"] = torch.stack(masks) if masks else torch.zeros(0, *size, dtype=torch.uint8)
+    if "keypoints" in target:
+        moved |= _placed_keypoints(result["keypoints"], target["visibility"])
+    rows = _tensor(result["bboxes"]).reshape(-1, 5).float()
+    moved |= {name: moved[name][rows[:, 4].long()] for name in _PER_BOX if name in moved}
+    moved["boxes"] = box_convert(rows[:, :4] * scale(result["image"]), kind, "xyxy")
+    moved["boxes"] = tv_tensors.BoundingBoxes(moved["boxes"], format="XYXY", canvas_size=size)
+    if "masks" in moved:
+        moved["masks"] = tv_tensors.Mask(moved["masks"])
+    if "keypoints" in moved:
+        moved["keypoints"] = tv_tensors.KeyPoints(moved["keypoints"], canvas_size=size)
+    return result["image"], moved
+
+
+def _numbered(rows: NDArray[Any]) -> NDArray[np.float32]:
+    """Add a column of row numbers. albumentations carries it along, and may drop any row."""
+    return np.column_stack([rows, np.arange(len(rows))]).astype(np.float32)
+
+
+def _flat_keypoints(transform: Any, keypoints: torch.Tensor) -> NDArray[Any]:
+    params = getattr(transform.processors.get("keypoints"), "params", None)
+    if params is None or params.format != "xy" or params.label_fields:
+        raise InputError(
+            "these samples have keypoints, so the albumentations pipeline needs "
+            'keypoint_params=KeypointParams("xy"), with no label_fields.'
+        )
+    return keypoints.numpy().reshape(-1, 2)
+
+
+def _placed_keypoints(rows: Any, visibility: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Put each point back in its object's row. One that was dropped is (0, 0), and not visible."""
+    rows = _tensor(rows).reshape(-1, 3).float()
+    kept = rows[:, 2].long()
+    points, visible = torch.zeros(visibility.numel(), 2), torch.zeros_like(visibility).flatten()
+    points[kept], visible[kept] = rows[:, :2], visibility.flatten()[kept]
+    return {
+        "keypoints": points.view(*visibility.shape, 2),
+        "visibility": visible.view_as(visibility),
+    }
+
+
+def _size_of(image: Any) -> tuple[int, int]:
+    """Return the height and width of an array, or of the tensor that `ToTensorV2` makes of one."""
+    height, width = image.shape[-2:] if isinstance(image, torch.Tensor) else image.shape[:2]
+    return height, width
+
+
+def _tensor(values: Any) -> torch.Tensor:
+    return values if isinstance(values, torch.Tensor) else torch.from_numpy(np.array(values))
