@@ -246,6 +246,15 @@ def test_masks_boxes_and_keypoints_follow_their_image(is_tensor, recipes, seed):
     assert [*map(type, ours[1].values())] == [*map(type, theirs[1].values())]
 
 
+@settings(max_examples=200)
+@given(st.integers(1, 3000), st.integers(1, 3000), one(torch.uint8, torch.int64))
+def test_a_mask_takes_the_nearest_pixels_that_torch_takes(length, size, dtype):
+    mask = tv_tensors.Mask(torch.arange(2 * length).view(2, length).to(dtype))
+    file = saved(Image.new("RGB", (length, 2)), "PPM")
+    ours, theirs = run_both(v2.Resize((3, size)), file, targets=[mask])
+    assert torch.equal(ours[1], theirs[1])
+
+
 @pytest.mark.parametrize(
     ("transform", "target", "message"),
     [

@@ -3,13 +3,12 @@
 import contextlib
 import copy
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from torchvision import tv_tensors
 
 from feedrate.media.image.lazy import CachedImage, LazyImage, LossyOptions
 from feedrate.media.image.transforms import albumentations, unfused
@@ -19,13 +18,7 @@ from feedrate.media.image.transforms.pending import PendingImage
 from feedrate.media.image.transforms.steps import registry
 from feedrate.media.image.transforms.steps.base import Container, FusedStep
 from feedrate.media.image.transforms.structure import find_step, name_of, views_of
-
-_PASSED_THROUGH = (int, float, str, bool, type(None), torch.Tensor)  # v2 leaves these unchanged.
-_MOVED = tuple(
-    getattr(tv_tensors, name)
-    for name in ("BoundingBoxes", "Mask", "KeyPoints")
-    if hasattr(tv_tensors, name)  # torchvision 0.23 added KeyPoints.
-)
+from feedrate.media.image.transforms.targets import can_follow, flattened, moved
 
 
 @dataclass(frozen=True)
@@ -111,14 +104,13 @@ class _Sample:
         pending = self.pending or to_pending(self.value, self._pipeline.lossy)
         if not (pending and (form := step.form_after(transform, pending.form))):
             return False
-        size = pending.height, pending.width
-        if joint and not all(_can_follow(each, size, step) for each in _leaves(self.targets)):
+        if joint and not can_follow(self.targets, step, pending):
             return False
         if (params := step.apply(transform, pending)) is NotImplemented:
             return False
         self.pending, self.value, pending.form = pending, None, form
         if joint and params is not None:
-            self.targets = _moved(self.targets, transform, params)
+            self.targets = moved(self.targets, transform, step, params, pending)
         return True
 
     def _run_unfused(self, transform: Any, joint: bool) -> None:
@@ -135,7 +127,7 @@ class _Sample:
             is_deferred = isinstance(self.value, DeferredPillowImage) and self.value.pending
             self.pending = to_pending(self.value, self._pipeline.lossy) if is_deferred else None
             if pending and isinstance(self.value, list | tuple | dict):
-                for each in _leaves(self.value):  # Decode now, where an error names the sample.
+                for each in flattened(self.value):  # Decode now, where an error names the sample.
                     if isinstance(each, DeferredPillowImage):
                         each.load()
 
@@ -159,27 +151,3 @@ class _Sample:
             row = self._batch.write(pending) if self._batch and is_float else None
             channels_last = self._pipeline.channels_last
             return pending.materialize(channels_last) if row is None else pending.wrap(row)
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if type(value) not in (dict, list, tuple):
-        yield value
-        return
-    for each in value.values() if type(value) is dict else value:
-        yield from _leaves(each)
-
-
-def _can_follow(target: Any, size: tuple[int, int], step: FusedStep) -> bool:
-    """Return whether a part of a target can be changed apart from its image, or needs no change."""
-    if type(target) not in _MOVED:
-        return type(target) in _PASSED_THROUGH
-    canvas = target.shape[-2:] if type(target) is tv_tensors.Mask else target.canvas_size
-    return step.takes_targets and tuple(canvas) == size
-
-
-def _moved(target: Any, transform: Any, params: dict[str, Any]) -> Any:
-    if type(target) is dict:
-        return {name: _moved(each, transform, params) for name, each in target.items()}
-    if type(target) in (list, tuple):
-        return type(target)(_moved(each, transform, params) for each in target)
-    return transform.transform(target, params) if type(target) in _MOVED else target

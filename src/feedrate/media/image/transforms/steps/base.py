@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from torchvision import tv_tensors
 from torchvision.transforms import v2
@@ -54,6 +55,8 @@ class FusedStep(NamedTuple):
     is_conversion: bool = False
     """Whether it draws nothing, and changes every image in the same way."""
     batched_op: Callable[[Any], BatchedOp | None] = lambda transform: None
+    move_mask: Callable[[NDArray[Any], dict[str, Any], PendingImage], NDArray[Any]] | None = None
+    """Moves a mask as `apply` has just moved the image, faster than v2's own `transform` would."""
 
     def form_after(self, transform: Any, form: Form) -> Form | None:
         """Return the form of the output, or None if the transform cannot be fused on `form`."""

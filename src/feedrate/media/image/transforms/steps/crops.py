@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torchvision.transforms import functional as functional_v1
 from torchvision.transforms.v2 import functional as functional_v2
 
@@ -94,6 +95,20 @@ def _resize_to(transform: Any, image: PendingImage, height: int, width: int) -> 
     image.resize(height, width, cubic=interpolation_of(transform) == "bicubic")
 
 
+def _resized_mask(mask: NDArray[Any], params: dict[str, Any], image: PendingImage) -> NDArray[Any]:
+    """Take the nearest pixels of the cropped box, or of the whole mask, as torch does."""
+    top, left = params.get("top", 0), params.get("left", 0)
+    rows = _nearest_inputs(params.get("height", mask.shape[-2]), image.height)
+    columns = _nearest_inputs(params.get("width", mask.shape[-1]), image.width)
+    return mask.take(top + rows, -2).take(left + columns, -1)
+
+
+@functools.lru_cache(1024)
+def _nearest_inputs(length: int, size: int) -> NDArray[np.int64]:
+    positions = np.arange(size, dtype=np.float32) * (np.float32(length) / np.float32(size))
+    return positions.clip(0, length - 1).astype(np.int64)
+
+
 def _has_known_filter(transform: Any, form: Form) -> bool:
     is_antialiased = form == "pillow" or transform.antialias
     return is_antialiased and interpolation_of(transform) in ("bilinear", "bicubic")
@@ -175,20 +190,22 @@ def _flip(*, rows: bool) -> FusedStep:
         return {}
 
     kind = FLIP_ROWS if rows else FLIP_COLUMNS
-    return FusedStep(apply, batched_op=lambda transform: BatchedOp(kind, (single(transform.p),)))
+    return FusedStep(
+        apply,
+        batched_op=lambda transform: BatchedOp(kind, (single(transform.p),)),
+        move_mask=lambda mask, *_: np.flip(mask, -2 if rows else -1).copy(),
+    )
 
 
-_RANDOM_RESIZE = FusedStep(_random_resize, accepts=_has_known_filter, kernels=resample.KERNELS)
+_resizing = functools.partial(FusedStep, kernels=resample.KERNELS, move_mask=_resized_mask)
 
 STEPS = {
-    "v2.RandomShortestSize": _RANDOM_RESIZE,
-    "v2.ScaleJitter": _RANDOM_RESIZE,
+    "v2.RandomShortestSize": _resizing(_random_resize, accepts=_has_known_filter),
+    "v2.ScaleJitter": _resizing(_random_resize, accepts=_has_known_filter),
 } | in_both_versions(
     {
-        "RandomResizedCrop": FusedStep(
-            _random_resized_crop, accepts=_can_crop_and_resize, kernels=resample.KERNELS
-        ),
-        "Resize": FusedStep(_resize, accepts=_can_resize, kernels=resample.KERNELS),
+        "RandomResizedCrop": _resizing(_random_resized_crop, accepts=_can_crop_and_resize),
+        "Resize": _resizing(_resize, accepts=_can_resize),
         "CenterCrop": FusedStep(_center_crop, accepts=lambda step, _: _is_size(step.size)),
         "RandomCrop": FusedStep(_random_crop, accepts=_can_pad, batched_op=_batched_crop),
         "RandomHorizontalFlip": _flip(rows=False),

@@ -6,8 +6,10 @@ compared it with. Anything else may draw or compute differently, so it runs as i
 
 import functools
 import logging
+import operator
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -43,12 +45,12 @@ _PREFIXES = {
     "timm.data.": "timm",
     "lightly.transforms.": "lightly",
 }
-_METHODS = ("__call__", "forward", "get_params", "make_params", "transform")
+_METHODS = ("forward", "get_params", "make_params", "transform")
 
 
 def find(transform: Any) -> FusedStep | Container | None:
     kind: type = type(transform)
-    step = _find_class(kind, *[getattr(kind, name, None) for name in _METHODS])
+    step = _find_class(kind, _method_reader(kind)(kind))
     if step is None or not can_fuse():
         return None
     own = vars(transform)
@@ -62,7 +64,14 @@ def can_fuse() -> bool:
 
 
 @functools.lru_cache(1024)
-def _find_class(kind: type, *methods: Any) -> FusedStep | Container | None:
+def _method_reader(kind: type) -> Callable[[type], tuple[Any, ...]]:
+    """Return a function that gets a class's present methods, of which a program may patch any."""
+    names = [name for name in _METHODS if callable(getattr(kind, name, None))]
+    return operator.attrgetter("__init__", "__call__", *names)
+
+
+@functools.lru_cache(1024)
+def _find_class(kind: type, methods: tuple[Any, ...]) -> FusedStep | Container | None:
     module = kind.__module__ or ""
     prefix = next((name for start, name in _PREFIXES.items() if module.startswith(start)), None)
     owner = next((base for base in kind.__mro__ if "__call__" in vars(base)), kind)
@@ -71,7 +80,7 @@ def _find_class(kind: type, *methods: Any) -> FusedStep | Container | None:
     if step is None or not _is_verified(library):
         return None
     folders = tuple(sys.modules[name].__path__[0] + os.sep for name in (library, "torch"))
-    codes = (getattr(method, "__code__", None) for method in methods if method)
+    codes = (getattr(method, "__code__", None) for method in methods)
     return step if all(code and code.co_filename.startswith(folders) for code in codes) else None
 
 
