@@ -106,7 +106,8 @@ def _resized_mask(mask: NDArray[Any], params: dict[str, Any], image: PendingImag
 @functools.lru_cache(1024)
 def _nearest_inputs(length: int, size: int) -> NDArray[np.int64]:
     positions = np.arange(size, dtype=np.float32) * (np.float32(length) / np.float32(size))
-    return positions.clip(0, length - 1).astype(np.int64)
+    inputs: NDArray[np.int64] = positions.astype(np.int64).clip(0, length - 1)
+    return inputs
 
 
 def _has_known_filter(transform: Any, form: Form) -> bool:
