@@ -65,7 +65,7 @@ def test_an_ordinary_jpeg_is_tiled_without_decoding_it(monkeypatch):
 
 
 def test_kernels_for_names_all_that_reading_a_file_runs(monkeypatch):
-    file, called, call = saved(picture(130, 110), optimize=True), set(), Kernel.__call__
+    file, called, call = saved(picture(200, 150)), set(), Kernel.__call__
     forms = [file, encode(file).data, encode(file, raw=True).data, saved(picture(9, 9), "PNG")]
     monkeypatch.setattr(Kernel, "__call__", lambda *given: called.add(given[0]) or call(*given))
     for each in forms:

@@ -119,6 +119,9 @@ def _decode_small_jpegs(files: Sequence[bytes]) -> PixelArray | None:
 
 
 class _EncodedJpeg(LazyImage):
+    _min_pixels = 0
+    """In a smaller image, setting up our decoder costs more than it saves."""
+
     def __init__(self, parsed: Header) -> None:
         self._header, self.height, self.width = parsed, parsed.height, parsed.width
         pillow.check_size(self.height, self.width)
@@ -129,8 +132,8 @@ class _EncodedJpeg(LazyImage):
     def reduced_patch(
         self, top: int, left: int, bottom: int, right: int, max_factor: float
     ) -> tuple[Patch, int]:
-        is_small = self.height * self.width <= _SMALL_PIXELS  # The library is quicker to call.
-        if max_factor < 2 and not is_small and decoder.can_decode(self._header):
+        is_large = self.height * self.width >= self._min_pixels
+        if max_factor < 2 and is_large and decoder.can_decode(self._header):
             region = Window(top, left & ~1, bottom, right)
             with contextlib.suppress(ValueError, IndexError):
                 pixels = decoder.decode_region(self._header, *self._runs(region), region)
@@ -174,6 +177,7 @@ class _JpegImage(_EncodedJpeg):
     """A JPEG file. Decoding stops after the last row that is asked for."""
 
     decoded: Patch | None = None
+    _min_pixels = 160 * 160
 
     def __init__(self, file: bytes, parsed: Header) -> None:
         super().__init__(parsed)

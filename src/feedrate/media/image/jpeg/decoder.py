@@ -6,6 +6,7 @@ up costs as much as its decoding. This decoder reads only the runs that a region
 and the caller then turns to the library.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,10 +16,10 @@ from numpy.typing import NDArray
 
 from feedrate.media.image.jpeg import header, huffman, simd
 from feedrate.media.image.jpeg.header import Header, Window
+from feedrate.media.image.jpeg.simd import PLANE_ROWS
 from feedrate.media.jit import BYTES, kernel
 
 _MIN_WIDTH = 8  # libjpeg does not filter the chroma of the narrowest images.
-_FLAT = types.uint8[::1]
 
 
 def can_decode(parsed: Header) -> bool:
@@ -41,99 +42,96 @@ def mcus_under(parsed: Header, region: Window) -> Window:
 
 
 def decode_region(parsed: Header, scan: Any, runs: Any, region: Window) -> NDArray[np.uint8]:
-    """Decode a region whose left is even, from runs that cover `mcus_under` it."""
-    return _decode(parsed, scan, runs, mcus_under(parsed, region), region, 1)[0]  # type: ignore[no-any-return]
+    """Decode a region whose left is even, from runs that cover `mcus_under` it once."""
+    out = _decode(parsed, scan, runs, region, 1)
+    return out.reshape(region.bottom - region.top, region.right - region.left, 3)
 
 
 def decode_files(parsed: Header, files: Sequence[bytes]) -> NDArray[np.uint8]:
-    """Decode files that have the same header and no restarts to N x H x W x 3.
-
-    They are read as one tall image, in which each file's end marker closes a run.
-    """
-    down, across = parsed.mcus()
+    """Decode files that have the same header and no restarts to N x H x W x 3. Each is a run."""
     joined = b"".join([file[parsed.scan_offset :] for file in files])
-    scan, runs, end = huffman.split_scans(joined, 0, len(files) * down * across, down * across)
+    scan, runs, end = huffman.split_scans(joined, 0, len(files))
     is_one_each = end == len(joined) and all(file.endswith(b"\xff\xd9") for file in files)
     if parsed.restart_interval or not is_one_each:
         raise ValueError
-    mcus, whole = Window(0, 0, len(files) * down, across), Window(0, 0, parsed.height, parsed.width)
-    return _decode(parsed, scan, runs, mcus, whole, len(files))
+    runs[:, huffman.END_MCU] = math.prod(parsed.mcus())
+    out = _decode(parsed, scan, runs, Window(0, 0, parsed.height, parsed.width), len(files))
+    return out.reshape(len(files), parsed.height, parsed.width, 3)
 
 
-def _decode(
-    parsed: Header, scan: Any, runs: Any, mcus: Window, region: Window, images: int
-) -> NDArray[np.uint8]:
-    coding = parsed.coding
+def _decode(parsed: Header, scan: Any, runs: Any, region: Window, images: int) -> NDArray[np.uint8]:
+    coding, mcus = parsed.coding, mcus_under(parsed, region)
     assert coding
-    # Each component has a plane of one size, of which halved chroma fills a corner. Vectors reach
-    # past a row's ends, so the planes and the pixels have some slack.
-    stride = (mcus.right - mcus.left) * coding.mcu_width
-    rows = (mcus.bottom - mcus.top) * coding.mcu_height
-    planes = np.empty(3 * rows * stride + 2 * simd.STEP, np.uint8)
-    if len(coding.blocks) == 1:
-        planes[rows * stride :] = 128
-    read_planes(
+    y, x = mcus.top * coding.mcu_height, mcus.left * coding.mcu_width
+    is_tall, is_wide = coding.mcu_height // 16, coding.mcu_width // 16
+    _, across = parsed.mcus()
+    first, last = mcus.top * across + mcus.left, (mcus.bottom - 1) * across + mcus.right - 1
+    # Vectors reach past the ends of rows, so the planes and the pixels have some slack.
+    stride = (mcus.right - mcus.left) * coding.mcu_width + simd.STEP
+    planes = np.full(3 * PLANE_ROWS * stride, 128, np.uint8)  # Grey leaves the chroma as it is.
+    size = 3 * images * (region.bottom - region.top) * (region.right - region.left)
+    out = np.empty(size + 3 * simd.STEP, np.uint8)
+    decode_runs(
         scan,
         runs,
         huffman.lookups(coding.huffman),
         coding.blocks,
         coding.quantisation,
-        np.zeros(huffman.COEFFICIENTS, np.int16),
-        parsed.mcus()[1],
-        *mcus,
+        (across, first, last, mcus.top, mcus.left, mcus.right - mcus.left),
+        (region.top - y, region.left - x, region.bottom - y, region.right - x),
+        (
+            stride,
+            is_wide,
+            parsed.width - 1 - x >> is_wide,
+            is_tall,
+            parsed.height - 1 - y >> is_tall,
+        ),
+        np.empty(huffman.COEFFICIENTS, np.int16),
         planes,
-        rows * stride,
-        stride,
-    )
-    y, x = mcus.top * coding.mcu_height, mcus.left * coding.mcu_width
-    is_tall, is_wide = coding.mcu_height // 16, coding.mcu_width // 16
-    height, width = region.bottom - region.top, region.right - region.left
-    out = np.empty(3 * (images * height * width + simd.STEP), np.uint8)
-    write_pixels(
-        planes,
-        rows,
-        stride,
-        rows // images,
-        *(region.top - y, region.left - x, region.bottom - y, region.right - x),
-        parsed.height - 1 - y >> is_tall,
-        parsed.width - 1 - x >> is_wide,
-        is_tall,
-        is_wide,
         out,
     )
-    return out[: -3 * simd.STEP].reshape(images, height, width, 3)
+    return out[:size]
 
 
 @kernel(
     types.void(
         *(BYTES, huffman.ROWS, huffman.LOOKUPS, huffman.ROWS, types.uint8[:, ::1]),
-        *(types.int16[::1], *[types.int64] * 5, _FLAT, types.int64, types.int64),
+        *(
+            *[types.UniTuple(types.int64, n) for n in (6, 4, 5)],
+            types.int16[::1],
+            types.uint8[::1],
+            types.uint8[::1],
+        ),
     ),
     _nrt=False,
 )
-def read_planes(
+def decode_runs(
     scan: Any,
     runs: Any,
     lookups: Any,
     blocks: Any,
     quantisation: Any,
+    mcus: Any,
+    region: Any,
+    layout: Any,
     coefficients: Any,
-    across: int,
-    top: int,
-    left: int,
-    bottom: int,
-    right: int,
     planes: Any,
-    plane_size: int,
-    stride: int,
+    out: Any,
 ) -> None:
-    """Write the samples of a window of MCUs. Those beside it are read only to get past them."""
+    """Decode a window of MCUs into the planes, and each finished row from there into pixels.
+
+    `region` and `layout` count from the window's corner.
+    """
+    across, first, last, top_mcu, left_mcu, columns = mcus
+    top, left, bottom, right = region
+    stride, _, _, is_tall, last_chroma_row = layout
+    written = 0
     for number in range(len(runs)):
         run = runs[number]
         bit, mcu, end = run[huffman.FIRST_BIT], run[huffman.FIRST_MCU], run[huffman.END_MCU]
-        while top * across + left < end and mcu < end and mcu < (bottom - 1) * across + right:
-            row, column = mcu // across - top, mcu % across - left
-            is_inside = row >= 0 and 0 <= column < right - left
+        while (first < end) & (mcu < end) & (mcu <= last):
+            row, column = mcu // across - top_mcu, mcu % across - left_mcu
+            is_inside = (row >= 0) & (column >= 0) & (column < columns)
             for index in range(len(blocks)):
                 block = blocks[index]
                 component = block[header.COMPONENT]
@@ -146,45 +144,29 @@ def read_planes(
                 if not is_valid or bit > run[huffman.END_BIT]:
                     raise ValueError
                 if is_inside:
-                    y = row * block[header.DOWN] + block[header.Y]
+                    y = row * block[header.DOWN] + block[header.Y] & PLANE_ROWS - 1
                     x = column * block[header.ACROSS] + block[header.X]
-                    at = component * plane_size + y * stride + x
+                    at = (component * PLANE_ROWS + y) * stride + x
                     if simd.write_block(coefficients, quantisation[component], planes, at, stride):
                         raise ValueError
+            if is_inside and column + 1 == columns:
+                # At 4:2:0, an MCU's last row of pixels waits for the chroma below it.
+                y = (8 * row << is_tall) - is_tall
+                end_y = bottom if mcu == last else y + (8 << is_tall)
+                y = y if y > top else top
+                while y < end_y:
+                    near = y >> is_tall
+                    far = near + is_tall * (2 * (y & 1) - 1)
+                    far = far if (far >= 0) & (far <= last_chroma_row) else near
+                    luma, x = (y & PLANE_ROWS - 1) * stride, left
+                    near = (PLANE_ROWS + (near & PLANE_ROWS - 1)) * stride
+                    far = (PLANE_ROWS + (far & PLANE_ROWS - 1)) * stride
+                    while x < right:
+                        at = written + 3 * (x - left)
+                        simd.write_rgb(planes, luma, near, far, x, layout, out, at)
+                        x += simd.STEP
+                    y, written = y + 1, written + 3 * (right - left)
             mcu += 1
 
 
-@kernel(types.void(_FLAT, *[types.int64] * 11, _FLAT), _nrt=False)
-def write_pixels(
-    planes: Any,
-    rows: int,
-    stride: int,
-    image_rows: int,
-    top: int,
-    left: int,
-    bottom: int,
-    right: int,
-    last_row: int,
-    last_column: int,
-    is_tall: int,
-    is_wide: int,
-    out: Any,
-) -> None:
-    """Convert a region of each image in the planes. The last row and column are the chroma's."""
-    shape, at, start = (rows * stride, last_column, is_wide, is_tall), 0, 0
-    while start < rows:
-        blue = rows + (start >> is_tall)
-        for y in range(top, bottom):
-            near = y >> is_tall
-            far = near + is_tall * (2 * (y & 1) - 1)
-            far = far if 0 <= far <= last_row else near
-            luma, near, far = (start + y) * stride, (blue + near) * stride, (blue + far) * stride
-            x = left
-            while x < right:
-                simd.write_rgb(planes, luma, near, far, x, shape, out, at + 3 * (x - left))
-                x += simd.STEP
-            at += 3 * (right - left)
-        start += image_rows
-
-
-KERNELS = huffman.fill_lookups, read_planes, write_pixels
+KERNELS = huffman.fill_lookups, decode_runs

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from feedrate.media.image.jpeg import simd
+
 BASELINE, PROGRESSIVE, HUFFMAN, END, SCAN, QUANTISATION = 0xC0, 0xC2, 0xC4, 0xD9, 0xDA, 0xDB
 RESTART, RESTART_INTERVAL, JFIF, ADOBE, COMMENT = 0xD0, 0xDD, 0xE0, 0xEE, 0xFE
 """The second bytes of the markers."""
@@ -16,14 +18,15 @@ COMPONENT, DC_TABLE, AC_TABLE, Y, X, DOWN, ACROSS = range(7)
 """The columns of `Coding.blocks`: a block's component, its tables in `Coding.huffman`, its corner
 in the component's part of an MCU, and the height and the width of that part."""
 
-ZIGZAG = np.array(
+ZIGZAG = simd.PLACES[
     sorted(range(64), key=lambda at: (d := at // 8 + at % 8, at // 8 if d % 2 else at % 8))
-)
-"""The row-major place in a block of each coefficient, in the order in which they are stored."""
+]
+"""The place in a block of each coefficient, in the order of the file."""
 
 _UNZIGZAG = ZIGZAG.argsort()
 _SEGMENT, _SIZE = struct.Struct(">BBH"), struct.Struct(">BHH")
 _MAX_SIDE, _MAX_BLOCKS = 65_500, 10  # libjpeg refuses more.
+_MAX_SHARED_BYTES = 700
 _COMMON_SAMPLINGS = {
     luma + chroma for luma in (b"\x11", b"\x21", b"\x22") for chroma in (b"", b"\x11\x11")
 }
@@ -46,9 +49,9 @@ class Coding(NamedTuple):
     blocks: NDArray[np.int64]
     """A row for each block of an MCU."""
     huffman: tuple[bytes, ...]
-    """The tables in use: a byte that is 0 for DC, 16 counts of codes by length, and the symbols."""
+    """The tables in use: the slot, 16 counts of codes by their length, and the symbols."""
     quantisation: NDArray[np.uint8] | None
-    """Each component's 64 steps, row-major. It is None unless the scan is of an ordinary kind."""
+    """Each component's 64 steps, at `simd.PLACES`. It is None unless the scan is ordinary."""
 
 
 class Header(NamedTuple):
@@ -74,6 +77,13 @@ def read_header(file: bytes, at: int = 0) -> Header | None:
     """Parse a header. None means CMYK, 12 bits, arithmetic coding, damage, or no JPEG at all."""
     if not file.startswith(b"\xff\xd8", at):
         return None
+    # Small images often share a header. This marker may be part of a table or a thumbnail, though.
+    if (scan := file.find(b"\xff\xda\0\x0c", at, _MAX_SHARED_BYTES)) > 0:
+        return _parse_shared(file[: scan + 14], at) or _parse(file, at)
+    return _parse(file, at)
+
+
+def _parse(file: bytes, at: int) -> Header | None:
     frame, frame_offset, frame_marker, restart_interval, is_ordinary = b"", 0, 0, 0, True
     tables: dict[int, tuple[bytes, ...]] = {HUFFMAN: (), QUANTISATION: ()}
     at, size = at + 2, len(file)
@@ -112,26 +122,42 @@ def read_header(file: bytes, at: int = 0) -> Header | None:
     return Header(height, width, frame_offset + 1, at, restart_interval, coding, is_ordinary)
 
 
-@functools.lru_cache(64)
+_parse_shared = functools.lru_cache(16)(_parse)
+
+
 def _read_coding(
     components: bytes, scan: bytes, huffman: tuple[bytes, ...], quantisation: tuple[bytes, ...]
 ) -> Coding | None:
     """Interpret the frame's list of components, the scan's header and the tables' segments."""
+    if not (layout := _read_layout(components, scan)):
+        return None
+    mcu_height, mcu_width, blocks, slots, is_ordinary = layout
+    defined = _huffman_tables(huffman)
+    try:
+        used = tuple([defined[slot] for slot in slots])
+    except KeyError:
+        return None
+    steps = _steps(quantisation, components[2::3]) if is_ordinary else None
+    return Coding(mcu_height, mcu_width, blocks, used, steps)
+
+
+@functools.lru_cache(64)
+def _read_layout(
+    components: bytes, scan: bytes
+) -> tuple[int, int, NDArray[np.int64], list[int], bool] | None:
+    """Return an MCU's sides and blocks, the Huffman slots in use, and whether all is ordinary."""
     names, samplings, selectors = components[::3], components[1::3], scan[2:-3:2]
     if len(scan) != 4 + 2 * len(names) or scan[0] != len(names) or scan[1:-3:2] != names:
         return None
     sides = [(8 * (each & 15), 8 * (each >> 4)) for each in samplings] if names[1:] else [(8, 8)]
-    defined = _huffman_tables(huffman)
-    used = [*{*(each >> 4 for each in selectors), *(16 + (each & 15) for each in selectors)}]
-    if not all(slot in defined for slot in used) or not all(map(min, sides)):
-        return None
+    slots = [*{*(each >> 4 for each in selectors), *(16 + (each & 15) for each in selectors)}]
     blocks = [
-        (number, used.index(selector >> 4), used.index(16 + (selector & 15)), y, x, down, across)
+        (number, slots.index(selector >> 4), slots.index(16 + (selector & 15)), y, x, down, across)
         for number, (selector, (down, across)) in enumerate(zip(selectors, sides, strict=True))
         for y in range(0, down, 8)
         for x in range(0, across, 8)
     ]
-    if len(blocks) > _MAX_BLOCKS:
+    if len(blocks) > _MAX_BLOCKS or not all(map(min, sides)):
         return None
     is_ordinary = (
         samplings in _COMMON_SAMPLINGS
@@ -139,13 +165,8 @@ def _read_coding(
         and names != b"RGB"
         and scan.endswith(b"\x00\x3f\x00")  # Every coefficient, with all its bits.
     )
-    return Coding(
-        max(down for down, _ in sides),
-        max(across for _, across in sides),
-        np.array(blocks, np.int64),
-        tuple(defined[slot] for slot in used),
-        _steps(quantisation, components[2::3]) if is_ordinary else None,
-    )
+    mcu_height, mcu_width = map(max, zip(*sides, strict=True))
+    return mcu_height, mcu_width, np.array(blocks, np.int64), slots, is_ordinary
 
 
 def _huffman_tables(segments: Iterable[bytes]) -> dict[int, bytes]:
@@ -154,13 +175,14 @@ def _huffman_tables(segments: Iterable[bytes]) -> dict[int, bytes]:
     for rest in segments:
         while rest:
             slot, length = rest[0], 17 + sum(rest[1:17])
-            if slot & ~0x13 or length > min(len(rest), 17 + 256):
+            if slot & ~0x13 or length > len(rest) or length > 17 + 256:
                 return {}
-            tables[slot], rest = bytes([slot >> 4]) + rest[1:length], rest[length:]
+            tables[slot], rest = rest[:length], rest[length:]
     return tables
 
 
-def _steps(segments: Iterable[bytes], slots: bytes) -> NDArray[np.uint8] | None:
+@functools.lru_cache(64)
+def _steps(segments: tuple[bytes, ...], slots: bytes) -> NDArray[np.uint8] | None:
     """Return the quantisation tables in some slots, unless one is missing, bad or of 16 bits."""
     tables = {}
     for segment in segments:

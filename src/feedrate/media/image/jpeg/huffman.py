@@ -5,6 +5,7 @@ known, so it can be read without those before it: a restart interval, a row of t
 """
 
 import functools
+import math
 from typing import Any
 
 import numba
@@ -40,7 +41,19 @@ _ENTRY = np.dtype(
 )
 LOOKUPS = numba.from_dtype(_ENTRY)[::1]
 _END_OF_BLOCK = 128  # A distance that no run of zeros can reach.
+_BOTH = 1 | 1 << 32  # A factor that puts a length or a distance into both of its fields.
 _PLACES = np.concatenate([header.ZIGZAG, np.full(192, 64)]).astype(np.uint8)
+
+
+def _symbol_entries() -> NDArray[np.int64]:
+    """Return the entry of each DC and AC symbol without its code's length, or 0 if it is bad."""
+    zeros, size = np.divmod(np.arange(256), 16)
+    distance = np.where((size == 0) & (zeros != 15), _END_OF_BLOCK, zeros + 1)
+    dc, ac = ((size | each << 8) * _BOTH | (1 << size) - 1 << 16 for each in (1, distance))
+    return np.concatenate([dc * (zeros == 0), ac])
+
+
+_SYMBOLS = _symbol_entries()
 
 
 @functools.lru_cache(8)
@@ -53,19 +66,18 @@ def lookups(tables: tuple[bytes, ...]) -> NDArray[np.void]:
 
 @kernel(types.void(BYTES, types.int64[::1]), _nrt=False)
 def fill_lookups(tables: Any, entries: Any) -> None:
-    """Write each `_ENTRY` as one integer, with its first field lowest."""
+    """Write each `_ENTRY` as one integer, with its first field lowest. `code` has 16 bits."""
     table = lookup = 0
     while table < len(tables):
-        is_ac, symbol, code, bits = tables[table], table + 17, 0, 0  # `code` is padded to 16 bits.
+        is_ac, symbol, code, bits = tables[table] >> 4, table + 17, 0, 0
         while bits < 16:
             bits += 1
             end, span = symbol + tables[table + bits], 1 << 16 - bits
             while symbol < end:
-                zeros, size = tables[symbol] >> 4, tables[symbol] & 15
-                if (zeros and not is_ac) or code + span >= 1 << 16:  # No code may be all ones.
+                entry = _SYMBOLS[np.uint64(256 * is_ac + tables[symbol])]
+                if not entry or code + span >= 1 << 16:  # No code may be all ones.
                     raise ValueError
-                distance = _END_OF_BLOCK if is_ac and not size and zeros != 15 else zeros + 1
-                entry = (bits + size | distance << 8) * (1 + (1 << 32)) | (1 << size) - 1 << 16
+                entry += bits * _BOTH
                 at, count = lookup + (code >> 16 - _SHORT_BITS), span >> 16 - _SHORT_BITS
                 if not count:
                     entries[at] = 1 << 8
@@ -82,7 +94,7 @@ def fill_lookups(tables: Any, entries: Any) -> None:
             length, mask = first & 63, first >> 16 & 0xFFFF
             second = entries[np.uint64(lookup + (at << length & _SHORT - 1))]
             fits = (1 << length + (second & 63)) - 1 >> _SHORT_BITS <= second >> 16 & 0xFFFF
-            if length and second & 63 and fits and not first >> 8 & _END_OF_BLOCK:
+            if fits & (length * (second & 63) > 0) & (first >> 8 & _END_OF_BLOCK == 0):
                 value = at >> _SHORT_BITS - length & mask
                 value = value if 2 * value > mask else value - mask
                 joined = (first & 0xFFFF_0000_FFFF) + (second & 0xFFFF_FFFF)
@@ -94,45 +106,44 @@ def fill_lookups(tables: Any, entries: Any) -> None:
 
 
 def split_scans(
-    file: bytes, at: int, mcus: int, interval: int
+    data: bytes, at: int, count: int
 ) -> tuple[NDArray[np.uint8], NDArray[np.int64], int]:
-    """Unstuff `mcus` MCUs from `at` on, where a marker follows every `interval` and the last.
+    """Unstuff from `at` on, up to the `count`th marker.
 
-    Return the bytes, a run for each marker, and the offset past the last marker.
+    Return the bytes, a run for each marker with no MCUs yet, and the offset past the last marker.
     """
-    count = -(-mcus // interval)
-    if 2 * count > len(file):
+    if 2 * count > len(data):
         raise IndexError
-    scan = np.empty(len(file) + bitstream.PADDING_BYTES, np.uint8)
+    scan = np.empty(len(data) + bitstream.PADDING_BYTES, np.uint8)
     runs = np.zeros((count, RUN_COLUMNS), np.int64)
-    end = unstuff(np.frombuffer(file, np.uint8), at, interval, scan, runs)
-    runs[-1, END_MCU] = mcus
-    return scan, runs, end
+    return scan, runs, unstuff(np.frombuffer(data, np.uint8), at, scan, runs)
 
 
 def read_runs(file: bytes, parsed: header.Header) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     """Return a file's unstuffed scan and its runs. Every marker must be the one that is due."""
-    down, across = parsed.mcus()
-    interval = parsed.restart_interval or down * across
-    scan, runs, _ = split_scans(file, parsed.scan_offset, down * across, interval)
+    mcus = math.prod(parsed.mcus())
+    starts = range(0, mcus, parsed.restart_interval or mcus)
+    scan, runs, _ = split_scans(file, parsed.scan_offset, len(starts))
     due = [header.RESTART + number % 8 for number in range(len(runs) - 1)]
     if runs[:, MARKER].tolist() != [*due, header.END]:
         raise ValueError
+    if due:
+        runs[1:, FIRST_MCU] = runs[:-1, END_MCU] = np.arange(starts.step, mcus, starts.step)
+    runs[-1, END_MCU] = mcus
     return scan, runs
 
 
-@kernel(types.int64(BYTES, types.int64, types.int64, types.uint8[::1], ROWS), _nrt=False)
-def unstuff(data: Any, at: int, interval: int, scan: Any, runs: Any) -> int:
-    written = number = 0
+@kernel(types.int64(BYTES, types.int64, types.uint8[::1], ROWS), _nrt=False)
+def unstuff(data: Any, at: int, scan: Any, runs: Any) -> int:
+    start = written = number = 0
     while number < len(runs):
-        run = runs[number]
-        run[FIRST_BIT], run[FIRST_MCU] = 8 * written, number * interval
-        while not run[MARKER]:
-            count = bitstream.copy_until_ff(data, at, scan, written)
-            scan[written + count], run[MARKER] = 0xFF, data[at + count + 1]
-            at, written = at + count + 2, written + count + 1
-        number += 1
-        run[END_BIT], run[END_MCU] = 8 * written - 8, number * interval
+        count = bitstream.copy_until_ff(data, at, scan, written)
+        scan[written + count], marker = 0xFF, data[at + count + 1]
+        at, written = at + count + 2, written + count + 1
+        if marker:
+            run = runs[number]
+            run[FIRST_BIT], run[END_BIT], run[MARKER] = 8 * start, 8 * written - 8, marker
+            start, number = written, number + 1
     return at
 
 
@@ -140,7 +151,7 @@ def unstuff(data: Any, at: int, interval: int, scan: Any, runs: Any) -> int:
 def read_block(
     scan: Any, bit: int, entries: Any, block: Any, coefficients: Any, keeps_ac: bool
 ) -> Any:
-    """Store a block's DC difference, and those of its AC coefficients that are coded, row-major.
+    """Store a block's DC difference, and with `keeps_ac` its coded AC values, at `simd.PLACES`.
 
     `block` is a row of `Coding.blocks`. Return the bit offsets of the first AC code and of the
     block's end, and whether the coefficients stayed inside the block.
