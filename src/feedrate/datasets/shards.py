@@ -21,7 +21,7 @@ from feedrate.datasets.reading import SampleReader
 from feedrate.errors import InputError, Outage, RunError
 from feedrate.media import jit
 from feedrate.media.image.decoding import TILED_MAGIC
-from feedrate.media.image.encoding import KERNELS, PackedImage, encode, encode_mask
+from feedrate.media.image.encoding import PackedImage, encode, encode_mask, kernels_for
 from feedrate.media.image.pillow import ImageDecodeError
 from feedrate.storage import bundle
 from feedrate.system.own_folder import write_atomically
@@ -144,8 +144,7 @@ def encoded_samples(job: PackJob, start: int, workers: int) -> Iterator[Iterator
         while ahead:
             yield ahead.popleft().result()
 
-    if not job.raw:
-        jit.load(*KERNELS)
+    jit.load(*kernels_for(raw=job.raw))
     pool, readers = ThreadPoolExecutor(workers), list(map(SampleReader, job.files))
     try:
         yield results()

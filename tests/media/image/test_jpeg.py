@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from feedrate.media.image import pillow
+from feedrate.media.image import decoding, pillow
 from feedrate.media.image.decoding import TILED_MAGIC, open_image, to_image_file
 from feedrate.media.image.encoding import encode
 from feedrate.media.image.jpeg import decoder, huffman
@@ -63,15 +63,18 @@ def damaged(file, rng):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_damaged_file_is_refused_or_has_pillows_pixels(kind, monkeypatch):
     monkeypatch.setattr(pillow, "MAX_PIXELS", 10**6)
+    monkeypatch.setattr(decoding._JpegImage, "_min_pixels", 0)
     rng, sound, read, tiled = random.Random(1), saved(picture(100, 20), **kind), 0, 0
     for _ in range(ROUNDS):
         file = damaged(sound, rng)
         try:
             expected = np.asarray(pillow.decode(file))
         except pillow.ImageDecodeError:
-            with pytest.raises(pillow.ImageDecodeError):
-                encode(file)
+            for raw in (False, True):
+                with pytest.raises(pillow.ImageDecodeError):
+                    encode(file, raw=raw)
             continue
+        assert encode(file, raw=True).data.endswith(expected.tobytes())
         top, left, bottom, right = window = any_window(rng, *expected.shape[:2])
         if (record := encode(file).data).startswith(TILED_MAGIC):
             assert np.array_equal(by_pillow(to_image_file(record)), expected)

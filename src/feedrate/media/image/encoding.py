@@ -2,17 +2,17 @@
 
 import contextlib
 import io
+import math
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from feedrate.media.image import decoding, pillow
-from feedrate.media.image.jpeg import huffman, tiles
+from feedrate.media.image.jpeg import decoder, huffman, tiles
 from feedrate.media.image.jpeg.header import read_header
-
-KERNELS = huffman.fill_lookups, huffman.unstuff, tiles.rewrite
-"""The kernels that tiling needs."""
+from feedrate.media.image.lazy import PixelArray
+from feedrate.media.jit import Kernel
 
 _QUALITY = 90
 
@@ -26,29 +26,30 @@ class PackedImage(NamedTuple):
     orientation: int
 
 
+def kernels_for(*, raw: bool) -> tuple[Kernel, ...]:
+    """Return the kernels that packing ordinary JPEGs needs."""
+    return (huffman.unstuff, *(decoder.KERNELS if raw else (huffman.fill_lookups, tiles.rewrite)))
+
+
 def encode(file: bytes, max_side: int | None = None, *, raw: bool = False) -> PackedImage:
     """Make an image's record. The whole file is read, so a bad one fails before training."""
     file = decoding.to_image_file(file)
-    if (parsed := read_header(file)) and parsed.is_ordinary and not raw:
-        pillow.check_size(parsed.height, parsed.width)
-        fits = not max_side or max(parsed.height, parsed.width) <= max_side
-        # A sound header and the same coefficients make the same pixels, so none are decoded.
-        if fits and (tiled := tiles.tile(file, parsed)):
-            with pillow.opened(file) as image:
-                orientation = pillow.orientation_of(image)
-            return PackedImage(_record(tiled, orientation), image.size, orientation)
+    parsed = read_header(file)
+    if parsed and parsed.is_ordinary and max(parsed.height, parsed.width) <= (max_side or math.inf):
+        with pillow.opened(file) as image:
+            orientation = pillow.orientation_of(image)
+        data = _raw(_pixels(file), orientation) if raw else _tiled(file, orientation)
+        if not data:
+            _pixels(file)  # The file is stored as it is, if it can be read.
+        return PackedImage(data or file, image.size, orientation)
     image = pillow.decode(file)
     orientation, (width, height) = pillow.orientation_of(image), image.size
     if max_side and max(width, height) > max_side:
         image = image.resize(_shrunk(image.size, max_side), Image.Resampling.LANCZOS)
         if not raw:
             file = _saved(image, orientation, as_jpeg=file.startswith(b"\xff\xd8"))
-    if raw:
-        start = decoding.RAW_HEADER.pack(decoding.RAW_MAGIC, orientation, image.height, image.width)
-        data = start + image.tobytes()
-    else:
-        data = _tiled(file, orientation) or file
-    return PackedImage(data, (width, height), orientation)
+    data = _raw(np.asarray(image), orientation) if raw else _tiled(file, orientation)
+    return PackedImage(data or file, (width, height), orientation)
 
 
 def encode_mask(file: bytes, image_size: tuple[int, int], max_side: int | None) -> bytes:
@@ -77,19 +78,25 @@ def _saved(image: Image.Image, orientation: int, *, as_jpeg: bool) -> bytes:
     return buffer.getvalue()
 
 
-def _record(tiled: tuple[int, bytes], orientation: int) -> bytes:
-    return decoding.TILED_HEADER.pack(decoding.TILED_MAGIC, orientation, tiled[0]) + tiled[1]
+def _pixels(file: bytes) -> PixelArray:
+    image = decoding.open_image(file)
+    return image.patch(0, 0, image.height, image.width)[0]
 
 
-def _tiled(file: bytes, orientation: int) -> bytes | None:
-    """Return the tiled record, or None. Of an unusual JPEG, the pixels are compared."""
+def _raw(pixels: PixelArray, orientation: int) -> bytes:
+    return (
+        decoding.RAW_HEADER.pack(decoding.RAW_MAGIC, orientation, *pixels.shape[:2]) + pixels.data
+    )
+
+
+def _tiled(file: bytes, orientation: int) -> bytes:
+    """Return the tiled record, which is empty unless it gives exactly the file's pixels."""
     if not (parsed := read_header(file)) or not (tiled := tiles.tile(file, parsed)):
-        return None
-    record = _record(tiled, orientation)
-    if parsed.is_ordinary:
+        return b""
+    record = decoding.TILED_HEADER.pack(decoding.TILED_MAGIC, orientation, tiled[0]) + tiled[1]
+    if parsed.is_ordinary:  # A sound header and the same coefficients make the same pixels.
         return record
     with contextlib.suppress(pillow.ImageDecodeError):
-        pixels, _, _ = decoding.open_image(record).patch(0, 0, parsed.height, parsed.width)
-        if np.array_equal(pixels, np.asarray(pillow.decode(file))):
+        if np.array_equal(_pixels(record), np.asarray(pillow.decode(file))):
             return record
-    return None
+    return b""
