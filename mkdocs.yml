@@ -49,6 +49,7 @@ nav:
   - Training:
       - guides/loader.md
       - guides/images.md
+      - guides/transforms.md
       - guides/labels.md
       - guides/layouts.md
       - guides/packs.md

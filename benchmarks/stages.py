@@ -3,7 +3,7 @@
     python benchmarks/stages.py PHOTOS
 
 The forms take turns on one core, on the same crops. Each figure is the median of five rounds.
-The floor is the decoder's time for a whole file, times the share of its area that the crop covers.
+The floor is libjpeg-turbo's time for a whole file, times the share of it that the crop covers.
 """
 
 import io
@@ -25,14 +25,17 @@ from torchvision.transforms import RandomResizedCrop
 import feedrate
 from feedrate.catalog.catalog import Catalog
 from feedrate.media.image import decoding, lazy
+from feedrate.media.image.jpeg import decoder, huffman, tiles
 from feedrate.media.image.transforms import pending
 from feedrate.media.image.transforms.steps import crops
 from workloads import photos
 
 ROUNDS = 5
 STAGES = {
-    "join tiles": (decoding, "splice"),
-    "decode": (simplejpeg, "decode_jpeg"),
+    "parse the header": (decoding, "read_header"),
+    "unstuff the scan": (huffman, "read_runs"),
+    "find the tiles": (tiles, "find_runs"),
+    "decode": (decoder, "decode_region"),
     "resize": (lazy, "resample"),
     "flip, normalise, write": (pending, "write_image"),
     "draw the crop": (crops, "_draw_crop"),

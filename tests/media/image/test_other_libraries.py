@@ -11,8 +11,9 @@ from PIL import Image
 
 import feedrate
 from feedrate.errors import InputError
+from feedrate.loader.inspection.traits import DatasetTraits
 from pictures import assert_same, by_pillow, level_difference, picture, run_both, saved
-from support import write_coco
+from support import write_classes, write_coco
 
 pytestmark = pytest.mark.slow
 
@@ -60,6 +61,15 @@ def test_timms_transforms_give_timms_pixels(options, seed):
     if options["interpolation"] != "lanczos":
         assert "as it is" not in repr(feedrate.fuse(transform))
     assert_same(*run_both(transform, FILE, seed))
+
+
+def test_timms_transforms_are_known_to_have_no_side_effects(tmp_path):
+    from timm.data import create_transform
+
+    transform = create_transform(32, is_training=True, auto_augment="rand-m9", re_prob=0.25)
+    dataset = feedrate.ImageDataset(write_classes(tmp_path, "ab", each=2), transform)
+    spec = feedrate.DataLoader(dataset, 2, num_workers="auto")._epoch_config().spec
+    assert DatasetTraits.of(spec).unknown is None
 
 
 @pytest.mark.parametrize(

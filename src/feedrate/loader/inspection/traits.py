@@ -27,6 +27,8 @@ _VALUES = (
 _CONTAINERS = {"list", "tuple", "dict", "set", "frozenset", "OrderedDict", "defaultdict"}
 _KNOWN_MODULES = (
     *("feedrate.", "torchvision.transforms.", "torchvision.tv_tensors.", "pyarrow."),
+    *("timm.data.transforms", "timm.data.auto_augment", "timm.data.random_erasing"),
+    "lightly.transforms.",
     *("datasets.arrow_dataset", "datasets.features.", "datasets.info", "datasets.splits"),
     *("datasets.table", "datasets.utils.version"),
 )
@@ -51,7 +53,7 @@ _KNOWN_NAMES = {
 _STATELESS = {
     **dict.fromkeys(("torch", "torchvision", "numpy", "PIL", "math", "random", "builtins")),
     **dict.fromkeys(("io", "json", "pathlib", "posixpath", "struct", "wave")),
-    "feedrate": {"BatchSource"},
+    "feedrate": {"BatchSource", "fuse"},
     "os": {"path"},
     "time": {"sleep"},
 }

@@ -14,7 +14,6 @@ from torchvision.ops import box_convert
 
 from feedrate.errors import InputError
 
-_PER_BOX = ("labels", "area", "iscrowd", "masks", "keypoints", "visibility")
 _BOX_FORMATS = {
     "pascal_voc": ("xyxy", False),
     "coco": ("xywh", False),
@@ -83,7 +82,9 @@ def _call_with_objects(
     if "keypoints" in target:
         moved |= _placed_keypoints(result["keypoints"], target["visibility"])
     rows = _tensor(result["bboxes"]).reshape(-1, 5).float()
-    moved |= {name: moved[name][rows[:, 4].long()] for name in _PER_BOX if name in moved}
+    for name, column in moved.items():
+        if isinstance(column, torch.Tensor) and column.shape[:1] == boxes.shape[:1]:
+            moved[name] = column[rows[:, 4].long()]
     moved["boxes"] = box_convert(rows[:, :4] * scale(result["image"]), kind, "xyxy")
     moved["boxes"] = tv_tensors.BoundingBoxes(moved["boxes"], format="XYXY", canvas_size=size)
     if "masks" in moved:
