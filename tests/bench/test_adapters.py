@@ -9,6 +9,7 @@ from feedrate.bench.runner.adapter_info import load_adapter
 from support import QUICK, feedrate, write_classes, write_coco, write_image
 
 pytestmark = pytest.mark.peers
+PUBLISHED = ("deit", "timm", "timm-eval", "simclr", "dino", "segmentation")
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +22,7 @@ def shared_cache(tmp_path_factory):
 def data(kind, tmp_path):
     if kind == "coco":
         return write_coco(tmp_path, 20)
-    if kind in ("photos", "validation"):
+    if kind in ("photos", "validation", *PUBLISHED):
         from PIL import Image
 
         write_classes(tmp_path / "photos", each=5, size=(90, 70))
@@ -33,24 +34,37 @@ def data(kind, tmp_path):
 
 
 CASES = [(adapter, kind) for adapter in BUILT_IN for kind in ("scenarios", "photos", "coco")]
-# The others have no code of their own for it.
-CASES += [(name, "validation") for name in ("feedrate", "torch-tv", "ffcv", "dali", "turboloader")]
+# Only these have code of their own for each recipe. Views and masks change every adapter's batch.
+OWN_STEPS = ("feedrate", "torch-tv", "albumentations", "ffcv", "dali", "turboloader")
+CASES += [(name, kind) for name in OWN_STEPS for kind in ("validation", *PUBLISHED)]
+CASES += [(name, kind) for name in BUILT_IN for kind in ("simclr", "segmentation")]
+CASES += [(name, "remote-masks") for name in ("feedrate", "feedrate-packed", "dali")]
 UNSUPPORTED = {
     ("ffcv", "coco"): "boxes",
     ("ffcv-raw", "coco"): "boxes",
     ("turboloader-raw", "coco"): "one size",
     ("turboloader-raw", "photos"): "one size",
+    ("turboloader-raw", "simclr"): "one size",
+    ("turboloader-raw", "segmentation"): "one size",
+    ("ffcv", "deit"): "RandAugment",
+    ("ffcv", "dino"): "hue",
+    **{(name, "simclr"): "hue" for name in ("ffcv", "ffcv-raw")},
+    **{(name, "segmentation"): "mask" for name in ("ffcv", "ffcv-raw")},
 }
 
 
-@pytest.mark.parametrize(("adapter", "kind"), sorted(CASES))
+@pytest.mark.parametrize(("adapter", "kind"), sorted(set(CASES)))
 def test_an_adapter_delivers_what_was_asked(
     adapter, kind, data, tmp_path, shared_cache, monkeypatch
 ):
     monkeypatch.setenv("FEEDRATE_CACHE_DIR", str(shared_cache))
     options = [*QUICK, "--samples", 330, "--runs", 1, "--json", tmp_path / "out.json"]
     options += ["--validation"] * (kind == "validation")
+    options += ["--recipe", kind] * (kind in PUBLISHED)
     wanted = []
+    if kind == "remote-masks":
+        options += ["--recipe", "segmentation", "--latency", "2ms", "--epochs", 1]
+        wanted = [("remote", "ok")]
     if kind == "scenarios":
         options += ["--where", "label=0,2,7,13", "--ranks", 2, "--shuffle"]
         options += ["--latency", "2ms", "--epochs", 1]

@@ -11,20 +11,25 @@ from PIL import Image
 from feedrate.bench.runner.base_adapter import Adapter
 from feedrate.bench.workloads.base import EpochSampler, Workload
 from feedrate.bench.workloads.images import ImageWorkload
+from feedrate.bench.workloads.images.recipe import BLUR_SIGMAS, Recipe, View
 from feedrate.measure.timing import Settings
 from feedrate.system.jobs.supervisor import can_fork
 from feedrate.tuning.search.space import Space
 
 __all__ = [
+    "BLUR_SIGMAS",
     "Adapter",
     "EpochCounter",
     "EpochSampler",
     "ImageWorkload",
+    "Recipe",
     "Settings",
     "Space",
+    "View",
     "Workload",
     "can_fork",
     "decoded_bytes",
+    "pinned",
     "too_large_when_decoded",
 ]
 
@@ -52,6 +57,14 @@ class EpochCounter:
         self.set_epoch(self.epoch)
         self.epoch += 1
         yield from self.loader
+
+
+def pinned(batch: Any) -> Any:
+    """Return a batch of images with its images, or each of its views, in pinned memory."""
+    images, targets = batch
+    if isinstance(images, list):
+        return [view.pin_memory() for view in images], targets
+    return images.pin_memory(), targets
 
 
 def decoded_bytes(data: ImageWorkload, index: int) -> int:

@@ -60,8 +60,16 @@ def bench(
     size: Annotated[
         int | None, Option(min=32, max=4096, metavar="PIXELS", help="The side of delivered images.")
     ] = None,
+    recipe: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="The transform: imagenet, validation, deit, timm, timm-eval, simclr, dino or "
+            "segmentation. By default it depends on the data.",
+        ),
+    ] = None,
     validation: Annotated[
-        bool, Option("--validation", help="Use ImageNet's validation recipe: a crop of the centre.")
+        bool, Option("--validation", help="Short for --recipe validation: a crop of the centre.")
     ] = False,
     batch_size: Annotated[
         int | None,
@@ -131,7 +139,9 @@ def bench(
         raise InputError("DATA is empty. Give a path, or leave it out for generated noise.")
     check_writable(json, html, inputs=(data,))
     is_remote = remote or latency or bandwidth or bucket
-    workload_options = given(source_options | {"size": size, "validation": validation})
+    workload_options = given(
+        source_options | {"size": size, "recipe": recipe, "validation": validation}
+    )
     options = BenchOptions(
         workload=WorkloadRequest(data, _samples(samples), batch_size, workload_options, skip_bad),
         loaders=tuple(filter(None, (name.strip() for name in ",".join(loaders or []).split(",")))),

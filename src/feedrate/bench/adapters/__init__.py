@@ -12,6 +12,7 @@ BUILT_IN = {
     "feedrate-raw": "feedrate:FeedrateRaw",
     "torch": "torch:Torch",
     "torch-tv": "torch_tv:TorchvisionDecoder",
+    "albumentations": "albumentations:Albumentations",
     "torchdata": "torchdata:Torchdata",
     "webdataset": "webdataset:WebDataset",
     "ffcv": "ffcv:FFCV",

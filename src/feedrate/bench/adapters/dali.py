@@ -10,7 +10,15 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from feedrate.bench.adapter import Adapter, ImageWorkload, Settings, Space
+from feedrate.bench.adapter import (
+    BLUR_SIGMAS,
+    Adapter,
+    ImageWorkload,
+    Recipe,
+    Settings,
+    Space,
+    View,
+)
 
 
 def is_readable(path: str) -> bool:
@@ -63,43 +71,164 @@ def read_s3(url: str, **options: Any) -> tuple[Any, Any]:
     return file, fn.reductions.sum(digits * places, keep_dims=True)
 
 
-def graph(
-    data: ImageWorkload, reader: Any, order_seed: int, dont_use_mmap: bool
-) -> tuple[Any, ...]:
-    """Images and their indices; and for detection, each one's window and flip."""
+def interpolation(recipe: Recipe) -> Any:
     from nvidia.dali import fn, types
 
-    recipe, boxed = data.recipe, []
+    kinds = {"bilinear": types.INTERP_LINEAR, "bicubic": types.INTERP_CUBIC}
+    chosen = [kinds[name] for name in recipe.filters]
+    return fn.random.choice(chosen) if len(chosen) > 1 else chosen[0]
+
+
+def grey(image: Any) -> Any:
+    from nvidia.dali import fn, types
+
+    return fn.color_space_conversion(image, image_type=types.RGB, output_type=types.GRAY)
+
+
+def blur(image: Any) -> Any:
+    """On a CPU, two passes of `filter` take a quarter of the time of `gaussian_blur`."""
+    from nvidia.dali import fn, math, types
+
+    reach = round(3 * BLUR_SIGMAS[1])
+    offsets = types.Constant(np.arange(-reach, reach + 1, dtype=np.float32), device="cpu")
+    sigma = fn.random.uniform(range=BLUR_SIGMAS)
+    weights = math.exp(offsets * offsets / (-2 * sigma * sigma))
+    weights = weights / fn.reductions.sum(weights)
+    across, down = fn.reshape(weights, shape=(1, -1)), fn.reshape(weights, shape=(-1, 1))
+    return fn.filter(fn.filter(image, across), down)
+
+
+def solarise(image: Any, threshold: int) -> Any:
+    """A table is quicker than the arithmetic of DALI's own `solarize`."""
+    from nvidia.dali import fn, types
+
+    values = [level if level < threshold else 255 - level for level in range(256)]
+    return fn.lookup_table(image, keys=list(range(256)), values=values, dtype=types.UINT8)
+
+
+def rand_augment(image: Any, size: int) -> Any:
+    """Its RandAugment, over torchvision's 14 operations and their ranges."""
+    from nvidia.dali import fn, types
+    from nvidia.dali.auto_aug import augmentations as ops
+    from nvidia.dali.auto_aug import rand_augment
+    from nvidia.dali.auto_aug.core import augmentation
+
+    @augmentation(mag_range=(0, 0.9), randomly_negate=True)  # type: ignore[untyped-decorator]
+    def contrast(data: Any, change: Any) -> Any:
+        """The same as its own, which is written for a GPU and is five times slower here."""
+        centre = fn.reductions.mean(grey(data))
+        return fn.contrast(data, contrast=1 + change, contrast_center=centre)
+
+    shifts = (ops.translate_x_no_shape, ops.translate_y_no_shape)
+    suite = [
+        *(ops.identity, ops.shear_x, ops.shear_y, ops.rotate),
+        *(shift.augmentation((0, 150 / 331 * size)) for shift in shifts),
+        *(ops.brightness, ops.color, ops.sharpness, ops.auto_contrast, ops.equalize),
+        ops.posterize.augmentation((8, 4)),
+        contrast,
+        augmentation(lambda data, _: solarise(data, 179), name="solarize"),
+    ]
+    warping = {"fill_value": 0, "interp_type": types.INTERP_NN}
+    return rand_augment.apply_rand_augment(suite, image, n=2, m=9, **warping)
+
+
+def augment(image: Any, view: View, fill: list[float]) -> Any:
+    """A view's steps after its crop. DALI makes each `if` on a coin a branch for each sample."""
+    from nvidia.dali import fn, math, types
+
+    def coin(probability: float) -> Any:
+        if probability in (0, 1):
+            return bool(probability)
+        return fn.random.coin_flip(probability=probability, dtype=types.BOOL)
+
+    def around(middle: float, strength: float) -> Any:
+        return (
+            fn.random.uniform(range=(middle - strength, middle + strength)) if strength else middle
+        )
+
+    if view.rand_augment:
+        image = rand_augment(image, view.size)
+    if coin(view.jitter):
+        brightness, contrast, saturation = (around(1, each) for each in view.strengths[:3])
+        hue = around(0, 360 * view.strengths[3])
+        image = fn.color_twist(
+            image, brightness=brightness, contrast=contrast, saturation=saturation, hue=hue
+        )
+    if coin(view.grey):
+        image = fn.color_space_conversion(grey(image), image_type=types.GRAY, output_type=types.RGB)
+    if coin(view.blur):
+        image = blur(image)
+    if coin(view.solarise):
+        image = solarise(image, 128)
+    if coin(view.erase):
+        area, ratio = fn.random.uniform(range=(0.02, 0.33)), math.exp(around(0, np.log(3.3)))
+        shape = math.min(math.sqrt(fn.stack(area * ratio, area / ratio)), 1.0)
+        corner = (1 - shape) * fn.random.uniform(range=(0, 1), shape=2)
+        image = fn.erase(image, anchor=corner, shape=shape, normalized=True, fill_value=fill)
+    return image
+
+
+def graph(
+    data: ImageWorkload, reader: Any, mask_reader: Any, order_seed: int, dont_use_mmap: bool
+) -> tuple[Any, ...]:
+    """The indices and the views; then the masks, or for detection each window and flip."""
+    from nvidia.dali import fn, types
+
+    recipe, rest = data.recipe, []
     mean, std = [255 * m for m in recipe.mean], [255 * s for s in recipe.std]
-    file, index = reader(
-        dont_use_mmap=dont_use_mmap,
-        shard_id=data.rank,
-        num_shards=data.ranks,
-        shuffle_after_epoch=True,
-        shuffle_after_epoch_seed=order_seed,
-        pad_last_batch=True,  # Or the last batch would take samples from the next epoch.
-    )
-    flip = fn.random.coin_flip() if recipe.flips else 0
+    reading = {
+        "dont_use_mmap": dont_use_mmap,
+        "shard_id": data.rank,
+        "num_shards": data.ranks,
+        "shuffle_after_epoch": True,
+        "shuffle_after_epoch_seed": order_seed,
+        "pad_last_batch": True,  # Or the last batch would take samples from the next epoch.
+    }
+    file, index = reader(**reading)
     as_stored = {"adjust_orientation": False}  # No other decoder here turns an image by its EXIF.
+    resizing = {"interp_type": interpolation(recipe), "antialias": True}
+    normalise = partial(fn.crop_mirror_normalize, mean=mean, std=std)
+    if recipe.has_several_views:
+        whole, views = fn.decoders.image(file, **as_stored), []
+        for view in recipe.views:
+            size = (view.size, view.size)
+            image = fn.random_resized_crop(whole, size=size, random_area=view.scale, **resizing)
+            views.append(normalise(augment(image, view, mean), mirror=fn.random.coin_flip()))
+        return index, *views
+
+    flip, size = fn.random.coin_flip() if recipe.flips else 0, (recipe.size, recipe.size)
     shape = fn.peek_image_shape(file, dtype=types.FLOAT, **as_stored)[:2]
-    if recipe.crop == "random-resized":
+    if recipe.has_masks:
+        start, extent = fn.random_crop_generator(fn.cast(shape, dtype=types.INT64))
+        crop = partial(fn.decoders.image_slice, axis_names="HW", **as_stored)
+        window = {
+            "start": fn.cast(start, dtype=types.INT32),
+            "shape": fn.cast(extent, dtype=types.INT32),
+        }
+        image = crop(file, **window)
+        mask = crop(mask_reader(**reading)[0], output_type=types.GRAY, **window)
+        mask = fn.resize(mask, size=size, interp_type=types.INTERP_NN, antialias=False)
+        rest = [fn.flip(mask, horizontal=flip)]
+    elif recipe.crop == "random-resized":
         image = fn.decoders.image_random_crop(file, **as_stored)
     elif recipe.crop == "centre":
         side = fn.reductions.min(shape) * (recipe.size / recipe.shorter_side) + 0.5
         image = fn.decoders.image_crop(file, crop_h=side, crop_w=side, **as_stored)
     elif recipe.crop == "around-boxes":
-        window = fn.stack(*window_around_boxes(data, index, shape[::-1]))
-        pixels = fn.cast(window, dtype=types.INT32)
+        corners = fn.stack(*window_around_boxes(data, index, shape[::-1]))
+        pixels = fn.cast(corners, dtype=types.INT32)
         image = fn.decoders.image_slice(file, start=pixels[0], end=pixels[1], **as_stored)
-        boxed = [window, flip]
+        rest = [corners, flip]
     else:
         image = fn.decoders.image(file, **as_stored)
     if recipe.crop != "none":
-        image = fn.resize(image, size=(recipe.size, recipe.size), antialias=True)
+        image = fn.resize(image, size=size, **resizing)
+    if recipe.views:
+        image = augment(image, recipe.views[0], mean)
     if recipe.cutout:
         corner = fn.random.uniform(values=list(range(recipe.size - recipe.cutout + 1)), shape=2)
         image = fn.erase(image, anchor=corner, shape=(recipe.cutout,) * 2, fill_value=mean)
-    return fn.crop_mirror_normalize(image, mirror=flip, mean=mean, std=std), index, *boxed
+    return index, normalise(image, mirror=flip), *rest
 
 
 class DALILoader:
@@ -117,22 +246,28 @@ class DALILoader:
         self._order_seed, self._done, self._in_epoch = order_seed, done, False
 
     def __iter__(self) -> Iterator[Any]:
-        import torch
-
         if self._in_epoch:  # A pipeline cannot be rewound, so a break needs a new one.
             self._start(random.Random(self._order_seed).getrandbits(31))
         data, pipeline, self._in_epoch = self._data, self._pipeline, True
         for left in range(self._share - self._done, 0, -data.batch_size):
             outputs = pipeline.run()
-            images, indices, *boxed = (np.from_dlpack(out.as_tensor())[:left] for out in outputs)
-            chosen = indices[:, 0].tolist()
-            self._done += len(chosen)
-            if boxed:
-                samples = zip(chosen, *boxed, strict=True)
-                yield torch.from_numpy(images), [follow_window(data, *each) for each in samples]
-            else:
-                yield torch.from_numpy(images), torch.from_numpy(self._labels[chosen])
+            indices, *arrays = (np.from_dlpack(out.as_tensor())[:left] for out in outputs)
+            self._done += len(indices)
+            yield self._batch(indices[:, 0].tolist(), arrays)
         self._done, self._in_epoch = 0, False
+
+    def _batch(self, indices: list[int], arrays: list[Any]) -> Any:
+        import torch
+
+        data, images = self._data, torch.from_numpy(arrays[0])
+        if data.task == "detection":
+            return images, [
+                follow_window(data, *each) for each in zip(indices, *arrays[1:], strict=True)
+            ]
+        if data.task == "segmentation":
+            return images, torch.from_numpy(arrays[1][..., 0])
+        views = list(map(torch.from_numpy, arrays)) if data.recipe.has_several_views else images
+        return views, torch.from_numpy(self._labels[indices])
 
     def state_dict(self) -> dict[str, Any]:
         checkpoint = self._pipeline.checkpoint()
@@ -178,12 +313,21 @@ class DALI(Adapter[ImageWorkload]):
         kept, copies = data.kept(), sorted(map(str, folder.iterdir()))
         if data.remote:
             reader = partial(read_s3, data.remote.url)
+            mask_reader = partial(read_s3, f"{data.remote.url}/masks")
         else:
             files = [copies[i] if copies else data.path(i) for i in kept]
             reader = partial(fn.readers.file, files=files, labels=kept)
+            # With the same seed and as many files, this reader takes the same order.
+            masks = [data.mask_path(i) for i in kept if data.recipe.has_masks]
+            mask_reader = partial(fn.readers.file, files=masks)
         settings["concurrency"] = OperatorConcurrency[settings["concurrency"]]
-        define = pipeline_def(graph, batch_size=data.batch_size, device_id=None)
-        return DALILoader(data, partial(define, data, reader, **settings), len(kept))
+        define = pipeline_def(
+            graph,
+            batch_size=data.batch_size,
+            device_id=None,
+            enable_conditionals=bool(data.recipe.views),
+        )
+        return DALILoader(data, partial(define, data, reader, mask_reader, **settings), len(kept))
 
     def build_resumable(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
         return self.build(data, folder, enable_checkpointing=True, **settings)

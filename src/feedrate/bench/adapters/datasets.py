@@ -108,7 +108,11 @@ class Datasets(Adapter[ImageWorkload]):
     def convert(self, data: ImageWorkload, folder: Path) -> None:
         from datasets import Dataset, Features, List, Value
 
-        target = List(List(Value("float32"))) if data.task == "detection" else Value("int64")
+        target = {
+            "classification": Value("int64"),
+            "detection": List(List(Value("float32"))),
+            "segmentation": Value("string"),
+        }[data.task]
         features = Features({"image": Value("binary"), "target": target})
         with tempfile.TemporaryDirectory(dir=folder) as cache:
             rows = Dataset.from_generator(

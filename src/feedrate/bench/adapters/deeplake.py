@@ -17,6 +17,8 @@ def load_row(data: ImageWorkload, row: Any) -> Any:
 
 
 def labels_of(target: Any) -> Any:
+    if isinstance(target, str):  # A mask, which no query asks about.
+        return 0
     return target if isinstance(target, int) else np.array([box[4] for box in target], np.int32)
 
 

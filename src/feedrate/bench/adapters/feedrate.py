@@ -50,6 +50,11 @@ def image_dataset(data: ImageWorkload, source: Any) -> Any:
     from torchvision.transforms import v2
 
     recipe, detection = data.recipe, data.task == "detection"
+    where = {"label": data.where_labels} if data.where else None
+    if recipe.has_masks:
+        return feedrate.ImageDataset(source, transforms=data.reference_transform())
+    if recipe.name:
+        return feedrate.ImageDataset(source, data.reference_transform(), where=where)
     stretch = transforms.Resize([recipe.size] * 2)
     steps = {
         "none": [],
@@ -67,7 +72,7 @@ def image_dataset(data: ImageWorkload, source: Any) -> Any:
         source,
         transforms.Compose(steps),
         transforms=with_boxes if detection else None,
-        where={"label": data.where_labels} if data.where else None,
+        where=where,
     )
 
 

@@ -44,6 +44,12 @@ class FFCV(Adapter[ImageWorkload]):
     def unsupported(self, data: ImageWorkload) -> str | None:
         if data.task == "detection":
             return "each field has a pipeline of its own, so boxes cannot follow a crop or a flip"
+        if data.task == "segmentation":
+            return "each field has a pipeline of its own, so a mask cannot follow a crop or a flip"
+        if any(view.rand_augment for view in data.recipe.views):
+            return "it has no RandAugment, and lacks most of its operations"
+        if any(view.strengths[3] or view.grey or view.blur for view in data.recipe.views):
+            return "it has no operations for hue, grey or blur"
         return None
 
     def space(self, data: ImageWorkload) -> Space:
@@ -82,6 +88,12 @@ class FFCV(Adapter[ImageWorkload]):
             "centre": decoders.CenterCropRGBImageDecoder(size, recipe.size / recipe.shorter_side),
         }[recipe.crop]
         image = [decoder, transforms.RandomHorizontalFlip()] if recipe.flips else [decoder]
+        for view in recipe.views:  # Only timm's jitter gets past `unsupported`.
+            image += [
+                transforms.RandomBrightness(view.strengths[0], view.jitter),
+                transforms.RandomContrast(view.strengths[1], view.jitter),
+                transforms.RandomSaturation(view.strengths[2], view.jitter),
+            ]
         if recipe.cutout:
             image.append(transforms.Cutout(recipe.cutout, tuple(round(255 * m) for m in mean)))
         image += [

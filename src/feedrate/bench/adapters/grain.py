@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from feedrate.bench.adapter import Adapter, ImageWorkload, Settings, Space
+from feedrate.bench.adapter import Adapter, ImageWorkload, Settings, Space, pinned
 
 _BUFFER = 2  # Batches, for each thread or process.
 
@@ -46,9 +46,9 @@ class GrainLoader:
             self._start(self.position + -self.position % steps)
         self.restored = False
         for _ in range(steps - self.position % steps):
-            images, targets = next(self.iterator)
+            batch = next(self.iterator)
             self.position += 1
-            yield images.pin_memory() if self.pin else images, targets
+            yield pinned(batch) if self.pin else batch
 
     def state_dict(self) -> dict[str, Any]:
         if self.iterator is None:

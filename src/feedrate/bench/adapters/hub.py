@@ -11,10 +11,20 @@ from feedrate.bench.adapter import Adapter, ImageWorkload, Settings, Space
 
 
 def load_row(data: ImageWorkload, row: dict[str, Any]) -> Any:
-    target = row["target"].tolist() if data.task == "detection" else row["target"].item()
+    if data.task == "segmentation":
+        target = row["target"].tobytes().decode()
+    else:
+        target = row["target"].tolist() if data.task == "detection" else row["target"].item()
     image, target = data.transform(data.decode(row["image"].tobytes()), target)
     # The shuffle buffer takes only tensors and arrays.
-    return image, target if data.task == "detection" else np.array(target)
+    return image, np.array(target) if data.task == "classification" else target
+
+
+def stored_target(target: Any, task: str) -> Any:
+    if task == "segmentation":
+        return np.frombuffer(target.encode(), np.uint8)
+    numbers = np.array(target, np.float32)
+    return numbers.reshape(-1, 5) if task == "detection" else numbers
 
 
 class Hub(Adapter[ImageWorkload]):
@@ -43,11 +53,10 @@ class Hub(Adapter[ImageWorkload]):
         chunk = max(min(sum(sizes) // len(data.shards()), 16_000_000), 4 * max(sizes))
         with hub.empty(str(folder / "hub")) as dataset:
             dataset.create_tensor("image", dtype="uint8", max_chunk_size=chunk)
-            dataset.create_tensor("target", dtype="float32")
+            dataset.create_tensor("target", dtype="uint8" if data.recipe.has_masks else "float32")
             for i in range(len(data)):
-                target = np.array(data.target(i), np.float32)
                 dataset.image.append(np.frombuffer(data.read(i), np.uint8))
-                dataset.target.append(target.reshape(-1, 5) if data.task == "detection" else target)
+                dataset.target.append(stored_target(data.target(i), data.task))
 
     def build(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
         import hub

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import cloudpickle
 import numpy as np
 
-from feedrate.bench.adapter import Adapter, ImageWorkload, Settings, Space
+from feedrate.bench.adapter import Adapter, ImageWorkload, Settings, Space, pinned
 
 _PREFETCH = 2  # Batches.
 
@@ -22,31 +22,35 @@ def load_batch(data: ImageWorkload, rows: Any) -> dict[str, Any]:
     images, targets = data.collate(
         [data.transform(data.decode(r["image"]), json.loads(r["target"])) for r in rows.to_pylist()]
     )
-    if data.task == "classification":
-        return {"image": images.numpy(), "target": targets.numpy()}
+    views = images if data.recipe.has_several_views else [images]
+    columns = {f"view{number}": view.numpy() for number, view in enumerate(views)}
+    if data.task != "detection":
+        return columns | {"target": targets.numpy()}
     texts = [json.dumps([each["boxes"].tolist(), each["labels"].tolist()]) for each in targets]
-    return {"image": images.numpy(), "target": np.array(texts)}
+    return columns | {"target": np.array(texts)}
 
 
 def as_tensors(data: ImageWorkload, batch: dict[str, Any]) -> Any:
     import torch
 
-    if data.task == "classification":
-        return torch.from_numpy(batch["image"]), torch.tensor(batch["target"])
+    views = [torch.from_numpy(batch[f"view{number}"]) for number in range(len(data.recipe.sizes))]
+    images = views if data.recipe.has_several_views else views[0]
+    if data.task != "detection":
+        return images, torch.tensor(batch["target"])
     targets = [
         {"boxes": torch.tensor(boxes).reshape(-1, 4), "labels": torch.tensor(labels).long()}
         for boxes, labels in map(json.loads, batch["target"])
     ]
-    return torch.from_numpy(batch["image"]), targets
+    return images, targets
 
 
-def warm_up(rows: Any) -> Any:
-    for module in ImageWorkload.modules:
+def warm_up(modules: list[str], rows: Any) -> Any:
+    for module in modules:
         importlib.import_module(module)
     return rows
 
 
-def start_cluster(cpus: int) -> tuple[str, str]:
+def start_cluster(cpus: int, modules: list[str]) -> tuple[str, str]:
     """Start a local cluster. Return its address, and the home folder that has its token."""
     import ray.data
 
@@ -57,7 +61,9 @@ def start_cluster(cpus: int) -> tuple[str, str]:
     # With its newer reader, Ray 2.61 had two thirds of the speed on 2 CPUs.
     ray.data.DataContext.get_current().use_datasource_v2 = False
     # The workers import torch as part of the set-up, and not in the middle of the first epoch.
-    ray.data.range(cpus, override_num_blocks=cpus).map_batches(warm_up).materialize()
+    ray.data.range(cpus, override_num_blocks=cpus).map_batches(
+        partial(warm_up, modules)
+    ).materialize()
     return started.address_info["gcs_address"], home
 
 
@@ -89,7 +95,7 @@ def rank_share(data: ImageWorkload, folder: Path) -> Any:
 
     here, place = int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["LOCAL_RANK"])
     if place == 0:
-        address, home = start_cluster(here * data.cpus)
+        address, home = start_cluster(here * data.cpus, data.modules)
         rows = read(data, folder, data.rank // here, data.ranks // here)
         shares = rows.streaming_split(here, equal=True)
         data.all_ranks.gather((address, home, cloudpickle.dumps(shares)))
@@ -107,8 +113,8 @@ class RayLoader:
     def __iter__(self) -> Iterator[Any]:
         size = self.data.batch_size
         for batch in self.rows.iter_batches(batch_size=size, prefetch_batches=_PREFETCH):
-            images, targets = as_tensors(self.data, batch)
-            yield images.pin_memory() if self.data.gpu else images, targets
+            tensors = as_tensors(self.data, batch)
+            yield pinned(tensors) if self.data.gpu else tensors
 
 
 class Ray(Adapter[ImageWorkload]):
@@ -143,5 +149,5 @@ class Ray(Adapter[ImageWorkload]):
     def build(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
         if data.ranks > 1:
             return data.in_step(RayLoader(data, rank_share(data, folder)))
-        start_cluster(data.cpus)
+        start_cluster(data.cpus, data.modules)
         return RayLoader(data, read(data, folder, 0, 1))

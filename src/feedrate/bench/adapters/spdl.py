@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from feedrate.bench.adapter import Adapter, ImageWorkload, Settings, Space
+from feedrate.bench.adapter import Adapter, ImageWorkload, Settings, Space, pinned
 
 _SINK = 2  # Batches.
 _held: list[ImageWorkload] = []
@@ -78,5 +78,5 @@ class SPDL(Adapter[ImageWorkload]):
             .pipe(load_batch, concurrency=workers, executor=pool)
         )
         if data.gpu:
-            stages = stages.pipe(lambda batch: (batch[0].pin_memory(), batch[1]))
+            stages = stages.pipe(pinned)
         return SPDLLoader(partial(stages.add_sink(_SINK).build, num_threads=workers))

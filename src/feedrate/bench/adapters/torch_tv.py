@@ -24,6 +24,8 @@ class TensorImages:
             image = None
         if image is None or image.ndim != 3:  # An animation comes with all of its frames.
             image = self.data.decode(self.data.read(index))
+        if self.data.task == "segmentation":
+            return self.data.transform(image, decode_image(self.data.mask_path(index)))
         return self.data.transform(image, self.data.target(index))
 
 

@@ -20,8 +20,11 @@ _TAR = "data.tar"
 
 
 def is_fused(data: ImageWorkload) -> bool:
-    """Its native pass stretches the whole image, or takes a random crop that it does not report."""
-    return data.recipe.crop not in ("centre", "around-boxes")
+    """Its native pass stretches the whole image, or takes a random crop that it does not report.
+
+    It is bilinear, and refuses further steps, so it does none of the recipes that have a name.
+    """
+    return not data.recipe.name and data.recipe.crop not in ("centre", "around-boxes")
 
 
 def as_jpeg(data: ImageWorkload, file: bytes) -> bytes:
@@ -34,7 +37,10 @@ def as_jpeg(data: ImageWorkload, file: bytes) -> bytes:
 
 
 def load_sample(data: ImageWorkload, index: int) -> Any:
-    """Use its decoder with the shared transform, where the native pass will not do."""
+    """Use its decoder with the shared transform, where the native pass will not do.
+
+    Its own bicubic resize, jitter and blur are no quicker than torchvision's.
+    """
     import torch
     import turboloader
 

@@ -160,8 +160,6 @@ class Workload(ABC):
     """The interfaces that it offers. An adapter that lists any of them can run it."""
     option_names: ClassVar[Sequence[str]] = ()
     """The keys of `WorkloadRequest.options` that it takes. Any other is refused."""
-    modules: ClassVar[Sequence[str]] = ()
-    """What to import before a run's clock starts."""
 
     # `open` sets these.
     summary: DataSummary
@@ -212,6 +210,11 @@ class Workload(ABC):
     def task(self) -> str:
         """What is learnt from the samples, such as "classification"."""
         return self.name
+
+    @property
+    def modules(self) -> Sequence[str]:
+        """What to import before a run's clock starts."""
+        return ()
 
     # The size of a batch.
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -34,13 +34,27 @@ class BoxTable:
 
 
 @dataclass(frozen=True, eq=False)
+class MaskFiles:
+    """Each sample's mask, as the number of an 8-bit grey PNG in one folder."""
+
+    folder: str
+    numbers: Integers
+
+    def path(self, index: int) -> str:
+        return str(Path(self.folder, f"{self.numbers[index]}.png"))
+
+    def catalog(self) -> Catalog:
+        return Catalog(LocalStorage(self.folder), Texts.of(f"{n}.png" for n in self.numbers))
+
+
+@dataclass(frozen=True, eq=False)
 class ImageFiles:
-    STATE: ClassVar = ("root", "keys", "key_offsets", "classes", "targets", "box_offsets")
+    STATE: ClassVar = ("root", "keys", "key_offsets", "classes", "targets", "box_offsets", "masks")
 
     storage: LocalStorage
     keys: Texts
     classes: tuple[str, ...]
-    targets: Integers | BoxTable
+    targets: Integers | BoxTable | MaskFiles
     """Classes count from 0, for boxes too. Libraries need a label, so unlabelled images have 0."""
 
     def __len__(self) -> int:
@@ -49,6 +63,8 @@ class ImageFiles:
     def catalog(self) -> Catalog:
         """Return the samples as a source for `ImageDataset`, which counts box classes from 1."""
         names, targets = self.classes or ("0",), self.targets
+        if isinstance(targets, MaskFiles):
+            return Catalog(self.storage, self.keys, masks=targets.catalog())
         choice, objects = TargetChoice("label", classes=names), None
         columns: dict[str, Column]
         if isinstance(targets, BoxTable):
@@ -64,16 +80,23 @@ class ImageFiles:
 
     def state(self) -> dict[str, Any]:
         """Return arrays and plain values under the names in `STATE`."""
-        boxes = self.targets if isinstance(self.targets, BoxTable) else None
-        targets = (boxes.rows, boxes.offsets) if boxes else (self.targets, None)
+        targets: tuple[object, object, object] = (self.targets, None, None)
+        if isinstance(self.targets, BoxTable):
+            targets = (self.targets.rows, self.targets.offsets, None)
+        elif isinstance(self.targets, MaskFiles):
+            targets = (self.targets.numbers, None, self.targets.folder)
         values = (self.storage.root, self.keys.data, self.keys.offsets, self.classes, *targets)
         return dict(zip(self.STATE, values, strict=True))
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        root, keys, key_offsets, classes, targets, box_offsets = (state[name] for name in cls.STATE)
+        root, keys, key_offsets, classes, targets, box_offsets, masks = map(
+            state.__getitem__, cls.STATE
+        )
         if box_offsets is not None:
             targets = BoxTable(targets, box_offsets)
+        elif masks is not None:
+            targets = MaskFiles(masks, targets)
         return cls(LocalStorage(root), Texts(keys, key_offsets), tuple(classes), targets)
 
 

@@ -1,6 +1,7 @@
 """From `DATA` to the images that are benchmarked: which ones, how many, and with which recipe."""
 
 import hashlib
+import importlib.util
 import io
 import math
 import warnings
@@ -12,8 +13,8 @@ import numpy as np
 from PIL import Image
 
 from feedrate.bench.workloads.base import BATCHES_PER_CPU, DataSummary, WorkloadRequest
-from feedrate.bench.workloads.images import cifar, noise, recipe
-from feedrate.bench.workloads.images.files import BoxTable, ImageFiles, as_files
+from feedrate.bench.workloads.images import cifar, masks, noise, recipe
+from feedrate.bench.workloads.images.files import BoxTable, ImageFiles, MaskFiles, as_files
 from feedrate.catalog.catalog import Catalog
 from feedrate.catalog.request import Request
 from feedrate.catalog.skipping import MAX_SKIPPED_SHARE, allowed_skips
@@ -47,6 +48,8 @@ class SourceDataset:
     @property
     def classes(self) -> tuple[str, ...]:
         """The classes without the background. Only class numbers and boxes have any."""
+        if self.recipe.has_masks:
+            return ()
         if isinstance(self.targets, Detections):
             return self.targets.classes[1:]
         return self.targets.classes if isinstance(self.targets, ClassNumbers) else ()
@@ -55,19 +58,22 @@ class SourceDataset:
 def open_images(request: WorkloadRequest) -> SourceDataset:
     """Open `DATA`. A file or folder named `random` or `cifar10` comes before the built-in one."""
     options: Any = dict(request.options)
-    size, validation = options.pop("size", None), options.pop("validation", False)
+    size = options.pop("size", None)
+    asked = _named_recipe(options.pop("recipe", None), options.pop("validation", False), size)
     reading, data = Request.of(options), request.data or "random"
     path = Path(data).expanduser()
     built_in = None if request.data and path.exists() else data.lower().replace("-", "")
 
     def dataset(title: str, targets: Targets, steps: recipe.Recipe, least: int) -> SourceDataset:
         has_boxes = isinstance(targets, Detections)
-        if validation and has_boxes:
-            raise InputError("--validation is ImageNet's recipe, and cannot carry boxes along.")
-        steps = recipe.for_validation(size) if validation else steps
+        if asked and has_boxes:
+            raise InputError(
+                "the recipes of --recipe and --validation cannot carry boxes along. "
+                "Pass --boxes none to load the images alone."
+            )
         batch_size = request.batch_size or (4 if has_boxes else 64)
         epoch = _epoch_samples(least, request.cpus, batch_size)
-        return SourceDataset(title, targets, steps, epoch, batch_size)
+        return SourceDataset(title, targets, asked or steps, epoch, batch_size)
 
     if built_in == "random":
         if reading != Request():
@@ -92,6 +98,22 @@ def open_images(request: WorkloadRequest) -> SourceDataset:
     return dataset(title, targets, recipe.for_photos(size), 2048)
 
 
+def _named_recipe(name: str | None, validation: bool, size: int | None) -> recipe.Recipe | None:
+    if validation and name not in (None, "validation"):
+        raise InputError("--validation is short for --recipe validation. Give one of them.")
+    if (name := "validation" if validation else name) is None:
+        return None
+    if name not in recipe.NAMED:
+        raise InputError(f"there is no recipe {name!r}. Choose from {', '.join(recipe.NAMED)}.")
+    found = recipe.named(name, size)
+    if found.needs_timm and importlib.util.find_spec("timm") is None:
+        raise InputError(
+            f"--recipe {name} runs timm's own transforms, and timm is not installed. "
+            "Run `pip install timm`. The peers' environments then find it too."
+        )
+    return found
+
+
 def _epoch_samples(least: int, cpus: int, batch_size: int) -> int:
     return min(max(least, BATCHES_PER_CPU * cpus * batch_size), noise.PAPER_SAMPLES)
 
@@ -111,13 +133,14 @@ def select(dataset: SourceDataset, request: WorkloadRequest) -> tuple[ImageFiles
     sizes: list[int] = []
     problems: list[str] = []
     total = 0
-    reader = SampleReader(catalog)
+    reader, has_masks = SampleReader(catalog), dataset.recipe.has_masks
+    own_masks = SampleReader(catalog.masks) if has_masks and catalog.masks else None
     for index in reader.with_read_ahead(order.tolist()):
         if samples is None and total > _DEFAULT_BYTES:
             break
         try:
             file = _read_checked(reader, index)
-            targets.append(_target(dataset, index, file))
+            targets.append(_target(dataset, index, file, own_masks))
         except InputError as problem:
             problems.append(str(problem))
             _check_skips(problems, len(order), skip_bad=request.skip_bad)
@@ -128,7 +151,10 @@ def select(dataset: SourceDataset, request: WorkloadRequest) -> tuple[ImageFiles
         total += len(file)
 
     notices = [Notice("catalog", note) for note in catalog.notes]
-    if not isinstance(dataset.targets, ClassNumbers | Detections):
+    if has_masks and not own_masks:
+        message = "Generated a mask with three regions for each image."
+        notices.append(Notice("catalog", message, "--masks takes the dataset's own."))
+    elif not (has_masks or isinstance(dataset.targets, ClassNumbers | Detections)):
         message = "Only classes and boxes are benchmarked, so the images have the label 0."
         notices.append(Notice("catalog", message))
     if problems:
@@ -150,15 +176,23 @@ def select(dataset: SourceDataset, request: WorkloadRequest) -> tuple[ImageFiles
     digest = content.hexdigest()[:16]
     chosen: Integers = np.resize(np.array(good, np.int64), count)
     repeated = [targets[place % len(good)] for place in range(count)]
-    has_boxes = isinstance(dataset.targets, Detections)
-    numbers = BoxTable.of(repeated) if has_boxes else np.array(repeated)
-    files = ImageFiles(*as_files(catalog.take(chosen), digest), dataset.classes, numbers)
+    table: Integers | BoxTable | MaskFiles
+    if has_masks:
+        table = masks.stored(targets, count, digest, own=own_masks is not None)
+    elif isinstance(dataset.targets, Detections):
+        table = BoxTable.of(repeated)
+    else:
+        table = np.array(repeated)
+    files = ImageFiles(*as_files(catalog.take(chosen), digest), dataset.classes, table)
     size_bytes = int(np.resize(sizes, count).sum())
     return files, DataSummary(dataset.title, digest, size_bytes, len(catalog), tuple(notices))
 
 
-def _target(dataset: SourceDataset, row: int, file: bytes) -> Any:
-    """Return a target as `ImageFiles` holds it. A missing or ignored class becomes class 0."""
+def _target(dataset: SourceDataset, row: int, file: bytes, own_masks: SampleReader | None) -> Any:
+    """Return a target as an array. A missing or ignored class becomes class 0."""
+    if dataset.recipe.has_masks:
+        size = pillow.size_of(file)
+        return masks.read_own(own_masks, row, size) if own_masks else np.array(size)
     targets = dataset.targets
     if not isinstance(targets, Detections):
         return np.int64(max(targets[row], 0) if dataset.classes else 0)

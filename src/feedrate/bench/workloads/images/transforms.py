@@ -1,12 +1,18 @@
 """A recipe in torchvision's terms. Every library that takes a Python transform gets this one."""
 
+import base64
+import io
 from typing import Any
 
 import torch
+from PIL import Image
+from torch.utils.data import default_collate
+from torchvision import tv_tensors
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional
 
 from feedrate.bench.workloads.images.recipe import Recipe
+from feedrate.bench.workloads.images.reference import reference_transform, torchvision_transform
 
 
 class RecipeTransform:
@@ -62,10 +68,37 @@ class RecipeTransform:
         return image, {"boxes": boxes, "labels": labels}
 
 
-def collate(samples: list[tuple[torch.Tensor, Any]]) -> tuple[torch.Tensor, Any]:
+class PublishedTransform:
+    """The same for a recipe that has a `reference_transform`. A mask may be decoded already."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._for_pillow = reference_transform(recipe)
+        self._for_tensors = torchvision_transform(recipe)
+
+    def __call__(self, image: Any, target: Any) -> tuple[Any, Any]:
+        steps = self._for_tensors if isinstance(image, torch.Tensor) else self._for_pillow
+        if self._recipe.has_masks:
+            if isinstance(target, str):
+                target = functional.pil_to_tensor(Image.open(io.BytesIO(base64.b64decode(target))))
+            image, mask = steps(image, tv_tensors.Mask(target[0]))
+            return _plain(image), _plain(mask)
+        if self._recipe.has_several_views:
+            return [_plain(view(image)) for view in steps], int(target)
+        return _plain(steps(image)), int(target)
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    """Some libraries cannot send torchvision's subclasses between processes."""
+    return tensor.as_subclass(torch.Tensor)
+
+
+def collate(samples: list[tuple[Any, Any]]) -> tuple[Any, Any]:
     images, targets = zip(*samples, strict=True)
     # In a worker, torch's own collate stacks straight into shared memory.
-    stacked = torch.utils.data.default_collate(list(images))
+    stacked = default_collate(list(images))
     if isinstance(targets[0], dict):
         return stacked, list(targets)
+    if getattr(targets[0], "ndim", 0) == 2:  # Masks.
+        return stacked, default_collate(list(targets))
     return stacked, torch.tensor([int(target) for target in targets])

@@ -1,17 +1,19 @@
-"""Checks delivered images: their form and range, their labels and boxes, and the augmentation.
+"""Checks delivered images: their form and range, their targets, and the augmentation.
 
 Real images cannot show which sample they are or how they were cropped, so they get the checks of
-`verify_real` alone. `verify_marked` reads the rest from the pixels of marked images.
+`verify_real` alone. `verify_marked` reads the rest from the pixels of marked images, and
+`view_verification` does so for the recipes that change colours.
 """
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 
 from feedrate.bench.result import Fault
 from feedrate.bench.workloads.base import Workload
@@ -39,11 +41,20 @@ def check_batch(batch: Any, data: Workload) -> None:
     if not (isinstance(batch, tuple | list) and len(batch) == 2):
         raise BadBatchError("shape", f"a batch is {_describe(batch)}, not (images, targets)")
     images, targets = batch
-    _check_images(images, data.recipe, data.batch_size)
-    if data.task == "detection":
-        _check_boxes(targets, len(images), data.recipe.size)
-    else:
-        _check_labels(targets, len(images))
+    recipe: Recipe = data.recipe
+    views = images if recipe.has_several_views else [images]
+    if not isinstance(views, tuple | list):
+        raise BadBatchError("shape", f"the views are {_describe(views)}, not a list of tensors")
+    if len(views) != len(recipe.sizes):
+        raise BadBatchError("shape", f"a batch has {len(views)} of {len(recipe.sizes)} views")
+    for view, size in zip(views, recipe.sizes, strict=True):
+        _check_images(view, size, recipe, data.batch_size)
+        if data.task == "detection":
+            _check_boxes(targets, len(view), size)
+        elif data.task == "segmentation":
+            _check_tensor(targets, "masks", torch.uint8, (len(view), size, size))
+        else:
+            _check_tensor(targets, "labels", torch.int64, (len(view),))
 
 
 def verify_real(loader: Iterable[Any], data: Workload, targets: Iterable[Any]) -> list[Fault]:
@@ -61,6 +72,24 @@ def verify_real(loader: Iterable[Any], data: Workload, targets: Iterable[Any]) -
     )
     if (wrong := (seen - wanted).total()) > allowed_miscount(data)[1]:
         return [Fault("labels", f"at least {wrong:,} labels are not those of the dataset")]
+    return []
+
+
+def verify_real_masks(loader: Iterable[Any], data: Workload, paths: Iterable[str]) -> list[Fault]:
+    """Check one epoch's length, and that its masks have no class that the stored ones lack."""
+    pixels, lengths = torch.zeros(256, dtype=torch.int64), []
+    for _, masks in checked_epoch(loader, data):
+        pixels += torch.bincount(masks.cpu().flatten(), minlength=256)
+        lengths.append(len(masks))
+    count = sum(data.all_ranks.gather(sum(lengths)))
+    if faults := step_faults([len(lengths)], data) or count_faults([count], data):
+        return faults
+    stored = np.zeros(256, np.int64)
+    for path in set(paths):
+        with Image.open(path) as mask:
+            stored += mask.histogram()
+    if np.sum(data.all_ranks.gather(pixels.tolist()), axis=0)[stored == 0].any():
+        return [Fault("masks", "the masks have classes that the dataset's lack, as blending makes")]
     return []
 
 
@@ -110,7 +139,29 @@ def read_marks(batch: Any, recipe: Recipe) -> Marks:
     line = (255 * (images[:, :, rows].median(2).values * std + mean)).numpy()
     cut_out = (images[:, :, ::4, ::4].abs().amax(1) < 0.03).flatten(1).any(1).numpy()
     red, green, blue = np.median(line[:, 0], 1), np.median(line[:, 1], 1), line[:, 2][:, [0, -1]]
-    return Marks(marked.read_ids(red, green), red, blue, cut_out, _targets_in(batch))
+    if recipe.has_masks:
+        blues = (255 * (images[:, 2] * std[2] + mean[2])).numpy()
+        targets: list[Any] = list(map(_judge_mask, batch[1].cpu().numpy(), blues))
+    else:
+        targets = _targets_in(batch)
+    return Marks(marked.read_ids(red, green), red, blue, cut_out, targets)
+
+
+class _MaskMarks(NamedTuple):
+    label: int
+    is_blended: bool
+    is_misplaced: bool
+
+
+def _judge_mask(mask: NDArray[np.uint8], blue: NDArray[np.float32]) -> _MaskMarks:
+    """Compare each pixel's class with the blue under it, except where a bar's edge was blurred."""
+    labels, bands = marked.read_mask(mask)
+    distance = np.abs(blue - (bands + 0.5) * marked.BAND_LEVELS) - marked.BAND_LEVELS / 2
+    is_flat = np.abs(blue[4:] - blue[:-4]) < 2
+    is_flat &= np.abs(blue[2:-2] - blue[4:]) < 2
+    misplaced = (distance[2:-2] > _BOX_ERROR)[is_flat]
+    label = int(labels[0, 0]) if labels.min() == labels.max() else -1
+    return _MaskMarks(label, bool((mask % 2).any()), misplaced.sum() > 0.02 * mask.size)
 
 
 def _joined(parts: Sequence[Marks]) -> Marks:
@@ -127,10 +178,10 @@ def _label(target: Any) -> object:
     return target if isinstance(target, int) else tuple(target["labels"].tolist())
 
 
-def _check_images(images: Any, recipe: Recipe, batch_size: int) -> None:
+def _check_images(images: Any, size: int, recipe: Recipe, batch_size: int) -> None:
     if not isinstance(images, torch.Tensor) or images.dtype != torch.float32:
         raise BadBatchError("type", f"images are {_describe(images)}, not a float32 tensor")
-    wanted = (batch_size, 3, recipe.size, recipe.size)
+    wanted = (batch_size, 3, size, size)
     if images.shape[1:] != wanted[1:] or not 0 < len(images) <= batch_size:
         raise BadBatchError("shape", f"images have the shape {tuple(images.shape)}, not {wanted}")
     for channel, (mean, std) in enumerate(zip(recipe.mean, recipe.std, strict=True)):
@@ -143,11 +194,11 @@ def _check_images(images: Any, recipe: Recipe, batch_size: int) -> None:
             )
 
 
-def _check_labels(labels: Any, count: int) -> None:
-    if not isinstance(labels, torch.Tensor) or labels.dtype != torch.int64:
-        raise BadBatchError("type", f"labels are {_describe(labels)}, not an int64 tensor")
-    if labels.shape != (count,):
-        raise BadBatchError("shape", f"labels have the shape {tuple(labels.shape)}, not ({count},)")
+def _check_tensor(targets: Any, name: str, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
+    if not isinstance(targets, torch.Tensor) or targets.dtype != dtype:
+        raise BadBatchError("type", f"{name} are {_describe(targets)}, not a tensor of {dtype}")
+    if targets.shape != shape:
+        raise BadBatchError("shape", f"{name} have the shape {tuple(targets.shape)}, not {shape}")
 
 
 def _check_boxes(targets: Any, count: int, size: int) -> None:
@@ -188,10 +239,21 @@ def _widest_ramp(recipe: Recipe) -> NDArray[np.float64]:
 def _target_faults(epoch: Marks, data: Workload) -> Iterator[Fault]:
     labels, has_boxes = marked.label_of(epoch.ids).tolist(), data.task == "detection"
     wanted = [(label,) for label in labels] if has_boxes else labels
-    if wrong := sum(_label(t) != label for t, label in zip(epoch.targets, wanted, strict=True)):
+    if data.task == "segmentation":
+        yield from _mask_faults(epoch.targets, labels)
+    elif wrong := sum(_label(t) != label for t, label in zip(epoch.targets, wanted, strict=True)):
         yield Fault("labels", f"{wrong} of {len(wanted)} labels are not their image's")
     elif has_boxes and (misplaced := _misplaced_boxes(epoch, data.recipe.size)):
         yield Fault("boxes", f"{misplaced} of {len(wanted)} boxes do not follow their image")
+
+
+def _mask_faults(masks: Sequence[_MaskMarks], labels: Sequence[int]) -> Iterator[Fault]:
+    if wrong := sum(each.is_blended for each in masks):
+        yield Fault("masks", f"{wrong} of {len(masks)} masks have blended classes")
+    elif wrong := sum(each.label != label for each, label in zip(masks, labels, strict=True)):
+        yield Fault("masks", f"{wrong} of {len(masks)} masks are not their image's")
+    elif wrong := sum(each.is_misplaced for each in masks):
+        yield Fault("masks", f"{wrong} of {len(masks)} masks do not follow their image")
 
 
 def _misplaced_boxes(epoch: Marks, size: int) -> int:

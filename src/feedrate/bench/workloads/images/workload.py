@@ -1,22 +1,23 @@
-"""The image workload, and the two variants of it whose samples show their own index."""
+"""The image workload, and the variants of it whose samples show their own index."""
 
+import base64
 import io
 import os
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 from PIL import Image
 
 from feedrate.bench.result import Fault
 from feedrate.bench.workloads.base import ModelInfo, TrainingStep, Workload, WorkloadRequest
-from feedrate.bench.workloads.images import marked
-from feedrate.bench.workloads.images.files import BoxTable, ImageFiles
-from feedrate.bench.workloads.images.recipe import Recipe, for_coco
+from feedrate.bench.workloads.images import marked, striped
+from feedrate.bench.workloads.images.files import BoxTable, ImageFiles, MaskFiles
+from feedrate.bench.workloads.images.recipe import Recipe, for_coco, named
 from feedrate.bench.workloads.images.selection import open_images, select
 from feedrate.catalog.catalog import Catalog
 from feedrate.catalog.columns import any_in_row
@@ -25,13 +26,8 @@ from feedrate.catalog.texts import Integers, Texts
 from feedrate.storage.local import LocalStorage
 from feedrate.storage.remote import RemoteStorage
 
-if TYPE_CHECKING:
-    import torch
-
-    from feedrate.bench.workloads.images.transforms import RecipeTransform
-
-ImageTarget = int | list[list[float]]
-"""A class number; or for detection, a row of left, top, right, bottom and class for each box."""
+ImageTarget = int | list[list[float]] | str
+"""A class number; a row of left, top, right, bottom and class for each box; or a mask's file."""
 Variant = TypeVar("Variant", bound="ImageWorkload")
 
 _PAPER_FILTERS = (("pizza", "couch", "cat"), ("dog", "truck"), ("0", "13"))
@@ -40,10 +36,11 @@ _BAD_SAMPLE = 123
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ImageWorkload(Workload):
-    """Image files with a class or with boxes, and a recipe that crops, flips and normalises them.
+    """Image files with a class, boxes or a mask, and a recipe that augments and normalises them.
 
-    A batch is a pair. The first is a float32 tensor of shape `(batch, 3, size, size)`. The second
-    is an int64 tensor of labels, or for detection a list with `{"boxes", "labels"}` for each image.
+    A batch is a pair. The first is a float32 tensor of shape `(batch, 3, size, size)`, or a list
+    with one for each view. The second is an int64 tensor of labels. For detection it is a list with
+    `{"boxes", "labels"}` for each image, and for segmentation a uint8 tensor of masks.
 
     Example:
         ```python
@@ -54,8 +51,7 @@ class ImageWorkload(Workload):
 
     name = "images"
     kinds = ("images", "dataset")
-    option_names = ("size", "validation", *SourceOptions.__optional_keys__)
-    modules = tuple(f"{__package__}.{each}" for each in ("transforms", "models", "verification"))
+    option_names = ("size", "recipe", "validation", *SourceOptions.__optional_keys__)
 
     samples: ImageFiles
     recipe: Recipe
@@ -68,14 +64,21 @@ class ImageWorkload(Workload):
             summary=summary, recipe=dataset.recipe, batch_size=dataset.batch_size, samples=samples
         )
 
+    @property
+    def modules(self) -> list[str]:
+        ours = ("transforms", "models", "verification", "view_verification")
+        return [f"{__package__}.{each}" for each in ours] + ["timm.data"] * self.recipe.needs_timm
+
     def __len__(self) -> int:
         return len(self.samples)
 
-    def __getitem__(self, index: int) -> "tuple[torch.Tensor, Any]":
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
         return self.transform(self.decode(self.read(index)), self.target(index))
 
     @property
-    def task(self) -> Literal["classification", "detection"]:
+    def task(self) -> Literal["classification", "detection", "segmentation"]:
+        if isinstance(self.samples.targets, MaskFiles):
+            return "segmentation"
         return "detection" if isinstance(self.samples.targets, BoxTable) else "classification"
 
     # What an adapter for images uses.
@@ -89,9 +92,19 @@ class ImageWorkload(Workload):
         return self.samples.storage.locate(self.samples.keys[index])
 
     def target(self, index: int) -> ImageTarget:
-        """Return a class number, or a list of `[left, top, right, bottom, class]`."""
+        """Return a class number, a list of `[left, top, right, bottom, class]`, or a mask's PNG.
+
+        The PNG is in base64, so that any format that can hold JSON can hold any target.
+        """
+        if isinstance(self.samples.targets, MaskFiles):
+            return base64.b64encode(Path(self.mask_path(index)).read_bytes()).decode()
         target: ImageTarget = self.samples.targets[index].tolist()
         return target
+
+    def mask_path(self, index: int) -> str:
+        """Return the local path of an image's mask, which is an 8-bit grey PNG."""
+        assert isinstance(self.samples.targets, MaskFiles)
+        return self.samples.targets.path(index)
 
     def decode(self, file: bytes) -> Image.Image:
         """Decode a file into an RGB Pillow image."""
@@ -99,11 +112,20 @@ class ImageWorkload(Workload):
         image.load()
         return image if image.mode == "RGB" else image.convert("RGB")
 
-    def transform(self, image: Any, target: Any) -> "tuple[torch.Tensor, Any]":
+    def transform(self, image: Any, target: Any) -> tuple[Any, Any]:
         """Apply the recipe to a Pillow image or a uint8 tensor, and to its target."""
         return self._transform(image, target)
 
-    def collate(self, samples: "list[tuple[torch.Tensor, Any]]") -> "tuple[torch.Tensor, Any]":
+    def reference_transform(self) -> Any:
+        """Return a recipe that has a `name` as torchvision's or timm's own steps.
+
+        With several views it is a list. For segmentation it takes an image and its mask.
+        """
+        from feedrate.bench.workloads.images.reference import reference_transform
+
+        return reference_transform(self.recipe)
+
+    def collate(self, samples: list[tuple[Any, Any]]) -> tuple[Any, Any]:
         from feedrate.bench.workloads.images.transforms import collate
 
         return collate(samples)
@@ -127,6 +149,10 @@ class ImageWorkload(Workload):
         suffix = PurePosixPath(self.samples.keys[index]).suffix
         return f"{index:09}{suffix if suffix[1:].isalnum() and suffix.isascii() else ''}"
 
+    def mask_object_name(self, index: int) -> str:
+        """Return the name of a sample's mask under `remote.url`."""
+        return f"masks/{index:09}.png"
+
     def remote_catalog(self) -> Catalog:
         """Return a catalog of the samples under `remote.url`, listed as opening a URL would."""
         assert self.remote
@@ -134,16 +160,23 @@ class ImageWorkload(Workload):
         storage.entries()
         storage.inventory.freeze()
         names = Texts.of(map(self.object_name, range(len(self))))
-        return replace(self.samples.catalog(), storage=storage, keys=names)
+        catalog = replace(self.samples.catalog(), storage=storage, keys=names)
+        if catalog.masks is None:
+            return catalog
+        masks = Catalog(storage, Texts.of(map(self.mask_object_name, range(len(self)))))
+        return replace(catalog, masks=masks)
 
     # What the benchmark uses.
 
     def batch_length(self, batch: Any) -> int:
-        return len(batch[0] if isinstance(batch, tuple | list) else batch)
+        while isinstance(batch, tuple | list) and batch:
+            batch = batch[0]
+        return len(batch)
 
     @cached_property
     def batch_bytes(self) -> int:
-        return self.batch_size * 3 * self.recipe.size**2 * 4
+        pixel_bytes = 3 * 4 + self.recipe.has_masks
+        return self.batch_size * pixel_bytes * sum(size**2 for size in self.recipe.sizes)
 
     @property
     def usual_batch_sizes(self) -> tuple[int, ...]:
@@ -155,16 +188,28 @@ class ImageWorkload(Workload):
         check_batch(batch, self)
 
     def verify(self, loader: Iterable[Any]) -> list[Fault]:
-        from feedrate.bench.workloads.images.verification import verify_real
+        from feedrate.bench.workloads.images.verification import verify_real, verify_real_masks
 
+        if self.task == "segmentation":
+            return verify_real_masks(loader, self, map(self.mask_path, self.kept()))
         return verify_real(loader, self, map(self.target, self.kept()))
 
     def marked(self) -> "MarkedImages":
+        if self.recipe.views:
+            kept = np.isin(marked.label_of(np.arange(striped.COUNT)), marked.WHERE)
+            return self._variant(
+                StripedImages,
+                samples=striped.striped_files(),
+                recipe=named(self.recipe.name),  # At a smaller --size, the stripes would merge.
+                where=tuple(np.flatnonzero(kept).tolist()) if self.where else (),
+            )
         where = marked.WHERE if self.where else ()
         return self._variant(MarkedImages, samples=marked.marked_files(self.recipe), where=where)
 
     @property
-    def model(self) -> ModelInfo:
+    def model(self) -> ModelInfo | None:
+        if self.recipe.has_masks or self.recipe.has_several_views:
+            return None
         scale = max((self.recipe.size / 224) ** 2, 0.1)  # The times are for 224 pixels.
         if self.task == "detection":
             return ModelInfo("fasterrcnn", "Faster R-CNN", 10 * scale)
@@ -182,7 +227,7 @@ class ImageWorkload(Workload):
         return self.samples.classes
 
     def labels(self) -> Integers:
-        assert not isinstance(self.samples.targets, BoxTable)
+        assert isinstance(self.samples.targets, np.ndarray)
         return self.samples.targets
 
     @property
@@ -191,7 +236,7 @@ class ImageWorkload(Workload):
         return next(fitting, super().usual_filter)
 
     def sorted_by_class(self) -> "SortedImages | None":
-        if self.task == "detection":
+        if self.task != "classification":
             return None
         labels = self.labels()
         order = np.argsort(labels, kind="stable")
@@ -202,7 +247,9 @@ class ImageWorkload(Workload):
 
     def files(self) -> dict[str, str]:
         # A sample that is repeated to fill an epoch is another object each time.
-        return {self.object_name(index): self.path(index) for index in range(len(self))}
+        images = {self.object_name(index): self.path(index) for index in range(len(self))}
+        masked = range(len(self) * self.recipe.has_masks)
+        return images | {self.mask_object_name(index): self.mask_path(index) for index in masked}
 
     def state(self) -> dict[str, Any]:
         state = super().state()
@@ -215,10 +262,10 @@ class ImageWorkload(Workload):
         return super().from_state(rest | {"samples": ImageFiles.from_state(state)})
 
     @cached_property
-    def _transform(self) -> "RecipeTransform":
-        from feedrate.bench.workloads.images.transforms import RecipeTransform
+    def _transform(self) -> Callable[[Any, Any], tuple[Any, Any]]:
+        from feedrate.bench.workloads.images.transforms import PublishedTransform, RecipeTransform
 
-        return RecipeTransform(self.recipe)
+        return PublishedTransform(self.recipe) if self.recipe.name else RecipeTransform(self.recipe)
 
     def _variant(self, variant: type[Variant], **changes: Any) -> Variant:
         return variant(**Workload.state(self) | changes)
@@ -245,6 +292,18 @@ class MarkedImages(ImageWorkload):
         shutil.copytree(self.samples.storage.locate(""), folder)
         os.truncate(folder / (name := self.samples.keys[_BAD_SAMPLE]), 100)
         return replace(self, samples=replace(self.samples, storage=LocalStorage(str(folder)))), name
+
+
+class StripedImages(MarkedImages):
+    """Generated images for recipes that change colours. Each has its index as its label."""
+
+    def identify(self, batch: Any) -> Sequence[int]:
+        return list(batch[1].tolist())
+
+    def verify(self, loader: Iterable[Any]) -> list[Fault]:
+        from feedrate.bench.workloads.images.view_verification import verify_views
+
+        return verify_views(loader, self)
 
 
 class SortedImages(ImageWorkload):
