@@ -191,14 +191,8 @@ class ImageDataset(CatalogDataset):
         """Refuse a step that would move the image, and leave its mask or its boxes behind."""
         for transform in (self.transform, self.transforms):
             if albumentations.is_albumentations(transform):
-                follows = isinstance(self._targets, Masks) or albumentations.follows_boxes(
-                    transform
-                )
-                if not follows and (step := structure.find_geometric_step(transform)):
-                    raise InputError(
-                        f"{step} would move the image and leave its boxes behind. Give the "
-                        'albumentations pipeline bbox_params=BboxParams("pascal_voc").'
-                    )
+                if isinstance(self._targets, Detections):
+                    albumentations.check_boxes_follow(transform)
             elif transform is self.transform and (step := structure.find_geometric_step(transform)):
                 raise annotations.misaligned_targets_error(step)
 

@@ -45,6 +45,13 @@ def test_tiny_jpegs_have_pillows_pixels(width, height, kinds):
     assert np.array_equal(decode_batch(files), np.stack([by_pillow(file) for file in files]))
 
 
+def test_a_fill_byte_at_a_files_end_does_not_reach_the_next_file():
+    for file in FILES:
+        files = [file[:-2] + b"\xff\xff\xd9", *FILES]
+        batch = decode_batch(files)
+        assert batch is None or np.array_equal(batch, np.stack([*map(by_pillow, files)]))
+
+
 @pytest.mark.parametrize(
     "other",
     [

@@ -60,6 +60,10 @@ STEPS = {
     "a named fill": lambda image: image.rotate(9, fillcolor="red").rotate(9, fillcolor=300),
     "a far warp": lambda image: image.transform((9, 9), 0, (1e4, 1, -4e4, 0.1, 1, 0)),
     "a fill by type": lambda image: v2.Pad(3, {Image.Image: 200, "others": 0})(image),
+    "equality": lambda image: Image.new(
+        "RGB", (1, 1), int(image == image.transpose(2).transpose(4))
+    ),
+    "exif after a resize": lambda image: ImageOps.exif_transpose(image.resize((30, 20))),
     "nothing": lambda image: image,
 }
 
@@ -72,6 +76,19 @@ def test_a_step_sees_what_pillow_would_give_it(step, file):
     assert np.array_equal(ours, theirs)
     tensor = run(v1.Compose([step, v1.PILToTensor()]), file)
     assert np.array_equal(tensor.permute(1, 2, 0), theirs)
+
+
+def test_what_a_step_notes_on_its_image_reaches_the_next():
+    def note(image):
+        image.side = 30
+        return image
+
+    def note_in_info(image):
+        image.info["angle"] = image.side
+        return image
+
+    steps = [note, note_in_info, v1.Resize(20), lambda image: image.rotate(image.info["angle"])]
+    assert_same(*run_both(v1.Compose(steps), FILE))
 
 
 sides = st.tuples(st.integers(1, 60), st.integers(1, 60))

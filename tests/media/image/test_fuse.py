@@ -98,6 +98,21 @@ def test_a_damaged_file_is_named_in_an_error_that_pillows_users_catch(tmp_path):
                 feedrate.fuse(transform)(source)
 
 
+def test_an_image_that_pillow_cannot_decode_is_named_too(tmp_path):
+    (path := tmp_path / "cut.png").write_bytes(saved(picture(90, 70), "PNG")[:900])
+    with pytest.raises(OSError, match=r"cut\.png': image file is truncated"):
+        feedrate.fuse(BIG)(Image.open(path))
+
+
+@pytest.mark.parametrize("first", [v2.RandomHorizontalFlip(), v2.RandomCrop(20, 4), v2.Resize(20)])
+def test_a_tensor_of_planes_is_taken_as_it_is(first):
+    steps, tensor = v2.Compose([first, v2.ColorJitter(0.4)]), torch.randint(256, (3, 30, 40)).byte()
+    seed_all(0)
+    expected = steps(tensor)
+    seed_all(0)
+    assert_same(feedrate.fuse(steps)(tensor), expected)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -105,6 +120,7 @@ def test_a_damaged_file_is_named_in_an_error_that_pillows_users_catch(tmp_path):
         (lambda: feedrate.fuse([]), "empty list"),
         (lambda: feedrate.fuse([[BIG], SMALL]), "not a list"),
         (lambda: feedrate.fuse(BIG.transforms), "Put the steps in a Compose"),
+        (lambda: feedrate.fuse(feedrate.fuse(BIG), antialias=False), "fused already"),
         (lambda: feedrate.fuse(BIG)(7), "not a int"),
         (lambda: feedrate.fuse(BIG)(io.StringIO("text")), "open as text"),
         (lambda: feedrate.fuse(BIG)(image=b""), "only an albumentations pipeline"),
@@ -141,6 +157,7 @@ def test_a_dataset_gives_batches_of_views(tmp_path, last):
     assert labels.tolist() == [0, 0, 0, 1, 1, 1]
 
 
-def test_views_may_not_leave_boxes_behind(tmp_path):
+@pytest.mark.parametrize("wrap", [lambda step: [v1.ToTensor(), step], feedrate.fuse])
+def test_a_wrapped_step_may_not_leave_boxes_behind(tmp_path, wrap):
     with pytest.raises(InputError, match="RandomResizedCrop, which would move the image"):
-        feedrate.ImageDataset(write_coco(tmp_path), [v1.ToTensor(), BIG])
+        feedrate.ImageDataset(write_coco(tmp_path), wrap(BIG))

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from torchvision import tv_tensors
 
 import feedrate
 from feedrate.errors import InputError
@@ -177,3 +178,18 @@ def test_albumentations_may_not_leave_boxes_behind(A, tmp_path):
         feedrate.ImageDataset(source, [A.Compose([A.HorizontalFlip()])])
     _, target = feedrate.ImageDataset(source, A.Compose([A.ToGray()]))[0]
     assert torch.equal(target["boxes"], feedrate.ImageDataset(source)[0][1]["boxes"])
+
+
+def test_a_fused_albumentations_pipeline_moves_a_target_or_refuses_it(A):
+    plain = feedrate.fuse(A.Compose([A.HorizontalFlip(p=1)]))
+    boxed = feedrate.fuse(A.Compose([A.HorizontalFlip(p=1)], bbox_params=A.BboxParams("yolo")))
+    boxes = tv_tensors.BoundingBoxes([[20.0, 20, 30, 30]], format="XYWH", canvas_size=(70, 90))
+    moved = boxed(FILE, {"boxes": boxes})[1]["boxes"]
+    assert (moved.format, moved.round().tolist()) == (boxes.format, [[40, 20, 30, 30]])
+    assert plain(FILE, 7, "a name")[1:] == (7, "a name")
+    mask = np.zeros((70, 90), np.uint8)
+    for target in (mask, Image.fromarray(mask), {"masks": tv_tensors.Mask(mask)}, boxes):
+        with pytest.raises(InputError, match="leave this target behind"):
+            boxed(FILE, target)
+    with pytest.raises(InputError, match="leave its boxes behind"):
+        plain(FILE, {"boxes": boxes})

@@ -117,6 +117,20 @@ def test_a_changed_step_runs_as_it_is(monkeypatch):
     assert_same(*run_both(v1.Compose([hooked, patched]), FILE))
 
 
+@pytest.mark.parametrize(
+    ("step", "name", "value"),
+    [
+        (v2.RandAugment(), "_AUGMENTATION_SPACE", {"Invert": (lambda *_: None, False)}),
+        (v1.RandAugment(), "_augmentation_space", lambda *_: {"Invert": (torch.zeros(()), False)}),
+        (v1.RandomResizedCrop(9), "get_params", lambda *_: (1, 2, 9, 9)),
+        (v2.RandomRotation(9), "make_params", lambda _: {"angle": 90.0}),
+    ],
+)
+def test_a_step_that_is_patched_itself_runs_as_it_is(step, name, value):
+    setattr(step, name, value)
+    assert_same(*run_both(step, FILE))
+
+
 @pytest.mark.parametrize("library", [torchvision, Image], ids=["torchvision", "PIL"])
 def test_a_version_that_was_not_verified_runs_as_it_is(library, monkeypatch, caplog, request):
     for cache in (registry._is_verified, registry._find_class):

@@ -71,8 +71,11 @@ def fuse(
         ```
     """
     lossy = LossyOptions(scaled_decoding, antialias)
-    inner = transform.transform if isinstance(transform, FusedTransform) else transform
-    return FusedTransform(inner, lossy, channels_last, exif_transpose)
+    if not isinstance(transform, FusedTransform):
+        return FusedTransform(transform, lossy, channels_last, exif_transpose)
+    if channels_last or exif_transpose or lossy != LossyOptions():
+        raise InputError("the transform is fused already. Give the options where it first was.")
+    return transform
 
 
 class FusedTransform:
@@ -109,7 +112,8 @@ class FusedTransform:
                 return self.transform(**named | {"image": _to_array(image)})
             alone, joint = (None, self.transform) if targets else (self.transform, None)
             pipeline = Pipeline(alone, joint, self._lossy, self._channels_last, self._number)
-            result = pipeline.run(image, *targets)
+            with unfused.not_counted():  # It may be a step of another pipeline.
+                result = pipeline.run(image, *targets)
         except ImageDecodeError as cause:
             raise BadImageFile(f"cannot decode {_name_of(source)}: {cause}.") from None
         return result if targets else result[0]
@@ -138,10 +142,13 @@ class FusedTransform:
         return open_image(file, upright=self._exif_transpose)
 
     def _from_pillow(self, image: Image.Image) -> Any:
-        if isinstance(image, DeferredPillowImage) and image.pending and not self._exif_transpose:
+        if isinstance(image, DeferredPillowImage) and not self._exif_transpose:
             return image.copy()
         pillow.check_size(image.height, image.width)
-        rgb = pillow.to_rgb(image)
+        try:
+            rgb = pillow.to_rgb(image)
+        except (OSError, ValueError) as error:
+            raise ImageDecodeError(str(error).rstrip(".")) from None
         return PillowImage(ImageOps.exif_transpose(rgb) if self._exif_transpose else rgb)
 
 

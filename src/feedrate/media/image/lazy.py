@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from packaging.version import Version
 from PIL import Image
 
+from feedrate.media.image.kernels import warp
 from feedrate.media.image.kernels.resample import Taps, resample, resize_taps
 
 PixelArray = NDArray[np.uint8]
@@ -80,7 +81,11 @@ class ArrayImage(LazyImage):
     def patch(self, top: int, left: int, bottom: int, right: int) -> Patch:
         if self._array.flags.c_contiguous:
             return self._array, 0, 0
-        return np.ascontiguousarray(self._array[top:bottom, left:right]), top, left
+        # For a tensor's planes, this is several times as fast as one copy of the whole.
+        pixels = np.empty((bottom - top, right - left, 3), np.uint8)
+        for channel in range(3):
+            pixels[..., channel] = self._array[top:bottom, left:right, channel]
+        return pixels, top, left
 
 
 class PillowImage(LazyImage):
@@ -215,7 +220,12 @@ class PaddedImage(LazyImage):
     """A box of another image, with margins on the left, top, right and bottom."""
 
     def __init__(
-        self, inner: LazyImage, box: Box, margins: tuple[int, int, int, int], mode: str, fill: Any
+        self,
+        inner: LazyImage,
+        box: Box,
+        margins: tuple[int, int, int, int],
+        mode: str,
+        fill: warp.Color,
     ) -> None:
         self._inner, self._box, self._mode, self._fill = inner, box, mode, fill
         self._left, self._top, right, bottom = margins
@@ -223,18 +233,18 @@ class PaddedImage(LazyImage):
 
     def patch(self, top: int, left: int, bottom: int, right: int) -> Patch:
         y, x, height, width = self._box
-        pixels, low, begin = self._inner.patch(y, x, y + height, x + width)
-        pixels = pixels[y - low : y - low + height, x - begin : x - begin + width]
+        rows = y + self._source_indices(np.arange(top - self._top, bottom - self._top), height)
+        columns = x + self._source_indices(np.arange(left - self._left, right - self._left), width)
+        region = rows.min(), columns.min(), rows.max() + 1, columns.max() + 1
+        pixels, y, x = self._inner.patch(*map(int, region))
+        rows, columns = rows - y, columns - x
         if self._mode == "constant":
-            whole = np.full((self.height, self.width, 3), self._fill, np.uint8)
-            whole[self._top : self._top + height, self._left : self._left + width] = pixels
-            return whole, 0, 0
-        rows = self._source_indices(np.arange(top - self._top, bottom - self._top), height)
-        columns = self._source_indices(np.arange(left - self._left, right - self._left), width)
-        return pixels.take(rows, 0).take(columns, 1), top, left
+            rows[: max(self._top - top, 0)] = rows[max(self._top + height - top, 0) :] = -1
+            columns[: max(self._left - left, 0)] = columns[max(self._left + width - left, 0) :] = -1
+        return warp.select(pixels, rows, columns, self._fill), top, left
 
     def _source_indices(self, indices: Any, length: int) -> Any:
-        if self._mode == "edge" or length == 1:
+        if self._mode in ("edge", "constant") or length == 1:
             return indices.clip(0, length - 1)
         # "symmetric" repeats the pixel at the edge, and "reflect" does not.
         repeats = self._mode == "symmetric"

@@ -69,7 +69,7 @@ def _in_eight_bits(image: Image.Image) -> Image.Image:
     if levels.min() < 0 or levels.max() > 255 or (image.mode == "F" and 0 < levels.max() <= 1):
         raise ValueError(
             f"its levels run from {levels.min():g} to {levels.max():g}, and its format does not "
-            "say which is white. Scale them in a loader= of your own"
+            "say which is white. Scale them yourself, as in a loader= of your own"
         )
     return image
 

@@ -52,7 +52,7 @@ def decode_files(parsed: Header, files: Sequence[bytes]) -> NDArray[np.uint8]:
     joined = b"".join([file[parsed.scan_offset :] for file in files])
     scan, runs, end = huffman.split_scans(joined, 0, len(files))
     is_one_each = end == len(joined) and all(file.endswith(b"\xff\xd9") for file in files)
-    if parsed.restart_interval or not is_one_each:
+    if parsed.restart_interval or not is_one_each or (runs[:, huffman.MARKER] != header.END).any():
         raise ValueError
     runs[:, huffman.END_MCU] = math.prod(parsed.mcus())
     out = _decode(parsed, scan, runs, Window(0, 0, parsed.height, parsed.width), len(files))

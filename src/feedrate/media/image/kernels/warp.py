@@ -32,29 +32,37 @@ def warp(
     fill: Color,
 ) -> NDArray[np.uint8]:
     """Make an image of `size` rows and columns. `matrix` maps its x and y to those of `pixels`."""
-    source = _with_fill(pixels, fill), *pixels.shape[:2]
     if interpolation != NEAREST:
-        out = _interpolated(*source, *size, tuple(matrix), interpolation == BICUBIC)
+        out = _interpolated(*_source(pixels, fill), *size, tuple(matrix), interpolation == BICUBIC)
         return _as_image(out, size)
     a, b, c, d, e, f = matrix
-    by_row, by_column = (np.zeros((2, length), np.int64) for length in size)
     if b == d == 0:
-        by_row[0], by_column[1] = _stepped(f, e, size[0]), _stepped(c, a, size[1])
-    else:
-        for axis, (across, down, shift) in enumerate([(d, e, f), (a, b, c)]):
-            start = _to_fixed(shift + across * 0.5 + down * 0.5)
-            by_row[axis] = start + _to_fixed(down) * np.arange(size[0])
-            by_column[axis] = _to_fixed(across) * np.arange(size[1])
-    return _as_image(_nearest(*source, by_row, by_column), size)
+        return select(pixels, _stepped(f, e, size[0]), _stepped(c, a, size[1]), fill)
+    by_row, by_column = (np.empty((2, length), np.int64) for length in size)
+    for axis, (across, down, shift) in enumerate([(d, e, f), (a, b, c)]):
+        start = _to_fixed(shift + across * 0.5 + down * 0.5)
+        by_row[axis] = start + _to_fixed(down) * np.arange(size[0])
+        by_column[axis] = _to_fixed(across) * np.arange(size[1])
+    return _as_image(nearest(*_source(pixels, fill), by_row, by_column), size)
+
+
+def select(
+    pixels: NDArray[np.uint8], rows: NDArray[np.int64], columns: NDArray[np.int64], fill: Color
+) -> NDArray[np.uint8]:
+    """Take those rows and columns, with `fill` for any that lies outside."""
+    by_row, by_column = np.zeros((2, len(rows)), np.int64), np.zeros((2, len(columns)), np.int64)
+    by_row[0], by_column[1] = rows << _FRACTION_BITS, columns << _FRACTION_BITS
+    return _as_image(nearest(*_source(pixels, fill), by_row, by_column), (len(rows), len(columns)))
 
 
 def gather(pixels: NDArray[np.uint8], indices: NDArray[np.int32], fill: Color) -> NDArray[np.uint8]:
     """Take each output from the pixel with that row-major index, or `fill` where there is none."""
-    return _as_image(_gathered(_with_fill(pixels, fill), indices.ravel()), indices.shape)
+    return _as_image(_gathered(_source(pixels, fill)[0], indices.ravel()), indices.shape)
 
 
-def _with_fill(pixels: NDArray[np.uint8], fill: Color) -> NDArray[np.uint8]:
-    return np.concatenate([pixels.ravel(), np.array([*fill, 0], np.uint8)])
+def _source(pixels: NDArray[np.uint8], fill: Color) -> tuple[NDArray[np.uint8], int, int]:
+    height, width, _ = pixels.shape
+    return np.concatenate([pixels.ravel(), np.array([*fill, 0], np.uint8)]), height, width
 
 
 def _as_image(out: NDArray[np.uint8], size: tuple[int, ...]) -> NDArray[np.uint8]:
@@ -70,11 +78,11 @@ def _stepped(shift: float, step: float, count: int) -> NDArray[np.int64]:
     steps = np.full(count, step)
     steps[0] = shift + step * 0.5
     inputs: NDArray[np.int64] = np.floor(steps.cumsum()).astype(np.int64)
-    return inputs << _FRACTION_BITS
+    return inputs
 
 
 @kernel(types.uint8[::1](BYTES, types.uint64, types.uint64, *[types.int64[:, ::1]] * 2))
-def _nearest(levels: Any, height: int, width: int, by_row: Any, by_column: Any) -> Any:
+def nearest(levels: Any, height: int, width: int, by_row: Any, by_column: Any) -> Any:
     """Take each output from the fixed-point y and x that are the sums of its row's and column's."""
     rows, columns = by_row.shape[1], by_column.shape[1]
     out = np.empty(3 * rows * columns + 1, np.uint8)
@@ -134,4 +142,4 @@ def _interpolated(
     return out
 
 
-KERNELS = (_nearest, _gathered, _interpolated)
+KERNELS = (nearest, _gathered, _interpolated)

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 from torchvision import tv_tensors
 from torchvision.ops import box_convert
 
 from feedrate.errors import InputError
+from feedrate.media.image.transforms.targets import flattened
 
 _BOX_FORMATS = {
     "pascal_voc": ("xyxy", False),
@@ -33,28 +35,55 @@ def _is_albumentations(kind: type) -> bool:
     return any(base.__module__.startswith("albumentations.") for base in kind.__mro__)
 
 
-def moves_pixels(kind: Any) -> bool:
-    """Return whether this is the base class of the steps that change masks and boxes too."""
-    return bool(kind.__module__.startswith("albumentations.") and kind.__name__ == "DualTransform")
+def moving_step(transform: Any) -> str | None:
+    """Return the name of a step in a pipeline that would move a mask or a box too."""
+    if any(base.__name__ == "DualTransform" for base in type(transform).__mro__):
+        return type(transform).__name__
+    return next(filter(None, map(moving_step, getattr(transform, "transforms", ()))), None)
 
 
-def follows_boxes(transform: Any) -> bool:
+def check_boxes_follow(transform: Any) -> None:
+    if not _takes_boxes(transform) and (step := moving_step(transform)):
+        raise InputError(
+            f"{step} would move the image and leave its boxes behind. Give the albumentations "
+            'pipeline bbox_params=BboxParams("pascal_voc").'
+        )
+
+
+def _takes_boxes(transform: Any) -> bool:
     return "bboxes" in getattr(transform, "processors", ())
 
 
-def call(transform: Any, image: NDArray[np.uint8], target: Any) -> tuple[Any, Any]:
-    """Return the image as the pipeline gives it, and the target in the form in which it came."""
-    if isinstance(target, tv_tensors.Mask):
-        has_channels = target.ndim == 3
-        result = transform(
-            image=image, mask=(target.permute(1, 2, 0) if has_channels else target).numpy()
+def call(transform: Any, image: NDArray[np.uint8], target: Any, *others: Any) -> tuple[Any, ...]:
+    """Return the image as the pipeline gives it, and the targets in the form in which they came."""
+    has_boxes = type(target) is dict and type(target.get("boxes")) is tv_tensors.BoundingBoxes
+    is_mask = isinstance(target, tv_tensors.Mask)
+    if has_boxes:
+        check_boxes_follow(transform)
+    left_alone = flattened(others if has_boxes or is_mask else [target, *others])
+    if any(map(_may_have_places, left_alone)) and (step := moving_step(transform)):
+        raise InputError(
+            f"{step} would move the image and leave this target behind. Pass one v2 Mask, or one "
+            'dict with BoundingBoxes as "boxes". Or use keywords: image=, mask=, bboxes=.'
         )
-        mask = _tensor(result["mask"])
-        is_last = has_channels and mask.shape[:2] == _size_of(result["image"])
-        return result["image"], tv_tensors.Mask(mask.permute(2, 0, 1) if is_last else mask)
-    if type(target) is dict and "boxes" in target and follows_boxes(transform):
-        return _call_with_objects(transform, image, target)
-    return transform(image=image)["image"], target
+    if is_mask:
+        return *_call_with_mask(transform, image, target), *others
+    if has_boxes and _takes_boxes(transform):
+        return *_call_with_objects(transform, image, target), *others
+    return transform(image=image)["image"], target, *others
+
+
+def _may_have_places(part: Any) -> bool:
+    """Return False for what can only be labels: numbers, strings and vectors."""
+    return isinstance(part, Image.Image) or getattr(part, "ndim", 0) > 1
+
+
+def _call_with_mask(transform: Any, image: NDArray[np.uint8], mask: Any) -> tuple[Any, Any]:
+    has_channels = mask.ndim == 3
+    result = transform(image=image, mask=(mask.permute(1, 2, 0) if has_channels else mask).numpy())
+    mask = _tensor(result["mask"])
+    is_last = has_channels and mask.shape[:2] == _size_of(result["image"])
+    return result["image"], tv_tensors.Mask(mask.permute(2, 0, 1) if is_last else mask)
 
 
 def _call_with_objects(
@@ -66,9 +95,10 @@ def _call_with_objects(
     def scale(picture: Any) -> torch.Tensor:
         return torch.tensor(_size_of(picture)[::-1] * 2 if is_relative else (1,))
 
-    boxes = box_convert(target["boxes"].as_subclass(torch.Tensor), "xyxy", kind) / scale(image)
+    given = target["boxes"].format.value.lower()
+    boxes = box_convert(target["boxes"].as_subclass(torch.Tensor), given, kind) / scale(image)
     inputs: dict[str, Any] = {"image": image, "bboxes": _numbered(boxes.numpy())}
-    inputs |= dict.fromkeys(params.label_fields or (), target["labels"].tolist())
+    inputs |= {name: target["labels"].tolist() for name in params.label_fields or ()}
     if len(target.get("masks", ())):
         inputs["masks"] = target["masks"].numpy()
     if "keypoints" in target:
@@ -80,13 +110,14 @@ def _call_with_objects(
         masks = [*map(_tensor, result.get("masks", ()))]
         moved["masks"] = torch.stack(masks) if masks else torch.zeros(0, *size, dtype=torch.uint8)
     if "keypoints" in target:
-        moved |= _placed_keypoints(result["keypoints"], target["visibility"])
+        everywhere = torch.ones(target["keypoints"].shape[:-1], dtype=torch.int64)
+        moved |= _placed_keypoints(result["keypoints"], target.get("visibility", everywhere))
     rows = _tensor(result["bboxes"]).reshape(-1, 5).float()
     for name, column in moved.items():
         if isinstance(column, torch.Tensor) and column.shape[:1] == boxes.shape[:1]:
             moved[name] = column[rows[:, 4].long()]
-    moved["boxes"] = box_convert(rows[:, :4] * scale(result["image"]), kind, "xyxy")
-    moved["boxes"] = tv_tensors.BoundingBoxes(moved["boxes"], format="XYXY", canvas_size=size)
+    moved["boxes"] = box_convert(rows[:, :4] * scale(result["image"]), kind, given)
+    moved["boxes"] = tv_tensors.BoundingBoxes(moved["boxes"], format=given, canvas_size=size)
     if "masks" in moved:
         moved["masks"] = tv_tensors.Mask(moved["masks"])
     if "keypoints" in moved:

@@ -6,7 +6,7 @@ into real pixels first.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 import torch
@@ -29,7 +29,7 @@ _MAX_BLUR_RADIUS = 8  # Pillow's running sums cost the same at any radius, and w
 
 def to_pending(value: Any, lossy: LossyOptions) -> PendingImage | None:
     """Wrap what a step returned, or return None if fused steps cannot continue from it."""
-    if isinstance(value, DeferredPillowImage) and value.pending:
+    if isinstance(value, DeferredPillowImage):
         return value.pending.copy()
     if isinstance(value, Image.Image):
         is_usable = value.mode == "RGB" and all(value.size)
@@ -62,6 +62,14 @@ def to_color(fill: Any) -> warp.Color | None:
     return red, green, blue
 
 
+def _computing(name: str) -> Any:
+    """Return a property that computes a deferred image, and is then its ordinary attribute."""
+    return property(
+        lambda image: getattr(image.computed(), name),
+        lambda image, value: setattr(image.computed(), name, value),
+    )
+
+
 class _LooksUpAsImage(type):
     """Makes a class equal to `Image` as a key, since v2 looks a step's `fill` up by exact type."""
 
@@ -73,75 +81,64 @@ class _LooksUpAsImage(type):
 
 
 class DeferredPillowImage(Image.Image, metaclass=_LooksUpAsImage):
-    """A Pillow image that is computed on first use. Pillow reaches all pixels through `im`."""
+    """A Pillow image that turns into an ordinary one when its pixels are first used.
 
-    pending: PendingImage | None = None
-    """The image that this one stands for, until it is computed."""
-    _info: dict[Any, Any]
+    Pillow reaches all pixels through `im`.
+    """
+
+    pending: PendingImage
 
     @classmethod
     def of(cls, pending: PendingImage) -> "DeferredPillowImage":
-        image = cls()
+        image: Any = Image.Image()
         image._mode, image._size, image.pending = "RGB", (pending.width, pending.height), pending
-        return image
+        image.__class__ = cls
+        return image  # type: ignore[no-any-return]
 
-    @property
-    def info(self) -> dict[Any, Any]:
-        self._compute()
-        return self._info
-
-    @info.setter
-    def info(self, value: dict[Any, Any]) -> None:
-        self._compute()
-        self._info = value
-
-    @property
-    def im(self) -> Any:
-        self._compute()
-        return self._im
-
-    @im.setter
-    def im(self, value: Any) -> None:
-        self._im, self.pending = value, None
+    im = _computing("im")
+    info = _computing("info")
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
-        if not self.pending:
-            return super().__array_interface__
         with not_counted():
             pixels = self.pending.pixels()
         return {"version": 3, "shape": pixels.shape, "typestr": "|u1", "data": pixels.tobytes()}
 
+    def __eq__(self, other: object) -> bool:
+        return self.computed() == other
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return self.computed().__reduce_ex__(protocol)
+
     def load(self) -> Any:
-        self._compute()
-        return super().load()
+        return self.computed().load()
 
     def copy(self) -> Image.Image:
-        return self.edited(lambda _: None) if self.pending else super().copy()
+        return DeferredPillowImage.of(self.pending.copy())
 
     def convert(self, mode: str | None = None, *args: Any, **options: Any) -> Image.Image:
-        is_same = mode == "RGB" == self.mode and not (args or options)
-        return self.copy() if is_same else super().convert(mode, *args, **options)
+        is_same = mode == "RGB" and not (args or options)
+        return self.copy() if is_same else self.computed().convert(mode, *args, **options)
 
     def crop(self, box: Any = None) -> Image.Image:
-        if self.pending and box is not None:
+        if box is not None:
             left, top, right, bottom = (round(float(edge)) for edge in box)
             if 0 <= left < right <= self.width and 0 <= top < bottom <= self.height:
                 return self.edited(lambda image: image.crop(top, left, bottom - top, right - left))
-        return super().crop(box)
+        return self.computed().crop(box)
 
     def transpose(self, method: Image.Transpose) -> Image.Image:
         rows = method == Image.Transpose.FLIP_TOP_BOTTOM
-        if self.pending and (rows or method == Image.Transpose.FLIP_LEFT_RIGHT):
+        if rows or method == Image.Transpose.FLIP_LEFT_RIGHT:
             return self.edited(lambda image: image.flip(rows=rows))
-        return super().transpose(method)
+        return self.computed().transpose(method)
 
     def resize(self, size: Any, resample: Any = None, *args: Any, **options: Any) -> Image.Image:
         cubic = resample in (None, Image.Resampling.BICUBIC)
         is_known = (cubic or resample == Image.Resampling.BILINEAR) and not (args or options)
-        if self.pending and is_known and _is_size(size):
+        if is_known and _is_size(size):
             return self.edited(lambda image: image.resize(size[1], size[0], cubic=cubic))
-        return super().resize(size, resample, *args, **options)
+        return self.computed().resize(size, resample, *args, **options)
 
     def transform(
         self,
@@ -155,8 +152,10 @@ class DeferredPillowImage(Image.Image, metaclass=_LooksUpAsImage):
         is_tuple = type(fillcolor) is tuple and [*map(type, fillcolor)] == [int] * 3
         background = to_color(fillcolor) if is_tuple or fillcolor is None else None
         is_known = background and method == Image.Transform.AFFINE and resample in _INTERPOLATIONS
-        if not (self.pending and is_known and _is_size(size) and _stays_in_range(data, size)):
-            return super().transform(size, method, data, resample, fill, fillcolor)
+        # For the nearest pixel, Pillow is as fast as we are, if it has the pixels already.
+        is_worth = resample != Image.Resampling.NEAREST or self.pending.pillow_source is None
+        if not (is_known and is_worth and _is_size(size) and _stays_in_range(data, size)):
+            return self.computed().transform(size, method, data, resample, fill, fillcolor)
         assert background
         shape = size[1], size[0]
         options = shape, [*map(float, data)], _INTERPOLATIONS[resample], background
@@ -165,33 +164,36 @@ class DeferredPillowImage(Image.Image, metaclass=_LooksUpAsImage):
     def filter(self, filter: Any) -> Image.Image:
         radius = filter.radius if type(filter) is ImageFilter.GaussianBlur else None
         is_known = isinstance(radius, int | float) and 0 < radius <= _MAX_BLUR_RADIUS
-        if not (self.pending and is_known and self.width >= LANES):
-            return super().filter(filter)
+        if not (is_known and self.width >= LANES):
+            return self.computed().filter(filter)
         sigma = float(filter.radius)
         return self.edited(lambda image: image.filter(lambda each: blur.box_gaussian(each, sigma)))
 
     def point(self, lut: Any, mode: str | None = None) -> Image.Image:
-        table = np.array(lut if self.pending and type(lut) is list and mode is None else ())
+        table = np.array(lut if type(lut) is list and mode is None else ())
         if table.shape != (768,) or table.dtype.kind != "i":
-            return super().point(lut, mode)
+            return self.computed().point(lut, mode)
         return self.edited(lambda image: image.look_up(table.clip(0, 255).astype(np.uint8)))
 
     def histogram(self, mask: Any = None, extrema: Any = None) -> list[int]:
-        if not self.pending or mask is not None:
-            return super().histogram(mask, extrema)
+        if mask is not None:
+            return self.computed().histogram(mask, extrema)
         with not_counted():
             return list(color.histogram(self.pending.pixels()).ravel().tolist())
 
     def edited(self, edit: Callable[[PendingImage], None]) -> "DeferredPillowImage":
-        assert self.pending
         edit(pending := self.pending.copy())
         return DeferredPillowImage.of(pending)
 
-    def _compute(self) -> None:
-        if self.pending:
-            with not_counted():
-                image = self.pending.to_pillow()
-            self.im, self._info, self.readonly = image.im, image.info, image.readonly
+    def computed(self) -> Image.Image:
+        """Make the pixels, and turn this very object into an ordinary image."""
+        with not_counted():
+            image = self.pending.to_pillow()
+        plain: Any = self
+        del plain.pending
+        plain.__class__ = Image.Image
+        plain.im, plain.info, plain.readonly = image.im, image.info, image.readonly
+        return self
 
 
 def _is_size(size: Any) -> bool:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torchvision import tv_tensors
 
+from feedrate.media.image.kernels.warp import Color
 from feedrate.media.image.kernels.write_image import write_image, write_looked_up
 from feedrate.media.image.lazy import (
     Box,
@@ -56,7 +57,7 @@ class PendingImage:
 
     def __init__(self, source: LazyImage, lossy: LossyOptions) -> None:
         self.source, self.height, self.width = source, source.height, source.width
-        self.lossy = lossy
+        self.lossy, self._origin = lossy, source
 
     def copy(self) -> "PendingImage":
         twin = object.__new__(PendingImage)
@@ -90,7 +91,7 @@ class PendingImage:
             method = ResizeMethod(cubic, self.form != "pillow", self.lossy)
             self._wrap(CachedImage(ResizedImage(self.source, self.box, height, width, method)))
 
-    def pad(self, margins: Sequence[int], mode: str = "constant", fill: Any = 0) -> None:
+    def pad(self, margins: Sequence[int], mode: str = "constant", fill: Color = (0, 0, 0)) -> None:
         left, top, right, bottom = margins
         if self.flip_columns:
             left, right = right, left
@@ -154,19 +155,23 @@ class PendingImage:
         self.write(out, channels_last := channels_last or is_bytes)
         return self.wrap(torch.from_numpy(self._planes(out, channels_last)))
 
-    def to_pillow(self) -> Image.Image:
-        """Return a new Pillow image. A part of a decoded file has none of its metadata."""
-        top, left, height, width = self.box
+    @property
+    def pillow_source(self) -> Image.Image | None:
+        """The Pillow image of which this is only a crop, perhaps flipped, if there is one."""
         inner = self.source.inner if isinstance(self.source, CachedImage) else self.source
-        if isinstance(inner, PillowImage) and self.table is None:  # Spare two conversions.
-            image = inner.original().crop((left, top, left + width, top + height))
-            if self.flip_rows:
-                image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
-            return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if self.flip_columns else image
-        image = Image.fromarray(self.pixels())
-        if (height, width) == (inner.height, inner.width):
-            image.info = inner.metadata()
-        return image
+        return inner.original() if isinstance(inner, PillowImage) and self.table is None else None
+
+    def to_pillow(self) -> Image.Image:
+        """Return a new Pillow image, with the `info` of the one that the steps began with."""
+        if (whole := self.pillow_source) is None:
+            image = Image.fromarray(self.pixels())
+            image.info = self._origin.metadata()
+            return image
+        top, left, height, width = self.box  # Pillow's own crop and flips spare two conversions.
+        image = whole.crop((left, top, left + width, top + height))
+        if self.flip_rows:
+            image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+        return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if self.flip_columns else image
 
     def wrap(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.as_subclass(tv_tensors.Image) if self.is_tv_tensor else tensor

@@ -55,7 +55,11 @@ class Pipeline:
 
 
 class _Sample:
-    """An image on its way through the steps. It is `pending`, or else a step's real `value`."""
+    """An image on its way through the steps.
+
+    `value` is what the last step returned, if that step was not fused. `pending` is there unless
+    `value` has real pixels.
+    """
 
     def __init__(
         self, pipeline: Pipeline, source: Any, targets: tuple[Any, ...], batch: BatchWriter | None
@@ -91,6 +95,7 @@ class _Sample:
                     shared and shared.copy(),
                     batches[at] if batches else None,
                 )
+                sample.value = None if shared else self.value
                 unfused_before = len(self.unfused_seconds)
                 sample.apply(view, joint=False)
                 if sample.pending and len(self.unfused_seconds) == unfused_before:
@@ -104,6 +109,8 @@ class _Sample:
         pending = self.pending or to_pending(self.value, self._pipeline.lossy)
         if not (pending and (form := step.form_after(transform, pending.form))):
             return False
+        if not (self.pending or step.kernels or _is_interleaved(self.value)):
+            return False  # Rearranging a tensor's planes would cost more than such a step does.
         if joint and not can_follow(self.targets, step, pending):
             return False
         if (params := step.apply(transform, pending)) is NotImplemented:
@@ -124,8 +131,8 @@ class _Sample:
             else:
                 self.value = transform(self._real_value())
             self.unfused_seconds.append((name_of(transform), unfused.step_clock() - started))
-            is_deferred = isinstance(self.value, DeferredPillowImage) and self.value.pending
-            self.pending = to_pending(self.value, self._pipeline.lossy) if is_deferred else None
+            is_deferred = isinstance(self.value, DeferredPillowImage)
+            self.pending = self.value.pending.copy() if is_deferred else None
             if pending and isinstance(self.value, list | tuple | dict):
                 for each in flattened(self.value):  # Decode now, where an error names the sample.
                     if isinstance(each, DeferredPillowImage):
@@ -134,14 +141,14 @@ class _Sample:
     def _run_albumentations(self, transform: Any, joint: bool) -> None:
         image = np.array(self._real_value())
         if joint and self.targets:
-            self.value, target = albumentations.call(transform, image, self.targets[0])
-            self.targets = (target, *self.targets[1:])
+            self.value, *targets = albumentations.call(transform, image, *self.targets)
+            self.targets = tuple(targets)
         else:
             self.value = transform(image=image)["image"]
 
     def _real_value(self) -> Any:
         """Return the image as an unfused step is to get it."""
-        if not (pending := self.pending):
+        if not (pending := self.pending) or self.value is not None:
             return self.value
         if pending.form == "pillow" and registry.can_fuse():
             return DeferredPillowImage.of(pending)
@@ -151,3 +158,8 @@ class _Sample:
             row = self._batch.write(pending) if self._batch and is_float else None
             channels_last = self._pipeline.channels_last
             return pending.materialize(channels_last) if row is None else pending.wrap(row)
+
+
+def _is_interleaved(image: Any) -> bool:
+    """Return whether each pixel's channels lie side by side, as the kernels want them."""
+    return not isinstance(image, torch.Tensor) or image.stride(0) == 1

@@ -23,6 +23,7 @@ MAX_DEPTH = 32
 _GEOMETRIC = re.compile(
     "crop|resize|flip|pad|rotat|affine|perspective|elastic|zoom|scalejitter|shortestsize|aug", re.I
 )
+_HOLDERS = ("transforms", "transform", "lambd", "func")  # The attributes that wrappers use.
 _SEQUENCES = (list, tuple, torch.nn.Sequential, torch.nn.ModuleList)
 
 
@@ -120,15 +121,19 @@ def name_of(transform: Any) -> str:
 
 def find_geometric_step(transform: Any, depth: int = 0) -> str | None:
     """Return the name of a library's step that moves pixels, at any depth of `transform`."""
-    transform = getattr(transform, "lambd", getattr(transform, "func", transform))
+    if albumentations.is_albumentations(transform):
+        return albumentations.moving_step(transform)
     is_function = inspect.isfunction(transform)
     for kind in [transform] if is_function else type(transform).__mro__:
-        is_named = kind.__module__.startswith(("torchvision", "timm.")) and _GEOMETRIC.search(
-            kind.__name__
-        )
-        if is_named or albumentations.moves_pixels(kind):
-            return str((transform if is_function else type(transform)).__name__)
-    inner = getattr(transform, "transforms", transform)
-    if depth == MAX_DEPTH or not isinstance(inner, _SEQUENCES):
+        is_librarys = str(kind.__module__).startswith(("torchvision", "timm."))
+        if is_librarys and _GEOMETRIC.search(kind.__name__):
+            return name_of(transform)
+    if depth == MAX_DEPTH:
         return None
+    held = (getattr(transform, name, None) for name in _HOLDERS)
+    inner = transform if isinstance(transform, _SEQUENCES) else filter(_is_steps, held)
     return next(filter(None, (find_geometric_step(each, depth + 1) for each in inner)), None)
+
+
+def _is_steps(value: Any) -> bool:
+    return isinstance(value, _SEQUENCES) or (callable(value) and not inspect.ismethod(value))

@@ -42,9 +42,9 @@ def new_number() -> int:
 @contextlib.contextmanager
 def not_counted() -> Iterator[None]:
     """Mark fused work that happens inside an unfused step, such as a decode that it sets off."""
-    started = time.perf_counter()
+    started = step_clock()
     yield
-    _OWN.seconds += time.perf_counter() - started
+    _OWN.seconds = time.perf_counter() - started
 
 
 def step_clock() -> float:

@@ -100,7 +100,8 @@ def _resized_mask(mask: NDArray[Any], params: dict[str, Any], image: PendingImag
     top, left = params.get("top", 0), params.get("left", 0)
     rows = _nearest_inputs(params.get("height", mask.shape[-2]), image.height)
     columns = _nearest_inputs(params.get("width", mask.shape[-1]), image.width)
-    return mask.take(top + rows, -2).take(left + columns, -1)
+    picked: NDArray[Any] = mask.take(top + rows, -2).take(left + columns, -1)
+    return picked
 
 
 @functools.lru_cache(1024)
@@ -142,7 +143,7 @@ def _center_crop(transform: Any, image: PendingImage) -> Params:
 
 
 def _random_crop(transform: Any, image: PendingImage) -> Params:
-    options = transform.padding_mode, to_color(fill_of(transform, image))
+    options = transform.padding_mode, to_color(fill_of(transform, image)) or (0, 0, 0)
     if is_v2(transform):
         params: dict[str, Any] = transform.make_params([size_proxy(image)])
         image.pad(params["padding"], *options)

@@ -52,23 +52,26 @@ class _Operation(NamedTuple):
 def _operations(transform: Any, bins: int, image: PendingImage) -> dict[str, _Operation]:
     """Return a policy's operations by name, in the order in which it numbers them."""
     kind: type = type(transform)
-    return _read_operations(
-        kind, getattr(transform, "all_ops", True), bins, image.height, image.width
-    )
+    all_ops = getattr(transform, "all_ops", True)
+    if not is_v2(transform):
+        return _read_v1(kind, all_ops, bins, image.height, image.width)
+    makers = transform._AUGMENTATION_SPACE if all_ops else transform._PARTIAL_AUGMENTATION_SPACE
+    return _read_v2(tuple(makers.items()), bins, image.height, image.width)
 
 
 @functools.lru_cache(256)
-def _read_operations(
-    kind: Any, all_ops: bool, bins: int, height: int, width: int
-) -> dict[str, _Operation]:
+def _read_v1(kind: Any, all_ops: bool, bins: int, *size: int) -> dict[str, _Operation]:
     policy = kind() if all_ops else kind(all_ops=False)
-    if is_v2(policy):
-        makers = policy._AUGMENTATION_SPACE if all_ops else policy._PARTIAL_AUGMENTATION_SPACE
-        space = {name: (make(bins, height, width), sign) for name, (make, sign) in makers.items()}
-    elif kind.__name__ == "TrivialAugmentWide":
-        space = policy._augmentation_space(bins)
-    else:
-        space = policy._augmentation_space(bins, (height, width))
+    sizes = [] if kind.__name__ == "TrivialAugmentWide" else [size]
+    return _as_operations(policy._augmentation_space(bins, *sizes))
+
+
+@functools.lru_cache(256)
+def _read_v2(makers: Any, bins: int, *size: int) -> dict[str, _Operation]:
+    return _as_operations({name: (make(bins, *size), sign) for name, (make, sign) in makers})
+
+
+def _as_operations(space: dict[str, Any]) -> dict[str, _Operation]:
     return {
         name: _Operation(name, None if row is None or not row.ndim else row.tolist(), is_signed)
         for name, (row, is_signed) in space.items()

@@ -5,12 +5,13 @@ compared it with. Anything else may draw or compute differently, so it runs as i
 """
 
 import functools
+import inspect
 import logging
 import operator
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from packaging.specifiers import SpecifierSet
@@ -45,17 +46,24 @@ _PREFIXES = {
     "timm.data.": "timm",
     "lightly.transforms.": "lightly",
 }
-_METHODS = ("forward", "get_params", "make_params", "transform")
+
+
+class _Members(NamedTuple):
+    """What a class has from its library, any of which a program may patch."""
+
+    names: frozenset[str]
+    get_methods: Callable[[type], tuple[Any, ...]]
 
 
 def find(transform: Any) -> FusedStep | Container | None:
     kind: type = type(transform)
-    step = _find_class(kind, _method_reader(kind)(kind))
-    if step is None or not can_fuse():
+    members = _members(kind)
+    step = members and _find_class(kind, members.get_methods(kind))
+    if not (members and step and can_fuse()):
         return None
     own = vars(transform)
-    is_changed = own.get("_forward_hooks") or own.get("_forward_pre_hooks") or "forward" in own
-    return None if is_changed else step
+    has_hook = own.get("_forward_hooks") or own.get("_forward_pre_hooks")
+    return step if members.names.isdisjoint(own) and not has_hook else None
 
 
 def can_fuse() -> bool:
@@ -64,10 +72,12 @@ def can_fuse() -> bool:
 
 
 @functools.lru_cache(1024)
-def _method_reader(kind: type) -> Callable[[type], tuple[Any, ...]]:
-    """Return a function that gets a class's present methods, of which a program may patch any."""
-    names = [name for name in _METHODS if callable(getattr(kind, name, None))]
-    return operator.attrgetter("__init__", "__call__", *names)
+def _members(kind: type) -> _Members | None:
+    bases = [base for base in kind.__mro__ if str(base.__module__).startswith(tuple(_PREFIXES))]
+    names = frozenset(name for base in bases for name in vars(base) if not name.startswith("__"))
+    methods = [name for name in names if inspect.isfunction(getattr(kind, name))]
+    getter = operator.attrgetter("__init__", "__call__", *methods)
+    return _Members(names, getter) if kind in bases else None
 
 
 @functools.lru_cache(1024)

@@ -36,7 +36,7 @@ def _run_operation(operation: Any, image: Image.Image) -> Any:
     function = getattr(operation, "aug_fn", None)
     is_timms = getattr(function, "__module__", None) == "timm.data.auto_augment"
     adjust = _OPERATIONS.get(function.__name__) if function and is_timms else None
-    if not (adjust and isinstance(image, DeferredPillowImage) and image.pending):
+    if not (adjust and isinstance(image, DeferredPillowImage)):
         return operation(image)
 
     def fused(image: DeferredPillowImage, *amounts: float, **_: Any) -> Image.Image:
