@@ -237,11 +237,16 @@ class PaddedImage(LazyImage):
         columns = x + self._source_indices(np.arange(left - self._left, right - self._left), width)
         region = rows.min(), columns.min(), rows.max() + 1, columns.max() + 1
         pixels, y, x = self._inner.patch(*map(int, region))
-        rows, columns = rows - y, columns - x
-        if self._mode == "constant":
-            rows[: max(self._top - top, 0)] = rows[max(self._top + height - top, 0) :] = -1
-            columns[: max(self._left - left, 0)] = columns[max(self._left + width - left, 0) :] = -1
-        return warp.select(pixels, rows, columns, self._fill), top, left
+        if self._mode != "constant":
+            return warp.select(pixels, rows - y, columns - x, self._fill), top, left
+        padded = np.empty((len(rows), len(columns), 3), np.uint8)
+        padded[:] = np.full((len(columns), 3), self._fill, np.uint8)  # Whole rows copy quickly.
+        inside = padded[
+            max(self._top - top, 0) : max(self._top + height - top, 0),
+            max(self._left - left, 0) : max(self._left + width - left, 0),
+        ]
+        inside[:] = pixels[rows[0] - y :, columns[0] - x :][: len(inside), : inside.shape[1]]
+        return padded, top, left
 
     def _source_indices(self, indices: Any, length: int) -> Any:
         if self._mode in ("edge", "constant") or length == 1:
