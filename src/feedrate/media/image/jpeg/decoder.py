@@ -64,6 +64,7 @@ def _decode(parsed: Header, scan: Any, runs: Any, region: Window, images: int) -
     assert coding
     y, x = mcus.top * coding.mcu_height, mcus.left * coding.mcu_width
     is_tall, is_wide = coding.mcu_height // 16, coding.mcu_width // 16
+    last_row, last_column = (parsed.height - 1 - y) >> is_tall, (parsed.width - 1 - x) >> is_wide
     _, across = parsed.mcus()
     first, last = mcus.top * across + mcus.left, (mcus.bottom - 1) * across + mcus.right - 1
     # Vectors reach past the ends of rows, so the planes and the pixels have some slack.
@@ -79,13 +80,7 @@ def _decode(parsed: Header, scan: Any, runs: Any, region: Window, images: int) -
         coding.quantisation,
         (across, first, last, mcus.top, mcus.left, mcus.right - mcus.left),
         (region.top - y, region.left - x, region.bottom - y, region.right - x),
-        (
-            stride,
-            is_wide,
-            parsed.width - 1 - x >> is_wide,
-            is_tall,
-            parsed.height - 1 - y >> is_tall,
-        ),
+        (stride, is_wide, last_column, is_tall, last_row),
         np.empty(huffman.COEFFICIENTS, np.int16),
         planes,
         out,
@@ -96,12 +91,8 @@ def _decode(parsed: Header, scan: Any, runs: Any, region: Window, images: int) -
 @kernel(
     types.void(
         *(BYTES, huffman.ROWS, huffman.LOOKUPS, huffman.ROWS, types.uint8[:, ::1]),
-        *(
-            *[types.UniTuple(types.int64, n) for n in (6, 4, 5)],
-            types.int16[::1],
-            types.uint8[::1],
-            types.uint8[::1],
-        ),
+        *(types.UniTuple(types.int64, count) for count in (6, 4, 5)),
+        *(types.int16[::1], types.uint8[::1], types.uint8[::1]),
     ),
     _nrt=False,
 )
@@ -120,12 +111,13 @@ def decode_runs(
 ) -> None:
     """Decode a window of MCUs into the planes, and each finished row from there into pixels.
 
-    `region` and `layout` count from the window's corner.
+    `region` and `layout` (see `simd.write_rgb`) count from the window's corner. Conditions are
+    joined with `&`, which compiles faster than `and`.
     """
     across, first, last, top_mcu, left_mcu, columns = mcus
     top, left, bottom, right = region
     stride, _, _, is_tall, last_chroma_row = layout
-    written = 0
+    written, ring = 0, PLANE_ROWS - 1
     for number in range(len(runs)):
         run = runs[number]
         bit, mcu, end = run[huffman.FIRST_BIT], run[huffman.FIRST_MCU], run[huffman.END_MCU]
@@ -144,7 +136,7 @@ def decode_runs(
                 if not is_valid or bit > run[huffman.END_BIT]:
                     raise ValueError
                 if is_inside:
-                    y = row * block[header.DOWN] + block[header.Y] & PLANE_ROWS - 1
+                    y = (row * block[header.DOWN] + block[header.Y]) & ring
                     x = column * block[header.ACROSS] + block[header.X]
                     at = (component * PLANE_ROWS + y) * stride + x
                     if simd.write_block(coefficients, quantisation[component], planes, at, stride):
@@ -158,9 +150,9 @@ def decode_runs(
                     near = y >> is_tall
                     far = near + is_tall * (2 * (y & 1) - 1)
                     far = far if (far >= 0) & (far <= last_chroma_row) else near
-                    luma, x = (y & PLANE_ROWS - 1) * stride, left
-                    near = (PLANE_ROWS + (near & PLANE_ROWS - 1)) * stride
-                    far = (PLANE_ROWS + (far & PLANE_ROWS - 1)) * stride
+                    luma, x = (y & ring) * stride, left
+                    near = (PLANE_ROWS + (near & ring)) * stride
+                    far = (PLANE_ROWS + (far & ring)) * stride
                     while x < right:
                         at = written + 3 * (x - left)
                         simd.write_rgb(planes, luma, near, far, x, layout, out, at)

@@ -27,7 +27,7 @@ COEFFICIENTS = 65
 # Where a longer code begins, its `length` is 0 and its `distance` is not. A second part then has
 # the entry, by the lowest 12 of the next 16 bits. Those tell such codes apart, since there are at
 # most 256, side by side, and each spans at most 16 values. Where no code begins, all fields are 0.
-_SHORT_BITS, _SHORT, _LONG = 11, 2048, 4096
+_SHORT_BITS, _REST_BITS, _SHORT, _LONG = 11, 5, 2048, 4096
 _LOOKUP_SIZE = _SHORT + _LONG
 _ENTRY = np.dtype(
     [
@@ -49,7 +49,7 @@ def _symbol_entries() -> NDArray[np.int64]:
     """Return the entry of each DC and AC symbol without its code's length, or 0 if it is bad."""
     zeros, size = np.divmod(np.arange(256), 16)
     distance = np.where((size == 0) & (zeros != 15), _END_OF_BLOCK, zeros + 1)
-    dc, ac = ((size | each << 8) * _BOTH | (1 << size) - 1 << 16 for each in (1, distance))
+    dc, ac = ((size | each << 8) * _BOTH | (2**size - 1) << 16 for each in (1, distance))
     return np.concatenate([dc * (zeros == 0), ac])
 
 
@@ -72,16 +72,16 @@ def fill_lookups(tables: Any, entries: Any) -> None:
         is_ac, symbol, code, bits = tables[table] >> 4, table + 17, 0, 0
         while bits < 16:
             bits += 1
-            end, span = symbol + tables[table + bits], 1 << 16 - bits
+            end, span = symbol + tables[table + bits], 1 << (16 - bits)
             while symbol < end:
                 entry = _SYMBOLS[np.uint64(256 * is_ac + tables[symbol])]
                 if not entry or code + span >= 1 << 16:  # No code may be all ones.
                     raise ValueError
                 entry += bits * _BOTH
-                at, count = lookup + (code >> 16 - _SHORT_BITS), span >> 16 - _SHORT_BITS
+                at, count = lookup + (code >> _REST_BITS), span >> _REST_BITS
                 if not count:
                     entries[at] = 1 << 8
-                    at, count = lookup + _SHORT + (code & _LONG - 1), span
+                    at, count = lookup + _SHORT + (code & (_LONG - 1)), span
                 while count:
                     count -= 1
                     entries[np.uint64(at + count)] = entry
@@ -92,10 +92,11 @@ def fill_lookups(tables: Any, entries: Any) -> None:
         while is_ac and step < _SHORT:
             first = entries[np.uint64(lookup + at)]
             length, mask = first & 63, first >> 16 & 0xFFFF
-            second = entries[np.uint64(lookup + (at << length & _SHORT - 1))]
-            fits = (1 << length + (second & 63)) - 1 >> _SHORT_BITS <= second >> 16 & 0xFFFF
+            second = entries[np.uint64(lookup + ((at << length) & (_SHORT - 1)))]
+            overhang = ((1 << (length + (second & 63))) - 1) >> _SHORT_BITS  # As a mask.
+            fits = overhang <= (second >> 16) & 0xFFFF
             if fits & (length * (second & 63) > 0) & (first >> 8 & _END_OF_BLOCK == 0):
-                value = at >> _SHORT_BITS - length & mask
+                value = (at >> (_SHORT_BITS - length)) & mask
                 value = value if 2 * value > mask else value - mask
                 joined = (first & 0xFFFF_0000_FFFF) + (second & 0xFFFF_FFFF)
                 entries[np.uint64(lookup + at)] = joined | value << 48
@@ -162,20 +163,17 @@ def read_block(
     ahead, place, ac_bit, keeps = bitstream.peek(scan, bit), -1, bit, True
     while True:
         word = bitstream.peek(scan, bit)
-        entry = entries[np.uint64(lookup + np.int64(ahead >> 64 - _SHORT_BITS))]
+        entry = entries[np.uint64(lookup + np.int64(ahead >> (64 - _SHORT_BITS)))]
         if not entry.length:
             if entry.distance:
-                entry = entries[lookup + _SHORT + (np.int64(word >> 48) & _LONG - 1)]
+                entry = entries[lookup + _SHORT + (np.int64(word >> 48) & (_LONG - 1))]
             if not entry.length:
                 raise ValueError
-        length, first_place, place = (
-            entry.length,
-            place + entry.first_distance,
-            place + entry.distance,
-        )
+        length, first_place = entry.length, place + entry.first_distance
+        place += entry.distance
         if keeps:
             mask = np.int64(entry.mask)
-            value = np.int64(word >> 64 - length) & mask
+            value = np.int64(word >> (64 - length)) & mask
             coefficients[_PLACES[np.uint64(first_place)]] = entry.first_value
             coefficients[_PLACES[np.uint64(place)]] = value if 2 * value > mask else value - mask
         if place >= 63:

@@ -129,7 +129,7 @@ def _pointers(context: Any, builder: Any, signature: Any, arguments: Any) -> lis
 def _idct(pairs: list[_Vector], offset: int, shift: int) -> list[_Vector]:
     """Turn four pairs of frequencies into eight samples in each lane, and add `offset`."""
     both = pairs[0].viewed(32)
-    flat = (both * 2**16 >> 3) + ((offset << shift) + (1 << shift - 1))
+    flat = (both * 2**16 >> 3) + ((offset << shift) + (1 << (shift - 1)))
     plus, minus = flat + (both >> 16) * 8192, flat - (both >> 16) * 8192
     first, second = pairs[1].dot(10703, 4433), pairs[1].dot(4433, -10704)
     evens = [plus + first, minus + second, minus - second, plus - first]
@@ -210,13 +210,13 @@ def _doubled(rows: list[list[_Vector]], column: Any, last: Any, is_tall: Any) ->
     before = columns.where("==", 0, middle, before)  # An edge is its own neighbour.
     after = columns.where("==", last, middle, after)
     tall = middle.like(is_tall)  # 4:2:0 adds 8 and 7 to round, and 4:2:2 adds 4 and 8.
-    even, odd = middle * 3 + before + (tall * 4 + 4) >> 4, middle * 3 + after - (tall - 8) >> 4
+    even, odd = (middle * 3 + before + tall * 4 + 4) >> 4, (middle * 3 + after - tall + 8) >> 4
     return [even.pick((at + x // 2 + 16 * (x % 2) for x in range(16)), odd) for at in (0, 8)]
 
 
 def _scaled(chroma: _Vector, factor: int) -> _Vector:
     """Multiply by `factor` / 2 ** 16, and round."""
-    return ((chroma * 2).to(32, "sext") * factor >> 16).to(16, "trunc") + 1 >> 1
+    return (((chroma * 2).to(32, "sext") * factor >> 16).to(16, "trunc") + 1) >> 1
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -257,7 +257,7 @@ def write_rgb(
         grey = _Vector.load(builder, builder.gep(planes, [builder.add(luma, x)]), STEP).to(16)
         # Each factor is split into a whole number and a part that fits in 16 bits.
         pairs = [[at + n // 8 * 8 + n % 8 // 2 + 16 * (n % 2) for n in range(16)] for at in (0, 4)]
-        greens = [blue.pick(lanes, red).dot(-22554, 18734) + 2**15 >> 16 for lanes in pairs]
+        greens = [(blue.pick(lanes, red).dot(-22554, 18734) + 2**15) >> 16 for lanes in pairs]
         (green,) = _narrowed(greens, -(2**15), 2**15 - 1)
         r, g, b = (
             (grey + each).clamped(0, 255).to(8, "trunc")

@@ -122,7 +122,7 @@ def _write_dc(out: Any, bit: int, difference: int) -> Any:
     length = 2 if size == 0 else 3 if size < 6 else size - 2
     code = 0 if size == 0 else size + 1 if size < 6 else (1 << length) - 2
     value = (difference - (difference < 0)) & ((1 << size) - 1)
-    return bitstream.put(out, bit, (code << size | value) << 64 - length - size, length + size)
+    return bitstream.put(out, bit, (code << size | value) << (64 - length - size), length + size)
 
 
 @kernel(
@@ -166,7 +166,7 @@ def rewrite(
                     raise ValueError
                 for component in range(3):
                     entry = entry << DC_BITS | dcs[component] & ((1 << DC_BITS) - 1)
-                indexed = bitstream.put(index, indexed, entry << 64 - ENTRY_BITS, ENTRY_BITS)
+                indexed = bitstream.put(index, indexed, entry << (64 - ENTRY_BITS), ENTRY_BITS)
     return bitstream.put(out, written, 0, -written % 8) // 8
 
 
@@ -190,10 +190,13 @@ def read_index(
         for column, side in ((first, huffman.FIRST_BIT), (last, huffman.END_BIT)):
             while tile < row * tiles + column:
                 entry = int(np.int64(bitstream.peek(record, start + ENTRY_BITS * tile)))
-                tile, bit = tile + 1, bit + (entry >> 64 - LENGTH_BITS & (1 << LENGTH_BITS) - 1)
+                tile, bit = (
+                    tile + 1,
+                    bit + ((entry >> (64 - LENGTH_BITS)) & ((1 << LENGTH_BITS) - 1)),
+                )
             run[side] = bit
             for component in range(3 if side == huffman.FIRST_BIT else 0):
-                dc = entry << LENGTH_BITS + DC_BITS * component >> 64 - DC_BITS
+                dc = (entry << (LENGTH_BITS + DC_BITS * component)) >> (64 - DC_BITS)
                 run[huffman.DCS + component] = dc
         run[huffman.FIRST_MCU] = row * across + first * tile_mcus
         run[huffman.END_MCU] = row * across + (across if last == tiles else last * tile_mcus)
