@@ -8,7 +8,6 @@ import contextlib
 import functools
 import logging
 import os
-import re
 import threading
 import zlib
 from collections.abc import Callable
@@ -90,11 +89,9 @@ def load(*kernels: Kernel) -> None:
 
 @functools.cache
 def _source_hash(folder: Path) -> str:
-    """Hash every source file with compiled code that a kernel in `folder` may call."""
-    paths = {*Path(__file__).parent.rglob("*.py"), *folder.glob("*.py")}
-    sources = (path.read_bytes() for path in sorted(paths))
-    compiled = (each for each in sources if re.search(rb"^@(kernel|helper|intrinsic)", each, re.M))
-    return f"{zlib.crc32(b''.join(compiled)):08x}"
+    """Hash the files whose code or constants may be compiled into a kernel of `folder`."""
+    paths = sorted({*Path(__file__).parent.glob("*.py"), *folder.glob("*.py")})
+    return f"{zlib.crc32(b''.join(path.read_bytes() for path in paths)):08x}"
 
 
 class _Announcer(event.Listener):  # type: ignore[misc]

@@ -79,7 +79,7 @@ def image_dataset(data: ImageWorkload, source: Any) -> Any:
 class Feedrate(Adapter[Any]):
     name = "feedrate"
     workloads: ClassVar[Sequence[str]] = ("dataset",)
-    decoder = "libjpeg-turbo"
+    decoder = "feedrate's own"
     modules = ("feedrate.datasets.images", "feedrate.loader.dataloader")
     reads_remote = filters = splits_ranks = True
 

@@ -4,7 +4,6 @@ Numba leaves such short loops scalar. The integers and the rounding are those of
 inverse DCT and its triangle filter, so the pixels are the same. No bounds are checked here.
 """
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+from feedrate.media.vectors import Vector, pointers
 
 PLANE_ROWS = 32
 """Each component has a plane of samples: a ring of this many rows, which stays in the cache."""
@@ -30,103 +31,7 @@ _ODD_WAVES = [  # The odd frequencies at each of the first four samples. The oth
 ]
 
 
-class _Vector:
-    """An LLVM vector of integers, with operators that emit its instructions."""
-
-    def __init__(self, builder: Any, value: Any) -> None:
-        self.builder, self.value = builder, value
-
-    @classmethod
-    def load(cls, builder: Any, pointer: Any, count: int) -> "_Vector":
-        kind = ir.VectorType(pointer.type.pointee, count)
-        return cls(builder, builder.load(builder.bitcast(pointer, kind.as_pointer()), align=1))
-
-    def store(self, pointer: Any) -> None:
-        place = self.builder.bitcast(pointer, self.value.type.as_pointer())
-        self.builder.store(self.value, place, align=1)
-
-    def like(self, other: Any) -> "_Vector":
-        """Make a vector of this type from a number, a list of numbers or an LLVM scalar."""
-        kind, builder = self.value.type, self.builder
-        if isinstance(other, _Vector):
-            return other
-        if isinstance(other, int | list):
-            return _Vector(
-                builder, kind(other if isinstance(other, list) else [other] * kind.count)
-            )
-        one = builder.insert_element(
-            kind(None), builder.trunc(other, kind.element), kind.element(0)
-        )
-        return _Vector(builder, one).pick([0] * kind.count)
-
-    def _emit(self, instruction: str, other: Any) -> "_Vector":
-        emit = getattr(self.builder, instruction)
-        return _Vector(self.builder, emit(self.value, self.like(other).value))
-
-    def __add__(self, other: Any) -> "_Vector":
-        return self._emit("add", other)
-
-    def __sub__(self, other: Any) -> "_Vector":
-        return self._emit("sub", other)
-
-    def __mul__(self, other: Any) -> "_Vector":
-        return self._emit("mul", other)
-
-    def __or__(self, other: Any) -> "_Vector":
-        return self._emit("or_", other)
-
-    def __rshift__(self, other: int) -> "_Vector":
-        return self._emit("ashr", other)
-
-    def to(self, bits: int, cast: str = "zext") -> "_Vector":
-        kind = ir.VectorType(ir.IntType(bits), self.value.type.count)
-        return _Vector(self.builder, getattr(self.builder, cast)(self.value, kind))
-
-    def pick(self, lanes: Iterable[int], other: "_Vector | None" = None) -> "_Vector":
-        """Gather lanes from this vector, followed by another."""
-        order = list(lanes)
-        mask = ir.VectorType(ir.IntType(32), len(order))(order)
-        return _Vector(
-            self.builder, self.builder.shuffle_vector(self.value, (other or self).value, mask)
-        )
-
-    def then(self, other: "_Vector") -> "_Vector":
-        return self.pick(range(2 * self.value.type.count), other)
-
-    def where(self, test: str, limit: Any, then: Any, otherwise: "_Vector") -> "_Vector":
-        """Choose lane by lane, by comparing this vector with a limit."""
-        chosen = self.builder.icmp_signed(test, self.value, self.like(limit).value)
-        picked = self.builder.select(chosen, otherwise.like(then).value, otherwise.value)
-        return _Vector(self.builder, picked)
-
-    def clamped(self, low: int, high: int) -> "_Vector":
-        raised = self.where("<", low, low, self)
-        return raised.where(">", high, high, raised)
-
-    def viewed(self, bits: int) -> "_Vector":
-        kind = self.value.type
-        count = kind.count * kind.element.width // bits
-        return _Vector(
-            self.builder, self.builder.bitcast(self.value, ir.VectorType(ir.IntType(bits), count))
-        )
-
-    def dot(self, first: int, second: int) -> "_Vector":
-        """Weigh each pair of 16-bit lanes, and sum it in 32 bits: one instruction on x86."""
-        products = self.to(32, "sext") * ([first, second] * 8)
-        return products.pick(range(0, 16, 2)) + products.pick(range(1, 16, 2))
-
-
-def _pointers(context: Any, builder: Any, signature: Any, arguments: Any) -> list[Any]:
-    """Return the arguments, with each array as a pointer to its first item."""
-    return [
-        context.make_array(kind)(context, builder, each).data
-        if isinstance(kind, types.Array)
-        else each
-        for kind, each in zip(signature.args, arguments, strict=True)
-    ]
-
-
-def _idct(pairs: list[_Vector], offset: int, shift: int) -> list[_Vector]:
+def _idct(pairs: list[Vector], offset: int, shift: int) -> list[Vector]:
     """Turn four pairs of frequencies into eight samples in each lane, and add `offset`."""
     both = pairs[0].viewed(32)
     flat = (both * 2**16 >> 3) + ((offset << shift) + (1 << (shift - 1)))
@@ -139,7 +44,7 @@ def _idct(pairs: list[_Vector], offset: int, shift: int) -> list[_Vector]:
     return [each >> shift for each in samples]
 
 
-def _narrowed(vectors: list[_Vector], low: int, high: int) -> list[_Vector]:
+def _narrowed(vectors: list[Vector], low: int, high: int) -> list[Vector]:
     """Clamp each two vectors into one of half the bits, with their halves in turns, as x86 does."""
     kind = vectors[0].value.type
     half = kind.count // 2
@@ -150,7 +55,7 @@ def _narrowed(vectors: list[_Vector], low: int, high: int) -> list[_Vector]:
     ]
 
 
-def _transposed(rows: list[_Vector]) -> list[_Vector]:
+def _transposed(rows: list[Vector]) -> list[Vector]:
     """Turn `_narrowed` rows into one vector for each pair of columns."""
     a, b, c, d = (each.viewed(32) for each in rows)
     even = [0, 2, 8, 10, 4, 6, 12, 14]
@@ -166,7 +71,7 @@ def _transposed(rows: list[_Vector]) -> list[_Vector]:
 @intrinsic  # type: ignore[untyped-decorator]
 def clear_block(_: Any, coefficients: Any) -> Any:
     def generate(context: Any, builder: Any, *call: Any) -> Any:
-        cgutils.memset(builder, _pointers(context, builder, *call)[0], ir.IntType(64)(128), 0)
+        cgutils.memset(builder, pointers(context, builder, *call)[0], ir.IntType(64)(128), 0)
         return context.get_dummy_value()
 
     return types.void(coefficients), generate
@@ -180,10 +85,10 @@ def write_block(_: Any, coefficients: Any, steps: Any, plane: Any, at: Any, stri
     """
 
     def generate(context: Any, builder: Any, *call: Any) -> Any:
-        coefficients, steps, plane, at, stride = _pointers(context, builder, *call)
+        coefficients, steps, plane, at, stride = pointers(context, builder, *call)
 
-        def part(array: Any, number: int) -> _Vector:
-            return _Vector.load(builder, builder.gep(array, [at.type(16 * number)]), 16)
+        def part(array: Any, number: int) -> Vector:
+            return Vector.load(builder, builder.gep(array, [at.type(16 * number)]), 16)
 
         pairs = [part(coefficients, n) * part(steps, n).to(16) for n in range(4)]
         rows = _narrowed(_idct(pairs, 0, 11), -(2**15), 2**15 - 1)
@@ -200,7 +105,7 @@ def write_block(_: Any, coefficients: Any, steps: Any, plane: Any, at: Any, stri
     return types.boolean(coefficients, steps, plane, types.int64, types.int64), generate
 
 
-def _doubled(rows: list[list[_Vector]], column: Any, last: Any, is_tall: Any) -> list[_Vector]:
+def _doubled(rows: list[list[Vector]], column: Any, last: Any, is_tall: Any) -> list[Vector]:
     """Filter eight blue and eight red samples to 16 each.
 
     `rows` has the near and the far row, from the column before, at and after `column`.
@@ -214,7 +119,7 @@ def _doubled(rows: list[list[_Vector]], column: Any, last: Any, is_tall: Any) ->
     return [even.pick((at + x // 2 + 16 * (x % 2) for x in range(16)), odd) for at in (0, 8)]
 
 
-def _scaled(chroma: _Vector, factor: int) -> _Vector:
+def _scaled(chroma: Vector, factor: int) -> Vector:
     """Multiply by `factor` / 2 ** 16, and round."""
     return (((chroma * 2).to(32, "sext") * factor >> 16).to(16, "trunc") + 1) >> 1
 
@@ -231,21 +136,19 @@ def write_rgb(
     """
 
     def generate(context: Any, builder: Any, *call: Any) -> Any:
-        planes, luma, near, far, x, layout, out, at = _pointers(context, builder, *call)
+        planes, luma, near, far, x, layout, out, at = pointers(context, builder, *call)
         stride, is_wide, last, is_tall, _ = cgutils.unpack_tuple(builder, layout)
         column, distance = builder.lshr(x, is_wide), builder.mul(stride, x.type(PLANE_ROWS))
 
-        def samples(row: Any, offset: int, count: int) -> list[_Vector]:
+        def samples(row: Any, offset: int, count: int) -> list[Vector]:
             blue = builder.gep(planes, [builder.add(builder.add(row, column), x.type(offset))])
-            return [
-                _Vector.load(builder, at, count) for at in (blue, builder.gep(blue, [distance]))
-            ]
+            return [Vector.load(builder, at, count) for at in (blue, builder.gep(blue, [distance]))]
 
         slots = [cgutils.alloca_once(builder, ir.VectorType(ir.IntType(16), STEP)) for _ in "br"]
         with builder.if_else(cgutils.is_not_null(builder, is_wide)) as (halved, whole):
             with halved:
                 rows = [
-                    [_Vector.then(*samples(row, offset, 8)).to(16) for row in (near, far)]
+                    [Vector.then(*samples(row, offset, 8)).to(16) for row in (near, far)]
                     for offset in (-1, 0, 1)
                 ]
                 for slot, each in zip(slots, _doubled(rows, column, last, is_tall), strict=True):
@@ -253,8 +156,8 @@ def write_rgb(
             with whole:
                 for slot, each in zip(slots, samples(near, 0, STEP), strict=True):
                     each.to(16).store(slot)
-        blue, red = (_Vector(builder, builder.load(slot)) - 128 for slot in slots)
-        grey = _Vector.load(builder, builder.gep(planes, [builder.add(luma, x)]), STEP).to(16)
+        blue, red = (Vector(builder, builder.load(slot)) - 128 for slot in slots)
+        grey = Vector.load(builder, builder.gep(planes, [builder.add(luma, x)]), STEP).to(16)
         # Each factor is split into a whole number and a part that fits in 16 bits.
         pairs = [[at + n // 8 * 8 + n % 8 // 2 + 16 * (n % 2) for n in range(16)] for at in (0, 4)]
         greens = [(blue.pick(lanes, red).dot(-22554, 18734) + 2**15) >> 16 for lanes in pairs]

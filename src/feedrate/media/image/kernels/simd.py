@@ -1,6 +1,6 @@
-"""Vector operations that Numba would leave scalar, in portable LLVM. None of them checks bounds.
+"""The vector operations of the resizes and warps, which Numba would leave scalar.
 
-An offset counts the elements from the start of a contiguous array, whatever its shape.
+No bounds are checked here. An offset counts elements from the start of a contiguous array.
 """
 
 from typing import Any
@@ -10,43 +10,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from feedrate.media.vectors import Vector, pointers
+
 LANES = 16
-_INT = ir.IntType(32)
-_BYTES, _SUMS = ir.VectorType(ir.IntType(8), LANES), ir.VectorType(_INT, LANES)
-_PIXEL, _DOUBLES = ir.VectorType(ir.IntType(8), 4), ir.VectorType(ir.DoubleType(), 4)
-
-
-class _Arguments:
-    """An intrinsic's arguments, with loads and stores for those that are arrays."""
-
-    def __init__(self, context: Any, builder: Any, signature: Any, values: Any) -> None:
-        self._builder = builder
-        self.values = [
-            context.make_array(kind)(context, builder, value).data
-            if isinstance(kind, types.Array)
-            else value
-            for kind, value in zip(signature.args, values, strict=True)
-        ]
-
-    def load(self, data: Any, at: Any, kind: Any) -> Any:
-        return self._builder.load(self._pointer(data, at, kind), align=1)
-
-    def store(self, data: Any, at: Any, value: Any) -> None:
-        self._builder.store(value, self._pointer(data, at, value.type), align=1)
-
-    def _pointer(self, data: Any, at: Any, kind: Any) -> Any:
-        return self._builder.bitcast(self._builder.gep(data, [at]), kind.as_pointer())
-
-
-def _splat(builder: Any, value: Any, lanes: int) -> Any:
-    vector = builder.insert_element(ir.VectorType(value.type, lanes)(None), value, _INT(0))
-    return builder.shuffle_vector(vector, vector, ir.VectorType(_INT, lanes)(None))
-
-
-def _clamp(builder: Any, values: Any, low: int, high: int) -> Any:
-    for test, limit in (("<", values.type(low)), (">", values.type(high))):
-        values = builder.select(builder.icmp_signed(test, values, limit), limit, values)
-    return values
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -59,22 +25,24 @@ def weighted_sum(
     """
 
     def generate(context: Any, builder: Any, *call: Any) -> Any:
-        memory = _Arguments(context, builder, *call)
-        source, at, stride, weights, taps, bits, out, to = memory.values
+        source, at, stride, weights, taps, bits, out, to = pointers(context, builder, *call)
+
+        def place(array: Any, start: Any, part: int) -> Any:
+            return builder.gep(array, [builder.add(start, start.type(part * LANES))])
+
         # Levels are summed around 128, so that weights of 24 bits fit a signed sum.
-        start = _splat(builder, builder.shl(_INT(1 - 256), builder.sub(bits, _INT(1))), LANES)
-        sums = {part * LANES: cgutils.alloca_once_value(builder, start) for part in range(3)}
+        bias = builder.shl(bits.type(1 - 256), builder.sub(bits, bits.type(1)))
+        start = Vector(builder, ir.VectorType(bits.type, LANES)(None)) + bias
+        sums = [cgutils.alloca_once_value(builder, start.value) for _ in range(3)]
         with cgutils.for_range(builder, taps) as tap:
-            weight = _splat(builder, memory.load(weights, tap.index, _INT), LANES)
+            weight = builder.load(builder.gep(weights, [tap.index]))
             row = builder.add(at, builder.mul(tap.index, stride))
-            for offset, total in sums.items():
-                levels = memory.load(source, builder.add(row, row.type(offset)), _BYTES)
-                term = builder.mul(builder.zext(levels, _SUMS), weight)
-                builder.store(builder.add(builder.load(total), term), total)
-        for offset, total in sums.items():
-            levels = builder.ashr(builder.load(total), _splat(builder, bits, LANES))
-            levels = builder.trunc(_clamp(builder, levels, -128, 127), _BYTES)
-            memory.store(out, builder.add(to, to.type(offset)), builder.xor(levels, _BYTES(128)))
+            for part, total in enumerate(sums):
+                levels = Vector.load(builder, place(source, row, part), LANES).to(32)
+                builder.store((Vector(builder, builder.load(total)) + levels * weight).value, total)
+        for part, total in enumerate(sums):
+            levels = (Vector(builder, builder.load(total)) >> bits).clamped(-128, 127)
+            (levels.to(8, "trunc") ^ 128).store(place(out, to, part))
         return context.get_dummy_value()
 
     index = types.int64
@@ -89,19 +57,19 @@ def transpose(_: Any, source: Any, at: Any, rows: Any, out: Any, to: Any, out_ro
     """
 
     def generate(context: Any, builder: Any, *call: Any) -> Any:
-        memory = _Arguments(context, builder, *call)
-        source, at, rows, out, to, out_rows = memory.values
+        source, at, rows, out, to, out_rows = pointers(context, builder, *call)
 
-        def offset(start: Any, offsets: Any, row: int) -> Any:
-            return builder.add(start, memory.load(offsets, start.type(row), start.type))
+        def place(array: Any, start: Any, offsets: Any, row: int) -> Any:
+            offset = builder.load(builder.gep(offsets, [start.type(row)]))
+            return builder.gep(array, [builder.add(start, offset)])
 
-        block = [memory.load(source, offset(at, rows, row), _BYTES) for row in range(LANES)]
-        halves = [_SUMS([first + n // 2 + n % 2 * LANES for n in range(LANES)]) for first in (0, 8)]
+        block = [Vector.load(builder, place(source, at, rows, row), LANES) for row in range(LANES)]
+        halves = [[first + n // 2 + n % 2 * LANES for n in range(LANES)] for first in (0, 8)]
         for _ in range(4):  # Each round interleaves the bytes of rows that lie eight apart.
             pairs = zip(block[:8], block[8:], strict=True)
-            block = [builder.shuffle_vector(a, b, half) for a, b in pairs for half in halves]
+            block = [a.pick(half, b) for a, b in pairs for half in halves]
         for row, levels in enumerate(block):
-            memory.store(out, offset(to, out_rows, row), levels)
+            levels.store(place(out, to, out_rows, row))
         return context.get_dummy_value()
 
     return types.void(source, types.int64, rows, out, types.int64, out_rows), generate
@@ -112,12 +80,22 @@ def copy_pixel(_: Any, source: Any, at: Any, out: Any, to: Any) -> Any:
     """Copy the pixel at `source[at:]` to `out[to:]`, and the byte after it."""
 
     def generate(context: Any, builder: Any, *call: Any) -> Any:
-        memory = _Arguments(context, builder, *call)
-        source, at, out, to = memory.values
-        memory.store(out, to, memory.load(source, at, _INT))
+        source, at, out, to = pointers(context, builder, *call)
+        Vector.load(builder, builder.gep(source, [at]), 4).store(builder.gep(out, [to]))
         return context.get_dummy_value()
 
     return types.void(source, types.int64, out, types.int64), generate
+
+
+def _between(points: list[Vector], position: Any) -> Vector:
+    """Interpolate one, two or four points, with Pillow's polynomials in Pillow's order."""
+    if len(points) == 1:
+        return points[0]
+    share = points[0].like(position)
+    if len(points) == 2:
+        return points[0] + (points[1] - points[0]) * share
+    a, b, c, d = points
+    return b + (c - a + ((a - b) * 2 + c - d + (b - a - c + d) * share) * share) * share
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -132,32 +110,16 @@ def interpolate(
     """
 
     def generate(context: Any, builder: Any, *call: Any) -> Any:
-        memory = _Arguments(context, builder, *call)
-        source, *tuples, out, to = memory.values
-        rows, columns, shares = (cgutils.unpack_tuple(builder, each) for each in tuples)
-        down, across = (_splat(builder, share, 4) for share in shares)
-        add, sub, whole = builder.fadd, builder.fsub, ir.VectorType(_INT, 4)
+        source, *tuples, out, to = pointers(context, builder, *call)
+        rows, columns, (down, across) = (cgutils.unpack_tuple(builder, each) for each in tuples)
 
-        def between(points: list[Any], share: Any) -> Any:
-            terms = points[:1]
-            if len(points) == 2:
-                terms = [sub(points[1], points[0]), points[0]]
-            elif len(points) == 4:
-                a, b, c, d = points
-                square = sub(add(builder.fmul(_DOUBLES(2), sub(a, b)), c), d)
-                terms = [add(sub(sub(b, a), c), d), square, sub(c, a), b]
-            value = terms[0]
-            for term in terms[1:]:
-                value = add(term, builder.fmul(share, value))
-            return value
+        def pixel(row: Any, column: Any) -> Vector:
+            place = builder.gep(source, [builder.add(row, column)])
+            return Vector.load(builder, place, 4).to(32).to_doubles()
 
-        def pixel(row: Any, column: Any) -> Any:
-            levels = memory.load(source, builder.add(row, column), _PIXEL)
-            return builder.sitofp(builder.zext(levels, whole), _DOUBLES)
-
-        lines = [between([pixel(row, column) for column in columns], across) for row in rows]
-        levels = _clamp(builder, builder.fptosi(between(lines, down), whole), 0, 255)
-        memory.store(out, to, builder.trunc(levels, _PIXEL))
+        lines = [_between([pixel(row, column) for column in columns], across) for row in rows]
+        levels = _between(lines, down).to(32, "fptosi").clamped(0, 255)
+        levels.to(8, "trunc").store(builder.gep(out, [to]))
         return context.get_dummy_value()
 
     return types.void(source, rows, columns, shares, out, types.int64), generate
