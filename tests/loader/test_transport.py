@@ -101,6 +101,22 @@ def test_special_tensors_arrive_as_they_left():
     assert got[4].flags.writeable
 
 
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        torch.ones(2, requires_grad=True),
+        torch.tensor([1 + 2j]).conj(),
+        torch.ones(4, 1, 3, 3).to(memory_format=torch.channels_last),
+        torch.arange(81).view(9, 9)[:1, 2:3],
+    ],
+)
+def test_a_tensor_keeps_what_an_array_would_lose(tensor):
+    with torch.no_grad():  # Here, `numpy()` accepts a tensor that requires a gradient.
+        got = serialization.decode(serialization.encode(tensor)[0])
+    assert torch.equal(got, tensor)
+    assert (got.stride(), got.requires_grad) == (tensor.stride(), tensor.requires_grad)
+
+
 def filled(index):
     return torch.full((20_000,), index)
 

@@ -66,20 +66,36 @@ class BatchCost(NamedTuple):
 
 
 class Stopwatch:
-    """Measures a `BatchCost`. Only the thread that started it may read it."""
+    """Measures a `BatchCost`. Only the thread that started it may read it.
+
+    With `whole_process`, it is a worker process's own: it counts the CPU time of all threads, and
+    keeps a file open until the process ends, which spares each batch two look-ups in /proc.
+    """
 
     def __init__(self, *, whole_process: bool) -> None:
         self._cpu = time.process_time if whole_process else time.thread_time
+        self._schedstat = _open_schedstat() if whole_process else None
         self._started = (0.0, 0.0, 0.0)
 
     def start(self) -> None:
-        self._started = (time.perf_counter(), self._cpu(), _queued_seconds())
+        self._started = (time.perf_counter(), self._cpu(), self._queued_seconds())
 
     def read(self, size_bytes: int) -> BatchCost:
         wall, cpu, queued = self._started
-        return BatchCost(
-            time.perf_counter() - wall, self._cpu() - cpu, _queued_seconds() - queued, size_bytes
-        )
+        seconds, cpu_seconds = time.perf_counter() - wall, self._cpu() - cpu
+        return BatchCost(seconds, cpu_seconds, self._queued_seconds() - queued, size_bytes)
+
+    def _queued_seconds(self) -> float:
+        """Only Linux reports this. Elsewhere, a crowded CPU looks like slow storage."""
+        if (descriptor := self._schedstat or _open_schedstat()) is None:
+            return 0.0
+        try:
+            return int(os.pread(descriptor, 100, 0).split()[1]) / 1e9
+        except (OSError, ValueError, IndexError):
+            return 0.0
+        finally:
+            if descriptor != self._schedstat:
+                os.close(descriptor)
 
 
 @dataclass(slots=True)
@@ -173,12 +189,7 @@ class CostTotals:
         return math.sqrt(max(self.load_squares / max(self.loads, 1) / self.load**2 - 1, 0.0))
 
 
-def _queued_seconds() -> float:
-    """Only Linux reports this. Elsewhere, a crowded CPU looks like storage that does not scale."""
-    with contextlib.suppress(OSError, ValueError, IndexError):
-        descriptor = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
-        try:
-            return int(os.read(descriptor, 100).split()[1]) / 1e9
-        finally:
-            os.close(descriptor)
-    return 0.0
+def _open_schedstat() -> int | None:
+    with contextlib.suppress(OSError):
+        return os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+    return None

@@ -1,5 +1,6 @@
 """Pickles a batch with its tensors and arrays apart, so that large ones stay in shared memory."""
 
+import contextlib
 import io
 import pickle
 from collections.abc import Callable, Iterable
@@ -90,6 +91,11 @@ def _reduce(value: Any) -> Any:
         if kind.__reduce_ex__ is not torch.Tensor.__reduce_ex__ or hasattr(kind, "__slots__"):
             return NotImplemented
         return _as_subclass, (value.as_subclass(torch.Tensor), kind, vars(value))
+    # The usual tensor goes by way of NumPy, in a fifth of the calls into torch.
+    with contextlib.suppress(TypeError, RuntimeError):  # Such as a dtype that NumPy lacks.
+        if not value.requires_grad and (array := value.numpy()).flags.c_contiguous:
+            buffer = pickle.PickleBuffer(array.data)
+            return _from_array, (array.shape, array.dtype.str, buffer, array.strides)
     dense = value.detach().resolve_conj().resolve_neg()
     if not dense.is_contiguous():
         outer_first = sorted(range(dense.ndim), key=dense.stride, reverse=True)
@@ -98,6 +104,12 @@ def _reduce(value: Any) -> Any:
     data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
     layout = (dense.dtype, tuple(dense.shape), dense.stride(), value.requires_grad)
     return _as_tensor, (pickle.PickleBuffer(data.data), *layout)
+
+
+def _from_array(
+    shape: tuple[int, ...], dtype: str, data: Any, strides: tuple[int, ...]
+) -> torch.Tensor:
+    return torch.from_numpy(np.ndarray(shape, dtype, data, strides=strides))
 
 
 def _as_tensor(
