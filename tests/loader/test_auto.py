@@ -1,6 +1,7 @@
 """With "auto", the controller's choices must never show in the batches."""
 
 import copy
+import dataclasses
 import functools
 import itertools
 import os
@@ -19,7 +20,9 @@ import torch
 from torch.utils import data
 
 import feedrate
+from feedrate.loader import autoscaler
 from feedrate.loader.integrations.stock import why_workers_are_unsafe
+from feedrate.system.machine import describe_machine
 from loading import (
     Noisy,
     Of,
@@ -436,3 +439,25 @@ def test_a_side_thread_loads_nothing_itself(monkeypatch):
     thread.join()
     assert len(counts) == 20
     assert 0 not in counts
+
+
+class Filling(feedrate.BatchSource):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return index
+
+    def fill_batch(self, keys, allocate):
+        return torch.tensor(keys)
+
+
+@pytest.mark.parametrize(("options", "workers"), [({}, 2), ({"max_memory": "1TB"}, 1)])
+def test_a_batch_source_starts_on_two_workers_unless_memory_is_limited(
+    options, workers, monkeypatch
+):
+    machine = dataclasses.replace(describe_machine(with_gpus=False), cpus=4)
+    monkeypatch.setattr(autoscaler, "describe_machine", lambda **_: machine)
+    loader = feedrate.DataLoader(Filling(), 8, num_workers="auto", **options)
+    assert [batch.tolist() for batch in loader] == [list(range(8))]
+    assert loader.stats.workers == workers

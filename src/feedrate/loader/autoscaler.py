@@ -18,6 +18,7 @@ from feedrate.loader.placement import Placement
 from feedrate.loader.workers.pool import PoolStatus
 from feedrate.measure.costs import BatchCost
 from feedrate.measure.throughput import most_workers
+from feedrate.protocols.batch_source import can_fill
 from feedrate.system.cgroup import ControlGroups
 from feedrate.system.machine import describe_machine
 from feedrate.system.watchdog import free_memory_bytes
@@ -41,8 +42,10 @@ class Autoscaler:
     def __init__(self, config: LoaderConfig) -> None:
         self._machine = describe_machine(with_gpus=False)
         self._groups = ControlGroups()
-        # Batches are assigned well ahead, so a second worker would be slow to take its share.
-        pair = config.spec.samples_ahead and self._machine.cpus > 1 and config.max_memory is None
+        # Where batches are assigned well ahead, a second worker would be slow to take its share.
+        # A dataset that fills them in place is built for speed, and would wait for it to start.
+        is_eager = config.spec.samples_ahead or can_fill(config.dataset)
+        pair = is_eager and self._machine.cpus > 1 and config.max_memory is None
         self._controller = Controller(workers=0 if Gather.of(config.spec) else 2 if pair else 1)
         self._ceiling = min(
             1024,
