@@ -32,7 +32,9 @@ feedrate() {{
             case "$*" in *--loaders*) ;; *) set -- --loaders torch "$@" ;; esac
             $run bench "$@" --run-time 0.2 --batch-size 16 --batch-sizes none \\
                 --samples 160 --runs 1 ;;
-        tune) $run "$@" --budget 10s ;;
+        tune) shift
+            case "$*" in *" -- "*) set -- --budget 10s "$@" ;; *) set -- "$@" --budget 10s ;; esac
+            $run tune "$@" ;;
         *) $run "$@" ;;
     esac
 }}

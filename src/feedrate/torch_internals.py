@@ -112,6 +112,8 @@ class _FollowedFetcher:
 
 
 def follow_sampler(iterator: Any, draw: Callable[[Iterator[Any]], Any]) -> None:
-    """Have torch's own iterator get each batch's keys through `draw`."""
+    """Have torch's own iterator get each batch's keys through `draw`, unless it already does."""
     if type(iterator).__module__ == LoaderIterator.__module__:
-        iterator._sampler_iter = iter(functools.partial(draw, iterator._sampler_iter), object())
+        followed = iter(functools.partial(draw, iterator._sampler_iter), object())
+        if type(iterator._sampler_iter) is not type(followed):
+            iterator._sampler_iter = followed

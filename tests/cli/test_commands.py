@@ -108,6 +108,14 @@ def test_tune_takes_a_bare_dataset_from_a_module(call, tmp_path):
         ("tune train.py:number", "not a DataLoader or a dataset"),
         ("tune train.py:broken", "failed: KeyError: 'colour' (train.py, line 17)"),
         ("tune train.py:make --batch-size 2", "has a batch size of its own"),
+        ("tune train.py:make(2)", "too many positional arguments"),
+        ("tune train.py:make(size)", "must be Python literals"),
+        ("tune train.py:number(1)", "takes no arguments"),
+        ("diagnose train.py", "-- python train.py"),
+        ("check -- train.py --epochs 2", "Try: -- python train.py"),
+        ("check train.py:make --nth-loader 2", "is for a command"),
+        ("check --batch-size 2 -- sh train.sh", "has a batch size of its own"),
+        ("check --json train.py -- sh train.py", "would be overwritten"),
         ("tune absent:loader", "there is no module 'absent'"),
     ],
 )
@@ -120,7 +128,7 @@ def test_a_mistake_exits_with_2_and_names_the_cause(call, tmp_path, arguments, m
 
 @pytest.mark.parametrize(("patience", "told"), [(0.01, True), (600, False)])
 def test_a_script_that_trains_on_import_is_told_so(call, tmp_path, monkeypatch, patience, told):
-    monkeypatch.setattr("feedrate.cli.user_code._SLOW_IMPORT_SECONDS", patience)
+    monkeypatch.setattr("feedrate.measure.targets.named._SLOW_IMPORT_SECONDS", patience)
     (tmp_path / "unguarded.py").write_text("import time\ntime.sleep(0.5)\n")
     _, _, err = call("check", "unguarded.py:loader")
     assert ("Still importing unguarded.py. If it trains" in err) == told

@@ -135,6 +135,54 @@ def test_a_loader_that_is_built_for_each_epoch_gets_one_verdict(tmp_path):
     assert len(run(tmp_path, sys.executable, "-c", REBUILT)[1]["diagnoses"]) == 2
 
 
+SUBCLASSES = """
+import time, torch
+from torch.utils.data import DataLoader
+class Slow(torch.utils.data.Dataset):
+    def __init__(self, length): self.length = length
+    def __len__(self): return self.length
+    def __getitem__(self, i): return time.sleep(0.01) or i
+class Outright(DataLoader):
+    def __iter__(self): return self._get_iterator()
+class Lazy(DataLoader):
+    def __iter__(self): yield from super().__iter__()
+class Wrapper:
+    def __init__(self, loader): self.loader = loader
+    def __iter__(self): yield from self.loader
+def validate(loader):
+    print(len(list(loader)))
+validate(Wrapper(Lazy(Slow(20), num_workers=1)))
+print(len(list(Wrapper(Outright(Slow(10))))))
+"""
+STATEFUL = """
+from torchdata.stateful_dataloader import StatefulDataLoader
+loader = StatefulDataLoader(Slow(12), num_workers=1)
+state = [loader.state_dict() for _ in loader][3]
+loader.load_state_dict(state)
+print([int(each) for each in loader])
+"""
+
+
+def test_subclasses_are_seen_once_and_named_by_the_users_line(tmp_path):
+    (tmp_path / "a.py").write_text(SUBCLASSES)
+    done, watched = run(tmp_path, sys.executable, tmp_path / "a.py")
+    assert done.stdout == "20\n10\n", done.stderr
+    assert [(each["loader"], each["stages"][0]["stage"]) for each in watched["diagnoses"]] == [
+        ("Slow of 10 at a.py:18", "read"),
+        ("Slow of 20 at a.py:16 (evaluation)", "read"),
+    ]
+
+
+@slow
+def test_a_stateful_loader_is_seen_and_still_resumes(tmp_path):
+    pytest.importorskip("torchdata")
+    (tmp_path / "a.py").write_text(SUBCLASSES + STATEFUL)
+    done, watched = run(tmp_path, sys.executable, tmp_path / "a.py")
+    assert done.stdout.endswith(f"{list(range(4, 12))}\n"), done.stderr
+    (found,) = [each for each in watched["diagnoses"] if "Slow of 12" in each["loader"]]
+    assert found["stages"][0]["stage"] == "read"
+
+
 LISTENER = """
 import signal, sys, time
 signal.signal(signal.SIGINT, lambda *_: print("got", flush=True))

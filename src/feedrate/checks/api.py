@@ -16,9 +16,9 @@ from feedrate.measure.torch_loader import (
     check_repeatable,
     is_stream,
     name_of,
-    plain_loader,
 )
 from feedrate.measure.torch_trials import under_test
+from feedrate.measure.user_loader import plain_loader
 from feedrate.system.plain_data import from_data
 
 

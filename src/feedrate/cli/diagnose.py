@@ -1,17 +1,18 @@
 """`feedrate diagnose`."""
 
-import contextlib
-import sys
+from functools import partial
+from typing import Any
 
 from feedrate.cli.loader_options import (
     BatchSizeOption,
     BudgetOption,
+    NthLoaderOption,
     StepOption,
     TargetArgument,
-    step_factory,
+    make_step,
+    parse_step,
 )
 from feedrate.cli.output import HtmlPath, JsonPath, TracePath, check_writable, save, show
-from feedrate.system.importing import split_target
 from feedrate.units import parse_seconds
 
 
@@ -20,19 +21,23 @@ def diagnose(
     step: StepOption = None,
     budget: BudgetOption = "20s",
     batch_size: BatchSizeOption = None,
+    nth_loader: NthLoaderOption = None,
     json: JsonPath = None,
     html: HtmlPath = None,
     trace: TracePath = None,
 ) -> None:
     """Find whether your loader slows training, why, and what to change."""
-    check_writable(json, html, trace, inputs=(split_target(target)[0],))
-    seconds, make_step = parse_seconds(budget, "--budget"), step_factory(step)
+    from feedrate.measure.targets import input_files, with_loader
 
-    from feedrate.cli.user_code import load_loader
-    from feedrate.diagnosis import diagnose as api
-
-    with contextlib.redirect_stdout(sys.stderr):  # Standard output is for the result alone.
-        found = api.diagnose(load_loader(target, batch_size), step=make_step(), budget=seconds)
+    check_writable(json, html, trace, inputs=input_files(target))
+    action = partial(_diagnose, step=parse_step(step), budget=parse_seconds(budget, "--budget"))
+    found = with_loader(target, action, batch_size=batch_size, nth_loader=nth_loader)
     if found.rank == 0:
         show(found)
         save(found, json, html, trace)
+
+
+def _diagnose(loader: Any, step: Any, budget: float) -> Any:
+    from feedrate.diagnosis import diagnose as api
+
+    return api.diagnose(loader, step=make_step(step), budget=budget)

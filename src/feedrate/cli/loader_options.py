@@ -1,18 +1,22 @@
 """The arguments of the commands that take a user's own loader."""
 
-from collections.abc import Callable
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from feedrate.units import parse_seconds
 
+if TYPE_CHECKING:
+    from feedrate.measure.targets.named import NamedTarget
+
 TargetArgument = Annotated[
-    str,
+    list[str],
     Argument(
-        metavar="TARGET",
-        help="file.py:name or module:name of a DataLoader, a dataset, or a function that "
-        "returns one.",
+        metavar="TARGET | -- COMMAND...",
+        help="file.py:name or module:name of a DataLoader, a wrapper around one, a dataset, a "
+        "LightningDataModule, a Trainer, or a function that returns one, with any arguments: "
+        "'train.py:build(16)'. Or a command, which runs up to its training loader's first batch: "
+        "-- python train.py --its --flags",
     ),
 ]
 StepOption = Annotated[
@@ -27,17 +31,26 @@ BudgetOption = Annotated[str, Option(metavar="TIME", help="The longest that it m
 BatchSizeOption = Annotated[
     int | None, Option(min=1, metavar="N", help="For a bare dataset. By default 64.")
 ]
+NthLoaderOption = Annotated[
+    int | None,
+    Option(
+        min=1,
+        metavar="N",
+        help="Take the Nth loader that a command uses. By default the one that it trains on.",
+    ),
+]
 
 
-def step_factory(step: str | None) -> Callable[[], Any]:
-    """Parse `--step`. A time is checked now, and a user's function is imported on the call."""
+def parse_step(step: str | None) -> "NamedTarget | float | None":
+    """Check `--step`. A user's function is not imported yet."""
     if step and ":" in step:
+        from feedrate.measure.targets.named import NamedTarget
 
-        def load() -> Any:
-            from feedrate.cli.user_code import load_step
+        return NamedTarget.parse([step])
+    return parse_seconds(step, "--step", allow_zero=True) if step else None
 
-            return load_step(step)
 
-        return load
-    seconds = parse_seconds(step, "--step", allow_zero=True) if step else None
-    return lambda: seconds
+def make_step(parsed: "NamedTarget | float | None") -> Any:
+    from feedrate.measure.targets.named import NamedTarget, load_step
+
+    return load_step(parsed) if isinstance(parsed, NamedTarget) else parsed

@@ -1,14 +1,19 @@
 """`feedrate tune`."""
 
-import contextlib
-import sys
-from typing import Annotated
+from functools import partial
+from typing import Annotated, Any
 
 from typer import Option
 
-from feedrate.cli.loader_options import BatchSizeOption, StepOption, TargetArgument, step_factory
+from feedrate.cli.loader_options import (
+    BatchSizeOption,
+    NthLoaderOption,
+    StepOption,
+    TargetArgument,
+    make_step,
+    parse_step,
+)
 from feedrate.cli.output import HtmlPath, JsonPath, check_writable, save, show
-from feedrate.system.importing import split_target
 from feedrate.units import parse_bytes, parse_counts, parse_seconds
 
 
@@ -33,6 +38,7 @@ def tune(
         ),
     ] = "",
     batch_size: BatchSizeOption = None,
+    nth_loader: NthLoaderOption = None,
     max_memory: Annotated[
         str | None, Option(metavar="SIZE", help="Stop any trial that needs more, such as 8GB.")
     ] = None,
@@ -44,27 +50,26 @@ def tune(
     html: HtmlPath = None,
 ) -> None:
     """Find the fastest settings for your own DataLoader."""
-    check_writable(json, html, inputs=(split_target(target)[0],))
-    make_step = step_factory(step)
-    seconds = None if budget.lower() == "none" else parse_seconds(budget, "--budget")
-    limit = parse_bytes(max_memory, "--max-memory") if max_memory else None
-    timeout_seconds = parse_seconds(timeout, "--timeout") if timeout else None
-    sizes = None if batch_sizes is None else parse_counts(batch_sizes, "--batch-sizes")
+    from feedrate.measure.targets import input_files, with_loader
 
-    from feedrate.cli.user_code import load_loader
-    from feedrate.tuning import api
-
-    with contextlib.redirect_stdout(sys.stderr):  # Standard output is for the result alone.
-        best = api.tune(
-            load_loader(target, batch_size),
-            step=make_step(),
-            budget=seconds,
-            strategy=strategy,
-            batch_sizes=sizes,
-            allow=allow.replace(",", " ").replace("-", "_").split(),
-            max_memory=limit,
-            timeout=timeout_seconds,
-            fresh=fresh,
-        )
+    check_writable(json, html, inputs=input_files(target))
+    action = partial(
+        _tune,
+        step=parse_step(step),
+        budget=None if budget.lower() == "none" else parse_seconds(budget, "--budget"),
+        strategy=strategy,
+        batch_sizes=None if batch_sizes is None else parse_counts(batch_sizes, "--batch-sizes"),
+        allow=allow.replace(",", " ").replace("-", "_").split(),
+        max_memory=parse_bytes(max_memory, "--max-memory") if max_memory else None,
+        timeout=parse_seconds(timeout, "--timeout") if timeout else None,
+        fresh=fresh,
+    )
+    best = with_loader(target, action, batch_size=batch_size, nth_loader=nth_loader)
     show(best)
     save(best, json, html)
+
+
+def _tune(loader: Any, step: Any, **options: Any) -> Any:
+    from feedrate.tuning import api
+
+    return api.tune(loader, step=make_step(step), **options)

@@ -7,6 +7,7 @@ from feedrate.diagnosis.observation import LoaderFacts
 from feedrate.diagnosis.result import Advice, Cost, Diagnosis
 from feedrate.measure import throughput
 from feedrate.measure.costs import Costs
+from feedrate.measure.frameworks import as_arguments
 from feedrate.measure.timing import Settings
 
 LEAST_GAIN = 1.07
@@ -20,9 +21,10 @@ class SettingsChange:
     gain: float
     is_auto: bool = False
     """Whether the loader restarts persistent workers by itself, when the dataset changes."""
+    framework: str = ""
 
     def advice(self) -> Advice:
-        pairs = ", ".join(f"{name}={value!r}" for name, value in self.settings.items())
+        pairs = as_arguments(self.settings, self.framework)
         caveat = (
             _PERSISTENCE if self.settings.get("persistent_workers") and not self.is_auto else ""
         )
@@ -49,7 +51,7 @@ def changes(breakdown: Breakdown, found: Diagnosis) -> list[SettingsChange]:
             now = min(now, throughput.period(own, count, cpus, batches))
         gain = now / max(throughput.period(costs, count, cpus, batches), 1e-9)
         if settings and gain >= LEAST_GAIN * max((each.gain for each in proposed), default=1):
-            proposed.append(SettingsChange(settings, gain, loader.is_auto))
+            proposed.append(SettingsChange(settings, gain, loader.is_auto, loader.framework))
     return proposed
 
 

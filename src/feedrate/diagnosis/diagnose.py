@@ -29,9 +29,10 @@ from feedrate.measure.loop import TimingSpec, time_batches
 from feedrate.measure.session import Session, open_inspection, parse_step
 from feedrate.measure.steps import EmulatedStep
 from feedrate.measure.timing import Timing, Trial
-from feedrate.measure.torch_loader import check_repeatable, name_of, plain_loader
+from feedrate.measure.torch_loader import check_repeatable, name_of
 from feedrate.measure.torch_trials import for_trial, under_test
 from feedrate.measure.trials import LoaderUnderTest
+from feedrate.measure.user_loader import require_loader
 from feedrate.notices import Notice
 from feedrate.protocols.batch_source import BatchSource
 from feedrate.system import pagecache
@@ -44,7 +45,7 @@ _AS_IT_IS = -1  # The candidate that each remedy, known by its index, is compare
 
 
 def diagnose(
-    loader: DataLoader[Any],
+    loader: Any,
     *,
     step: float | str | Callable[[Any], object] | None = None,
     budget: float | str = 20,
@@ -53,7 +54,8 @@ def diagnose(
     """Find whether a loader keeps a step waiting, where its time goes, and what would help.
 
     Args:
-        loader: A DataLoader, which is left as it is.
+        loader: A DataLoader, which is left as it is. Or a wrapper around one, a
+            LightningDataModule or a Trainer.
         step: What consumes each batch: nothing, an emulated step of so many seconds, or a callable.
             A callable really runs, in this process. One with an optimiser in it trains the model.
         budget: The longest that it may take, apart from loading the image kernels.
@@ -68,7 +70,8 @@ def diagnose(
         print(found.wait_share, found.bottleneck)  # 0.62 decode
         ```
     """
-    loader, consumer = plain_loader(loader, "diagnose"), parse_step(step)
+    own = require_loader(loader, "diagnose")
+    loader, consumer = own.plain(), parse_step(step)
     if isinstance(consumer, EmulatedStep):
         if consumer.seconds > parse_seconds(budget, "budget") / 4:
             raise InputError(
@@ -79,14 +82,14 @@ def diagnose(
     with open_inspection(consumer, budget, progress=progress) as session:
         if not session.runner(under_test(loader)).forks:
             check_repeatable(loader)
-        found = _Diagnoser(loader, session).diagnose()
-        notices = (*session.ranks.notices, *found.notices)
+        found = _Diagnoser(loader, own.framework, session).diagnose()
+        notices = (*session.ranks.notices, *own.notices, *found.notices)
         return replace(found, notices=notices, traffic=BatchSource.of(loader.dataset).traffic)
 
 
 class _Diagnoser:
-    def __init__(self, loader: DataLoader[Any], session: Session) -> None:
-        self._loader, self._session = loader, session
+    def __init__(self, loader: DataLoader[Any], framework: str, session: Session) -> None:
+        self._loader, self._framework, self._session = loader, framework, session
         self._seconds = min(_TRIAL_SECONDS, session.budget / 15)
         self._own_trials: list[Trial] = []
         """Of the loader as it is."""
@@ -155,7 +158,8 @@ class _Diagnoser:
             remedy = " Raise the budget." if failure.code in ("budget", "time-limit") else ""
             reason = failure.reason.rstrip(".")
             raise RunError(f"the loader could not be profiled: {reason}.{remedy}")
-        return Breakdown.of(pickle.loads(b64decode(outcome.value)))
+        seen = pickle.loads(b64decode(outcome.value))
+        return Breakdown.of(replace(seen, loader=replace(seen.loader, framework=self._framework)))
 
     def _page_cache(self) -> Caching | None:
         loader, seconds, caller = self._loader, self._seconds, os.getpid()

@@ -1,17 +1,15 @@
-"""What a DataLoader's methods do under `feedrate run`. `boot/sitecustomize.py` calls this."""
+"""What a DataLoader's methods do under `feedrate run`. `system.injection` says how."""
 
 import os
-import sys
-import traceback
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch.utils import data
 
 from feedrate.diagnosis.observation import AUTO
 from feedrate.diagnosis.watcher import Watcher
-from feedrate.errors import is_library
 from feedrate.loader.dataloader import DataLoader
 from feedrate.loader.integrations.stock import (
     adopt,
@@ -20,7 +18,9 @@ from feedrate.loader.integrations.stock import (
     make_auto,
     why_workers_are_unsafe,
 )
+from feedrate.measure.call_site import CallSite
 from feedrate.measure.torch_loader import name_of
+from feedrate.system.injection import is_outermost
 
 _MOST_WATCHERS = 32
 
@@ -30,8 +30,7 @@ _twins: "weakref.WeakKeyDictionary[Any, DataLoader[Any]]" = weakref.WeakKeyDicti
 
 
 def _iterate(loader: Any, original: Callable[[], Any], owner: type) -> Any:
-    inner = owner is not DataLoader and isinstance(loader, DataLoader)
-    if inner or hasattr(loader, "_watcher") or data.get_worker_info() or not loader.__hash__:
+    if _is_left_alone(loader):
         return original()
     watcher = _watcher_of(loader)
     if os.environ.get(AUTO) and can_adopt(loader):
@@ -39,11 +38,20 @@ def _iterate(loader: Any, original: Callable[[], Any], owner: type) -> Any:
         _choose_workers(loader, twin, watcher)
         vars(twin).update(_watcher=watcher, _probe=watcher.probe)
         return watcher.batches(twin, twin.__iter__)
-    if not isinstance(loader, DataLoader):
-        return watcher.batches(loader, original)
+    begin = partial(_with_probe, loader, watcher, original) if owner is DataLoader else original
+    if is_outermost(loader, owner, "__iter__"):
+        return watcher.batches(loader, begin)
+    return watcher.time_sampler(begin())
+
+
+def _is_left_alone(loader: Any) -> bool:
+    return hasattr(loader, "_watcher") or bool(data.get_worker_info()) or not loader.__hash__
+
+
+def _with_probe(loader: Any, watcher: Watcher, begin: Callable[[], Any]) -> Any:
     vars(loader)["_probe"] = watcher.probe
     try:
-        return watcher.batches(loader, original)
+        return begin()
     finally:
         del vars(loader)["_probe"]
 
@@ -62,8 +70,13 @@ def _choose_workers(loader: Any, twin: DataLoader[Any], watcher: Watcher) -> Non
 
 
 def _start_workers(loader: Any, original: Callable[[], Any], owner: type) -> Any:
-    watcher = _known.get(loader) if loader.__hash__ else None
-    return watcher.start_workers(loader, original) if watcher else original()
+    if isinstance(loader, DataLoader):  # It takes the probe itself, unless it hands over to torch.
+        is_due = owner is data.DataLoader
+    else:
+        is_due = is_outermost(loader, owner, "_get_iterator")
+    if not is_due or _is_left_alone(loader):
+        return original()
+    return _watcher_of(loader).start_workers(loader, original)
 
 
 HOOKS = {"__iter__": _iterate, "_get_iterator": _start_workers}
@@ -72,22 +85,16 @@ HOOKS = {"__iter__": _iterate, "_get_iterator": _start_workers}
 def _watcher_of(loader: Any) -> Watcher:
     """A loader that is built again for each epoch has one watcher for all."""
     if loader not in _known:
-        name = name_of(loader) + _place()
+        site = CallSite.here()
+        name = name_of(loader) + site.place + " (evaluation)" * site.is_evaluation
         held = [(each.dataset, watcher) for each, watcher in _known.items()]
         busy = [watcher for dataset, watcher in held if dataset is not loader.dataset]
         free = [w for w in _watchers if w.seen.loader.name == name and w not in busy]
         if not free and len(_watchers) <= _MOST_WATCHERS:
             crowded = len(_watchers) == _MOST_WATCHERS
-            _watchers.append(Watcher("all other loaders" if crowded else name))
+            _watchers.append(Watcher("all other loaders") if crowded else Watcher(name, site))
         _known[loader] = free[0] if free else _watchers[-1]
     return _known[loader]
-
-
-def _place() -> str:
-    for frame, line in traceback.walk_stack(sys._getframe()):
-        if not is_library(file := frame.f_code.co_filename):
-            return f" at {os.path.basename(file)}:{line}"
-    return ""
 
 
 def _forget() -> None:

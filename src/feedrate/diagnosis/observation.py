@@ -13,7 +13,7 @@ from feedrate.measure.costs import CostTotals, wait_share
 from feedrate.storage.traffic import Traffic
 
 FOLDER, AUTO = "FEEDRATE_RUN_FOLDER", "FEEDRATE_RUN_AUTO"
-"""The environment variables by which `feedrate run` reaches the programs that it starts."""
+"""The environment variables by which `feedrate run` instructs the programs that it starts."""
 MOST_SITES, SLOWEST = 500, 5
 Intervals = deque[tuple[str, float, float]]
 """Stretches of a trace, each with a name, a start and a length."""
@@ -111,6 +111,7 @@ class LoaderFacts:
     is_ours: bool = False
     is_auto: bool = False
     is_dataloader: bool = True
+    framework: str = ""
 
 
 @dataclass
@@ -118,6 +119,7 @@ class Observation:
     loader: LoaderFacts
     rank: int = 0
     local_ranks: int = 1
+    is_evaluation: bool = False
     totals: ConsumerTotals = field(default_factory=ConsumerTotals)
     work: WorkerTotals = field(default_factory=WorkerTotals)
     """Summed over the workers that have ended. Each running worker has a file of its own."""

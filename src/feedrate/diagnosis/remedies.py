@@ -13,6 +13,7 @@ from feedrate.diagnosis.breakdown import Breakdown
 from feedrate.diagnosis.result import Advice, Diagnosis
 from feedrate.errors import InputError
 from feedrate.loader.integrations.stock import adopt, can_adopt
+from feedrate.measure.frameworks import as_arguments
 from feedrate.measure.timing import Settings
 from feedrate.measure.torch_loader import rebuild
 
@@ -51,6 +52,13 @@ def remedies(loader: DataLoader[Any], breakdown: Breakdown, found: Diagnosis) ->
     change = next(with_workers, advice.SettingsChange({}, 1))
     base = change.advice()
     rest = f", {base.change}" if base.change else ""
+    if breakdown.seen.loader.framework == "transformers":
+        # With 0 workers, `prepare` would choose "auto", which is not what was tried.
+        workers = {"num_workers": loader.num_workers} | change.settings
+        text = f"feedrate.prepare(trainer), with {as_arguments(workers, 'transformers')}"
+        if workers["num_workers"]:
+            yield Remedy(replace(base, change=text), change.settings, uses_our_loader=True)
+        return
     if _is_image_folder(loader.dataset) and _image_dataset(loader.dataset):
         text = f"feedrate.DataLoader(feedrate.ImageDataset(root, transform), ...{rest})"
         yield Remedy(replace(base, change=text), change.settings, uses_our_loader=True, images=True)

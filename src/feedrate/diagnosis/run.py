@@ -1,7 +1,5 @@
 """`feedrate run`: starts a program with its loaders watched, and gathers what they saw."""
 
-import os
-import shutil
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,9 +8,8 @@ from feedrate.diagnosis import observation, verdict
 from feedrate.diagnosis.breakdown import Breakdown
 from feedrate.diagnosis.observation import AUTO, FOLDER, Observation
 from feedrate.diagnosis.result import Watched
-from feedrate.errors import InputError
 from feedrate.notices import Notice
-from feedrate.system.foreground import run_in_foreground
+from feedrate.system.injection import import_failure, run_with_hooks
 from feedrate.system.machine import describe_machine
 from feedrate.system.scratch import scratch_folder
 
@@ -26,13 +23,9 @@ _NO_LOADER = Notice(
 
 def run(command: Sequence[str], *, auto: bool) -> tuple[int, Watched]:
     """Return the command's exit status, which is negative for a signal, and the verdict."""
-    if not shutil.which(command[0]):
-        hint = f" Try: feedrate run -- python {command[0]}" if command[0].endswith(".py") else ""
-        raise InputError(f"there is no command {command[0]!r}.{hint}")
     with scratch_folder() as folder:
-        paths = [str(Path(__file__).with_name("boot")), os.environ.get("PYTHONPATH")]
-        added = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), FOLDER: str(folder)}
-        status = run_in_foreground(command, os.environ | added | {AUTO: "1" * auto})
+        environ = {FOLDER: str(folder), AUTO: "1" * auto}
+        status = run_with_hooks(command, "feedrate.diagnosis.injected", folder, environ)
         return status, _gather(folder)
 
 
@@ -41,15 +34,15 @@ def _gather(folder: Path) -> Watched:
     for path in folder.glob("*/seen"):
         if (each := observation.load(path)) and each.totals.steps >= _FEWEST_STEPS:
             seen.append(observation.with_workers(each, path.parent))
-    seen.sort(key=lambda each: (each.loader.name, each.rank))
+    seen.sort(key=lambda each: (each.is_evaluation, each.loader.name, each.rank))
     diagnoses = [verdict.diagnose_observation(each, machine) for each in seen]
     loads: dict[str, dict[int, float]] = defaultdict(dict)
     for each in seen:
         loads[each.loader.name][each.rank] = Breakdown.of(each).costs.load
     waited_for = {found.loader for found in diagnoses if found.bottleneck != "none"}
     notices = [n for name in sorted(waited_for) for n in verdict.slow_ranks([*loads[name].items()])]
-    if (failure := folder / "failure").exists():
-        notices.append(Notice("not-installed", failure.read_text("utf-8"), "Install it there."))
+    if failure := import_failure(folder):
+        notices.append(Notice("not-installed", failure, "Install it there."))
     elif not seen:
         notices.append(_NO_LOADER)
     return Watched(tuple(diagnoses), tuple(notices), machine)

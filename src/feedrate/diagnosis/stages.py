@@ -13,7 +13,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from feedrate.diagnosis.result import Stage
-from feedrate.errors import is_library
+from feedrate.measure.call_site import is_users_code
 from feedrate.system.stacks import locals_of
 
 _ROLES = {
@@ -97,7 +97,7 @@ def first_argument(frame: FrameType, place: int = 0) -> Any:
 
 @functools.lru_cache(4096)
 def _role(code: CodeType, module: str) -> str | None:
-    if not is_library(code.co_filename):
+    if is_users_code(code.co_filename, module):
         return "user"
     name = f"{module}:{code.co_name}"
     return next((role for role, pattern in _ROLES.items() if re.match(pattern, name)), None)

@@ -6,7 +6,7 @@ import tempfile
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from multiprocessing import util
 from pathlib import Path
@@ -21,7 +21,9 @@ from feedrate.diagnosis.observation import FOLDER, ConsumerTotals, LoaderFacts, 
 from feedrate.diagnosis.profiler import Profiler
 from feedrate.loader import dataloader
 from feedrate.loader.order import samplers
+from feedrate.measure.call_site import CallSite
 from feedrate.measure.costs import wait_share
+from feedrate.measure.frameworks import framework_of
 from feedrate.measure.torch_loader import is_auto, is_stream
 from feedrate.protocols.batch_source import BatchSource
 from feedrate.system.machine import local_ranks
@@ -34,9 +36,13 @@ _SPANS, _RECENT_STEPS = 600, 100
 
 
 class Watcher:
-    def __init__(self, name: str, *, every_batch: bool = False) -> None:
+    def __init__(
+        self, name: str, site: CallSite | None = None, *, every_batch: bool = False
+    ) -> None:
         """`every_batch` profiles every batch, whatever that costs."""
         self.seen = Observation(LoaderFacts(name))
+        self.seen.is_evaluation = bool(site and site.is_evaluation)
+        self._callers = site.modules if site else frozenset()
         self.spans = self.seen.work.tracks["training"] = deque(maxlen=_SPANS)
         self._every_batch, self._owner = every_batch, os.getpid()
         self._shared = None if every_batch else os.environ.get(FOLDER)
@@ -58,7 +64,7 @@ class Watcher:
         self._epochs_told: list[int] | None = None
 
     def batches(self, loader: Any, begin: Callable[[], Iterator[Any]]) -> "TimedIterator":
-        self.seen.loader = describe(loader, self.seen.loader.name)
+        self.seen.loader = describe(loader, self.seen.loader.name, self._callers)
         self.seen.rank, self._traffic_source = rank(), _traffic_source(loader)
         self.seen.local_ranks = local_ranks(os.environ)
         totals = self.seen.totals
@@ -81,6 +87,10 @@ class Watcher:
             return start()
         finally:
             vars(loader)["worker_init_fn"] = init
+
+    def time_sampler(self, iterator: Any) -> Any:
+        follow_sampler(iterator, _TimedKeys(self.seen.totals))
+        return iterator
 
     def finish_epoch(self, loader: Any) -> None:
         layers = samplers.layers(getattr(loader, "batch_sampler", None))
@@ -139,7 +149,7 @@ class TimedIterator(LoaderIterator):
             self._end_step(start)
         self._inner = begin()
         self._wait(start, time.perf_counter(), "start")
-        follow_sampler(self._inner, _TimedKeys(watcher.seen.totals))
+        watcher.time_sampler(self._inner)
 
     def __next__(self) -> Any:
         watcher, start, cpu = self._watcher, time.perf_counter(), time.thread_time()
@@ -227,7 +237,7 @@ def _traffic_source(loader: Any) -> BatchSource | None:
     return source if source.traffic else None
 
 
-def describe(loader: Any, name: str) -> LoaderFacts:
+def describe(loader: Any, name: str, callers: Iterable[str]) -> LoaderFacts:
     if not isinstance(loader, DataLoader):
         return LoaderFacts(name, is_dataloader=False)
     batches, batching = None, loader.batch_sampler
@@ -245,6 +255,7 @@ def describe(loader: Any, name: str) -> LoaderFacts:
         is_stream=is_stream(loader),
         is_ours=isinstance(loader, dataloader.DataLoader),
         is_auto=is_auto(loader),
+        framework=framework_of(loader, callers),
     )
 
 

@@ -30,6 +30,8 @@ def clone(loader: Any, kind: type | None = None, **attributes: Any) -> Any:
     """
     twin = copy.copy(loader) if kind is None else object.__new__(kind)
     vars(twin).update((vars(loader) if kind else {}) | {"_iterator": None} | attributes)
+    if "_initial_iter_for_state_dict" in vars(twin):  # StatefulDataLoader's note of an iterator.
+        twin._initial_iter_for_state_dict = False
     return twin
 
 
@@ -51,17 +53,6 @@ def rebuild(loader: DataLoader[Any], settings: Settings) -> DataLoader[Any]:
         method = start_method(loader.multiprocessing_context)
         rebuilt.multiprocessing_context = CloudpickleContext(method)
     return rebuilt
-
-
-def plain_loader(loader: Any, verb: str) -> DataLoader[Any]:
-    """Return a copy of the DataLoader under what Accelerate or `feedrate.watch` has made of it."""
-    loader = getattr(loader, "__dict__", {}).get("base_dataloader", loader)
-    if not isinstance(loader, DataLoader):
-        raise InputError(
-            f"cannot {verb} a {type(loader).__name__}. Pass a DataLoader, or wrap it in one."
-        )
-    plain: DataLoader[Any] = clone(getattr(loader, "_unwatched", loader))
-    return plain
 
 
 def check_repeatable(loader: DataLoader[Any]) -> None:

@@ -64,6 +64,8 @@ def under_test(loader: DataLoader[Any], sample_bytes: float = 0) -> LoaderUnderT
 def for_trial(loader: DataLoader[Any], settings: Settings, caller: int) -> DataLoader[Any]:
     """Rebuild a loader so that using it does not change the original in the process `caller`."""
     rebuilt = isolate(rebuild(loader, settings), caller)
+    if "next_iter_state" in vars(rebuilt):  # StatefulDataLoader's, which fits one worker count.
+        vars(rebuilt)["next_iter_state"] = None
     _reshuffle(rebuilt, spare=loader if os.getpid() == caller else None)
     return rebuilt
 
@@ -103,7 +105,12 @@ def _start_workers(loader: DataLoader[Any]) -> None:
     """Run an epoch of one batch a worker. Persistent workers start once, not in every epoch."""
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
     vars(loader)[name] = short = _Shortened(getattr(loader, name), loader.num_workers)
-    for _ in loader:
+    # A subclass's own `__iter__` may insist on a whole epoch, or keep the iterator for itself.
+    kinds = (kind for kind in type(loader).__mro__ if kind.__name__ == "DataLoader")
+    engine: Any = next(
+        kind for kind in kinds if kind.__module__.startswith(("torch.", "feedrate."))
+    )
+    for _ in engine.__iter__(loader):
         pass
     short.length = None
     vars(loader)[name] = short.sampler

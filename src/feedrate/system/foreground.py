@@ -20,11 +20,13 @@ _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _GROUP_SECONDS = 0.05  # A scheduler signals each process in turn.
 
 
-def run_in_foreground(command: Sequence[str], environ: Mapping[str, str]) -> int:
+def run_in_foreground(
+    command: Sequence[str], environ: Mapping[str, str], stdout: int | None = None
+) -> int:
     """Run a command, and return its exit status, which is negative for a signal."""
     if sys.platform == "win32":  # The console gives Ctrl-C to all.
         signal.signal(signal.SIGINT, lambda *_: None)
-        return subprocess.call(command, env=environ)
+        return subprocess.call(command, env=environ, stdout=stdout)
     # One that is ignored, as under nohup, stays so for the command.
     passed = {
         n for name in _NAMES if signal.getsignal(n := getattr(signal, name)) != signal.SIG_IGN
@@ -38,7 +40,9 @@ def run_in_foreground(command: Sequence[str], environ: Mapping[str, str]) -> int
 
     with _signal_listener() as got_it_too, contextlib.ExitStack() as afterwards:
         afterwards.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
-        process = subprocess.Popen(command, env=environ, close_fds=False, preexec_fn=prepare)
+        process = subprocess.Popen(
+            command, env=environ, stdout=stdout, close_fds=False, preexec_fn=prepare
+        )
         caught: list[int] = []
 
         def pass_on(number: int, _: object) -> None:

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -23,10 +24,12 @@ def split_target(target: str) -> tuple[str, str]:
     return str(path.resolve()), name
 
 
-def load_target(target: str) -> object:
+def load_target(target: str, argv: Sequence[str] = ()) -> object:
     """Import the file or module, and return the object. The user's exceptions propagate."""
     where, name = split_target(target)
-    found: object = _import_file(Path(where)) if where.endswith(".py") else _import_module(where)
+    found: object = (
+        _import_file(Path(where), argv) if where.endswith(".py") else _import_module(where)
+    )
     for part in name.split("."):
         if not hasattr(found, part):
             raise InputError(
@@ -48,7 +51,7 @@ def _import_module(name: str) -> ModuleType:
         raise
 
 
-def _import_file(path: Path) -> ModuleType:
+def _import_file(path: Path, argv: Sequence[str]) -> ModuleType:
     # The folder goes last on the path: the file finds its neighbours, and spawned workers find the
     # file, but a file named after a library does not hide that library.
     if str(path.parent) not in sys.path:
@@ -62,7 +65,7 @@ def _import_file(path: Path) -> ModuleType:
     assert spec is not None
     assert spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    arguments, sys.argv = sys.argv, [str(path)]  # A script may parse its arguments on import.
+    arguments, sys.argv = sys.argv, [str(path), *argv]  # A script may parse them on import.
     try:
         spec.loader.exec_module(module)
     except BaseException:

@@ -3,20 +3,21 @@
 import inspect
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from itertools import islice
 from numbers import Integral
 from typing import Any, cast
 
 import psutil
-from torch.utils.data import DataLoader
 
 from feedrate.errors import InputError
+from feedrate.measure.frameworks import notices_on_arguments
 from feedrate.measure.session import Session, open_session, parse_step
 from feedrate.measure.timing import Settings
 from feedrate.measure.torch_loader import rebuild
 from feedrate.measure.trials import LoaderUnderTest
+from feedrate.measure.user_loader import find_loader
 from feedrate.system.jobs.outcome import JobLimits
 from feedrate.system.usage import memory_bytes
 from feedrate.tuning.auto import Candidates, tune_by_racing
@@ -41,7 +42,7 @@ class Tuned(Tuning):
         self._build = build
 
     def loader(self) -> Any:
-        """Return a copy of the loader that was tuned, with the chosen settings."""
+        """Return a copy of the loader that was tuned, with the chosen settings, in its wrappers."""
         return self._build()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -50,7 +51,7 @@ class Tuned(Tuning):
 
 
 def tune(
-    loader: DataLoader[Any] | Callable[..., Iterable[Any]],
+    loader: Any,
     *,
     step: float | str | Callable[[Any], object] | None = None,
     budget: float | str | None = 60,
@@ -66,8 +67,9 @@ def tune(
     """Find the cheapest settings at which a loader is as fast as it can be.
 
     Args:
-        loader: A DataLoader, which is left as it is. Or a function that builds any loader from
-            keyword settings, together with `space`.
+        loader: A DataLoader, which is left as it is. Or a wrapper around one, a
+            LightningDataModule or a Trainer. Or a function that builds any loader from keyword
+            settings, together with `space`.
         step: What consumes each batch: nothing, an emulated step of so many seconds, or a callable.
             A callable really runs, in this process. One with an optimiser in it trains the model.
         budget: The longest that it may take. None lets the search finish.
@@ -97,14 +99,13 @@ def tune(
     seconds = math.inf if budget is None else parse_seconds(budget, "budget")
     consumer, limits = parse_step(step), _limits(seconds, timeout, max_memory)
     options = _options(space, allow, batch_sizes)
-    if not isinstance(loader, DataLoader) and (not callable(loader) or space is None):
+    own = find_loader(loader)
+    if own is None and (not callable(loader) or space is None):
         raise InputError(
             f"cannot tune a {type(loader).__name__}. Wrap a dataset in a DataLoader, or "
             'pass a function that builds a loader: tune(build, space={"threads": [1, 2]}).'
         )
-    if (options.allow or options.batch_sizes) and (
-        strategy == "grid" or not isinstance(loader, DataLoader)
-    ):
+    if (options.allow or options.batch_sizes) and (strategy == "grid" or own is None):
         raise InputError(
             'batch_sizes and allow are for a DataLoader and strategy="auto". A function that '
             "builds a loader can take any setting, through `space`."
@@ -119,9 +120,12 @@ def tune(
         all_nodes=options != SearchOptions(),
         progress=progress,
     ) as session:
-        if isinstance(loader, DataLoader):
-            tuning = tune_dataloader(loader, strategy, options, session, fresh=fresh)
-            return Tuned(tuning, lambda: rebuild(loader, tuning.settings))
+        if own:
+            tuning = tune_dataloader(own.loader, strategy, options, session, fresh=fresh)
+            unpassable = notices_on_arguments(tuning.kwargs, own.framework)
+            notices = (*own.notices, *tuning.notices, *unpassable)
+            tuning = replace(tuning, notices=notices, framework=own.framework)
+            return Tuned(tuning, lambda: own.rewrap(rebuild(own.loader, tuning.settings)))
         tuning = _tune_factory(loader, strategy, cast(Space, space), session)
         return Tuned(tuning, lambda: loader(**tuning.settings))
 

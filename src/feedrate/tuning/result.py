@@ -62,3 +62,5 @@ class Tuning(Printable):
     offers: tuple[Offer, ...] = ()
     """Faster settings that need your permission."""
     profile: Profile | None = None
+    framework: str = ""
+    """Whose names the report gives the settings, such as "transformers"."""

@@ -4,6 +4,7 @@ import statistics
 
 from rich.console import Group, RenderableType
 
+from feedrate.measure.frameworks import as_arguments
 from feedrate.measure.timing import Trial, format_settings, typical_trials
 from feedrate.report.text import TextTable, notice_lines, plain
 from feedrate.report.views import ResultView, register, render
@@ -95,8 +96,8 @@ def verdict(tuning: Tuning) -> str:
     speed = format_rate(tuning.samples_per_second)
     again = " when timed again" if tuning.comparisons else ""
     # None is spelt out, since it has to replace an argument that torch refuses without workers.
-    pairs = [f"{name}={value!r}" for name, value in (tuning.kwargs or tuning.settings).items()]
-    return f"Best, at {speed} samples/s{again}: {', '.join(pairs) or 'its defaults'}"
+    arguments = as_arguments(tuning.kwargs or tuning.settings, tuning.framework)
+    return f"Best, at {speed} samples/s{again}: {arguments or 'its defaults'}"
 
 
 def trial_line(trial: Trial) -> str:

@@ -1,1 +1,0 @@
-"""The folder that `feedrate run` puts on a program's path."""

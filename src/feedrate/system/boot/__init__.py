@@ -1,0 +1,1 @@
+"""The folder that `system.injection` puts on a program's path."""
