@@ -12,10 +12,10 @@ recipes=("${@:2}")
 
 for recipe in "${recipes[@]}"; do
     loaders=feedrate,feedrate-packed,albumentations,dali,torch-tv
+    samples=1024 batch=32
     case $recipe in
-        timm | timm-eval) loaders+=,turboloader,ffcv samples=1536 batch=64 ;;
+        timm-eval) loaders+=,turboloader,ffcv ;;
         simclr | dino) samples=512 batch=16 ;;
-        *) samples=1536 batch=64 ;;
     esac
     feedrate bench "$photos" --recipe "$recipe" --loaders "$loaders" --install \
         --samples "$samples" --batch-size "$batch" --batch-sizes none --runs 3 --run-time 1s \

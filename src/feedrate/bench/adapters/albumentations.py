@@ -3,7 +3,7 @@
 # mypy: disable-error-code="import-untyped, import-not-found"
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -85,7 +85,7 @@ def pipeline(data: ImageWorkload, view: View) -> Any:
         steps.append(alb.Erasing(fill=fill, p=view.erase))
     if side := recipe.cutout:
         steps.append(alb.CoarseDropout((1, 1), (side, side), (side, side), fill=fill, p=1))
-    steps += [alb.Normalize(recipe.mean, recipe.std), alb.ToTensorV2()]
+    steps.append(alb.Normalize(recipe.mean, recipe.std))
     boxes = alb.BboxParams("pascal_voc") if data.task == "detection" else None
     return alb.Compose(steps, boxes, is_check_shapes=False)
 
@@ -135,6 +135,14 @@ class AugmentedImages:
         return done["image"], {"boxes": moved[:, :4].clone(), "labels": moved[:, 4].long()}
 
 
+def collate(data: ImageWorkload, samples: list[Any]) -> Any:
+    """Leave the channels last in memory, which saves the copy that `ToTensorV2` would make."""
+    images, targets = data.collate(samples)
+    if data.recipe.has_several_views:
+        return [view.permute(0, 3, 1, 2) for view in images], targets
+    return images.permute(0, 3, 1, 2), targets
+
+
 class Albumentations(Adapter[ImageWorkload]):
     name = "albumentations"
     requires = ("albumentations>=2.0.8,<3", "opencv-python-headless>=4.11")
@@ -154,7 +162,7 @@ class Albumentations(Adapter[ImageWorkload]):
             images,
             batch_size=data.batch_size,
             sampler=data.sampler(),
-            collate_fn=data.collate,
+            collate_fn=partial(collate, data),
             pin_memory=data.gpu,
             persistent_workers=settings["num_workers"] > 0,
             **settings,
