@@ -37,12 +37,14 @@ def read_objects(targets: Detections, row: int, size: Size | None) -> dict[str, 
 
 def read_mask(reader: SampleReader, row: int, size: Size | None) -> torch.Tensor:
     """Return a mask's stored levels or palette indices, with channels first if it has several."""
-    from torchvision.tv_tensors import Mask  # A `FileDataset` needs torchvision only for this.
+    # A `FileDataset` needs torchvision and Numba only for this.
+    from torchvision.tv_tensors import Mask
+
+    from feedrate.media.image.masks import decode_mask
 
     try:
         (file,) = reader.read([row])
-        with pillow.opened(file) as image:
-            levels = np.asarray(image)
+        levels = decode_mask(file)
     except OSError as error:
         why = f"cannot read the mask {reader.catalog.locate(row)!r}: {error.strerror}"
         raise type(error)(error.errno, why) from None
@@ -50,18 +52,13 @@ def read_mask(reader: SampleReader, row: int, size: Size | None) -> torch.Tensor
         raise InputError(
             f"cannot decode the mask {reader.catalog.locate(row)!r}: {cause}."
         ) from None
-    if size and size != image.size:
+    height, width = levels.shape[-2:]
+    if size and size != (width, height):
         raise InputError(
-            f"the mask {reader.catalog.locate(row)!r} has {image.width} x {image.height} pixels, "
+            f"the mask {reader.catalog.locate(row)!r} has {width} x {height} pixels, "
             f"and its image {size[0]} x {size[1]}."
         )
-    if levels.dtype == bool:  # Pillow's true is 255.
-        levels = levels.view(np.uint8) > 0
-    kind = {"b": np.uint8, "f": np.float32}.get(levels.dtype.kind, np.int32)
-    levels = levels.astype(np.uint8 if levels.itemsize == 1 else kind)
-    mask: torch.Tensor = Mask(
-        torch.from_numpy(levels if levels.ndim == 2 else levels.transpose(2, 0, 1))
-    )
+    mask: torch.Tensor = torch.from_numpy(levels).as_subclass(Mask)
     return mask
 
 

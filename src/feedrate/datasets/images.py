@@ -29,6 +29,7 @@ from feedrate.media.image.decoding import (
 )
 from feedrate.media.image.kernels.augment_batch import augment_batch
 from feedrate.media.image.lazy import LazyImage, LossyOptions
+from feedrate.media.image.masks import unfilter
 from feedrate.media.image.pillow import ImageDecodeError
 from feedrate.media.image.transforms import albumentations, structure, unfused
 from feedrate.media.image.transforms.batch_writer import BatchWriter
@@ -202,7 +203,7 @@ class ImageDataset(CatalogDataset):
         if len(self) and not (self.loader or is_url(self.root)):
             with contextlib.suppress(OSError, InputError):  # Loading the sample reports those.
                 (file,) = self._catalog.read_many([self._row(0)])
-        jit.load(*kernels_for(file))
+        jit.load(*kernels_for(file), *([unfilter] if self._mask_reader else []))
         if len(TILED_MAGIC) < len(file) <= _TINY_FILE_BYTES and self._batched_pipeline(pipeline):
             jit.load(augment_batch)
 

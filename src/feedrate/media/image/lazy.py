@@ -193,18 +193,20 @@ class ResizedImage(LazyImage):
                 y, x, y + height, x + width, max_factor
             )
             patch, y, x = (pixels, 0, 0), y - low, x - begin
-        down = self._taps(y / factor, height / factor, self.height).outputs(top, bottom)
-        across = self._taps(x / factor, width / factor, self.width).outputs(left, right)
+        down = self._taps(y / factor, height / factor, self.height, top, bottom)
+        across = self._taps(x / factor, width / factor, self.width, left, right)
         (low, high), (begin, end) = down.span, across.span
         patch = patch or self._inner.patch(low, begin, high, end)
         return resample(*patch, down, across, rows_first=self._is_rows_first()), top, left
 
-    def _taps(self, start: float, length: float, size: int) -> Taps:
+    def _taps(self, start: float, length: float, size: int, first: int, end: int) -> Taps:
         cubic, like_torch, lossy = self._method
         antialias = cubic or lossy.antialias
-        return resize_taps(
-            start, length, size, cubic=cubic, antialias=antialias, like_torch=like_torch
+        origin, part = divmod(start, 1)
+        taps = resize_taps(
+            part, length, size, cubic=cubic, antialias=antialias, like_torch=like_torch
         )
+        return taps.outputs(first, end, int(origin))
 
     def _is_rows_first(self) -> bool:
         """Choose the order of the two passes as the library does, since it rounds between them."""

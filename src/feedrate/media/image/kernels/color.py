@@ -23,22 +23,22 @@ def _to_level(value: Any) -> Any:
     return min(max(np.int32(value), np.int32(0)), np.int32(255))
 
 
-@kernel(types.Tuple((_IMAGE, types.int64))(PIXELS, types.int64))
-def to_grey(pixels: Any, arithmetic: int) -> Any:
-    """Return the image with its luma in all three channels, and the sum of the lumas."""
-    grey, total = np.empty(pixels.shape, np.uint8), np.int64(0)
-    levels, out = pixels.reshape(pixels.size), grey.reshape(pixels.size)
+@helper(_nrt=False, forceinline=True)
+def _luma(levels: Any, at: int, arithmetic: int) -> Any:
+    r, g, b = _F(levels[at]), _F(levels[at + 1]), _F(levels[at + 2])
+    if arithmetic == PILLOW:  # Its sums are whole numbers below 2**24, so floats hold them.
+        return np.int32((r * _F(19595) + g * _F(38470) + b * _F(7471) + _F(2**15)) * _F(2**-16))
+    if arithmetic == TENSOR_V1:
+        return np.int32(r * _F(0.2989) + g * _F(0.587) + b * _F(0.114))
+    return np.int32(multiply_add(b, _F(0.114), multiply_add(g, _F(0.587), r * _F(0.2989))))
+
+
+@kernel(types.float64(PIXELS, types.int64))
+def mean_luma(pixels: Any, arithmetic: int) -> Any:
+    levels, total = pixels.reshape(pixels.size), 0
     for x in range(len(levels) // 3):
-        r, g, b = _F(levels[3 * x]), _F(levels[3 * x + 1]), _F(levels[3 * x + 2])
-        if arithmetic == PILLOW:  # Its sums are whole numbers below 2**24, so floats hold them.
-            luma = (r * _F(19595) + g * _F(38470) + b * _F(7471) + _F(2**15)) * _F(2**-16)
-        elif arithmetic == TENSOR_V1:
-            luma = r * _F(0.2989) + g * _F(0.587) + b * _F(0.114)
-        else:
-            luma = multiply_add(b, _F(0.114), multiply_add(g, _F(0.587), r * _F(0.2989)))
-        out[3 * x] = out[3 * x + 1] = out[3 * x + 2] = level = np.int32(luma)
-        total += level
-    return grey, total
+        total += _luma(levels, 3 * x, arithmetic)
+    return total / (len(levels) // 3)
 
 
 @helper(_nrt=False, forceinline=True)
@@ -73,6 +73,26 @@ def blend_with_level(pixels: Any, other: float, factor: float, arithmetic: int) 
     levels, out = pixels.reshape(pixels.size), blended.reshape(pixels.size)
     for x in range(len(out)):
         out[x] = _blend(_F(levels[x]), other, factor, arithmetic)
+    return blended
+
+
+@helper(_nrt=False, forceinline=True)
+def _blend_with_grey(levels: Any, factor: float, arithmetic: int, out: Any) -> None:
+    for x in range(len(levels) // 3):
+        luma = _F(_luma(levels, 3 * x, arithmetic))
+        for channel in range(3):
+            out[3 * x + channel] = _blend(_F(levels[3 * x + channel]), luma, factor, arithmetic)
+
+
+@kernel(_IMAGE(PIXELS, types.float64, types.int64))
+def blend_with_grey(pixels: Any, factor: float, arithmetic: int) -> Any:
+    """Do as `blend_images` does, with each pixel's own luma. A factor of 0 gives the grey image."""
+    blended = np.empty(pixels.shape, np.uint8)
+    levels, out = pixels.reshape(pixels.size), blended.reshape(pixels.size)
+    if arithmetic == TENSOR_V2:  # LLVM vectorises this case only in a loop of its own.
+        _blend_with_grey(levels, factor, TENSOR_V2, out)
+    else:
+        _blend_with_grey(levels, factor, arithmetic, out)
     return blended
 
 
@@ -126,13 +146,13 @@ def shift_hue_as_pillow(pixels: Any, shift: int) -> Any:
         sixths = base + _F(1) - share if rises else base - _F(1) + share
         turn = _F(sixths * (1 / 6) + (1.0 if sixths < 0 else 0.0))
         hue = _F(np.int32(np.int32(turn * 255.0) + shift) & 255) * _F(6)
-        saturation = _F(np.int32((high - low) / (high if high > 0 else _F(1)) * 255.0)) / _F(255)
+        saturation = _F(np.int32((high - low) / (high if high > 0 else _F(1)) * _F(255)))
         sector = np.floor((hue + _F(0.5)) * _F(1 / 255))
-        part = (hue - sector * _F(255)) / _F(255)
         is_odd = sector == _F(1) or sector == _F(3) or sector == _F(5)
-        drop = np.float64(saturation * part) if is_odd else saturation * (1.0 - part)
-        middle = _F(np.int32(high * (1.0 - drop) + 0.5))
-        lowest = high * (_F(1) - saturation) + _F(0.5)
+        part = hue - sector * _F(255) if is_odd else (sector + _F(1)) * _F(255) - hue
+        # Pillow has doubles here. These floats round alike, for each of the 2**24 colours.
+        middle = high - np.floor(high * (saturation * part) * _F(1 / 255**2) + _F(0.5))
+        lowest = high - np.floor(high * saturation * _F(1 / 255) + _F(0.5))
         _write_sector(out, 3 * x, sector, high, middle, lowest)
     return shifted
 

@@ -4,6 +4,7 @@ Rows are blended by a plain vector loop. Columns go through the same loop, 16 ro
 are transposed before and after it.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -31,14 +32,16 @@ class Taps(NamedTuple):
         """The range of the inputs that are read."""
         return int(self.starts[0]), int(self.starts[-1]) + self.weights.shape[1]
 
-    def outputs(self, first: int, end: int) -> "Taps":
-        return Taps(self.starts[first:end], self.weights[first:end], self.bits)
+    def outputs(self, first: int, end: int, origin: int) -> "Taps":
+        """Return the taps of some outputs, for inputs that begin at `origin`."""
+        return Taps(self.starts[first:end] + origin, self.weights[first:end], self.bits)
 
 
+@functools.lru_cache(1024)
 def resize_taps(
     start: float, length: float, size: int, *, cubic: bool, antialias: bool, like_torch: bool
 ) -> Taps:
-    """Return the taps that resize `length` inputs from `start` on to `size` outputs."""
+    """Return the taps that resize `length` inputs to `size`. They begin at `start`, below 1."""
     return Taps(*_resize_weights(start, length, size, cubic, antialias, like_torch))
 
 
@@ -77,17 +80,16 @@ _TAPS = (types.int64[::1], types.int32[:, ::1], types.int64)
 def _resize_weights(
     start: float, length: float, size: int, cubic: bool, antialias: bool, like_torch: bool
 ) -> Any:
-    origin, step = math.floor(start), length / size
-    count = math.ceil(start + length) - origin
+    count, step = math.ceil(start + length), length / size
     stretch = step if antialias and step > 1 else 1.0
     reach, shrink = stretch * (1 + cubic), 1 / stretch
     taps = min(math.ceil(2 * reach), count)
     starts, shares = np.empty(size, np.int64), np.empty((size, taps), np.float64)
     largest = 0.0
     for out in range(size):
-        centre = start - origin + (out + 0.5) * step
+        centre = start + (out + 0.5) * step
         first, total = min(max(int(centre - reach + 0.5), 0), count - taps), 0.0
-        starts[out] = origin + first
+        starts[out] = first
         for tap in range(taps):
             shares[out, tap] = _filter(abs((first + tap - centre + 0.5) * shrink), cubic)
             total += shares[out, tap]

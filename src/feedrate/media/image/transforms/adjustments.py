@@ -16,7 +16,7 @@ from feedrate.media.image.kernels.write_image import write_looked_up
 from feedrate.media.image.lazy import PixelArray
 from feedrate.media.image.transforms.pending import PendingImage
 
-BLEND_KERNELS = (color.to_grey, color.blend_images, color.blend_with_level)
+BLEND_KERNELS = (color.mean_luma, color.blend_with_grey, color.blend_with_level)
 HUE_KERNELS = (color.shift_hue_as_pillow, color.shift_hue_as_v2)
 TABLE_KERNELS = (write_looked_up, color.histogram)
 SHARPNESS_KERNELS = (blur.smooth, color.blend_images)
@@ -29,17 +29,13 @@ def arithmetic_of(image: PendingImage) -> int:
     return PILLOW if image.form == "pillow" else TENSOR_V2
 
 
-def grey(image: PendingImage, arithmetic: int) -> None:
-    image.filter(lambda pixels: color.to_grey(pixels, arithmetic)[0])
-
-
 def brightness(image: PendingImage, factor: float, arithmetic: int) -> None:
     image.filter(lambda pixels: color.blend_with_level(pixels, 0.0, factor, arithmetic))
 
 
 def contrast(image: PendingImage, factor: float, arithmetic: int) -> None:
     def adjust(pixels: PixelArray) -> PixelArray:
-        mean = color.to_grey(pixels, arithmetic)[1] / (pixels.size // 3)
+        mean = color.mean_luma(pixels, arithmetic)
         mean = int(mean + 0.5) if arithmetic == PILLOW else mean
         return color.blend_with_level(pixels, mean, factor, arithmetic)  # type: ignore[no-any-return]
 
@@ -47,11 +43,7 @@ def contrast(image: PendingImage, factor: float, arithmetic: int) -> None:
 
 
 def saturation(image: PendingImage, factor: float, arithmetic: int) -> None:
-    image.filter(
-        lambda pixels: color.blend_images(
-            pixels, color.to_grey(pixels, arithmetic)[0], factor, arithmetic
-        )
-    )
+    image.filter(lambda pixels: color.blend_with_grey(pixels, factor, arithmetic))
 
 
 def sharpness(image: PendingImage, factor: float, arithmetic: int) -> None:

@@ -17,7 +17,7 @@ from feedrate.media.image.transforms.deferred import DeferredPillowImage, to_pen
 from feedrate.media.image.transforms.pending import PendingImage
 from feedrate.media.image.transforms.steps import registry
 from feedrate.media.image.transforms.steps.base import Container, FusedStep
-from feedrate.media.image.transforms.structure import find_step, name_of, views_of
+from feedrate.media.image.transforms.structure import MAX_DEPTH, find_step, name_of, views_of
 from feedrate.media.image.transforms.targets import can_follow, flattened, moved
 
 
@@ -33,6 +33,16 @@ class Pipeline:
     channels_last: bool = False
     number: int | None = None
     """The number under which `unfused` times the steps, if it is to."""
+    _found: dict[tuple[int, bool], tuple[Any, FusedStep | Container | None]] = field(
+        default_factory=dict, init=False
+    )
+
+    def find(self, transform: Any, joint: bool) -> FusedStep | Container | None:
+        """Return a step's fused form. A pipeline serves one batch, so the answer may be kept."""
+        key = id(transform), joint
+        if key not in self._found:  # Holding the step keeps its id from being reused.
+            self._found[key] = transform, find_step(transform, joint=joint)
+        return self._found[key][1]
 
     def run(
         self, source: Any, *targets: Any, batches: Sequence[BatchWriter] = ()
@@ -72,7 +82,7 @@ class _Sample:
             self.pending, self.value = PendingImage(CachedImage(source), pipeline.lossy), None
 
     def apply(self, transform: Any, *, joint: bool, depth: int = 0) -> None:
-        step = find_step(transform, joint=joint, depth=depth)
+        step = self._pipeline.find(transform, joint) if depth < MAX_DEPTH else None
         if isinstance(step, Container):
             for each in (step.choose or step.steps)(transform):
                 self.apply(each, joint=joint, depth=depth + 1)

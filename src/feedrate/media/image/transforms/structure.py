@@ -56,11 +56,9 @@ def views_of(transform: Any) -> Sequence[Any] | None:
     return list(step.steps(transform)) if isinstance(step, Container) and step.makes_views else None
 
 
-def find_step(transform: Any, *, joint: bool, depth: int) -> FusedStep | Container | None:
+def find_step(transform: Any, *, joint: bool) -> FusedStep | Container | None:
     """Return a transform's fused form. One that also gets a target must be v2's."""
-    step = (
-        registry.find(transform) if depth < MAX_DEPTH and (not joint or is_v2(transform)) else None
-    )
+    step = registry.find(transform) if is_v2(transform) or not joint else None
     return None if isinstance(step, Container) and step.makes_views else step
 
 
@@ -71,7 +69,7 @@ def leaves(
 
     With `always`, a container that draws which steps to run counts as one step that has none.
     """
-    step = find_step(transform, joint=joint, depth=depth)
+    step = find_step(transform, joint=joint) if depth < MAX_DEPTH else None
     if isinstance(step, Container) and not (always and step.choose):
         for each in step.steps(transform):
             yield from leaves(each, joint=joint, depth=depth + 1, always=always)

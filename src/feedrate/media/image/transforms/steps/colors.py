@@ -27,7 +27,7 @@ def _jitter(transform: Any, image: PendingImage) -> None:
 
 
 def _grey(transform: Any, image: PendingImage) -> None:
-    adjustments.grey(image, arithmetic_of(image))
+    adjustments.saturation(image, 0.0, arithmetic_of(image))
 
 
 def _random_grey(transform: Any, image: PendingImage) -> None:
@@ -68,9 +68,11 @@ STEPS = in_both_versions(
             _jitter, kernels=adjustments.BLEND_KERNELS + adjustments.HUE_KERNELS
         ),
         "Grayscale": FusedStep(
-            _grey, accepts=lambda step, _: step.num_output_channels == 3, kernels=(color.to_grey,)
+            _grey,
+            accepts=lambda step, _: step.num_output_channels == 3,
+            kernels=(color.blend_with_grey,),
         ),
-        "RandomGrayscale": FusedStep(_random_grey, kernels=(color.to_grey,)),
+        "RandomGrayscale": FusedStep(_random_grey, kernels=(color.blend_with_grey,)),
         "GaussianBlur": FusedStep(_blur, kernels=(blur.gaussian,)),
         "RandomInvert": _by_chance(lambda _, image: adjustments.invert(image)),
         "RandomEqualize": _by_chance(lambda _, image: adjustments.equalize(image)),
