@@ -34,7 +34,7 @@ def check(dataset, workers=2, budget=20, kind=data.DataLoader, **options):
 
 def codes(*arguments, **options):
     checked = check(*arguments, **options)
-    assert not any(gap.startswith(("Everything", "Generators")) for gap in checked.not_covered)
+    assert not checked.obstacle
     return [finding.code for finding in checked.findings]
 
 
@@ -99,6 +99,69 @@ def test_shuffling_before_sharding_needs_one_seed():
     assert codes(Stream(shuffled(lambda: random.Random(0)))) == []
 
 
+class Packed(data.IterableDataset):
+    def __init__(self, choose):
+        self.choose = choose
+
+    def __iter__(self):
+        documents = np.random.default_rng(0).integers(50_000, size=(200, 70))
+        tokens = np.concatenate(self.choose(documents, data.get_worker_info()))
+        return ({"input_ids": row} for row in tokens[: len(tokens) // 256 * 256].reshape(-1, 256))
+
+
+def test_a_packed_stream_that_every_worker_reads_whole():
+    (finding,) = check(Packed(lambda documents, _: np.random.permutation(documents))).findings
+    assert (finding.code, "cut up differently" in finding.message) == ("duplicates", True)
+    assert "source[info.id :: info.num_workers]" in finding.fix
+
+    def fixed(source, info):
+        return np.random.permutation(source[info.id :: info.num_workers])
+
+    assert codes(Packed(fixed)) == []
+    assert codes(Packed(lambda source, _: source[np.random.randint(200, size=200)])) == []
+
+
+@pytest.mark.slow
+def test_overlapping_windows_are_no_duplicates():
+    tokens = torch.randint(50_000, (4000,))
+    assert codes(Stream(lambda: tokens.unfold(0, 128, 32))) == []
+
+
+class Mixture(data.IterableDataset):
+    """It ends with the first source that does."""
+
+    def __iter__(self):
+        worker = data.get_worker_info()
+        sources = [iter(range(at, at + 800)[worker.id :: worker.num_workers]) for at in (0, 1000)]
+        choices = random.Random(3)
+        while (row := next(sources[choices.random() < 0.3], None)) is not None:
+            yield row
+
+
+def test_a_right_mixture_misses_nothing():
+    checked = check(Mixture(), batch_size=200)
+    assert checked.status == "passed"
+    assert any("Whether the workers lose samples" in gap for gap in checked.not_covered)
+
+
+@pytest.mark.slow
+def test_a_stream_that_is_split_twice_is_not_told_to_split_again():
+    (finding,) = check(Stream(lambda: Stream(lambda: range(40)))).findings
+    assert (finding.code, "Add no second split" in finding.fix) == ("missing-samples", True)
+
+
+@pytest.mark.slow
+def test_a_dropped_shard_is_missed():
+    def shards():
+        worker = data.get_worker_info()
+        each = 11 // worker.num_workers * 10
+        return range(worker.id * each, (worker.id + 1) * each)
+
+    assert "100 samples, but with one worker it has 110" in only(
+        "missing-samples", Stream(shards, shard=False)
+    )
+
+
 def test_a_random_filter_misses_nothing():
     class Filtered(Stream):
         def __iter__(self):
@@ -155,6 +218,39 @@ def test_repeated_randomness_from_a_workers_own_seeding():
     message = only("repeated-randomness", dataset, worker_init_fn=np.random.seed)
     assert message == "`np.random` gives the same numbers in every epoch."
     assert codes(dataset, worker_init_fn=np.random.seed, persistent_workers=True) == []
+
+
+class Masker:
+    def __init__(self, seed):
+        self.seed, self.rng = seed, None
+
+    def __call__(self, samples):
+        self.rng = self.rng or np.random.default_rng(self.seed(data.get_worker_info()))
+        return self.rng.random(len(samples))
+
+
+def test_a_seeded_collator():
+    message = only("repeated-randomness", range(16), collate_fn=Masker(lambda worker: worker.id))
+    assert message == "`collate_fn.rng` gives the same numbers in every epoch."
+    assert codes(range(16), collate_fn=Masker(lambda worker: worker.seed)) == []
+
+
+@pytest.mark.slow
+def test_a_collator_that_seeds_each_batch():
+    def seeding(seed):
+        return lambda samples: torch.rand(1, generator=torch.manual_seed(seed(samples)))
+
+    assert "for every batch" in only("repeated-randomness", range(16), collate_fn=seeding(len))
+    assert codes(range(16), collate_fn=seeding(sum)) == []
+
+
+def test_labels_that_are_all_alike(tmp_path):
+    folder = ImageFolder(write_classes(tmp_path, ["images"], each=8), ToTensor())
+    assert only("constant-labels", folder, 0) == "The target of all 8 samples is 0."
+    ignored = feedrate.check(data.DataLoader(folder), ignore=["constant-labels"], progress=False)
+    assert ignored.status == "passed"
+    with pytest.raises(InputError, match="cannot ignore 'labels'"):
+        feedrate.check(data.DataLoader(folder), ignore=["labels"])
 
 
 class Told(Indexed):
@@ -238,8 +334,81 @@ def test_samples_that_end_their_process_or_cannot_be_collated():
 
 def test_a_sample_that_hangs_does_not_break_the_budget():
     checked = check(Indexed(lambda _, index: time.sleep(600 * (index == 7)) or index), budget=6)
-    assert checked.findings == ()
-    assert any("sample 7" in gap for gap in checked.not_covered)
+    assert (checked.status, checked.findings) == ("unchecked", ())
+    assert "sample 7" in checked.obstacle
+
+
+def slow_to_start():
+    time.sleep(600)
+    yield 0
+
+
+@pytest.mark.parametrize(
+    ("make", "workers"),
+    [
+        (list, 0),
+        pytest.param(slow_to_start, 0, marks=pytest.mark.slow),
+        pytest.param(slow_to_start, 2, marks=pytest.mark.slow),
+    ],
+)
+def test_loading_nothing_is_no_pass(make, workers):
+    checked = check(Stream(make), workers, budget=4)
+    assert (checked.status, checked.samples) == ("unchecked", 0)
+    assert "Could not check Stream" in repr(checked)
+
+
+def test_a_failing_sampler_is_no_pass():
+    class Failing(data.Sampler):
+        def __iter__(self):
+            raise KeyError("weights")
+
+    checked = check(range(8), 0, sampler=Failing())
+    assert checked.status == "unchecked"
+    assert "KeyError: 'weights'" in checked.obstacle
+
+
+def test_a_stop_iteration_that_cuts_the_epoch_short():
+    lookup = Indexed(lambda _, index: next(each for each in range(16) if each == index != 5))
+    checked = check(lookup)
+    assert [(each.code, "sample 5" in each.message) for each in checked.findings] == [
+        ("early-stop", True)
+    ]
+    assert checked.samples == 16
+
+
+def test_a_stop_iteration_from_a_streams_collate_function():
+    def collate(samples):
+        return next(each for each in samples if each < 8)
+
+    assert "from 8 on" in only("early-stop", Stream(lambda: range(16)), 0, collate_fn=collate)
+
+
+def test_a_failure_is_one_line_and_a_fault_of_the_code_is_one_finding(tmp_path):
+    root = write_classes(tmp_path)
+    (root / "cat/1.jpg").write_text("no")
+    message = only("bad-sample", feedrate.ImageDataset(root, ToTensor()), 0)
+    assert "cat/1.jpg" in message
+    assert not any(word in message for word in ("Traceback", "\n", "skip"))
+    assert "None of the 16 samples" in only("bad-sample", Indexed(lambda self, _: self.typo), 0)
+
+
+def test_a_sample_that_loads_the_next_time_is_not_blamed(tmp_path):
+    def load(_, index):
+        if index == 9 and not (tmp_path / "failed").exists():
+            (tmp_path / "failed").touch()
+            raise OSError("busy")
+        return index
+
+    assert "sample 9" in only("flaky-loading", Indexed(load), 0)
+
+
+@pytest.mark.slow
+def test_a_collate_function_may_refuse_a_single_sample():
+    def in_pairs(samples):
+        assert len(samples) % 2 == 0
+
+    failing = Indexed(lambda _, index: 1 / (index - 9))
+    assert "sample 9" in only("bad-sample", failing, 0, collate_fn=in_pairs)
 
 
 def test_what_cannot_be_sent():
@@ -290,6 +459,33 @@ def test_a_shared_handle(kind, tmp_path):
     assert codes(Indexed(load, handle=None)) == []
     with opener() as handle:
         assert "`dataset.handle`" in only("shared-handle", Indexed(load, handle=handle))
+
+
+class Video:
+    """Like a decoder written in C, it shows no file object, and fails if its position moves."""
+
+    def __init__(self, path):
+        self.name, self.descriptor, self.place = str(path), os.open(path, os.O_RDONLY), 0
+
+    def read(self):
+        if os.lseek(self.descriptor, 0, os.SEEK_CUR) != self.place:
+            raise OSError("invalid data")
+        self.place += len(os.read(self.descriptor, 1))
+        return self.place
+
+
+def test_sound_videos_are_not_blamed_for_a_shared_handle(tmp_path):
+    (tmp_path / "a.mp4").write_bytes(bytes(100))
+    video = Video(tmp_path / "a.mp4")
+    clips = Indexed(lambda self, _: self.videos[0].read(), videos=[video])
+    try:
+        assert codes(clips, 0) == []
+        message = only("shared-handle", clips)
+        assert "`dataset.videos[0]`" in message
+        assert "a single worker then loaded the same samples" in message
+        assert video.read() == 1
+    finally:
+        os.close(video.descriptor)
 
 
 def test_a_file_that_is_read_by_offset_may_be_shared(tmp_path):
@@ -351,3 +547,20 @@ def test_the_commands_status_serves_ci(tmp_path):
     assert (done.returncode, done.stdout.split(":")[0]) == (1, "duplicates")
     assert json.loads((tmp_path / "out.json").read_text())["findings"][0]["code"] == "duplicates"
     assert command("check", f"{tmp_path}/a.py:All").returncode == 0
+
+
+@pytest.mark.slow
+def test_the_commands_options_and_its_status_when_it_cannot_check(tmp_path):
+    write_classes(tmp_path / "train", ["cat", "dog", "eel"])
+    write_classes(tmp_path / "val", ["cat", "eel"])
+    (tmp_path / "a.py").write_text(
+        "import torch, feedrate, torchvision\n"
+        "to_tensor = torchvision.transforms.ToTensor()\n"
+        "train, val = (feedrate.ImageDataset(each, to_tensor) for each in ('train', 'val'))\n"
+        "empty = torch.utils.data.DataLoader(train, 64, drop_last=True)\n"
+    )
+    done = command("check", "a.py:train", "--val", "a.py:val", "--html", "a.html", cwd=tmp_path)
+    assert (done.returncode, done.stdout.split(":")[0]) == (1, "class-mismatch")
+    assert (tmp_path / "a.html").read_text().count("<img") == 9
+    done = command("check", "a.py:empty", "--ignore", "duplicates", cwd=tmp_path)
+    assert (done.returncode, "Its epoch is empty" in done.stdout) == (3, True)

@@ -42,6 +42,12 @@ def failing(error, at=(7,), size=12):
 
 
 @EVERY_WAY
+def test_a_stop_iteration_from_a_sample_does_not_end_the_epoch_in_silence(options):
+    with pytest.raises(RuntimeError, match=r"(?s)StopIteration.*sample 7"):
+        list(feedrate.DataLoader(failing(StopIteration), 2, **options))
+
+
+@EVERY_WAY
 def test_an_error_keeps_its_type_names_the_sample_and_lets_the_epoch_go_on(options):
     class Picky(Exception):
         def __init__(self, code, reason):

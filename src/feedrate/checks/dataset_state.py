@@ -18,21 +18,37 @@ _MOST_ITEMS, _SAMPLED = 50, 200
 _HANDLES = {"File", "Dataset", "Group", "Environment", "Transaction", "Cursor"}
 
 
-def walk(dataset: Any) -> Iterator[tuple[str, Any]]:
-    return ((node.name, node.value) for node in graph.walk({"dataset": dataset}))
+def walk(dataset: Any, collate_fn: Any = None) -> Iterator[tuple[str, Any]]:
+    roots = {"dataset": dataset} | ({"collate_fn": collate_fn} if collate_fn else {})
+    return ((node.name, node.value) for node in graph.walk(roots))
 
 
-def generator_states(dataset: Any) -> dict[str, str]:
-    own = ((n, each) for n, each in walk(dataset) if is_generator(each) and not is_global(each))
-    return {name: repr(state_ref(each).get()) for name, each in own}
+def generator_states(dataset: Any, collate_fn: Any) -> dict[str, str]:
+    own = (pair for pair in walk(dataset, collate_fn) if is_generator(pair[1]))
+    return {name: repr(state_ref(each).get()) for name, each in own if not is_global(each)}
 
 
 def plain_values(dataset: Any) -> dict[str, Any]:
     return {name: each for name, each in walk(dataset) if type(each) in (int, float, str, bool)}
 
 
-def handles(dataset: Any) -> dict[str, Any]:
-    return {name: each for name, each in walk(dataset) if is_handle(each)}
+def is_plain(value: Any) -> bool:
+    return type(value) in graph.SCALARS or isinstance(value, np.ndarray)
+
+
+def connections(dataset: Any, collate_fn: Any) -> dict[str, Any]:
+    """Return the handles that are wrong to inherit, however they are used. A file need not be."""
+    held = (pair for pair in walk(dataset, collate_fn) if is_handle(pair[1]))
+    return {name: each for name, each in held if not isinstance(each, io.IOBase)}
+
+
+def resamples(stream: Any) -> bool:
+    """Whether a stream says that it draws with replacement, as WebDataset's may."""
+    return any(
+        type(each).__name__.startswith("ResampledShard")
+        or (each is True and name.endswith((".replacement", ".resampled")))
+        for name, each in walk(stream)
+    )
 
 
 def is_handle(value: Any) -> bool:

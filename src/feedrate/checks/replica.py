@@ -46,7 +46,10 @@ def with_collate(
         options = {"batch_sampler": keys}
     if workers:
         options |= {"multiprocessing_context": loader.multiprocessing_context}
-        options |= {"timeout": max(timeout, 0.1), "persistent_workers": loader.persistent_workers}
+        options |= {
+            "timeout": max(round(timeout, 1), 0.1),
+            "persistent_workers": loader.persistent_workers,
+        }
     warnings.filterwarnings("ignore", "Length of IterableDataset")
     return DataLoader(
         loader.dataset,

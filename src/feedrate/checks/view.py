@@ -3,10 +3,12 @@
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from feedrate.checks.result import Checked
+from feedrate.checks.result import Box, Checked
 from feedrate.report.text import plain
 from feedrate.report.views import ResultView, register, render
 from feedrate.units import format_count, format_seconds
+
+_SIDES = ("left", "top", "width", "height")
 
 
 def show_checked(checked: Checked) -> RenderableType:
@@ -20,9 +22,15 @@ def show_checked(checked: Checked) -> RenderableType:
 
 
 def verdict(checked: Checked) -> str:
+    if checked.status == "unchecked":
+        return f"Could not check {checked.loader}. {checked.obstacle or 'No sample was loaded.'}"
     found = format_count(len(checked.findings), "finding") if checked.findings else "No finding"
     loaded, took = format_count(checked.samples, "sample"), format_seconds(checked.seconds)
     return f"{found} in {checked.loader}, after loading {loaded} in {took}."
+
+
+def place(box: Box) -> str:
+    return "; ".join(f"{side}: {getattr(box, side):.2%}" for side in _SIDES)
 
 
 def _html(record: Checked) -> str:

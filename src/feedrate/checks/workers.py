@@ -1,8 +1,6 @@
-"""Faults in what workers inherit: generators, epochs, open files, Python objects, and code."""
+"""Faults in what workers inherit: generators, epochs, connections, Python objects, and code."""
 
 import contextlib
-import io
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice, pairwise
@@ -12,7 +10,7 @@ import xxhash
 from torch.utils.data import DataLoader, get_worker_info
 
 from feedrate.checks import dataset_state, replica
-from feedrate.checks.passes import SamplePass
+from feedrate.checks.passes import Reader, SamplePass
 from feedrate.checks.result import Finding
 from feedrate.loader import dataloader
 from feedrate.loader.rng import GLOBALS, capture
@@ -26,74 +24,116 @@ _GLOBAL_NAMES = {"torch": "torch.rand", "numpy": "np.random", "python": "random"
 
 
 class _WorkerState(NamedTuple):
-    """A worker's dataset, after a batch."""
+    """A worker's dataset and collate function, after a batch."""
 
     worker: int
     states: dict[str, int]
+    collated: set[str]
+    """The generators that collating has changed."""
     values: dict[str, Any]
-    handles: dict[str, int]
+    connections: dict[str, int]
 
 
 @dataclass
 class _StateCollate:
+    collate: Any
+    batched: bool
     with_globals: bool
 
-    def __call__(self, _: Any) -> _WorkerState:
+    def __call__(self, samples: Any) -> _WorkerState:
         worker: Any = get_worker_info()
-        states = dataset_state.generator_states(worker.dataset)
-        if self.with_globals:
-            states |= {_GLOBAL_NAMES[name]: repr(s) for name, s in capture(GLOBALS).items()}
+        before = self._states(worker.dataset)
+        with contextlib.suppress(Exception):  # It may refuse a batch this small.
+            self.collate(samples if self.batched else samples[0])
+        states = self._states(worker.dataset)
+        connections = dataset_state.connections(worker.dataset, self.collate)
         return _WorkerState(
             worker.id,
-            {name: xxhash.xxh3_64_intdigest(state.encode()) for name, state in states.items()},
+            states,
+            {name for name, state in states.items() if before.get(name) != state},
             dataset_state.plain_values(worker.dataset),
-            {name: id(each) for name, each in dataset_state.handles(worker.dataset).items()},
+            {name: id(each) for name, each in connections.items()},
         )
 
+    def _states(self, dataset: Any) -> dict[str, int]:
+        states = dataset_state.generator_states(dataset, self.collate)
+        if self.with_globals:
+            states |= {_GLOBAL_NAMES[name]: repr(s) for name, s in capture(GLOBALS).items()}
+        return {name: xxhash.xxh3_64_intdigest(state.encode()) for name, state in states.items()}
 
-def check_worker_state(loader: DataLoader[Any], seconds: float) -> list[Finding]:
-    """Look inside two workers, after giving them the same few keys twice in each of two epochs."""
+
+def check_worker_state(reader: Reader, seconds: float) -> tuple[list[Finding], list[str]]:
+    """Look inside two workers in two epochs. Each gets the same few keys twice, and then others.
+
+    Return the findings, and the names of the connections that the workers have inherited.
+    """
+    loader = reader.loader
     count = loader.num_workers if is_stream(loader) else min(loader.num_workers, 2)
-    keys = None
+    keys, batches, other_keys = None, 2 * count, False
     if not is_stream(loader):
-        keys = [next(batches_of_keys(loader), [])[:_KEYS]] * (2 * count)
-    copy = replica.with_collate(loader, _StateCollate(not is_auto(loader)), count, seconds, keys)
-    handles = dataset_state.handles(loader.dataset)
+        first = [batch[:_KEYS] for batch in islice(batches_of_keys(loader), 2)]
+        other_keys = len(first) == 2 and repr(first[0]) != repr(first[1])
+        keys = first[:1] * batches + first[1:]
+        batches = len(keys)
+    batched = (loader.batch_size if is_stream(loader) else loader.batch_sampler) is not None
+    report = _StateCollate(loader.collate_fn, batched, not is_auto(loader))
+    copy = replica.with_collate(loader, report, count, seconds, keys)
     epochs: list[list[_WorkerState]] = []
     told: list[dict[str, Any]] = []
-    with _positions_kept(handles) as moved:
-        for epoch in range(2):
-            replica.set_epoch(loader, epoch)
-            told.append(dataset_state.plain_values(loader.dataset))
-            epochs.append(list(islice(copy, 2 * count)))
+    for epoch in range(2):
+        replica.set_epoch(loader, epoch)
+        told.append(dataset_state.plain_values(loader.dataset))
+        with reader.files.lent():
+            states: Any = iter(copy)
+            epochs.append([])
+            try:
+                epochs[-1] += islice(states, batches)
+            finally:
+                if epoch or not loader.persistent_workers or len(epochs[-1]) < batches:
+                    states._shutdown_workers()
     if not all(epochs):
-        return []
-    found = list(_repeated(*epochs))
+        return [], []
+    found = list(_repeated(*epochs, is_stream=is_stream(loader), other_keys=other_keys))
     if loader.persistent_workers and not is_auto(loader):
         found += _stale(told[0], told[1], epochs[1][0].values)
-    if replica.forks_workers(loader):
-        found += _shared(handles, epochs[0][0].handles, moved)
-    return found
+    ours = dataset_state.connections(loader.dataset, loader.collate_fn)
+    shared = [name for name, each in ours.items() if epochs[0][0].connections.get(name) == id(each)]
+    return found, shared
 
 
-def _repeated(first: list[_WorkerState], second: list[_WorkerState]) -> Iterator[Finding]:
+def _repeated(
+    first: list[_WorkerState], second: list[_WorkerState], *, is_stream: bool, other_keys: bool
+) -> Iterator[Finding]:
     ours = [each for each in first if each.worker == first[0].worker]
     other = next((each for each in first if each.worker != first[0].worker), None)
+    by_place: dict[tuple[str, str], list[str]] = {}
     for name, state in first[0].states.items() if len(ours) > 1 else ():
-        # One that is not used, or that is seeded from each key, ends the same way twice.
-        if ours[1].states.get(name, state) == state:
-            continue
-        where = ["in every worker"] * bool(other and other.states.get(name) == state)
-        where += ["in every epoch"] * (second[0].states.get(name) == state)
+        if ours[1].states.get(name, state) != state:
+            where = ["in every worker"] * bool(other and other.states.get(name) == state)
+            where += ["in every epoch"] * (second[0].states.get(name) == state)
+        else:
+            # One that is not used, or that is seeded from each key, ends the same way twice too.
+            saw_others = is_stream or (other_keys and len(ours) > 2)
+            is_reset = name in ours[0].collated and ours[-1].states.get(name) == state
+            where = ["for every batch, since collate_fn seeds it"] * (saw_others and is_reset)
         if where:
-            fix = "Draw from torch's or NumPy's global generator, or seed this one in each worker"
-            if name in _GLOBAL_NAMES.values():
-                fix = "torch seeds it in each worker. Remove your own seeding, or take the seed"
-            yield Finding(
-                "repeated-randomness",
-                f"`{name}` gives the same numbers {' and '.join(where)}.",
-                f"{fix} from torch.utils.data.get_worker_info().seed.",
-            )
+            fix = _seeding_fix(name, may_shard=is_stream and name not in ours[0].collated)
+            by_place.setdefault((" and ".join(where), fix), []).append(name)
+    for (place, fix), names in by_place.items():
+        who = f"`{names[0]}` gives" if len(names) == 1 else f"`{names[0]}` and `{names[1]}` give"
+        more = f" So do {len(names) - 2} more." * (len(names) > 2)
+        yield Finding("repeated-randomness", f"{who} the same numbers {place}.{more}", fix)
+
+
+def _seeding_fix(name: str, *, may_shard: bool) -> str:
+    fix = "Draw from torch's or NumPy's global generator, or seed this one once in each worker"
+    if name in _GLOBAL_NAMES.values():
+        fix = "torch seeds it in each worker. Remove your own seeding, or take the seed"
+    caveat = (
+        " But if it orders the samples before the workers split them, all need the same seed, or "
+        "samples are lost: then change the seed with the epoch alone."
+    )
+    return f"{fix} from torch.utils.data.get_worker_info().seed.{caveat * may_shard}"
 
 
 def _stale(before: dict[str, Any], after: dict[str, Any], seen: dict[str, Any]) -> list[Finding]:
@@ -108,37 +148,6 @@ def _stale(before: dict[str, Any], after: dict[str, Any], seen: dict[str, Any]) 
         )
         for name in changed[:1]
     ]
-
-
-def _shared(handles: dict[str, Any], seen: dict[str, int], moved: set[str]) -> Iterator[Finding]:
-    for name, handle in handles.items():
-        # A file that is read by offset, or through a map, has no position to fight over.
-        harmless = isinstance(handle, io.IOBase) and name not in moved
-        if seen.get(name) == id(handle) and not harmless:
-            evidence = ", and reading in them moved its position here" * (name in moved)
-            yield Finding(
-                "shared-handle",
-                f"`{name}`, a {type(handle).__name__}, is open when the workers are forked. They "
-                f"all use that same one{evidence}.",
-                "Keep the path, and open it in the worker: at its first use, or in worker_init_fn.",
-            )
-
-
-@contextlib.contextmanager
-def _positions_kept(handles: dict[str, Any]) -> Iterator[set[str]]:
-    """Restore the files' positions afterwards, and fill the set with those that had moved."""
-    places, moved = {}, set[str]()
-    for name, handle in handles.items():
-        with contextlib.suppress(OSError):
-            if isinstance(handle, io.IOBase):
-                places[name] = handle.fileno(), os.lseek(handle.fileno(), 0, os.SEEK_CUR)
-    try:
-        yield moved
-    finally:
-        for name, (descriptor, place) in places.items():
-            if os.lseek(descriptor, 0, os.SEEK_CUR) != place:
-                moved.add(name)
-                os.lseek(descriptor, place, os.SEEK_SET)
 
 
 def unpicklable_parts(loader: DataLoader[Any]) -> list[Finding]:

@@ -80,6 +80,9 @@ class EpochRunner:
                 raise
             if result.error is not None:
                 try:
+                    if isinstance(result.error, StopIteration) and not self._config.is_stream:
+                        # The training loop would take it for the end of the epoch.
+                        raise RuntimeError(f"StopIteration: {result.error}") from result.error
                     raise result.error
                 finally:
                     del result, job  # Or the traceback would keep the workers alive in a cycle.
