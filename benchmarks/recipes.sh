@@ -3,21 +3,22 @@
 #
 #     benchmarks/recipes.sh PHOTOS [RECIPE...]
 #
-# Two of the recipes need timm. TurboLoader and FFCV run where they could be the best peer.
+# Two of the recipes need timm. FFCV runs where it could be the best peer.
 set -euo pipefail
-results=$(dirname "$0")/../docs/results
+here=$(dirname "$0")
 photos=${1:?give a folder of photos}
 recipes=("${@:2}")
 ((${#recipes[@]})) || recipes=(deit timm timm-eval simclr dino segmentation)
 
 for recipe in "${recipes[@]}"; do
-    loaders=feedrate,feedrate-packed,albumentations,dali,torch-tv
-    samples=1024 batch=32
+    peers=$here/recipes_peers.py:Dali,$here/recipes_peers.py:TorchTV samples=768 batch=16
     case $recipe in
-        timm-eval) loaders+=,turboloader,ffcv ;;
-        simclr | dino) samples=512 batch=16 ;;
+        timm-eval) peers=dali,torch-tv,ffcv ;;
+        segmentation) peers=dali,torch-tv ;;
+        simclr | dino) samples=384 batch=8 ;;
     esac
+    loaders=feedrate,feedrate-packed,albumentations,$peers
     feedrate bench "$photos" --recipe "$recipe" --loaders "$loaders" --install \
         --samples "$samples" --batch-size "$batch" --batch-sizes none --runs 3 --run-time 1s \
-        --json "$results/recipe-$recipe.json"
+        --json "$here/../docs/results/recipe-$recipe.json"
 done

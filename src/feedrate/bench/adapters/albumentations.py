@@ -155,6 +155,7 @@ class Albumentations(Adapter[ImageWorkload]):
         return self.dataloader_space(data)
 
     def build(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
+        import albumentations  # noqa: F401  Or each worker would import it.
         from torch.utils.data import DataLoader
 
         images: Any = AugmentedImages(data)
