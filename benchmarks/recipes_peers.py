@@ -1,7 +1,7 @@
 """DALI and torch-tv with a worker for each CPU, for `recipes.sh`.
 
 On the recipes that change colours, a trial of either takes seconds, and trying fewer workers would
-take minutes. The work there is all computing, and tuning on two CPUs always ends at two workers.
+take minutes. The work there is all computing, so fewer workers would only leave CPUs idle.
 """
 
 from feedrate.bench.adapters.dali import DALI
