@@ -35,6 +35,7 @@ from loading import (
     steer_at_random,
     where,
 )
+from support import linux_only
 
 
 class Lazy(data.Sampler):
@@ -461,3 +462,17 @@ def test_a_batch_source_starts_on_two_workers_unless_memory_is_limited(
     loader = feedrate.DataLoader(Filling(), 8, num_workers="auto", **options)
     assert [batch.tolist() for batch in loader] == [list(range(8))]
     assert loader.stats.workers == workers
+
+
+def policy(_):
+    return os.sched_getscheduler(0)
+
+
+@linux_only
+def test_only_the_workers_of_auto_give_way_to_the_loop():
+    if (own := os.sched_getscheduler(0)) != os.SCHED_OTHER:
+        pytest.skip("a policy that the user has chosen is kept")
+    dataset = Of(2, policy)
+    assert list(feedrate.DataLoader(dataset, None, num_workers="auto")) == [os.SCHED_BATCH] * 2
+    assert list(feedrate.DataLoader(dataset, None, num_workers=1)) == [own] * 2
+    assert os.sched_getscheduler(0) == own

@@ -114,6 +114,8 @@ class _Server:
         current_sample[0] = NO_SAMPLE
         if self._worker.is_auto and self._worker.is_forked:
             unshare_file_positions(files_of(self._spec.parts))
+        if self._worker.is_auto:
+            _never_preempt()
         threading.Thread(target=self._listen, daemon=True).start()
         self._set_up(current_sample)
         self._channel.send("ready")
@@ -222,6 +224,13 @@ def _keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(-3, 32 * 2**20)  # M_MMAP_THRESHOLD
         mallopt(-1, 64 * 2**20)  # M_TRIM_THRESHOLD
+
+
+def _never_preempt() -> None:
+    """Have Linux let the loop run on when it wakes a worker. The share of the CPUs is the same."""
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with contextlib.suppress(OSError):  # A sandbox may forbid it.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _settle_signals(worker: WorkerSpec) -> None:
