@@ -1,14 +1,17 @@
 """Checks `diagnose` and `watch` against a plain training loop with a stopwatch.
 
-python benchmarks/diagnosis.py [accuracy] [predictions] [overhead] [--only TEXT]
+python benchmarks/diagnosis.py [accuracy] [predictions] [overhead] [--only TEXT,TEXT] [--busy]
 """
 
 import argparse
+import contextlib
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,7 @@ from torch.utils.data import DataLoader
 import feedrate
 from feedrate.diagnosis.remedies import Remedy
 from feedrate.measure.steps import EmulatedStep
+from feedrate.system.machine import allowed_cpus
 from planted import Made, Planted, make_files, pipelines
 
 
@@ -71,51 +75,91 @@ def true_gain(planted: Planted, advice: Any) -> float:
     return statistics.median(rate(pasted(build(), advice)) / rate(build()) for _ in range(3))
 
 
+@contextlib.contextmanager
+def busy_processes(count: int) -> Iterator[None]:
+    spin = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: pass"
+    started = [subprocess.Popen([sys.executable, "-c", spin]) for _ in range(count)]
+    try:
+        yield
+    finally:
+        for process in started:
+            process.kill()
+            process.wait()
+
+
+def chosen(folder: Path, only: str) -> Iterator[Planted]:
+    """Yield the pipelines, each while the busy processes that it asks for are running."""
+    for each in pipelines(folder):
+        if any(text in each.name for text in only.split(",")):
+            with busy_processes(each.crowd * len(allowed_cpus())):
+                yield each
+
+
+def promised(advice: Any) -> str:
+    return "{:.2f}x ({:.2f} to {:.2f})".format(advice.gain, *advice.interval)
+
+
+def mostly_kept(promises: list[tuple[Any, float]]) -> bool:
+    """Whether nine in ten true gains lie within the interval that their advice stated."""
+    kept = sum(advice.interval[0] <= gain <= advice.interval[1] for advice, gain in promises)
+    print(f"Gains within their stated interval: {kept} of {len(promises)}.")
+    return kept >= 0.9 * len(promises)
+
+
 def accuracy(folder: Path, only: str) -> bool:
     print("| pipeline | planted | named | waiting | true | advice | gain | true | s |")
     print("| --- | --- | --- | ---: | ---: | --- | ---: | ---: | ---: |")
-    right, shares, gains = [], [], []
-    for each in (each for each in pipelines(folder) if only in each.name):
+    right, shares, gains, promises = [], [], [], []
+    for each in chosen(folder, only):
         began = time.perf_counter()
         found = feedrate.diagnose(each.build(), step=each.step, progress=False)
         took = time.perf_counter() - began
         share = train(each.build(), each.step, 2)[0]
-        right.append(found.bottleneck == each.bottleneck)
+        is_noted = each.notice in ("", *(notice.code for notice in found.notices))
+        right.append(found.bottleneck == each.bottleneck and is_noted)
+        named = found.bottleneck + ("" if is_noted else f", without {each.notice}")
         shares.append(abs(found.wait_share - share))
         cells = []
         for advice in (advice for advice in found.advice if advice.basis != "bound"):
             gain = true_gain(each, advice)
             gains.append(abs(advice.gain / gain - 1))
-            cells.append((f"`{advice.change}`", f"{advice.gain:.2f}x", f"{gain:.2f}x"))
+            cells.append((f"`{advice.change}`", promised(advice), f"{gain:.2f}x"))
+            promises.append((advice, gain))
         advised = " | ".join(
             "<br>".join(column) for column in zip(*cells or [[""] * 3], strict=True)
         )
         print(
-            f"| {each.name} | {each.bottleneck} | {found.bottleneck} | {found.wait_share:.0%} | "
+            f"| {each.name} | {each.bottleneck} | {named} | {found.wait_share:.0%} | "
             f"{max(share, 0):.0%} | {advised} | {took:.0f} |",
             flush=True,
         )
     print(f"\nNamed rightly: {sum(right)} of {len(right)}.")
     print(f"Waiting within 3 points: {sum(s <= 0.03 for s in shares)}, at worst {max(shares):.1%}.")
     print(f"Gains within 20%: {sum(g <= 0.2 for g in gains)} of {len(gains)}.")
-    return sum(right) >= 0.95 * len(right) and max(shares) <= 0.03 and max(gains, default=0) <= 0.2
+    return (
+        mostly_kept(promises)
+        and all(right)
+        and max(shares) <= 0.03
+        and max(gains, default=0) <= 0.2
+    )
 
 
 def predictions(folder: Path, only: str) -> bool:
     """The gains that `watch` and `run` work out without trying them."""
-    errors = []
-    for each in (each for each in pipelines(folder) if only in each.name):
+    errors, promises = [], []
+    for each in chosen(folder, only):
         train(watched := feedrate.watch(each.build()), each.step, 3)
         for advice in (each for each in watched.diagnosis().advice if each.basis == "predicted"):
             gain = true_gain(each, advice)
             errors.append(abs(advice.gain / gain - 1))
+            promises.append((advice, gain))
             print(
-                f"{each.name}: {advice.change}: {advice.gain:.2f}x, and truly {gain:.2f}x",
+                f"{each.name}: {advice.change}: {promised(advice)}, and truly {gain:.2f}x",
                 flush=True,
             )
     print(f"Predictions within 20%: {sum(e <= 0.2 for e in errors)} of {len(errors)}.")
     print(f"The worst is off by {max(errors, default=0):.0%}.")
-    return max(errors, default=0) <= 0.2
+    return mostly_kept(promises) and max(errors, default=0) <= 0.2
 
 
 def overhead() -> bool:
@@ -147,12 +191,15 @@ def overhead() -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["accuracy", "predictions", "overhead"])
-    parser.add_argument("--only", default="", help="Only the pipelines with this in their name.")
+    parser.add_argument(
+        "--only", default="", help="Only the pipelines with one of these in their name."
+    )
+    parser.add_argument("--busy", action="store_true", help="Run a busy process beside them.")
     options, met = parser.parse_args(), []
     warnings.filterwarnings("ignore", "This DataLoader will create")
     for part in (accuracy, predictions):
         if part.__name__ in options.parts:
-            with tempfile.TemporaryDirectory() as folder:
+            with tempfile.TemporaryDirectory() as folder, busy_processes(int(options.busy)):
                 make_files(Path(folder))
                 met.append(part(Path(folder), options.only))
     if "overhead" in options.parts:

@@ -6,14 +6,25 @@ import json
 import pickle
 import time
 import wave
+import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image, ImageFilter
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    TensorDataset,
+    default_collate,
+    get_worker_info,
+)
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
@@ -26,6 +37,10 @@ class Planted(NamedTuple):
     bottleneck: str
     step: float
     build: Callable[[], DataLoader[Any]]
+    notice: str = ""
+    """The code of a note that the verdict must have too."""
+    crowd: int = 0
+    """The busy processes to run beside it, for each CPU."""
 
 
 class Made(Dataset[Any]):
@@ -73,6 +88,26 @@ class Remote(IterableDataset[Any]):
         for index in range(100_000):
             time.sleep(0.002)
             yield index
+
+
+class OneShard(IterableDataset[Any]):
+    def __iter__(self) -> Iterator[Any]:
+        if (worker := get_worker_info()) is None or worker.id == 0:
+            yield from Remote()
+
+
+def tokenize(text: str) -> list[int]:
+    """Greedily merge the commonest pair of symbols, as BPE does."""
+    symbols = list(text)
+    for _ in range(4):
+        pair = Counter(pairwise(symbols)).most_common(1)[0][0]
+        symbols = "\0".join(symbols).replace("\0".join(pair), "".join(pair)).split("\0")
+    return [zlib.crc32(each.encode()) % 50_000 for each in symbols]
+
+
+def pad_tokens(samples: list[Any]) -> Any:
+    rows = [torch.tensor(each["input_ids"]) for each in samples]
+    return {"input_ids": pad_sequence(rows, batch_first=True)}
 
 
 class Mosaic:
@@ -148,6 +183,14 @@ def pipelines(folder: Path) -> list[Planted]:
     def many(index: int) -> Any:
         return [torch.zeros(4) for _ in range(6)]
 
+    def document(index: int) -> Any:
+        return {"input_ids": tokenize(text[:3000])[: 16 + index % 48]}
+
+    def waveform(index: int) -> Any:
+        time.sleep(0.004)
+        return torch.zeros(16_000 + index)
+
+    groups = [list(range(start, start + 3 + start % 3)) for start in range(0, 4000, 5)]
     table = TensorDataset(torch.rand(100_000, 16), torch.rand(100_000))
     ours = feedrate.ImageDataset(folder / "png", crop)
     return [
@@ -191,6 +234,23 @@ def pipelines(folder: Path) -> list[Planted]:
         ),
         Planted("tiny epochs", "startup", 0.005, loader(Made(lambda _: ready, 64), workers=4)),
         Planted("a slow sampler", "other", 0.005, loader(table, 1, batch_sampler=Greedy())),
+        Planted(
+            "a short validation loop",
+            "first-batch",
+            0.15,
+            loader(Made(late, 96), 32, 2, persistent_workers=True),
+        ),
+        Planted(
+            "one shard, 4 workers", "read", 0.005, loader(OneShard(), workers=4), "idle-workers"
+        ),
+        Planted("tokenising", "tokenize", 0.01, loader(Made(document), collate_fn=pad_tokens)),
+        Planted(
+            "lists of waveforms",
+            "read",
+            0.005,
+            loader(Made(waveform), 1, batch_sampler=groups, collate_fn=list),
+        ),
+        Planted("a crowded CPU", "transform", 0.01, loader(Made(warped)), "crowded-cpu", crowd=3),
         Planted("a table", "none", 0.02, loader(table, 32)),
         Planted("enough workers", "none", 0.05, loader(Made(late), workers=4)),
         Planted("small JPEGs, a long step", "none", 0.05, loader(images("small", crop), workers=1)),

@@ -1,10 +1,12 @@
 """The planted costs are far apart, so that no test depends on the machine's speed."""
 
 import json
+import re
 import subprocess
 import sys
 import time
 from dataclasses import replace
+from itertools import islice
 from types import SimpleNamespace
 
 import pytest
@@ -30,7 +32,7 @@ from feedrate.system.cgroup import Limit
 from feedrate.system.jobs.outcome import JobLimits
 from feedrate.system.jobs.supervisor import run_forked
 from feedrate.system.machine import describe_machine
-from planted import ByHand, Made, make_files, pipelines
+from planted import ByHand, Made, OneShard, make_files, pipelines
 from support import feedrate as command
 from support import linux_only, torchrun
 
@@ -61,6 +63,7 @@ def late(index):
         ("many small tensors", None, None),
         ("a slow sampler", "the sampler", None),
         ("slow workers, short epochs", None, None),
+        ("tokenising", None, None),
     ],
 )
 def test_a_planted_bottleneck_is_named(planted, name, part, line):
@@ -92,6 +95,9 @@ def test_advice_is_measured_and_the_caller_is_left_alone():
     assert found.ceiling == pytest.approx(1 / (1 - found.wait_share))
     assert any(a.basis == "measured" and a.change.startswith("num_workers=") for a in found.advice)
     assert "Most goes to reading" in repr(found)
+    for each in (each for each in found.advice if each.basis == "measured"):
+        assert each.interval[0] < each.gain < each.interval[1]
+        assert re.search(rf"\([\d.]+ to [\d.]+, measured in {each.rounds} round", repr(found))
 
 
 def test_a_fine_loader_gets_one_line_and_an_own_step_runs_here():
@@ -169,6 +175,93 @@ def test_auto_is_advised_persistence_alone_and_only_if_workers_start_slowly(star
         replace(breakdown, costs=replace(breakdown.costs, start_wait=startup)), found
     )
     assert [each.settings for each in changes] == advised
+
+
+def short_epochs(load, unexplained=0.0):
+    """Three epochs of five batches, in which two workers are late only with the first."""
+    seen, found = observed(8, 2, wait=load, step=0.8, persistent=True)
+    first = 3 * load
+    totals = ConsumerTotals(3, 15, 15, first + unexplained, 12, 0, first, load)
+    seen = replace(seen, loader=replace(seen.loader, epoch_batches=5), totals=totals)
+    return verdict.diagnose_observation(seen, found.machine)
+
+
+def test_the_wait_for_an_epochs_first_batch_is_named_and_no_gain_is_promised():
+    found = short_epochs(0.64)
+    assert (found.bottleneck, found.advice) == ("first-batch", ())
+    assert "first batch of each epoch takes 640 ms" in repr(found)
+
+
+def test_waiting_that_the_model_does_not_explain_is_no_gain():
+    found = short_epochs(0.2, unexplained=10)
+    assert found.wait_share > 0.4
+    assert [each for each in found.advice if each.basis == "predicted"] == []
+
+
+@pytest.mark.parametrize("run", [{"cpu": 0.06}, {"wait": 0.2}])
+def test_a_prediction_has_an_interval_below_the_ceiling(run):
+    found = observed(16, 2, **run)[1]
+    for each in found.advice[1:]:
+        assert 1 < each.interval[0] < each.gain <= each.interval[1] <= found.ceiling
+    assert ("storage" in found.advice[-1].caveat) == ("wait" in run)
+
+
+@pytest.mark.parametrize("reported", [0.4, 0], ids=["queued", "stolen"])
+def test_a_crowded_cpu_is_not_slow_storage(reported):
+    seen, found = observed(2, 0, cpu=0.01)
+    profiled = seen.work.later
+    profiled.costs = replace(profiled.costs, load_seconds=0.5, queued_seconds=reported)
+    profiled.stack_samples = {(Site("decode", "", ""), False): 99, (Site("read", "", ""), True): 1}
+    found = verdict.diagnose_observation(seen, found.machine)
+    assert found.bottleneck == "decode"
+    assert [notice.code for notice in found.notices] == ["crowded-cpu"]
+
+
+@pytest.mark.parametrize("kind", [data.DataLoader, feedrate.DataLoader])
+def test_workers_that_get_nothing_of_a_stream_are_named(kind):
+    watched = feedrate.watch(kind(OneShard(), 8, num_workers=3))
+    batches = iter(watched)
+    for _ in range(8):
+        next(batches)
+    found = watched.diagnosis()
+    assert found.idle_workers == 2
+    assert "2 of its 3 workers got no samples" in repr(found)
+
+
+@pytest.mark.parametrize(
+    ("name", "suggested"),
+    [("large JPEGs", "ImageDataset"), ("large JPEGs by hand", "fuse(transform)(path)")]
+    + [(name, None) for name in ("a filter of one's own", "PNGs in ImageDataset", "JSON records")],
+)
+def test_the_fused_path_is_suggested_where_it_would_help(planted, name, suggested):
+    watched = feedrate.watch(planted[name].build())
+    list(islice(watched, 4))
+    remedies = [each.remedy for each in watched.diagnosis().notices if each.code == "fuse"]
+    assert [suggested in each for each in remedies] == [True] * bool(suggested)
+
+
+def test_a_verdict_counts_tokens_and_padding(planted):
+    watched = feedrate.watch(planted["tokenising"].build())
+    next(iter(watched))
+    contents = watched.diagnosis().contents
+    assert (contents.tokens, contents.padded_values) == (sum(range(16, 32)), 16 * 31)
+    assert "tokens/s" in repr(watched.diagnosis())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["dataset", "collate"])
+def test_a_real_tokenizer_is_named(where, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
+    tokenizers, text = pytest.importorskip("tokenizers"), "the cat sat on the mat " * 1000
+    tok = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "the": 1}, "?"))
+    tok.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    loader = data.DataLoader(Made(lambda _: len(tok.encode(text)), 64), 8)
+    if where == "collate":
+        wrapped = pytest.importorskip("transformers").PreTrainedTokenizerFast(tokenizer_object=tok)
+        loader = data.DataLoader([text] * 64, 8, collate_fn=wrapped)
+    list(watched := feedrate.watch(loader))
+    assert watched.diagnosis().bottleneck == "tokenize"
 
 
 def test_compiling_the_kernels_leaves_the_budget_to_the_remedies(monkeypatch):

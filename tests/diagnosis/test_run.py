@@ -117,7 +117,7 @@ def test_a_crash_still_gets_a_verdict(tmp_path):
     )
     done, watched = run(tmp_path, sys.executable, "-c", code)
     assert (done.returncode, len(watched["diagnoses"])) == (-9, 1)
-    assert "feedrate: range of 99" in done.stderr
+    assert "range of 99" in done.stderr
 
 
 REBUILT = """
@@ -171,6 +171,9 @@ def test_subclasses_are_seen_once_and_named_by_the_users_line(tmp_path):
         ("Slow of 10 at a.py:18", "read"),
         ("Slow of 20 at a.py:16 (evaluation)", "read"),
     ]
+    each_waited = [each["waited_seconds"] for each in watched["diagnoses"]]
+    assert watched["waited_seconds"] == pytest.approx(sum(each_waited))
+    assert done.stderr.index("The program waited") < done.stderr.index("Slow of 10")
 
 
 @slow

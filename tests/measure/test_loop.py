@@ -98,6 +98,7 @@ def test_an_emulated_step_makes_up_for_oversleeping(clock, monkeypatch):
 @pytest.mark.parametrize(
     ("batch", "count"),
     [
+        ({"audio": [np.zeros(16_000), np.zeros(9000)]}, 2),
         (torch.zeros(5, 3), 5),
         ([torch.zeros(5, 3, 8, 8), torch.zeros(5)], 5),
         ({"x": np.zeros((7, 2)), "y": [1] * 7}, 7),

@@ -17,12 +17,13 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, ge
 import feedrate
 from feedrate.errors import InputError
 from feedrate.measure import trials
+from feedrate.measure.torch_loader import rebuild
 from feedrate.report.json_format import from_json, to_json
 from feedrate.system.usage import memory_bytes
-from feedrate.tuning import auto, candidates
+from feedrate.tuning import auto, candidates, probe
 from feedrate.tuning.result import Tuning
 from feedrate.tuning.search import race
-from support import linux_only, new_children
+from support import linux_only, needs_fork, new_children
 
 
 @pytest.fixture(autouse=True)
@@ -74,6 +75,17 @@ def test_a_waiting_dataset_is_profiled_tuned_shown_and_remembered():
     assert (again.remembered, again.settings) == (True, best.settings)
 
 
+@needs_fork
+def test_a_crowded_cpu_is_not_taken_for_storage(monkeypatch):
+    """Here all the time that a worker does not compute is time in the kernel's run queue."""
+    monkeypatch.setattr(
+        probe, "thread_queued_seconds", lambda: time.monotonic() - time.thread_time()
+    )
+    loader = DataLoader(Waiting(), batch_size=2)
+    profile = probe._probe(rebuild(loader, {"num_workers": 1}), len, None, 1)
+    assert profile.wait_seconds < profile.queued_seconds / 10
+
+
 def test_a_loader_that_was_fine_is_told_so():
     best = tune(DataLoader(Waiting(0.02), batch_size=2, num_workers=1), step=0.1)
     assert best.settings == {"num_workers": 1, "prefetch_factor": 2}
@@ -92,8 +104,9 @@ def test_batches_too_slow_for_the_budget_give_a_prediction():
     best = tune(DataLoader(Waiting(0.05), batch_size=2000), budget=8)
     assert best.trials == ()
     assert best.profile.batch_seconds > 90
-    assert best.settings["num_workers"] >= 5
-    assert "predicted" in codes(best)
+    assert best.settings["num_workers"] == 0
+    assert {"predicted", "unconfirmed"} <= set(codes(best))
+    assert "many-workers" not in codes(best)
 
 
 def test_a_trial_that_would_pass_the_budget_is_cut_off_and_is_no_failure():

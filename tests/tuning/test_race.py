@@ -16,6 +16,7 @@ from feedrate.measure.timing import Trial
 from feedrate.measure.torch_loader import worker_settings
 from feedrate.tuning.search.race import Race
 from feedrate.tuning.search.space import points_of
+from feedrate.tuning.torch_tuner import _holds_for
 
 PLAIN = simulated.Simulated(
     cores=16,
@@ -83,7 +84,31 @@ def test_trials_outvote_a_wrong_model():
 def test_own_settings_that_beat_all_others_stay():
     found = tune(own_workers=3, speed=lambda each: 5000 if each == worker_settings(3) else 100)
     assert found.settings == worker_settings(3)
-    assert "already fine" in repr(found)
+    assert "No other settings proved faster" in repr(found)
+
+
+def test_a_loader_that_keeps_the_step_waiting_is_not_called_fine():
+    machine = replace(PLAIN, step=0.001)
+    found = tune(
+        machine, own_workers=3, speed=lambda each: 500 if each == worker_settings(3) else 9
+    )
+    assert found.settings == worker_settings(3)
+    assert "fine" not in repr(found)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_settings_change_only_for_a_gain_that_was_shown(seed):
+    noise = random.Random(seed)
+    found = tune(trials=16, speed=lambda _: 100 * noise.lognormvariate(0, 0.3))
+    own = found.comparisons[0]
+    assert found.settings == own.settings or (own.is_gain and own.interval[0] > 1)
+
+
+def test_a_remembered_tuning_holds_only_for_settings_that_it_has_beaten():
+    found = tune(speed=PLAIN.speed)
+    assert _holds_for(found, worker_settings(0))
+    assert _holds_for(found, found.settings)
+    assert not _holds_for(found, worker_settings(3, 7))
 
 
 def test_a_winner_that_fails_when_timed_again_is_not_chosen():
@@ -107,7 +132,9 @@ def test_if_nothing_works_the_cause_is_raised():
 def test_with_no_time_for_a_trial_the_prediction_is_labelled():
     found = tune(trials=0.5)
     assert found.trials == ()
-    assert 10 <= found.settings["num_workers"] <= 28
+    assert found.settings == worker_settings(0)
+    (guess,) = [each.message for each in found.notices if each.code == "unconfirmed"]
+    assert 10 <= int(guess.removeprefix("num_workers=").partition(",")[0]) <= 28
     assert "predicted" in codes(found)
     assert "prediction" in found._repr_html_()
 
@@ -118,7 +145,7 @@ def test_the_budget_is_kept_and_the_choice_was_timed(seed, budget):
     rng = random.Random(seed)
     found = simulated.tune(simulated.Simulated.drawn(rng, 8), rng, trials=budget)
     assert found.seconds <= budget
-    assert found.settings in [trial.settings for trial in found.trials]
+    assert found.settings in [worker_settings(0), *(trial.settings for trial in found.trials)]
     assert budget < 8 or found.comparisons[0].baseline == "your settings"
 
 

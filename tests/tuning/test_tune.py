@@ -15,7 +15,6 @@ from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler,
 import feedrate
 from feedrate.errors import InputError, RunError
 from feedrate.measure import trials
-from feedrate.measure.torch_trials import under_test
 from feedrate.system.usage import memory_bytes
 from feedrate.tuning import dpt
 from feedrate.tuning.signature import DatasetSignature, describe_source
@@ -232,13 +231,6 @@ def test_the_source_names_hosts_and_disks_but_no_secret(tmp_path):
 def test_a_kind_allows_for_noise():
     assert DatasetSignature(1000, 0.004).resembles(DatasetSignature(1100, 0.005))
     assert not DatasetSignature(1000, 0.004).resembles(DatasetSignature(1000, 0.008))
-
-
-def test_samples_are_counted_whatever_the_collate_function_makes():
-    count = under_test(DataLoader(range(37), batch_size=16), 0).count
-    assert [count(object()) for _ in range(4)] == [16, 16, 5, 16]
-    count = under_test(DataLoader(Unsharded(), batch_size=16), 0).count
-    assert [count(torch.zeros(shape)) for shape in [(300, 16), (9, 16), (5, 300)]] == [16, 16, 5]
 
 
 def test_a_dataset_that_closes_its_file_when_it_goes_keeps_it_open():

@@ -1,6 +1,7 @@
 """What to change, with the gain that the throughput model predicts."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from feedrate.diagnosis.breakdown import Breakdown
 from feedrate.diagnosis.observation import LoaderFacts
@@ -8,27 +9,36 @@ from feedrate.diagnosis.result import Advice, Cost, Diagnosis
 from feedrate.measure import throughput
 from feedrate.measure.costs import Costs
 from feedrate.measure.frameworks import as_arguments
+from feedrate.measure.stats import Estimate
 from feedrate.measure.timing import Settings
 
 LEAST_GAIN = 1.07
 _LOSS_WORTH_WORKERS = 0.04
+_LEAST_SURE_GAIN = 1.02
 _PERSISTENCE = "Workers then miss what you change in the dataset between epochs"
+_STORAGE = "That takes storage which serves so many at once"
+# What a stage's time may be multiplied by, at best and at worst.
+_SHARED_CORES, _SAME_WORKERS, _WAITS, _ASSUMED = (0.85, 1.35), (0.95, 1.05), (0.9, 1.1), (0.3, 2)
 
 
 @dataclass(frozen=True)
 class SettingsChange:
     settings: Settings
-    gain: float
-    is_auto: bool = False
-    """Whether the loader restarts persistent workers by itself, when the dataset changes."""
+    gain: Estimate
+    caveat: str = ""
+    assumption: str = ""
+    """What the prediction rests on, and a trial would settle."""
     framework: str = ""
 
     def advice(self) -> Advice:
-        pairs = as_arguments(self.settings, self.framework)
-        caveat = (
-            _PERSISTENCE if self.settings.get("persistent_workers") and not self.is_auto else ""
-        )
-        return Advice(pairs, self.gain, "predicted", caveat)
+        text, gain = as_arguments(self.settings, self.framework), self.gain
+        caveat = ". ".join(filter(None, [self.caveat, self.assumption]))
+        return Advice(text, gain.value, "predicted", caveat, (gain.low, gain.high))
+
+
+def is_sure(advice: Advice) -> bool:
+    """Whether a prediction is a gain even at its worst. No other is promised without a trial."""
+    return advice.interval is not None and advice.interval[0] >= _LEAST_SURE_GAIN
 
 
 def changes(breakdown: Breakdown, found: Diagnosis) -> list[SettingsChange]:
@@ -45,14 +55,50 @@ def changes(breakdown: Breakdown, found: Diagnosis) -> list[SettingsChange]:
             settings["persistent_workers"] = True
         elif loader.persistent and not count:
             settings["persistent_workers"] = False
-        now = 1 / found.batches_per_second
-        if count == loader.workers:  # Persistence alone cannot save what the model fails to see.
-            own = breakdown.for_prediction(found.step_seconds or 0, persistent=loader.persistent)
-            now = min(now, throughput.period(own, count, cpus, batches))
-        gain = now / max(throughput.period(costs, count, cpus, batches), 1e-9)
-        if settings and gain >= LEAST_GAIN * max((each.gain for each in proposed), default=1):
-            proposed.append(SettingsChange(settings, gain, loader.is_auto, loader.framework))
+        gain = _predict(breakdown, found, costs, count)
+        if settings and gain.value >= LEAST_GAIN * max((c.gain.value for c in proposed), default=1):
+            # "auto" restarts persistent workers by itself, when the dataset changes.
+            caveat = _PERSISTENCE * bool(settings.get("persistent_workers") and not loader.is_auto)
+            assumption = _STORAGE * (count > max(loader.workers, 1) and costs.blocked > costs.cpu)
+            proposed.append(SettingsChange(settings, gain, caveat, assumption, loader.framework))
     return proposed
+
+
+def _predict(breakdown: Breakdown, found: Diagnosis, costs: Costs, workers: int) -> Estimate:
+    """Compare the model's period at other settings with the model's own at the present ones.
+
+    The measured period may be longer than the model explains. At worst that part stays as it is,
+    and at best the change removes it, so it widens the interval and is no part of the gain.
+    """
+    loader, measured = breakdown.seen.loader, 1 / found.batches_per_second
+
+    def period(costs: Costs, workers: int) -> float:
+        busy = workers - breakdown.idle_workers * (workers == loader.workers)
+        return max(
+            throughput.period(costs, busy, found.machine.cpus, breakdown.epoch_batches), 1e-9
+        )
+
+    def varied(side: int) -> Costs:
+        cpu = costs.cpu * (_SHARED_CORES if workers > loader.workers else _SAME_WORKERS)[side]
+        handover = 1 if loader.workers else _ASSUMED[side]
+        launch = costs.launch * _ASSUMED[side]
+        return replace(
+            costs,
+            cpu=cpu,
+            load=cpu + costs.blocked * _WAITS[side],
+            send=costs.send * handover,
+            receive=costs.receive * handover,
+            receive_wait=costs.receive_wait * _ASSUMED[side],
+            launch=launch,
+            start_wait=costs.start_wait - loader.workers * (launch - costs.launch),
+        )
+
+    own = breakdown.for_prediction(found.step_seconds or 0, persistent=loader.persistent)
+    now = period(own, loader.workers)
+    low = measured / (period(varied(1), workers) + max(measured - now, 0))
+    high = min(max(measured, now) / period(varied(0), workers), found.ceiling or math.inf)
+    value = min(max(min(now, measured) / period(costs, workers), low), high)
+    return Estimate(value, min(low, value), high)
 
 
 def _best_workers(loader: LoaderFacts, costs: Costs, cpus: int, batches: float) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from feedrate.diagnosis.observation import Observation
+from feedrate.diagnosis.observation import Observation, ProfiledBatches
 from feedrate.diagnosis.result import Cost, Stage
 from feedrate.diagnosis.stages import Site
 from feedrate.measure.costs import Costs
@@ -14,6 +14,7 @@ from feedrate.measure.costs import Costs
 # Assumed for a loader that has no workers yet: a small batch's handover, at each end.
 _SEND_SECONDS, _RECEIVE_SECONDS = 0.001, 0.0015
 _LAUNCH_SECONDS = 0.04  # To fork a process of torch's size, and to end it.
+_ENOUGH_LOOKS = 20
 _UNSEEN = {(Site("other", "", ""), waiting): 1 for waiting in (False, True)}
 
 
@@ -31,9 +32,6 @@ class Breakdown:
         totals, work, profiled = seen.totals, seen.work, seen.work.steady
         count = max(profiled.costs.loads, 1)
         cpu, loading = profiled.costs.cpu_seconds / count, profiled.costs.load_seconds / count
-        was_blocked = not profiled.stack_samples or any(
-            waiting for _, waiting in profiled.stack_samples
-        )
         sampler = totals.sampler_seconds / max(totals.batches, 1)
         if seen.loader.persistent:
             later_changes = totals.epoch_change_seconds - totals.first_start_seconds
@@ -42,7 +40,7 @@ class Breakdown:
             epoch_change = totals.epoch_change_seconds / max(totals.epochs, 1)
         received = max(totals.batches - totals.epochs, 1)
         costs = Costs(
-            load=cpu + (profiled.costs.blocked if was_blocked else 0),
+            load=cpu + _blocked(profiled),
             cpu=cpu,
             send=work.send_seconds / max(work.batches, 1),
             receive=max(totals.receive_seconds / received - sampler, 0) if work.starts else 0,
@@ -52,6 +50,23 @@ class Breakdown:
         )
         batch_size = profiled.samples / count or seen.loader.batch_size or 1
         return cls(seen, costs, batch_size, max(totals.first_start_seconds - loading - sampler, 0))
+
+    @property
+    def queued(self) -> float:
+        """What a batch waits for a free CPU."""
+        return max(self.seen.work.steady.costs.load - self.costs.load, 0)
+
+    @property
+    def idle_workers(self) -> int:
+        return max(min(len(self.seen.work.idle), self.seen.loader.workers - 1), 0)
+
+    @property
+    def fusable_share(self) -> float:
+        """The share of a sample's time that `feedrate.fuse` has a faster way for."""
+        shares = list(self._shares())
+        whole = sum(seconds for _, _, seconds in shares) or 1
+        has_pillow = any(site.stage == "decode" and site.part == "PIL" for site, _, _ in shares)
+        return has_pillow * sum(seconds for site, _, seconds in shares if site.is_fusable) / whole
 
     @property
     def epoch_batches(self) -> float:
@@ -104,3 +119,20 @@ class Breakdown:
         yield Site("transfer", "sending", ""), False, costs.send
         yield Site("transfer", "receiving", ""), False, costs.receive
         yield Site("other", "the sampler", ""), False, costs.sampler
+
+
+def _blocked(profiled: ProfiledBatches) -> float:
+    """What a batch waits for anything but a CPU.
+
+    The clocks count too much on a crowded machine, where the profiler's own thread is held up with
+    the GIL, and where the hypervisor takes the CPU. So the stacks must have shown such waiting too.
+    """
+    looks, costs = sum(profiled.stack_samples.values()), profiled.costs
+    waiting = sum(count for (_, is_waiting), count in profiled.stack_samples.items() if is_waiting)
+    if looks and not waiting:
+        return 0
+    return (
+        costs.blocked
+        if looks < _ENOUGH_LOOKS
+        else min(costs.blocked, 2 * waiting / looks * costs.load)
+    )

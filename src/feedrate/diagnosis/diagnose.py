@@ -23,10 +23,11 @@ from feedrate.diagnosis.result import Advice, Caching, Cost, Diagnosis
 from feedrate.diagnosis.watch import watched_by
 from feedrate.diagnosis.watcher import Watcher
 from feedrate.errors import InputError, RunError
-from feedrate.measure.costs import wait_share
+from feedrate.measure.costs import FINE_WAIT_SHARE, wait_share
 from feedrate.measure.experiment import Experiment
 from feedrate.measure.loop import TimingSpec, time_batches
 from feedrate.measure.session import Session, open_inspection, parse_step
+from feedrate.measure.stats import SMALLEST_DIFFERENCE
 from feedrate.measure.steps import EmulatedStep
 from feedrate.measure.timing import Timing, Trial
 from feedrate.measure.torch_loader import check_repeatable, name_of
@@ -119,11 +120,13 @@ class _Diagnoser:
         if (found := self._explained(breakdown)).bottleneck == "none":
             return found
         confirmed, notices = _confirmed_advice(tried, experiment)
+        if not any(remedy.images and experiment.speeds(n) for n, remedy in enumerate(tried)):
+            notices += verdict.fusing_notices(breakdown)
         return replace(
             found,
             caching=caching,
             advice=advice.in_order(confirmed + advice.bound(breakdown, found)),
-            notices=(*verdict.slow_ranks(loads), *notices),
+            notices=(*verdict.slow_ranks(loads), *found.notices, *notices),
         )
 
     def _seconds_left(self) -> float:
@@ -216,7 +219,7 @@ class _Diagnoser:
             ceiling = max(best / rate, 1)
         return Diagnosis(
             name_of(self._loader),
-            "none" if share is not None and share < verdict.FINE else "other",
+            "none" if share is not None and share < FINE_WAIT_SHARE else "other",
             share,
             ceiling,
             rate,
@@ -225,13 +228,16 @@ class _Diagnoser:
             int(self._loader.num_workers),
             session.machine,
             rank=session.ranks.rank,
+            batches=sum(len(_timing(each).arrivals) for each in trials),
+            wait_shares=tuple(each.wait_share or 0 for each in trials if session.step),
         )
 
     def _explained(self, breakdown: Breakdown) -> Diagnosis:
         found = replace(self._summary(), workers=breakdown.seen.loader.workers)
-        found = verdict.explain(
-            found, breakdown, breakdown.costs.start_wait / breakdown.epoch_batches
-        )
+        starting, batches = breakdown.costs.start_wait, breakdown.epoch_batches
+        first = starting + breakdown.costs.load + breakdown.queued
+        found = replace(found, first_batch_seconds=first)
+        found = verdict.explain(found, breakdown, starting / batches, first / batches)
         if not (transfer := _timing(self._own_trials[0]).transfer_seconds):
             return found
         to_gpu = Cost("transfer", "to the GPU", 0, transfer / found.batch_size)
@@ -249,12 +255,27 @@ def _confirmed_advice(
         if number in experiment.disqualified:
             continue
         if not (gain := experiment.ratio(number, _AS_IT_IS)):
-            confirmed += [] if remedy.uses_our_loader else [remedy.advice]  # As a prediction.
+            is_predicted = advice.is_sure(remedy.advice) and not remedy.uses_our_loader
+            confirmed += [remedy.advice] * is_predicted
             notices.append(
                 Notice("budget", "Not every remedy could be tried.", "Raise the budget.")
             )
         elif gain.value >= advice.LEAST_GAIN * best and gain.differs:
-            confirmed.append(replace(remedy.advice, gain=gain.value, basis="measured"))
+            # Short trials stand for whole epochs, so their agreement alone would claim too much.
+            least = 1 + SMALLEST_DIFFERENCE
+            confirmed.append(
+                replace(
+                    remedy.advice,
+                    gain=gain.value,
+                    basis="measured",
+                    caveat=remedy.caveat,
+                    interval=(
+                        min(gain.low, gain.value / least),
+                        max(gain.high, gain.value * least),
+                    ),
+                    rounds=min(len(experiment.speeds(each)) for each in (number, _AS_IT_IS)),
+                )
+            )
             best = gain.value
         elif gain.value >= advice.LEAST_GAIN * best:
             message = (

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from feedrate.diagnosis.stages import Site
+from feedrate.measure.contents import Contents
 from feedrate.measure.costs import CostTotals, wait_share
 from feedrate.storage.traffic import Traffic
 
@@ -50,6 +51,9 @@ class WorkerTotals:
     start_cpu_seconds: float = 0
     slowest: dict[str, float] = field(default_factory=dict)
     tracks: dict[str, Intervals] = field(default_factory=dict)
+    idle: set[str] = field(default_factory=set)
+    """The workers whose stream ended before their first batch."""
+    contents: Contents = field(default_factory=Contents)
 
     @property
     def steady(self) -> ProfiledBatches:
@@ -64,6 +68,8 @@ class WorkerTotals:
     def add(self, other: "WorkerTotals") -> None:
         _add_numbers(self, other)
         self.first.add(other.first)
+        self.idle |= other.idle
+        self.contents += other.contents
         self.later.add(other.later)
         for name, seconds in other.slowest.items():
             self.note_sample(name, seconds)
@@ -120,6 +126,8 @@ class Observation:
     rank: int = 0
     local_ranks: int = 1
     is_evaluation: bool = False
+    began: float = 0
+    """When it was first iterated, on the clock that a node's processes share."""
     totals: ConsumerTotals = field(default_factory=ConsumerTotals)
     work: WorkerTotals = field(default_factory=WorkerTotals)
     """Summed over the workers that have ended. Each running worker has a file of its own."""

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass, field
 from multiprocessing import util
 from pathlib import Path
@@ -24,6 +24,8 @@ from feedrate.diagnosis.observation import SLOWEST, ProfiledBatches, WorkerTotal
 from feedrate.diagnosis.stages import first_argument, site_of
 from feedrate.loader.fetch.fetcher import Fetcher
 from feedrate.loader.fetch.naming import name_sample
+from feedrate.loader.jobs import BatchResult, NoBatch
+from feedrate.measure.contents import contents_of
 from feedrate.measure.costs import Stopwatch
 from feedrate.system.stacks import frames_of, locals_of, release_locals
 
@@ -34,6 +36,7 @@ _ONE_IN = 25
 _LEAST_SECONDS = 0.01  # What a sampled batch counts for, or quick ones would be sampled for ever.
 _IDLE_SECONDS = 2.0
 _SPANS = 300
+_BATCHES_TO_TELL = 3  # Whether there are tokens, audio or padding to count.
 _BOTH = (False, True)
 _FILL = Fetcher.fill.__code__
 # With the usual interval, a look waits for the next call that releases the GIL, and blames that.
@@ -58,6 +61,12 @@ class Profiler:
         if (thread := self._threads.get(key)) is None:
             thread = self._threads[key] = _ThreadProfiler(self)
         return thread.around(load, keys)
+
+    def note_samples(self, samples: Any, sample_rate: int | None) -> None:
+        """Take note of what the calling thread is about to collate."""
+        thread = self._threads.get((os.getpid(), threading.get_ident()))
+        if thread and thread._profiled and isinstance(samples, list):
+            thread._collated = samples, sample_rate
 
     def batches_made_here(self) -> int:
         """Count the batches that the calling thread has made."""
@@ -88,6 +97,7 @@ class _ThreadProfiler:
         self._root: FrameType | None = None
         self._profiled: ProfiledBatches | None = None
         self._sample: tuple[Any, ...] | None = None
+        self._collated: tuple[Sequence[Any], int | None] = (), None
         self._looked_seconds = 0.0
         self._wake, self._saving = threading.Event(), threading.Lock()
         self._thread: threading.Thread | None = None
@@ -109,20 +119,36 @@ class _ThreadProfiler:
         self._root, start = sys._getframe(), time.perf_counter()
         try:
             batch = load()
+        except StopIteration:
+            self._end_stream()
+            raise
         finally:
             self._root = self._profiled = None
             self._spans.append(("load", start, time.perf_counter() - start))
             if profiled and interval > 2 * _SWITCH_SECONDS:  # Or another thread has it to restore.
                 sys.setswitchinterval(interval)
+        made = batch.batch if isinstance(batch, BatchResult) else batch
+        if made is NoBatch.ENDED:
+            self._end_stream()
+            return batch
         work.batches += 1
         if profiled:
             cost = self._stopwatch.read(0)
             # While our own thread held the GIL, the batch was queued and not waiting for data.
             queued = cost.queued_seconds + self._looked_seconds
             profiled.costs.add_load(cost._replace(queued_seconds=queued))
-            profiled.samples += len(keys) if isinstance(keys, list) else _rows(keys)
+            (samples, rate), self._collated = self._collated, ((), None)
+            count = len(samples) or (len(keys) if isinstance(keys, list) else _rows(keys))
+            profiled.samples += count
+            if work.contents or work.batches <= _BATCHES_TO_TELL:
+                work.contents += contents_of(made, count, samples, rate)
             self._dense_seconds -= max(cost.seconds, _LEAST_SECONDS)
         return batch
+
+    def _end_stream(self) -> None:
+        if self._in_worker and not self._work.batches:
+            self._work.idle.update(self._work.tracks)
+            self.save()
 
     def _is_due(self) -> bool:
         one_in = _ONE_IN * (10 if self._is_quick() else 1)

@@ -14,6 +14,7 @@ from feedrate.diagnosis.result import Advice, Diagnosis
 from feedrate.errors import InputError
 from feedrate.loader.integrations.stock import adopt, can_adopt
 from feedrate.measure.frameworks import as_arguments
+from feedrate.measure.stats import Estimate
 from feedrate.measure.timing import Settings
 from feedrate.measure.torch_loader import rebuild
 
@@ -25,6 +26,8 @@ class Remedy(NamedTuple):
     """Whether it takes `feedrate.DataLoader`."""
     images: bool = False
     """Whether it takes `feedrate.ImageDataset` too."""
+    caveat: str = ""
+    """What is left of the advice's own once it has been tried."""
 
     def apply(self, loader: DataLoader[Any]) -> DataLoader[Any]:
         changed = rebuild(loader, self.settings)
@@ -45,26 +48,25 @@ def load_kernels(loader: DataLoader[Any]) -> float:
 def remedies(loader: DataLoader[Any], breakdown: Breakdown, found: Diagnosis) -> Iterator[Remedy]:
     """Yield the changes that are worth trying, from the smallest to the largest."""
     changes = advice.changes(breakdown, found)
-    yield from (Remedy(change.advice(), change.settings) for change in changes)
+    yield from (Remedy(each.advice(), each.settings, caveat=each.caveat) for each in changes)
     if not can_adopt(loader):
         return
     with_workers = (each for each in changes[::-1] if each.settings.get("num_workers", 1))
-    change = next(with_workers, advice.SettingsChange({}, 1))
-    base = change.advice()
+    change = next(with_workers, advice.SettingsChange({}, Estimate(1, 1, 1)))
+    base, images = change.advice(), False
     rest = f", {base.change}" if base.change else ""
     if breakdown.seen.loader.framework == "transformers":
-        # With 0 workers, `prepare` would choose "auto", which is not what was tried.
-        workers = {"num_workers": loader.num_workers} | change.settings
-        text = f"feedrate.prepare(trainer), with {as_arguments(workers, 'transformers')}"
-        if workers["num_workers"]:
-            yield Remedy(replace(base, change=text), change.settings, uses_our_loader=True)
-        return
-    if _is_image_folder(loader.dataset) and _image_dataset(loader.dataset):
+        settings = {"num_workers": loader.num_workers} | change.settings
+        if not settings[
+            "num_workers"
+        ]:  # `prepare` would choose "auto", which is not what is tried.
+            return
+        text = f"feedrate.prepare(trainer), with {as_arguments(settings, 'transformers')}"
+    elif images := bool(_is_image_folder(loader.dataset) and _image_dataset(loader.dataset)):
         text = f"feedrate.DataLoader(feedrate.ImageDataset(root, transform), ...{rest})"
-        yield Remedy(replace(base, change=text), change.settings, uses_our_loader=True, images=True)
     else:
         text = f"feedrate.DataLoader(...{rest})"
-        yield Remedy(replace(base, change=text), change.settings, uses_our_loader=True)
+    yield Remedy(replace(base, change=text), change.settings, True, images, change.caveat)
 
 
 def _is_image_folder(dataset: Any) -> bool:

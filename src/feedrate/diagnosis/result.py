@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from feedrate.measure.contents import Contents
 from feedrate.notices import Notice
 from feedrate.report.views import Printable
 from feedrate.storage.traffic import Traffic
 from feedrate.system.machine import Machine
 
-Stage = Literal["read", "decode", "transform", "collate", "transfer", "other"]
-Bottleneck = Literal["none", "startup", Stage]
+Stage = Literal["read", "decode", "transform", "tokenize", "collate", "transfer", "other"]
+Bottleneck = Literal["none", "startup", "first-batch", Stage]
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,10 @@ class Advice:
     basis: Literal["measured", "predicted", "bound"]
     """A bound is the gain if that part cost nothing."""
     caveat: str = ""
+    interval: tuple[float, float] | None = None
+    """Where the true gain should lie. A bound has none."""
+    rounds: int = 0
+    """How often a measured change was timed in turn with the loader as it is."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,7 @@ class Diagnosis(Printable):
 
     loader: str
     bottleneck: Bottleneck
-    """The stage that most of the waiting goes to, "startup", or "none"."""
+    """The stage that most of the waiting goes to, "startup", "first-batch", or "none"."""
     wait_share: float | None
     """The share of its time that the step waits for data, from 0 to 1. None without a step."""
     ceiling: float | None
@@ -103,6 +108,20 @@ class Diagnosis(Printable):
     """The total wait of a watched run."""
     traffic: Traffic | None = None
     """What the dataset has fetched since it was opened, if it is remote or has a cache."""
+    batches: int = 0
+    """How many were timed."""
+    wait_shares: tuple[float, ...] = ()
+    """The share of waiting in each trial of `diagnose`."""
+    first_batch_seconds: float = 0
+    """From the start of an epoch to its first batch."""
+    queued_seconds: float = 0
+    """What a sample waits for a free CPU. That is a part of no stage."""
+    idle_workers: int = 0
+    """Those that got nothing of a stream."""
+    contents: Contents | None = None
+    """The tokens, audio and padding of the profiled batches, if they have any."""
+    is_evaluation: bool = False
+    """Whether `run` took the loader's loop for validation or testing."""
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the latest batches and steps in a form that Perfetto opens."""
@@ -116,6 +135,10 @@ class Watched(Printable):
     diagnoses: tuple[Diagnosis, ...]
     notices: tuple[Notice, ...]
     machine: Machine
+    seconds: float | None = None
+    """From the program's first use of a loader to its last."""
+    waited_seconds: float | None = None
+    """For all its loaders together, on the rank that waited longest."""
 
 
 def trace_json(diagnoses: Sequence[Diagnosis]) -> str:

@@ -31,10 +31,14 @@ def run(command: Sequence[str], *, auto: bool) -> tuple[int, Watched]:
 
 def _gather(folder: Path) -> Watched:
     machine, seen = describe_machine(with_gpus=False), list[Observation]()
+    by_rank, by_name = defaultdict[int, list[Observation]](list), defaultdict[str, float](float)
     for path in folder.glob("*/seen"):
-        if (each := observation.load(path)) and each.totals.steps >= _FEWEST_STEPS:
-            seen.append(observation.with_workers(each, path.parent))
-    seen.sort(key=lambda each: (each.is_evaluation, each.loader.name, each.rank))
+        if (each := observation.load(path)) and each.work.tracks["training"]:
+            by_rank[each.rank].append(each)
+            by_name[each.loader.name] += each.totals.waited_seconds
+            if each.totals.steps >= _FEWEST_STEPS:
+                seen.append(observation.with_workers(each, path.parent))
+    seen.sort(key=lambda e: (e.is_evaluation, -by_name[e.loader.name], e.loader.name, e.rank))
     diagnoses = [verdict.diagnose_observation(each, machine) for each in seen]
     loads: dict[str, dict[int, float]] = defaultdict(dict)
     for each in seen:
@@ -45,4 +49,12 @@ def _gather(folder: Path) -> Watched:
         notices.append(Notice("not-installed", failure, "Install it there."))
     elif not seen:
         notices.append(_NO_LOADER)
-    return Watched(tuple(diagnoses), tuple(notices), machine)
+    waited, seconds = max(map(_waited_and_elapsed, by_rank.values()), default=(None, None))
+    return Watched(tuple(diagnoses), tuple(notices), machine, seconds, waited)
+
+
+def _waited_and_elapsed(loaders: list[Observation]) -> tuple[float, float]:
+    """Of one rank. Imports and set-up are left out, since they would swamp a short run."""
+    ends = (sum(each.work.tracks["training"][-1][1:]) for each in loaders)
+    seconds = max(ends) - min(each.began for each in loaders)
+    return min(sum(each.totals.waited_seconds for each in loaders), seconds), seconds

@@ -13,7 +13,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from feedrate.diagnosis.result import Stage
-from feedrate.measure.call_site import is_users_code
+from feedrate.measure.call_site import is_users_code, module_of
 from feedrate.system.stacks import locals_of
 
 _ROLES = {
@@ -29,18 +29,28 @@ _ROLES = {
     r"torch\.utils\.data\.dataset:<genexpr>|numpy\.(lib\._?(npyio|format)|_?core\.memmap)|"
     r"(socket|ssl|http|urllib3?|requests|httpx|boto3|botocore|fsspec|s3fs|gcsfs|h5py|lmdb|sqlite3|"
     r"zarr|pathlib|tarfile|pyarrow)\b",
+    "tokenize": r"(tokenizers|tiktoken|sentencepiece|sacremoses|nltk\.tokenize)\b|"
+    r"transformers\.(models\.\w+\.)?tokenization_",
     "transform": r"feedrate\.media|torch(vision|audio)\.transforms|(albumentations|kornia|"
-    r"audiomentations|monai\.transforms|timm\.data|transformers|tokenizers)\b",
+    r"audiomentations|monai\.transforms|timm\.data|transformers)\b",
     "numeric": r"(numpy|scipy|skimage|librosa|cv2|PIL|torchaudio|torch(?!\.utils\.data))\b",
 }
 _HINTS: dict[Stage, str] = {
     "decode": r"decod|imread|imdecod|loads\b|decompress|pars[ei]|unpickl|deseriali|inflat",
     "transform": r"transform|aug|preprocess|resiz|crop|flip|normali|i?r?fft|stft|spectro|mel\b|"
-    r"tokeni|resampl|jitter|blur|rotat|warp|tfms?\b",
+    r"resampl|jitter|blur|rotat|warp|tfms?\b",
     "read": r"p?read|open|seek|fetch|download|recv|urlopen|load\b|loader|query|execute",
 }
 _WRAPPERS = re.compile(
     r"Compose|Sequential|Lambda|RandomApply|RandomChoice|RandomOrder|OneOf|SomeOf|StandardTransform"
+)
+# A tokenizer that is written in Rust or C++ has no frame, so it is told by the call.
+_TOKENIZING = re.compile(
+    r"tokeni[sz]\w*(\.(batch_)?encode\w*)?\(|\b(tok|enc|encoding|sp|spm|bpe)(\.encode\w*)?\(", re.I
+)
+_ENCODING = re.compile(r"__call__|.*(encode|tokenize|chat_template).*", re.I)  # Not `pad`.
+_FUSABLE = re.compile(
+    r"torchvision\.transforms|timm\.data\.\w*(transforms|augment)|lightly\.transforms"
 )
 _NUMERIC_CALL = re.compile(r"\b(np|numpy|torch|cv2|scipy|F)\.| @ ")
 
@@ -51,6 +61,8 @@ class Site(NamedTuple):
     """The transform, or the library."""
     line: str
     """The innermost line of the user's own code."""
+    is_fusable: bool = False
+    """Whether it is Pillow's decoding of a JPEG, or a step of a library that `fuse` knows."""
 
 
 def site_of(frames: Sequence[FrameType], *, waiting: bool, in_worker: bool) -> Site:
@@ -58,12 +70,18 @@ def site_of(frames: Sequence[FrameType], *, waiting: bool, in_worker: bool) -> S
     stage: Stage | None = None
     part, line, own_frame = "", "", None
     for frame in frames:
-        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        code, module = frame.f_code, module_of(frame)
         role, text = _role(code, module), _text(code.co_filename, frame.f_lineno)
         if role == "user":
             own_frame = frame
             line = f"{os.path.basename(code.co_filename)}:{frame.f_lineno}  {text[:80]}".strip()
-        if role == "stack":
+        if stage == "tokenize":
+            continue
+        if (role == "tokenize" and _ENCODING.fullmatch(code.co_name)) or (
+            role == "user" and _tokenizes(code, text)
+        ):
+            stage, part = "tokenize", ""
+        elif role == "stack":
             # In a worker, stacking is the copy into shared memory.
             stage, part = "transfer" if in_worker else "collate", ""
         elif stage in ("collate", "transfer"):
@@ -87,7 +105,8 @@ def site_of(frames: Sequence[FrameType], *, waiting: bool, in_worker: bool) -> S
         stage = (
             "read" if waiting else "transform" if own_frame and _computes(own_frame) else "other"
         )
-    return Site(stage, part or ("fused steps" if _is_fused(frames, stage) else ""), line)
+    part = part or ("fused steps" if _is_fused(frames, stage) else "")
+    return Site(stage, part, line, _is_fusable(frames, stage))
 
 
 def first_argument(frame: FrameType, place: int = 0) -> Any:
@@ -136,6 +155,23 @@ def _computes(frame: FrameType) -> bool:
     text, local = _text(frame.f_code.co_filename, frame.f_lineno), locals_of(frame)
     kinds = (type(local.get(name)) for name in re.findall(r"\w+", text))
     return bool(_NUMERIC_CALL.search(text)) or any(hasattr(kind, "__array__") for kind in kinds)
+
+
+@functools.lru_cache(4096)
+def _tokenizes(code: CodeType, text: str) -> bool:
+    return bool(_TOKENIZING.search(text) or re.search(r"tokeni[sz]e", code.co_name))
+
+
+def _is_fusable(frames: Sequence[FrameType], stage: Stage) -> bool:
+    modules = list(map(module_of, frames))
+    if stage not in ("decode", "transform") or any(m.startswith("feedrate.media") for m in modules):
+        return False
+    for frame, module in zip(reversed(frames), reversed(modules), strict=True):
+        if stage == "decode" and module in ("PIL.ImageFile", "PIL.JpegImagePlugin"):
+            return type(first_argument(frame)).__name__ == "JpegImageFile"
+        if _FUSABLE.match(module) or _role(frame.f_code, module) == "user":
+            return stage == "transform" and bool(_FUSABLE.match(module))
+    return False
 
 
 def _is_fused(frames: Sequence[FrameType], stage: Stage) -> bool:

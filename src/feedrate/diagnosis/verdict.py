@@ -1,20 +1,22 @@
 """Turns a breakdown into a diagnosis, and names the bottleneck."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from feedrate.diagnosis import advice
 from feedrate.diagnosis.breakdown import Breakdown
 from feedrate.diagnosis.observation import Observation
 from feedrate.diagnosis.result import Bottleneck, Diagnosis, Interval, SlowSample
+from feedrate.measure.costs import FINE_WAIT_SHARE
 from feedrate.notices import Notice
 from feedrate.system.machine import Machine, tightest
+from feedrate.units import format_seconds
 
-FINE = 0.05
-"""A share of waiting below this is no bottleneck."""
+_WORTH_FUSING = 0.4  # Of a sample's time.
 _SLOW_SAMPLE = 5  # Times the usual one.
 _LINES = 10
+_LEAST_QUEUED_SECONDS = 0.002
 
 _STALE = Notice(
     "stale-epoch",
@@ -42,13 +44,34 @@ def diagnose_observation(seen: Observation, machine: Machine) -> Diagnosis:
         notices=_run_notices(seen),
         traffic=seen.traffic,
         waited_seconds=totals.waited_seconds,
+        batches=totals.batches,
+        is_evaluation=seen.is_evaluation,
+        first_batch_seconds=totals.epoch_change_seconds / max(totals.epochs, 1),
     )
     starting = breakdown.first_startup + breakdown.costs.start_wait * max(totals.epochs - 1, 0)
-    found = explain(found, breakdown, starting / max(totals.batches, 1))
+    batches = max(totals.batches, 1)
+    found = explain(found, breakdown, starting / batches, totals.epoch_change_seconds / batches)
     if found.bottleneck == "none" or not totals.batches:
         return found
-    changes = [change.advice() for change in advice.changes(breakdown, found)]
-    return replace(found, advice=advice.in_order(changes + advice.bound(breakdown, found)))
+    changes = filter(advice.is_sure, (each.advice() for each in advice.changes(breakdown, found)))
+    return replace(
+        found,
+        advice=advice.in_order([*changes, *advice.bound(breakdown, found)]),
+        notices=(*found.notices, *fusing_notices(breakdown)),
+    )
+
+
+def fusing_notices(breakdown: Breakdown) -> list[Notice]:
+    """Suggest the fused image path, without a gain: the model knows nothing of it."""
+    if (share := breakdown.fusable_share) < _WORTH_FUSING:
+        return []
+    if breakdown.seen.loader.name.startswith("ImageFolder"):
+        change = "feedrate.ImageDataset(root, transform) in place of ImageFolder"
+    else:
+        change = "feedrate.fuse(transform)(path) in place of Image.open and the transform"
+    message = f"{share:.0%} of a sample's time goes to Pillow's decoding and to stock transforms."
+    remedy = f"Try {change}. Printing feedrate.fuse(transform) says which steps get faster."
+    return [Notice("fuse", message, remedy)]
 
 
 def _run_notices(seen: Observation) -> tuple[Notice, ...]:
@@ -63,8 +86,14 @@ def _run_notices(seen: Observation) -> tuple[Notice, ...]:
     return tuple(notices)
 
 
-def explain(found: Diagnosis, breakdown: Breakdown, starting: float) -> Diagnosis:
-    """Fill in the causes. `starting` is each batch's share of an epoch's start."""
+def explain(
+    found: Diagnosis, breakdown: Breakdown, starting: float, until_first: float
+) -> Diagnosis:
+    """Fill in the causes.
+
+    `until_first` is each batch's share of the wait for an epoch's first batch, and `starting` the
+    part of that which is not for loading it.
+    """
     work, costs, step = breakdown.seen.work, breakdown.costs, found.step_seconds
     usual = costs.load / breakdown.batch_size
     usual = max(usual, work.steady.costs.load_seconds / max(work.steady.samples, 1))
@@ -72,6 +101,9 @@ def explain(found: Diagnosis, breakdown: Breakdown, starting: float) -> Diagnosi
         found,
         startup_seconds=costs.start_wait,
         startup_cpu_seconds=work.start_cpu_seconds / max(work.starts, 1),
+        queued_seconds=breakdown.queued / breakdown.batch_size,
+        idle_workers=breakdown.idle_workers,
+        contents=work.contents or None,
         stages=breakdown.by(lambda site: site.stage),
         parts=breakdown.by(lambda site: site.part),
         lines=breakdown.by(lambda site: site.line)[:_LINES],
@@ -85,7 +117,26 @@ def explain(found: Diagnosis, breakdown: Breakdown, starting: float) -> Diagnosi
             Interval(track, *span) for track, spans in work.tracks.items() for span in spans
         ),
     )
-    return replace(found, bottleneck=_bottleneck(found, breakdown, starting))
+    if (bottleneck := _bottleneck(found, breakdown, starting, until_first)) == "none":
+        return replace(found, bottleneck="none")
+    return replace(found, bottleneck=bottleneck, notices=(*found.notices, *_causes(breakdown)))
+
+
+def _causes(breakdown: Breakdown) -> Iterator[Notice]:
+    """Yield what slows loading and is no stage of it."""
+    if idle := breakdown.idle_workers:
+        yield Notice(
+            "idle-workers",
+            f"{idle} of its {breakdown.seen.loader.workers} workers got no samples of the stream.",
+            "Split the data into at least as many shards as workers, or use fewer workers.",
+        )
+    if breakdown.queued > max(breakdown.costs.load / 2, _LEAST_QUEUED_SECONDS):
+        queued, load = map(format_seconds, (breakdown.queued, breakdown.costs.load))
+        yield Notice(
+            "crowded-cpu",
+            f"A batch of {load} queues another {queued} for a free CPU. That is not the storage.",
+            "Look for other programs, or for more workers and threads than CPUs.",
+        )
 
 
 def slow_ranks(seconds: Sequence[tuple[int, float]]) -> list[Notice]:
@@ -104,14 +155,18 @@ def slow_ranks(seconds: Sequence[tuple[int, float]]) -> list[Notice]:
     ]
 
 
-def _bottleneck(found: Diagnosis, breakdown: Breakdown, starting: float) -> Bottleneck:
+def _bottleneck(
+    found: Diagnosis, breakdown: Breakdown, starting: float, until_first: float
+) -> Bottleneck:
     if not breakdown.seen.totals.batches or (
-        found.wait_share is not None and found.wait_share < FINE
+        found.wait_share is not None and found.wait_share < FINE_WAIT_SHARE
     ):
         return "none"
     waiting = (found.wait_share or 1) / found.batches_per_second
     if starting > waiting / 2:
         return "startup"
+    if found.workers and until_first > waiting / 2:
+        return "first-batch"
     # What the consumer's own thread does counts in full, and workers share the rest.
     costs = breakdown.costs
     if max(costs.receive, costs.sampler) > (waiting - starting) / 2:

@@ -30,9 +30,24 @@ def show_diagnosis(found: Diagnosis) -> RenderableType:
 
 def show_watched(watched: Watched) -> RenderableType:
     parts: list[RenderableType] = []
+    if line := program_line(watched):
+        parts += ["", plain(f"feedrate: {line}", "bold")]
     for found in watched.diagnoses:
-        parts += ["", plain(f"feedrate: {title(found, watched)}", "cyan"), show_diagnosis(found)]
+        parts += ["", plain(title(found, watched), "cyan"), show_diagnosis(found)]
     return Group(*parts, *[""] * bool(watched.notices), *notice_lines(watched.notices))
+
+
+def program_line(watched: Watched) -> str:
+    if not (watched.diagnoses and watched.seconds and watched.waited_seconds is not None):
+        return ""
+    share = watched.waited_seconds / watched.seconds
+    waited, whole = map(format_seconds, (watched.waited_seconds, watched.seconds))
+    line = (
+        f"The program waited for data {share:.0%} of the time: {waited} of the {whole} from its "
+        "first batch to its last."
+    )
+    several = len({each.loader for each in watched.diagnoses}) > 1
+    return line + " Each figure below is for one loader's loop." * several
 
 
 def title(found: Diagnosis, watched: Watched) -> str:
@@ -44,9 +59,11 @@ def title(found: Diagnosis, watched: Watched) -> str:
 def verdict(found: Diagnosis) -> str:
     cause = "Most goes to " + {
         "startup": "starting each epoch.",
+        "first-batch": "each epoch's first batch.",
         "read": "reading.",
         "decode": "decoding.",
         "transform": "transforms.",
+        "tokenize": "tokenising.",
         "collate": "collating.",
         "transfer": "moving batches.",
     }.get(found.bottleneck, "other work.")
@@ -54,12 +71,19 @@ def verdict(found: Diagnosis) -> str:
         return "The loader has given no batch yet."
     if found.wait_share is None:
         speed = format_rate(found.batches_per_second * found.batch_size)
-        return f"With no step, the loader gives {speed} samples/s. {cause}"
-    waits = f"raining waits for data {found.wait_share:.0%} of the time."
+        return f"With no step, the loader gives {speed} samples/s{_evidence(found)}. {cause}"
+    loop = "evaluation" if found.is_evaluation else "training"
+    waits = f"waits for data {found.wait_share:.0%} of the time{_evidence(found)}."
     if found.bottleneck == "none":
-        return f"The loader is fine: t{waits}"
+        return f"The loader is fine: {loop} {waits}"
     ceiling = f" With a perfect loader it would run {_times(found.ceiling or 1)} as fast."
-    return f"T{waits} {cause}{ceiling}"
+    return f"{loop.capitalize()} {waits} {cause}{ceiling}"
+
+
+def _evidence(found: Diagnosis) -> str:
+    if len(shares := found.wait_shares) > 1:
+        return f" ({min(shares):.0%} to {max(shares):.0%} in {len(shares)} trials)"
+    return f" (over {format_count(found.batches, 'batch')})" * bool(found.batches)
 
 
 def stage_sheet(found: Diagnosis) -> TextTable:
@@ -90,6 +114,15 @@ def facts(found: Diagnosis) -> Iterator[str]:
     if found.slowest:
         named = (f"{each.name}, {format_seconds(each.seconds)}" for each in found.slowest[:3])
         yield f"Slowest: {'; '.join(named)}."
+    if line := found.contents and found.contents.describe(
+        found.batches_per_second * found.batch_size
+    ):
+        yield line
+    if found.bottleneck == "first-batch":
+        yield (
+            f"The first batch of each epoch takes {format_seconds(found.first_batch_seconds)}. "
+            "Smaller batches or cheaper samples shorten that, and more workers do not."
+        )
     if found.workers or found.bottleneck == "startup":
         cpu = f", and {format_seconds(found.startup_cpu_seconds)} of CPU in each worker"
         start = format_seconds(found.startup_seconds)
@@ -105,7 +138,11 @@ def facts(found: Diagnosis) -> Iterator[str]:
 def advice_line(advice: Advice) -> str:
     if advice.basis == "bound":
         return f"At most {_times(advice.gain)} as fast, by making {advice.change} cheaper."
-    return f"{_times(advice.gain)} as fast ({advice.basis}){advice.caveat and '. '}{advice.caveat}:"
+    basis = advice.basis + f" in {format_count(advice.rounds, 'round')}" * bool(advice.rounds)
+    if advice.interval:
+        low, high = (_times(each).removesuffix("x") for each in advice.interval)
+        basis = f"{low} to {high}, {basis}"
+    return f"{_times(advice.gain)} as fast ({basis}){advice.caveat and '. '}{advice.caveat}:"
 
 
 def _whole(found: Diagnosis) -> float:

@@ -22,6 +22,7 @@ from feedrate.diagnosis.profiler import Profiler
 from feedrate.loader import dataloader
 from feedrate.loader.order import samplers
 from feedrate.measure.call_site import CallSite
+from feedrate.measure.contents import sample_rate_of
 from feedrate.measure.costs import wait_share
 from feedrate.measure.frameworks import framework_of
 from feedrate.measure.torch_loader import is_auto, is_stream
@@ -65,6 +66,7 @@ class Watcher:
 
     def batches(self, loader: Any, begin: Callable[[], Iterator[Any]]) -> "TimedIterator":
         self.seen.loader = describe(loader, self.seen.loader.name, self._callers)
+        self.seen.began = self.seen.began or time.perf_counter()
         self.seen.rank, self._traffic_source = rank(), _traffic_source(loader)
         self.seen.local_ranks = local_ranks(os.environ)
         totals = self.seen.totals
@@ -77,16 +79,23 @@ class Watcher:
         return TimedIterator(self, loader, begin)
 
     def start_workers(self, loader: DataLoader[Any], start: Callable[[], Any]) -> Any:
-        """Make torch's iterator with our profiler in it, and hide that init function afterwards."""
-        if not loader.num_workers:
-            follow_fetcher(iterator := start(), self.probe)
-            return iterator
-        init = vars(loader).get("worker_init_fn")
-        vars(loader)["worker_init_fn"] = _ProfilingInit(self.probe, init)
+        """Make torch's iterator with our profiler in it, and hide our functions afterwards."""
+        ours: dict[str, Any] = {}
+        if loader.num_workers:
+            ours["worker_init_fn"] = _ProfilingInit(self.probe, loader.worker_init_fn)
+        # feedrate's own engine has faster paths for a collate function that it knows.
+        if loader.batch_sampler is not None and not isinstance(loader, dataloader.DataLoader):
+            rate = sample_rate_of(loader.dataset)
+            ours["collate_fn"] = _NotingCollate(self.probe, loader.collate_fn, rate)
+        own = {name: vars(loader).get(name) for name in ours}
+        vars(loader).update(ours)
         try:
-            return start()
+            iterator = start()
         finally:
-            vars(loader)["worker_init_fn"] = init
+            vars(loader).update(own)
+        if not loader.num_workers:
+            follow_fetcher(iterator, self.probe)
+        return iterator
 
     def time_sampler(self, iterator: Any) -> Any:
         follow_sampler(iterator, _TimedKeys(self.seen.totals))
@@ -229,6 +238,15 @@ class _ProfilingInit:
         follow_fetchers(self._probe)
         if self._init:
             self._init(number)
+
+
+class _NotingCollate:
+    def __init__(self, probe: Profiler, collate: Callable[[Any], Any], rate: int | None) -> None:
+        self._probe, self._collate, self._rate = probe, collate, rate
+
+    def __call__(self, samples: Any) -> Any:
+        self._probe.note_samples(samples, self._rate)
+        return self._collate(samples)
 
 
 def _traffic_source(loader: Any) -> BatchSource | None:

@@ -7,7 +7,7 @@ _MAX_DEPTH = 16
 
 
 def count_samples(batch: Any) -> int:
-    """The length of the first array in a batch, or of its first list of plain values."""
+    """Guess from a batch's shape. Where the loader's keys are known, `sample_counter` is exact."""
     for _ in range(_MAX_DEPTH):
         if (shape := getattr(batch, "shape", None)) is not None:
             return int(shape[0]) if len(shape) else 1
@@ -35,6 +35,8 @@ def _is_list_of_samples(batch: tuple[Any, ...] | list[Any]) -> bool:
     if len(batch) > 8 or all(isinstance(item, Mapping) for item in batch):
         return True
     ranks = {len(getattr(item, "shape", ())) for item in batch}
+    if len(ranks) == 1 and 0 not in ranks and len({item.shape[0] for item in batch}) > 1:
+        return True  # Fields would be equally long.
     return ranks == {3} and all(item.shape[0] in (1, 3) for item in batch)
 
 

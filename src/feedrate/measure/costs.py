@@ -48,6 +48,10 @@ class Costs:
         return float(max(self.load - self.cpu, 0))
 
 
+FINE_WAIT_SHARE = 0.05
+"""A share of waiting below this is no bottleneck."""
+
+
 def wait_share(waited_seconds: float, step_seconds: float) -> float:
     """The share of a training loop's time that it waits for data, from 0 to 1."""
     return waited_seconds / (waited_seconds + step_seconds) if waited_seconds > 0 else 0.0
@@ -86,16 +90,7 @@ class Stopwatch:
         return BatchCost(seconds, cpu_seconds, self._queued_seconds() - queued, size_bytes)
 
     def _queued_seconds(self) -> float:
-        """Only Linux reports this. Elsewhere, a crowded CPU looks like slow storage."""
-        if (descriptor := self._schedstat or _open_schedstat()) is None:
-            return 0.0
-        try:
-            return int(os.pread(descriptor, 100, 0).split()[1]) / 1e9
-        except (OSError, ValueError, IndexError):
-            return 0.0
-        finally:
-            if descriptor != self._schedstat:
-                os.close(descriptor)
+        return thread_queued_seconds(self._schedstat)
 
 
 @dataclass(slots=True)
@@ -187,6 +182,22 @@ class CostTotals:
     def spread(self) -> float:
         """The standard deviation of a batch's time, over its mean."""
         return math.sqrt(max(self.load_squares / max(self.loads, 1) / self.load**2 - 1, 0.0))
+
+
+def thread_queued_seconds(schedstat: int | None = None) -> float:
+    """How long the calling thread has waited for a free CPU.
+
+    Only Linux reports this. Elsewhere, a crowded CPU looks like slow storage.
+    """
+    if (descriptor := schedstat or _open_schedstat()) is None:
+        return 0.0
+    try:
+        return int(os.pread(descriptor, 100, 0).split()[1]) / 1e9
+    except (OSError, ValueError, IndexError):
+        return 0.0
+    finally:
+        if descriptor != schedstat:
+            os.close(descriptor)
 
 
 def _open_schedstat() -> int | None:

@@ -3,16 +3,17 @@
 import multiprocessing
 import os
 import signal
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler
 
-from feedrate.measure.batches import arrays_in, count_samples
+from feedrate.measure.batches import count_samples
 from feedrate.measure.isolation import isolate
 from feedrate.measure.rate import whole_epoch_rate
+from feedrate.measure.sample_counter import Count, sample_counter
 from feedrate.measure.timing import Settings, Timing
 from feedrate.measure.torch_loader import (
     batch_size_of,
@@ -29,11 +30,13 @@ from feedrate.system.spawning import start_method
 def under_test(loader: DataLoader[Any], sample_bytes: float = 0) -> LoaderUnderTest:
     """Describe a DataLoader to a `TrialRunner`. Its score counts the start of each epoch."""
     own, own_size, caller = own_settings(loader), batch_size_of(loader) or 1, os.getpid()
-    count, abandoned = _Counter(loader), list[object]()
+    abandoned = list[object]()
+    count: Count = count_samples  # Replaced by that of each loader that is built.
 
     def build(settings: Settings) -> Iterable[Any]:
+        nonlocal count
         rebuilt = for_trial(loader, settings, caller)
-        count.follow(rebuilt)
+        count = sample_counter(rebuilt)
         if rebuilt.persistent_workers:
             _start_workers(rebuilt)
         if os.getpid() != caller and start_method(rebuilt.multiprocessing_context) == "fork":
@@ -56,7 +59,7 @@ def under_test(loader: DataLoader[Any], sample_bytes: float = 0) -> LoaderUnderT
         workers=lambda settings: (own | settings)["num_workers"],
         shm_bytes=shm_bytes,
         batch_scale=lambda settings: settings.get("batch_size", own_size) / own_size,
-        count=count,
+        count=lambda batch: count(batch),
         score=lambda timing, settings: epoch_rate(timing, batches(settings)),
     )
 
@@ -110,7 +113,7 @@ def _start_workers(loader: DataLoader[Any]) -> None:
     engine: Any = next(
         kind for kind in kinds if kind.__module__.startswith(("torch.", "feedrate."))
     )
-    for _ in engine.__iter__(loader):
+    for _ in islice(engine.__iter__(loader), loader.num_workers + 1):  # A stream may be endless.
         pass
     short.length = None
     vars(loader)[name] = short.sampler
@@ -150,31 +153,3 @@ class _Abandoning:
                 each for worker in workers if worker.pid for each in process_tree(worker.pid)
             )
             raise
-
-
-class _Counter:
-    """Counts a batch's samples. A collate function may put time first, or join the samples."""
-
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self.follow(loader)
-
-    def follow(self, loader: DataLoader[Any]) -> None:
-        self._size = batch_size_of(loader)
-        self._batches = batches = epoch_batches(loader)
-        self._drawn = 0
-        self._last: int | None = None  # Known where torch's own batching is all that there is.
-        batching = loader.batch_sampler
-        if batches and type(batching) is BatchSampler and isinstance(batching.sampler, Sized):
-            rest = len(batching.sampler) - (batches - 1) * batching.batch_size
-            self._last = min(rest, batching.batch_size)
-
-    def __call__(self, batch: Any) -> int:
-        self._drawn += 1
-        if self._last and self._size and self._batches:
-            return self._size if self._drawn % self._batches else self._last
-        seen = count_samples(batch)
-        if self._size is None or seen == self._size:
-            return seen
-        if seen > self._size or any(self._size in array.shape for array in arrays_in(batch)):
-            return self._size
-        return max(seen, 1)

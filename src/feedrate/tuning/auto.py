@@ -1,6 +1,7 @@
 """The "auto" strategy: race the likely settings, confirm the winner, and choose."""
 
 import math
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -15,7 +16,6 @@ from feedrate.tuning.search.prior import Prior
 from feedrate.tuning.search.race import Race, plain_cost
 from feedrate.tuning.search.space import distinct
 from feedrate.tuning.trials import (
-    UNCONFIRMED,
     BudgetedTrials,
     Confirmation,
     OnTrial,
@@ -28,7 +28,7 @@ from feedrate.tuning.trials import (
 _TRIAL_SECONDS = (0.3, 1.0)
 _OVERHEAD_SECONDS = 0.15  # Of starting and ending a trial.
 _ROUNDS, _MOST_ROUNDS = 3, 5
-_LEAST_ADVANTAGE = 0.02  # What other settings need over the user's own, to replace them.
+_OPEN_ROUNDS = 4  # More, while it is open whether the user's own settings should change.
 _WIDEST_TIE = 1.1  # A tie within this ratio hides nothing that matters.
 _CUT_SHORT = Notice(
     "budget",
@@ -91,7 +91,7 @@ def tune_by_racing(
     chosen = _choose(race, confirmation, candidates, own)
     if chosen is None or (trials.taken and not trials.has_result):
         raise nothing_worked(trials.taken)
-    notices += _unmeasured_notices(trials, confirmation, chosen, own)
+    notices += _unproved_notices(trials, race, confirmation, chosen, own)
     notices += [
         explain(min(better, key=candidates.cost))
         for explain, points in candidates.over_limit.items()
@@ -101,7 +101,7 @@ def tune_by_racing(
         strategy="auto",
         settings=chosen,
         kwargs={},
-        samples_per_second=confirmation.speed(chosen) or race.speed(chosen),
+        samples_per_second=confirmation.speed(chosen) or _searched_speed(trials, race, chosen),
         trials=tuple(trials.taken),
         comparisons=tuple(confirmation.comparisons(chosen, candidates.baselines)),
         notices=(*notices, *shm_notices(trials.taken)),
@@ -174,10 +174,25 @@ def _confirm(
         if winner is not None and (best := race.best_of(_much_better(race, points, winner)))
     }
     confirmation = Confirmation(trials, winner, [*candidates.baselines.values(), *offered.values()])
-    confirmation.run(_MOST_ROUNDS, lambda rival: _is_settled(trials, confirmation, rival))
+    own = candidates.baselines.get(OWN_SETTINGS)
+
+    def is_settled(rival: Settings) -> bool:
+        if confirmation.rounds_of(rival) < _MOST_ROUNDS and not _is_settled(
+            trials, confirmation, rival
+        ):
+            return False
+        return rival != own or not _is_open(confirmation, rival)
+
+    confirmation.run(_MOST_ROUNDS + _OPEN_ROUNDS, is_settled)
     for trial in trials.taken[searched:]:
         race.tell(trial)
     return confirmation, offered
+
+
+def _searched_speed(trials: BudgetedTrials, race: Race, settings: Settings) -> float:
+    """What the search measured, or else what it predicts."""
+    speeds = [t.samples_per_second for t in trials.taken if t.settings == settings]
+    return statistics.median([*filter(None, speeds)] or [race.speed(settings)])
 
 
 def _much_better(race: Race, points: Sequence[Settings], than: Settings) -> list[Settings]:
@@ -195,37 +210,60 @@ def _is_settled(trials: BudgetedTrials, confirmation: Confirmation, rival: Setti
     return gain.is_settled(widest_tie=_WIDEST_TIE)
 
 
+def _is_open(confirmation: Confirmation, own: Settings) -> bool:
+    """Whether the winner looks better than the user's own settings, and has not proved it."""
+    winner = confirmation.winner
+    if winner is None or winner == own or _is_shown(confirmation, winner, own):
+        return False
+    if not (gain := confirmation.ratio(winner, own)):
+        return False
+    saves = winner.get("num_workers", 0) < own.get("num_workers", 0)
+    return gain.value >= (1 - SMALLEST_DIFFERENCE / 2 if saves else 1 + SMALLEST_DIFFERENCE)
+
+
+def _is_shown(confirmation: Confirmation, settings: Settings, own: Settings) -> bool:
+    compared = confirmation.comparisons(settings, {OWN_SETTINGS: own})
+    return any(each.justifies(settings) for each in compared)
+
+
 def _choose(
     race: Race, confirmation: Confirmation, candidates: Candidates, own: Settings | None
 ) -> Settings | None:
-    """Choose from all trials. The user's own settings stay unless others are cheaper or faster."""
-    eligible = [each for each in confirmation.timed if each in candidates.choices or each == own]
+    """The user's own settings stay, unless they fail or fresh trials have shown a gain."""
+    eligible = [each for each in confirmation.timed if each in candidates.choices]
+    if own is not None and race.best_of([own]):
+        shown = [each for each in eligible if _is_shown(confirmation, each, own)]
+        return race.best_of(shown) or own
     if confirmation.winner is not None:  # Even if there was no time to confirm it.
         eligible.append(confirmation.winner)
-    best = race.best_of(eligible)
-    if best is None or own is None or own not in eligible:
-        return best
-    gain, (advantage,) = confirmation.ratio(best, own), race.advantages([best], own)
-    if gain and gain.value < 1 and gain.differs:
-        return own
-    is_confirmed = not gain or gain.value >= 1 + SMALLEST_DIFFERENCE
-    needed = _LEAST_ADVANTAGE if is_confirmed else 2 * SMALLEST_DIFFERENCE
-    return best if candidates.cost(best) < candidates.cost(own) or advantage > needed else own
+    return race.best_of(eligible)
 
 
-def _unmeasured_notices(
-    trials: BudgetedTrials, confirmation: Confirmation, chosen: Settings, own: Settings | None
+def _unproved_notices(
+    trials: BudgetedTrials,
+    race: Race,
+    confirmation: Confirmation,
+    chosen: Settings,
+    own: Settings | None,
 ) -> list[Notice]:
-    """What the budget left unmeasured."""
+    """What the budget left unmeasured or undecided."""
+    notices, winner = [], confirmation.winner
     if not any(trial.settings == chosen and trial.status == "ok" for trial in trials.taken):
         message = (
-            f"No trial of {format_settings(chosen)} fitted into the budget, so the settings and "
-            "their speed are a prediction from the probe."
+            f"No trial of {format_settings(chosen)} fitted into the budget, so their speed is a "
+            "prediction from the probe."
         )
-        return [Notice("predicted", message, "Raise the budget to measure them.")]
-    failed = any(trial.settings == own for trial in confirmation.failures)
-    return (
-        [UNCONFIRMED]
-        if own and chosen != own and not (failed or confirmation.ratio(chosen, own))
-        else []
-    )
+        notices.append(Notice("predicted", message, "Raise the budget to measure it."))
+    if chosen != own or winner is None or winner == own or not race.best_of([winner]):
+        return notices
+    name, remedy = format_settings(winner), "Your settings stay. Raise the budget to find out."
+    if not (gain := confirmation.ratio(winner, chosen)):
+        message = f"{name} looked best, but no time was left to compare it with your settings."
+        notices.append(Notice("unconfirmed", message, remedy))
+    elif _is_open(confirmation, chosen):
+        message = (
+            f"{name} may be better, but was within the noise: {gain.value:.2f}x as fast "
+            f"({gain.low:.2f} to {gain.high:.2f})."
+        )
+        notices.append(Notice("undecided", message, remedy))
+    return notices

@@ -18,7 +18,10 @@ import torch
 from torch.utils.data import DataLoader
 
 from feedrate.measure.batches import arrays_in
+from feedrate.measure.contents import Contents, contents_of, sample_rate_of
+from feedrate.measure.costs import thread_queued_seconds
 from feedrate.measure.loop import TimingSpec, time_batches
+from feedrate.measure.sample_counter import sample_counter
 from feedrate.measure.session import Session
 from feedrate.measure.steps import EmulatedStep, Step
 from feedrate.measure.timing import Settings
@@ -33,6 +36,7 @@ _SLOW_BATCH_SECONDS = 0.25
 _MOST_WORKERS = 8
 _SECONDS = 0.4
 _SENDING_SECONDS = 2e-3  # At most what torch's own threads in a worker take for a batch.
+_INSPECTED_BATCHES = 32
 _SPREAD = 128  # Batches' times to keep.
 
 
@@ -61,11 +65,11 @@ def profile_loader(
     # Waits have long tails, which one worker may not have met. More meet them at no cost in time.
     each = profile.worker_bytes + 5 * profile.largest_batch_bytes
     count = min(_MOST_WORKERS, free_bytes // (2 * each + 1))
-    waits = profile.wait_seconds > 2 * profile.cpu_seconds
+    waits = profile.wait_seconds > 2 * profile.computing_seconds
     if waits and count > 2 and profile.start_cpu_seconds < 0.2:
         wider = _probe_on_all_ranks(loader, first | worker_settings(count, 4), signature, stepless)
         if isinstance(wider, Profile):
-            seconds = wider.wait_seconds + profile.cpu_seconds
+            seconds = wider.wait_seconds + profile.computing_seconds
             return replace(profile, batch_seconds=seconds, spread=wider.spread)
     return profile
 
@@ -79,7 +83,7 @@ def _probe_on_all_ranks(
     def job() -> Profile:
         rebuilt = for_trial(loader, settings | plain, caller)
         scale = 1 / runner.loader.batch_scale(settings)
-        return _probe(rebuilt, under_test(rebuilt).count, runner.make_step(), scale)
+        return _probe(rebuilt, sample_counter(rebuilt), runner.make_step(), scale)
 
     if refusal := runner.shm_refusal(settings):
         return Outcome(code="shm", reason=refusal)
@@ -99,10 +103,14 @@ class _Clocks(NamedTuple):
     cpu: float
     own_cpu: float
     """Of the thread that loads, without its helpers."""
+    queued: float
+    """How long that thread has waited for a free CPU."""
 
     @classmethod
     def read(cls) -> "_Clocks":
-        return cls(time.monotonic(), time.process_time(), time.thread_time())
+        return cls(
+            time.monotonic(), time.process_time(), time.thread_time(), thread_queued_seconds()
+        )
 
 
 @dataclass
@@ -113,11 +121,14 @@ class _Stamped:
     resumed: _Clocks
     """After the stamping itself."""
     memory_bytes: int
+    contents: Contents
 
 
 @dataclass
 class _Stamping:
     collate: Callable[[Any], Any]
+    is_batched: bool
+    sample_rate: int | None
     batches: int = 0
 
     def __call__(self, samples: Any) -> _Stamped:
@@ -125,7 +136,10 @@ class _Stamping:
         self.batches += 1
         due = self.batches.bit_count() == 1  # At powers of two, since it takes milliseconds.
         memory = psutil.Process().memory_full_info().uss if due else 0
-        return _Stamped(batch, os.getpid(), finished, _Clocks.read(), memory)
+        each = samples if self.is_batched and isinstance(samples, list) else [samples]
+        is_early = self.batches <= _INSPECTED_BATCHES
+        contents = contents_of(batch, len(each), each, self.sample_rate) if is_early else Contents()
+        return _Stamped(batch, os.getpid(), finished, _Clocks.read(), memory, contents)
 
 
 @dataclass
@@ -156,13 +170,17 @@ def _probe(
     loader: DataLoader[Any], count: Callable[[Any], int], step: Step | None, scale: float
 ) -> Profile:
     """Profile a loader that has workers, and use it up. A real batch is `scale` times its own."""
-    loader.collate_fn = _Stamping(loader.collate_fn)
+    loader.collate_fn = _Stamping(
+        loader.collate_fn, loader.batch_sampler is not None, sample_rate_of(loader.dataset)
+    )
     workers, log, before = loader.num_workers, _StampLog(count), _Clocks.read()
     spec = TimingSpec(_SECONDS, min_batches=workers + 1, max_epochs=1)
     # A subclass's own `__iter__` would look into the batches, and find stamps.
     timing = time_batches(lambda: DataLoader.__iter__(loader), spec, count=log)
 
-    walls, cpus, own_cpus = zip(*_costs(log, workers * (loader.prefetch_factor or 2)), strict=True)
+    walls, cpus, own_cpus, queues = zip(
+        *_costs(log, workers * (loader.prefetch_factor or 2)), strict=True
+    )
     wall, cpu = max(statistics.fmean(walls), 1e-6), max(statistics.fmean(cpus), 1e-6)
     receiving = [b.cpu - a.cpu for a, b in zip(log.resumed, log.received[1:], strict=False)]
     receive = max(statistics.median(receiving or [0]), 1e-4)
@@ -172,6 +190,7 @@ def _probe(
     draws = np.random.default_rng(0).choice(walls, (_SPREAD, min(round(scale), 256))).mean(1)
     spread = np.array(walls) if scale == 1 and len(walls) <= _SPREAD else draws
     step_seconds, step_cpu_seconds = _time_step(step, log.example)
+    contents = sum((stamp.contents for stamp in log.stamps), Contents())
     return Profile(
         batch_size=statistics.median_high(timing.batch_sizes) * scale,
         batch_seconds=wall * scale,
@@ -188,6 +207,9 @@ def _probe(
         start_cpu_seconds=max(log.stamps[0].finished.cpu - cpu, 0),
         step_seconds=step_seconds,
         step_cpu_seconds=step_cpu_seconds,
+        queued_seconds=min(statistics.fmean(queues), max(wall - cpu, 0)) * scale,
+        # Smaller batches than the user's have less padding.
+        contents=(contents if scale == 1 else replace(contents, values=0, padded_values=0)) or None,
     )
 
 
@@ -198,14 +220,13 @@ def _costs(log: _StampLog, queue: int) -> Sequence[_Clocks]:
         if begun := latest.get(stamp.worker):
             # A worker that has nothing to do is not waiting for data.
             asked = log.received[number - queue].wall if number >= queue else 0
-            wall, cpu, own_cpu = stamp.finished
+            wall, cpu, own_cpu, queued = stamp.finished
             own_cpu -= begun.own_cpu
-            costs.append(
-                _Clocks(max(wall - max(begun.wall, asked), own_cpu), cpu - begun.cpu, own_cpu)
-            )
+            wall = max(wall - max(begun.wall, asked), own_cpu)
+            costs.append(_Clocks(wall, cpu - begun.cpu, own_cpu, queued - begun.queued))
         latest[stamp.worker] = stamp.resumed
     first = log.stamps[0].finished
-    return costs or [first._replace(wall=first.cpu)]
+    return costs or [first._replace(wall=first.cpu, queued=0)]
 
 
 def _time_first_draw(loader: DataLoader[Any]) -> float:

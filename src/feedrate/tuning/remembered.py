@@ -9,7 +9,7 @@ import math
 import os
 import uuid
 from collections import namedtuple
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,9 +56,9 @@ class TuningStore:
         # A search that its budget cut short is the answer for that budget alone.
         self._key_with_budget = digest(self._key, session.budget)
 
-    def recall(self) -> Tuning | None:
+    def recall(self, accept: Callable[[Tuning], bool]) -> Tuning | None:
         for key in (self._key, self._key_with_budget) if self._probed.ok else ():
-            if found := [entry.tuning for _, entry in self._entries(key)]:
+            if found := [entry.tuning for _, entry in self._entries(key) if accept(entry.tuning)]:
                 return max(found, key=lambda tuning: tuning.measured_at)
         return None
 
@@ -71,7 +71,7 @@ class TuningStore:
         statuses = {trial.status for trial in tuning.trials if trial.stage == "search"}
         if statuses & {"failed", "timeout"} or codes & {"no-profile", "predicted", "alone"}:
             return []
-        key = self._key_with_budget if codes & {"budget", "unconfirmed"} else self._key
+        key = self._key_with_budget if codes & {"budget", "unconfirmed", "undecided"} else self._key
         try:
             outdated = [path for path, _ in self._entries(key)]
             path = cache_folder("tunings", key) / f"{uuid.uuid4().hex}.json"

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from feedrate.measure.stats import SMALLEST_DIFFERENCE
 from feedrate.measure.timing import Settings, Trial
 from feedrate.notices import Notice
 from feedrate.report.views import Printable
@@ -10,6 +11,7 @@ from feedrate.tuning.search.profile import Profile
 
 OWN_SETTINGS = "your settings"
 """The name of the baseline that the user came with."""
+_AS_FAST = 0.99
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,17 @@ class Comparison:
     """How many times as fast the chosen settings are."""
     interval: tuple[float, float]
     tie: bool
+    """Whether no difference was shown. The interval says how large a one could be hidden."""
+
+    @property
+    def is_gain(self) -> bool:
+        return not self.tie and self.gain > 1
+
+    def justifies(self, chosen: Settings) -> bool:
+        """Whether `chosen` proved faster than this baseline, or as fast with fewer workers."""
+        saves = chosen.get("num_workers", 0) < self.settings.get("num_workers", 0)
+        as_fast = self.gain >= _AS_FAST and self.interval[0] >= 1 / (1 + SMALLEST_DIFFERENCE)
+        return self.is_gain or (saves and as_fast)
 
 
 @dataclass(frozen=True)

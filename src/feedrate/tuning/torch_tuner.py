@@ -41,7 +41,8 @@ def tune_dataloader(
     grids = grids_of(loader, options.space, session.machine)
     session.progress.update("probing the dataset")
     store = TuningStore(loader, strategy, replace(options, space=options.space and grids), session)
-    if earlier := session.ranks.broadcast(None if fresh else store.recall()):
+    holds = partial(_holds_for, own=torch_loader.own_settings(loader))
+    if earlier := session.ranks.broadcast(None if fresh else store.recall(holds)):
         return _reused(earlier, loader, options)
 
     if strategy == "grid":
@@ -49,7 +50,7 @@ def tune_dataloader(
         tuning = run_search(session, under_test(loader, store.signature.sample_bytes), grid)
     else:
         tuning = _probe_and_race(loader, options, store.signature, session)
-    notices = (*tuning.notices, *_cautions(loader, options, tuning.settings))
+    notices = (*tuning.notices, *_cautions(loader, options, tuning))
     tuning = replace(tuning, kwargs=_as_kwargs(loader, tuning.settings), notices=notices)
     not_stored = session.ranks.broadcast([] if session.ranks.rank else store.remember(tuning))
     return replace(tuning, notices=(*notices, *not_stored))
@@ -103,15 +104,22 @@ def _probe_and_race(
         )
     race = partial(tune_by_racing, candidates=candidates, timeout=session.limits.timeout_seconds)
     tuning = run_search(session, under_test(loader, signature.sample_bytes), race)
-    if tuning.settings["num_workers"] > max(machine.cpus, loader.num_workers):
-        message = "torch will warn that there are more workers than CPUs. Here they pay."
-        notices.append(Notice("many-workers", message))
     return replace(tuning, notices=(*notices, *tuning.notices))
+
+
+def _holds_for(tuning: Tuning, own: Settings) -> bool:
+    """Whether a remembered tuning leaves these settings alone, or has shown a gain over them."""
+    if tuning.strategy == "grid" or tuning.settings == own:
+        return True
+    compared = [each for each in tuning.comparisons if each.settings == own]
+    had_failed = any(trial.settings == own and trial.status != "ok" for trial in tuning.trials)
+    return had_failed or any(each.justifies(tuning.settings) for each in compared)
 
 
 def _reused(tuning: Tuning, loader: DataLoader[Any], options: SearchOptions) -> Tuning:
     """Fit a remembered tuning to this loader, which may differ in what does not affect speed."""
-    notices = dict.fromkeys([*tuning.notices, *_cautions(loader, options, tuning.settings)])
+    kept = [notice for notice in tuning.notices if notice.code != "many-workers"]
+    notices = dict.fromkeys([*kept, *_cautions(loader, options, tuning)])
     own, kwargs = torch_loader.own_settings(loader), _as_kwargs(loader, tuning.settings)
     still_true = (
         each for each in tuning.comparisons if each.baseline != OWN_SETTINGS or each.settings == own
@@ -134,8 +142,17 @@ def _as_kwargs(loader: DataLoader[Any], settings: Settings) -> Settings:
     return kwargs
 
 
-def _cautions(loader: DataLoader[Any], options: SearchOptions, chosen: Settings) -> list[Notice]:
-    notices = []
+def _cautions(loader: DataLoader[Any], options: SearchOptions, tuning: Tuning) -> list[Notice]:
+    notices, chosen = [], tuning.settings
+    if chosen["num_workers"] > max(tuning.machine.cpus, loader.num_workers):
+        # They are said to pay only against settings that would draw no warning.
+        gains = [
+            f" They are {each.gain:.2f}x as fast as {each.baseline}."
+            for each in tuning.comparisons
+            if each.is_gain and 0 < each.settings["num_workers"] <= tuning.machine.cpus
+        ]
+        message = "torch will warn that there are more workers than CPUs."
+        notices.append(Notice("many-workers", message + "".join(gains[:1])))
     if torch_loader.is_stream(loader):
         message = "Each worker repeats all of an IterableDataset, unless it shards itself."
         kept = chosen["num_workers"] == loader.num_workers and not (options.space or options.allow)

@@ -4,7 +4,9 @@ import statistics
 
 from rich.console import Group, RenderableType
 
+from feedrate.measure.costs import FINE_WAIT_SHARE
 from feedrate.measure.frameworks import as_arguments
+from feedrate.measure.stats import SMALLEST_DIFFERENCE
 from feedrate.measure.timing import Trial, format_settings, typical_trials
 from feedrate.report.text import TextTable, notice_lines, plain
 from feedrate.report.views import ResultView, register, render
@@ -49,9 +51,11 @@ def profile_line(tuning: Tuning) -> str:
         return ""
     cpu, wait = map(format_seconds, (profile.cpu_seconds, profile.wait_seconds))
     start = format_seconds(profile.launch_seconds + profile.start_seconds)
+    is_crowded = profile.queued_seconds > profile.batch_seconds / 5
+    queued = f"It also queues {format_seconds(profile.queued_seconds)} for a crowded CPU. "
     return (
         f"A batch of {format_bytes(profile.batch_bytes)} takes {cpu} of CPU and {wait} of waiting, "
-        f"give or take {statistics.pstdev(profile.spread):.0%}. "
+        f"give or take {statistics.pstdev(profile.spread):.0%}. {queued * is_crowded}"
         f"A worker holds {format_bytes(profile.worker_bytes)} and starts in {start}."
     )
 
@@ -71,33 +75,44 @@ def offer_line(offer: Offer) -> str:
 
 
 def findings(tuning: Tuning) -> list[str]:
-    found = []
+    contents = tuning.profile and tuning.profile.contents
+    found = [contents.describe(tuning.samples_per_second)] if contents else []
     chosen = (trial for trial in tuning.trials if trial.settings == tuning.settings)
     if waits := [share for trial in chosen if (share := trial.wait_share) is not None]:
-        found.append(f"The step then waits for data {statistics.median(waits):.0%} of the time.")
+        spread = f" ({min(waits):.0%} to {max(waits):.0%} in {len(waits)} trials)"
+        found.append(
+            f"The step then waits for data {statistics.median(waits):.0%} of the time"
+            f"{spread if len(waits) > 1 else ' in one trial'}."
+        )
     own = next((each for each in tuning.comparisons if each.baseline == OWN_SETTINGS), None)
     if own and own.settings == tuning.settings:
-        cut_short = any(notice.code == "budget" for notice in tuning.notices)
-        found.append(
-            "None of the settings that there was time for proved better than your own."
-            if cut_short
-            else "Your loader was already fine: no other settings proved better than its own."
-        )
+        found.append(_why_unchanged(tuning, statistics.median(waits) if waits else None))
     elif own and own.tie:
-        fewer = tuning.settings.get("num_workers", 0) < own.settings.get("num_workers", 0)
-        ending = (
-            ", but these need fewer workers." if fewer else ", as far as these trials can tell."
+        found.append(
+            "Your own settings are as fast, but these need fewer workers."
+            if own.justifies(tuning.settings)
+            else "These trials show no gain over your own settings."
         )
-        found.append(f"Your own settings are as fast{ending}")
-    return found
+    return list(filter(None, found))
+
+
+def _why_unchanged(tuning: Tuning, wait_share: float | None) -> str:
+    if wait_share is not None and wait_share < FINE_WAIT_SHARE:
+        return "Your loader was already fine: the step hardly waits for it."
+    if {"budget", "unconfirmed", "undecided"} & {notice.code for notice in tuning.notices}:
+        return "None of the settings that there was time for proved better than your own."
+    return "No other settings proved faster. `feedrate diagnose` shows where the time goes."
 
 
 def verdict(tuning: Tuning) -> str:
     speed = format_rate(tuning.samples_per_second)
     again = " when timed again" if tuning.comparisons else ""
+    again = " by prediction" if "predicted" in (each.code for each in tuning.notices) else again
+    is_open = {"unconfirmed", "undecided"} & {each.code for each in tuning.notices}
+    label = "Unchanged" if is_open and tuning.strategy == "auto" else "Best"
     # None is spelt out, since it has to replace an argument that torch refuses without workers.
     arguments = as_arguments(tuning.kwargs or tuning.settings, tuning.framework)
-    return f"Best, at {speed} samples/s{again}: {arguments or 'its defaults'}"
+    return f"{label}, at {speed} samples/s{again}: {arguments or 'its defaults'}"
 
 
 def trial_line(trial: Trial) -> str:
@@ -151,7 +166,9 @@ def _gain(comparison: Comparison, tuning: Tuning) -> str:
     if comparison.settings == tuning.settings:
         return "the same settings"
     low, high = comparison.interval
-    return f"{'tie' if comparison.tie else f'{comparison.gain:.2f}x'} ({low:.2f} to {high:.2f})"
+    is_close = max(high, 1 / low) <= 1 + SMALLEST_DIFFERENCE
+    word = f"{comparison.gain:.2f}x" if not comparison.tie else "tie" if is_close else "undecided"
+    return f"{word} ({low:.2f} to {high:.2f})"
 
 
 def _html(tuning: Tuning) -> str:

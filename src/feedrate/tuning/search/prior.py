@@ -68,7 +68,7 @@ class Prior:
         """How long it takes to start, and to draw some batches for at least some seconds."""
         at = self._columns([settings])
         costs, period = self._steady_state(at, _Unknowns(15, np.random.default_rng(0)))
-        first = np.maximum(costs.load, at.workers * self.profile.cpu_seconds / self.cpus)
+        first = np.maximum(costs.load, at.workers * self.profile.computing_seconds / self.cpus)
         last_step = throughput.period_bounds(costs, 1, 1).consumer
         drawing = np.maximum(batches * period, first + at_least) + last_step
         start_up = throughput.start_seconds(costs, at.workers)
@@ -100,7 +100,7 @@ class Prior:
 
         # One batch in one worker.
         pace = unknown.factor(0.15)
-        work = (sending + (profile.cpu_seconds - sending) * at.size) * pace
+        work = (sending + (profile.computing_seconds - sending) * at.size) * pace
         wait = profile.wait_seconds * at.size * unknown.factor(0.1 + 0.15 * min(self.variation, 2))
         unseen = unknown.scale(0.1, 30) * (
             unknown.between(0, 1) < 0.04

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from feedrate.measure.contents import Contents
+
 
 @dataclass(frozen=True)
 class Profile:
@@ -30,7 +32,17 @@ class Profile:
     start_cpu_seconds: float = 0
     step_seconds: float = 0
     step_cpu_seconds: float = 0
+    queued_seconds: float = 0
+    """The part of `batch_seconds` in which the worker was ready, and no CPU was free."""
+    contents: Contents | None = None
+    """The tokens, audio and padding of the probed batches, if they have any."""
+
+    @property
+    def computing_seconds(self) -> float:
+        """A crowded CPU acts as a slow one. Unlike slow storage, more workers do not hide it."""
+        return self.cpu_seconds + self.queued_seconds
 
     @property
     def wait_seconds(self) -> float:
-        return max(self.batch_seconds - self.cpu_seconds, 0)
+        """For storage, or for anything else but a CPU."""
+        return max(self.batch_seconds - self.computing_seconds, 0)
