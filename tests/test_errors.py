@@ -35,3 +35,8 @@ def test_a_url_loses_its_secrets(text, shown):
 )
 def test_text_without_a_secret_stays(text):
     assert redact(text) == text
+
+
+def test_our_own_error_from_a_worker_loses_its_traceback():
+    text = 'Caught it.\nTraceback (most recent call last):\n  File "<frozen a>", line 1\nBad file.'
+    assert summarise(InputError(text)) == "Bad file."

@@ -79,10 +79,11 @@ def failure_code(error: BaseException) -> FailureCode:
 def summarise(error: BaseException) -> str:
     """Describe an exception in one line, with the last place in the user's code that it passed."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    if isinstance(error, InputError | RunError):
+    has_traceback = any("Traceback (most recent call last)" in line for line in lines)
+    if isinstance(error, InputError | RunError) and not has_traceback:
         return " ".join(lines)
     places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
-    if any("Traceback (most recent call last)" in line for line in lines):
+    if has_traceback:
         # torch raises a worker's exception again, with the whole traceback in the message.
         last_frame = str(error).rpartition('\n  File "')[2].splitlines()[1:]
         cause = " ".join(" ".join(dropwhile(lambda line: line[:1] == " ", last_frame)).split())

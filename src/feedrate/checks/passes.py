@@ -29,9 +29,7 @@ _SKIP_ADVICE = re.compile(r'\s*Mend it, or pass on_error="skip"\.')
 
 def reason_for(error: Exception) -> str:
     """Describe an error in a line, without the advice to skip its sample, which may be sound."""
-    # feedrate's own errors are quoted whole, but from a worker they have its traceback in them.
-    has_traceback = "Traceback (most recent call last)" in str(error)
-    return _SKIP_ADVICE.sub("", summarise(Exception(error) if has_traceback else error))
+    return _SKIP_ADVICE.sub("", summarise(error))
 
 
 class Failure(NamedTuple):
