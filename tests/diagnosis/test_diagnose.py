@@ -24,10 +24,11 @@ from feedrate.diagnosis.observation import (
     WorkerTotals,
 )
 from feedrate.diagnosis.page_cache import time_cold_and_warm
-from feedrate.diagnosis.stages import Site
+from feedrate.diagnosis.stages import Site, site_of
 from feedrate.errors import InputError, RunError
 from feedrate.loader.controller import ResourceBudget
 from feedrate.measure.costs import CostTotals
+from feedrate.media import jit
 from feedrate.system.cgroup import Limit
 from feedrate.system.jobs.outcome import JobLimits
 from feedrate.system.jobs.supervisor import run_forked
@@ -215,6 +216,12 @@ def test_a_crowded_cpu_is_not_slow_storage(reported):
     found = verdict.diagnose_observation(seen, found.machine)
     assert found.bottleneck == "decode"
     assert [notice.code for notice in found.notices] == ["crowded-cpu"]
+    assert verdict.other_programs(found, 0.5) == []
+
+
+def test_other_programs_are_named_even_if_no_batch_queued():
+    found = observed(2, 0, cpu=0.01)[1]
+    assert [len(verdict.other_programs(found, load)) for load in (0.05, 0.5)] == [0, 1]
 
 
 @pytest.mark.parametrize("kind", [data.DataLoader, feedrate.DataLoader])
@@ -238,6 +245,15 @@ def test_the_fused_path_is_suggested_where_it_would_help(planted, name, suggeste
     list(islice(watched, 4))
     remedies = [each.remedy for each in watched.diagnosis().notices if each.code == "fuse"]
     assert [suggested in each for each in remedies] == [True] * bool(suggested)
+
+
+def test_a_kernel_belongs_to_the_stage_of_its_caller():
+    def frame(module):
+        code = jit.Kernel.__call__.__code__
+        return SimpleNamespace(f_code=code, f_globals={"__name__": module}, f_lineno=1)
+
+    frames = [frame("feedrate.media.image.jpeg.decoder"), frame(jit.__name__)]
+    assert site_of(frames, waiting=False, in_worker=True).stage == "decode"
 
 
 def test_a_verdict_counts_tokens_and_padding(planted):

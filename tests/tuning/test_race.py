@@ -106,6 +106,7 @@ def test_settings_change_only_for_a_gain_that_was_shown(seed):
 
 def test_a_remembered_tuning_holds_only_for_settings_that_it_has_beaten():
     found = tune(speed=PLAIN.speed)
+    assert f"{found.comparisons[0].rounds} round" in repr(found)
     assert _holds_for(found, worker_settings(0))
     assert _holds_for(found, found.settings)
     assert not _holds_for(found, worker_settings(3, 7))

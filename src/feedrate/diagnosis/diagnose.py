@@ -122,6 +122,8 @@ class _Diagnoser:
         confirmed, notices = _confirmed_advice(tried, experiment)
         if not any(remedy.images and experiment.speeds(n) for n, remedy in enumerate(tried)):
             notices += verdict.fusing_notices(breakdown)
+        others = statistics.median(_timing(each).other_load for each in self._own_trials)
+        notices += verdict.other_programs(found, others)
         return replace(
             found,
             caching=caching,

@@ -31,7 +31,8 @@ _ROLES = {
     r"zarr|pathlib|tarfile|pyarrow)\b",
     "tokenize": r"(tokenizers|tiktoken|sentencepiece|sacremoses|nltk\.tokenize)\b|"
     r"transformers\.(models\.\w+\.)?tokenization_",
-    "transform": r"feedrate\.media|torch(vision|audio)\.transforms|(albumentations|kornia|"
+    # A kernel is called through `jit`, and belongs to its caller's stage.
+    "transform": r"feedrate\.media(?!\.jit)|torch(vision|audio)\.transforms|(albumentations|kornia|"
     r"audiomentations|monai\.transforms|timm\.data|transformers)\b",
     "numeric": r"(numpy|scipy|skimage|librosa|cv2|PIL|torchaudio|torch(?!\.utils\.data))\b",
 }

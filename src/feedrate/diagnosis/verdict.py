@@ -16,6 +16,7 @@ from feedrate.units import format_seconds
 _WORTH_FUSING = 0.4  # Of a sample's time.
 _SLOW_SAMPLE = 5  # Times the usual one.
 _LINES = 10
+_CROWDED = 0.3
 _LEAST_QUEUED_SECONDS = 0.002
 
 _STALE = Notice(
@@ -137,6 +138,14 @@ def _causes(breakdown: Breakdown) -> Iterator[Notice]:
             f"A batch of {load} queues another {queued} for a free CPU. That is not the storage.",
             "Look for other programs, or for more workers and threads than CPUs.",
         )
+
+
+def other_programs(found: Diagnosis, other_load: float) -> list[Notice]:
+    """Name a crowded CPU by what others took of it. Linux may spare a trial the queueing."""
+    if other_load < _CROWDED or any(notice.code == "crowded-cpu" for notice in found.notices):
+        return []
+    message = f"Other programs took {other_load:.0%} of the CPUs during the trials."
+    return [Notice("crowded-cpu", message, "Training may wait longer than the trials did.")]
 
 
 def slow_ranks(seconds: Sequence[tuple[int, float]]) -> list[Notice]:

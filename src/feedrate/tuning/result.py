@@ -26,6 +26,8 @@ class Comparison:
     interval: tuple[float, float]
     tie: bool
     """Whether no difference was shown. The interval says how large a one could be hidden."""
+    rounds: int = 0
+    """The pairs of trials. One pair shows no spread, so its interval is 30% either way."""
 
     @property
     def is_gain(self) -> bool:

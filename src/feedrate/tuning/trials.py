@@ -201,7 +201,13 @@ class Confirmation:
     def comparisons(self, chosen: Settings, baselines: Mapping[str, Settings]) -> list[Comparison]:
         return [
             Comparison(
-                name, each, self.speed(each), gain.value, (gain.low, gain.high), not gain.differs
+                name,
+                each,
+                self.speed(each),
+                gain.value,
+                (gain.low, gain.high),
+                tie=not gain.differs,
+                rounds=min(self.rounds_of(chosen), self.rounds_of(each)),
             )
             for name, each in baselines.items()
             if (gain := self.ratio(chosen, each))

@@ -168,7 +168,8 @@ def _gain(comparison: Comparison, tuning: Tuning) -> str:
     low, high = comparison.interval
     is_close = max(high, 1 / low) <= 1 + SMALLEST_DIFFERENCE
     word = f"{comparison.gain:.2f}x" if not comparison.tie else "tie" if is_close else "undecided"
-    return f"{word} ({low:.2f} to {high:.2f})"
+    rounds = f", {format_count(comparison.rounds, 'round')}" * bool(comparison.rounds)
+    return f"{word} ({low:.2f} to {high:.2f}{rounds})"
 
 
 def _html(tuning: Tuning) -> str:
