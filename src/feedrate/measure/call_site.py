@@ -30,7 +30,8 @@ class CallSite:
     def here(cls) -> "CallSite":
         import torch
 
-        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+        # With this frame in it, the list would make a cycle that keeps the loader alive.
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
         # A wrapper's `__iter__` serves all the loaders of a program, so it tells none apart.
         own = (each for each in frames if each.f_code.co_name not in ("__iter__", "__next__"))
         line = next(filter(is_users, own), None)
