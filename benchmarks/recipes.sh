@@ -3,7 +3,8 @@
 #
 #     benchmarks/recipes.sh PHOTOS [RECIPE...]
 #
-# Two of the recipes need timm. FFCV runs where it could be the best peer.
+# Two of the recipes need timm.
+# PEERS names other peers, as in PEERS=albumentations,ffcv.
 set -euo pipefail
 here=$(dirname "$0")
 photos=${1:?give a folder of photos}
@@ -13,11 +14,10 @@ recipes=("${@:2}")
 for recipe in "${recipes[@]}"; do
     peers=$here/recipes_peers.py:Dali,$here/recipes_peers.py:TorchTV samples=768 batch=16
     case $recipe in
-        timm-eval) peers=dali,torch-tv,ffcv ;;
-        segmentation) peers=dali,torch-tv ;;
+        timm-eval | segmentation) peers=dali,torch-tv ;;
         simclr | dino) samples=384 batch=8 ;;
     esac
-    loaders=feedrate,feedrate-packed,albumentations,$peers
+    loaders=feedrate,feedrate-packed,${PEERS:-albumentations,$peers}
     feedrate bench "$photos" --recipe "$recipe" --loaders "$loaders" --install \
         --samples "$samples" --batch-size "$batch" --batch-sizes none --runs 3 --run-time 1s \
         --json "$here/../docs/results/recipe-$recipe.json"
