@@ -22,6 +22,17 @@ from loading import Of, plain, seed_all, where
 from support import needs_fork, write_classes
 
 SETTINGS = {"gain": 1}
+EARLIER = set()
+
+
+@pytest.fixture(autouse=True)
+def _note_earlier_processes():
+    """Another file's tests may have started a server, which runs until the session ends."""
+    EARLIER.update(loader_processes())
+
+
+def own_processes():
+    return set(loader_processes()) - EARLIER
 
 
 def with_a_worker(dataset, size=None, **options):
@@ -31,7 +42,7 @@ def with_a_worker(dataset, size=None, **options):
 
 
 def workers_after_an_epoch(loader):
-    return plain(list(loader)), set(loader_processes())
+    return plain(list(loader)), own_processes()
 
 
 @pytest.mark.parametrize("ours", [False, True])
@@ -45,18 +56,18 @@ def test_known_data_keeps_its_workers_until_it_changes(ours, images, tmp_path):
     assert first != second
     images.transform.transforms[0].size = (2, 2)
     assert {batch.shape[-1] for batch, _ in loader} == {2}
-    assert not workers & set(loader_processes())
+    assert not workers & own_processes()
     del loader
-    assert not loader_processes()
+    assert not own_processes()
 
 
 def test_workers_are_kept_for_a_caller_that_never_asks_for_the_end():
     loader = with_a_worker(range(4))
     assert list(islice(loader, 4)) == [0, 1, 2, 3]
-    workers = set(loader_processes())
+    workers = own_processes()
     assert workers_after_an_epoch(loader)[1] == workers != set()
     next(iter(loader))
-    assert not loader_processes()
+    assert not own_processes()
 
 
 def test_two_iterators_do_not_share_kept_workers():
@@ -229,7 +240,7 @@ def test_ctrl_c_while_kept_workers_change_hands_leaves_none_behind(monkeypatch, 
         list(loader)
     del loader
     gc.collect()
-    assert not workers & set(loader_processes())
+    assert not workers & own_processes()
 
 
 class Sleeping:
