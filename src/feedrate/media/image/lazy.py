@@ -114,10 +114,6 @@ class CachedImage(LazyImage):
         self._patch: Patch | None = None
         self._region = (0, 0, 0, 0)
 
-    @property
-    def is_made(self) -> bool:
-        return self._patch is not None
-
     def expect(self, box: Box) -> None:
         self._expected.append(box)
 
