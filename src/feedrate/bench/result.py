@@ -146,6 +146,8 @@ class LoaderResult:
     features: Features | None = None
     installation: Installation | None = None
     system_packages: tuple[str, ...] = ()
+    snippet: str = ""
+    """Code to paste, which builds this loader at its settings."""
 
     @property
     def speeds(self) -> list[float]:
@@ -204,6 +206,8 @@ class Benchmark:
     complete: bool
     cells: tuple[PaperRun, ...] = ()
     """The runs of the paper's protocol."""
+    baseline: str | None = None
+    """The loader that the user has today, if it took part."""
 
     def ranked(self, scenario: Scenario = "local") -> list[LoaderResult]:
         return [each for each in self.results if each.scenario == scenario and each.rank]

@@ -40,16 +40,21 @@ def bench(
     samples: Annotated[
         str | None, Option(metavar="N|all", help="Samples in an epoch. By default, a few thousand.")
     ] = None,
+    budget: Annotated[
+        str | None,
+        Option(
+            metavar="TIME",
+            help="The time for the rounds, which end sooner if the leaders part. "
+            "By default 8s a loader, and at least 30s.",
+        ),
+    ] = None,
     runs: Annotated[
         int | None,
         Option(
-            min=1,
-            max=1000,
-            metavar="N",
-            help="Runs of each loader. By default 5, or up to 15 in a close call.",
+            min=1, max=1000, metavar="N", help="Run every loader N times, in place of a budget."
         ),
     ] = None,
-    run_time: Annotated[str, Option(metavar="TIME", help="The least that a run lasts.")] = "2s",
+    run_time: Annotated[str, Option(metavar="TIME", help="The least that a run lasts.")] = "1s",
     step: Annotated[
         str | None, Option(metavar="TIME", help="Emulate a training step, such as 50ms.")
     ] = None,
@@ -149,6 +154,7 @@ def bench(
         step_seconds=parse_seconds(step, "--step", allow_zero=True) if step else None,
         model=model,
         runs=runs,
+        budget_seconds=parse_seconds(budget, "--budget") if budget else None,
         run_seconds=parse_seconds(run_time, "--run-time"),
         timeout_seconds=parse_seconds(timeout, "--timeout"),
         install=install,

@@ -77,7 +77,9 @@ class AdapterRunner:
             if settings is None:
                 worst = min(done.trials, key=lambda trial: trial.status == "memory")
                 raise RunError(worst.reason, code=worst.code or "exception")
-            done = replace(done, settings=settings)
+            done = replace(
+                done, settings=settings, snippet=self._adapter.snippet(self._data, settings)
+            )
             if self._spec.group:
                 return done
             if self._spec.sorted_by_class:

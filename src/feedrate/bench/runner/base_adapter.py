@@ -104,6 +104,15 @@ class Adapter(Generic[WorkloadT]):
         """
         return self.build(data, folder, **settings)
 
+    def snippet(self, data: WorkloadT, settings: Settings) -> str:
+        """Return a few lines to paste, which the verdict shows if it recommends this loader.
+
+        Args:
+            data: The workload.
+            settings: The tuned settings.
+        """
+        return ""
+
     def queue(self, data: WorkloadT, settings: Settings) -> int:
         """Return how many batches the loader prefetches. Timing starts after them.
 

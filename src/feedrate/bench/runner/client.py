@@ -61,6 +61,7 @@ class AdapterClient(JobLauncher):
             conversion=done.conversion,
             settings=done.settings,
             space=done.space,
+            snippet=done.snippet,
             trials=done.trials,
             batch_trials=done.batch_trials,
             shuffle=done.shuffle,

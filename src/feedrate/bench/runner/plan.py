@@ -21,12 +21,16 @@ class BenchOptions:
 
     workload: WorkloadRequest = field(default_factory=WorkloadRequest)
     loaders: tuple[str, ...] = ()
+    baseline: str | None = None
+    """The name of the loader that the user has today. The verdict is the gain over it."""
     batch_sizes: tuple[int, ...] | None = None
     step_seconds: float | None = None
     model: str | None = None
     runs: int | None = None
-    """None stands for five, and more where a ranking is still in doubt."""
-    run_seconds: float = 2
+    """The runs of every loader. With None, rounds go on where the answer is open."""
+    budget_seconds: float | None = None
+    """The time for those rounds. By default it depends on the number of loaders."""
+    run_seconds: float = 1
     timeout_seconds: float = 120
     install: bool = False
     cold: bool = False

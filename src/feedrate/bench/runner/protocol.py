@@ -116,3 +116,4 @@ class Preparation:
     code: FailureCode | None = None
     shuffle: ShuffleScore | None = None
     space: tuple[Settings, ...] = ()
+    snippet: str = ""

@@ -85,4 +85,5 @@ class Journal:
             started_at=self._started_at,
             complete=complete,
             cells=tuple(self.paper_runs),
+            baseline=self._plan.options.baseline,
         )

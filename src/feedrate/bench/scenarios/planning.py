@@ -27,6 +27,8 @@ def make_plan(
 
     A node that follows plans for the `leader`'s machine, so that both have the same shards.
     """
+    if options.runs and options.budget_seconds:
+        raise InputError("--runs and --budget both say when the rounds end. Give one of them.")
     if options.cold and not pagecache.CAN_EVICT:
         raise InputError("--cold needs posix_fadvise, which this system lacks.")
     bucket = UserBucket(options.bucket) if options.bucket else None

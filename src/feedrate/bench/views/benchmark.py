@@ -43,7 +43,10 @@ def show_benchmark(benchmark: Benchmark) -> RenderableType:
         colour = "red" if result.status in ("wrong", "failed") else "dim"
         line = plain(f"{result.loader} ({status_of(result)}): ", colour)
         parts.append(line + plain(f"{result.reason.rstrip('.')}. {result.remedy}".strip()))
-    return Group(*parts, *notice_lines(benchmark.notices), plain(benchmark.recommendation, "bold"))
+    parts += [*notice_lines(benchmark.notices), plain(benchmark.recommendation, "bold")]
+    if (winner := benchmark.result(benchmark.recommended or "")) and winner.snippet:
+        parts += ["", *map(plain, winner.snippet.splitlines())]
+    return Group(*parts)
 
 
 def workload_line(benchmark: Benchmark) -> str:
