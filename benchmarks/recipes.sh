@@ -5,6 +5,7 @@
 #
 # Two of the recipes need timm.
 # PEERS names other peers, as in PEERS=albumentations,ffcv.
+# SUFFIX ends the results' names, as in SUFFIX=-420 for photos with 4:2:0 chroma.
 set -euo pipefail
 here=$(dirname "$0")
 photos=${1:?give a folder of photos}
@@ -20,5 +21,5 @@ for recipe in "${recipes[@]}"; do
     loaders=feedrate,feedrate-packed,${PEERS:-albumentations,$peers}
     feedrate bench "$photos" --recipe "$recipe" --loaders "$loaders" --install \
         --samples "$samples" --batch-size "$batch" --batch-sizes none --runs 3 --run-time 1s \
-        --json "$here/../docs/results/recipe-$recipe.json"
+        --json "$here/../docs/results/recipe-$recipe${SUFFIX:-}.json"
 done
