@@ -115,6 +115,23 @@ def test_a_crash_of_the_job_itself_gives_the_signal():
     assert outcome.reason == "the process was killed by signal 9 (Killed)"
 
 
+def test_a_fork_competes_for_the_cpus_in_the_callers_session():
+    assert run_forked(lambda: os.getsid(0), JobLimits(30)).value == os.getsid(0)
+
+
+def test_a_terminal_does_not_stop_a_fork_that_uses_it():
+    program = """
+import os, pty, termios
+from feedrate.system.jobs.outcome import JobLimits
+from feedrate.system.jobs.supervisor import run_forked
+
+os.login_tty(pty.openpty()[1])
+job = lambda: termios.tcsetattr(0, termios.TCSANOW, termios.tcgetattr(0))
+raise SystemExit(run_forked(job, JobLimits(10)).code)
+"""
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
 def test_a_fork_can_use_threads_after_the_parent_has():
     def multiply():
         return float((torch.ones(2000, 2000) * 2).sum())

@@ -47,13 +47,24 @@ def run_forked(job: Callable[[], object], limits: JobLimits) -> Outcome:
 
         def in_child() -> None:
             os.close(held)
-            os.setsid()
+            _lead_a_group()
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             child.serve(job, scratch, lifeline)
 
         pid = fork(in_child)
         os.close(lifeline)
         return _supervise(_Fork(pid), tree, scratch, limits)
+
+
+def _lead_a_group() -> None:
+    """Become a process group that can be killed as one, and stay in the caller's session.
+
+    Linux shares the CPUs out between sessions first (see "autogroup" in sched(7)). In a session of
+    its own, a trial would get more of a crowded machine than the training that it stands for.
+    """
+    os.setpgid(0, 0)
+    for stop in (signal.SIGTTIN, signal.SIGTTOU):  # A terminal stops a background group's access.
+        signal.signal(stop, signal.SIG_IGN)
 
 
 def run_command(
