@@ -10,6 +10,7 @@ from feedrate.measure.torch_loader import worker_settings
 from feedrate.measure.torch_trials import epoch_rate
 from feedrate.system.machine import describe_machine
 from feedrate.tuning.dpt import tune_on_grid
+from feedrate.tuning.result import OWN_SETTINGS
 from feedrate.tuning.search.grid import dpt_space
 from support import timing
 
@@ -19,7 +20,7 @@ def simulate(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
 
-    def simulate(speed_of, cpus=8, budget=600):
+    def simulate(speed_of, cpus=8, budget=600, own=None):
         class TrialRunner:
             def run(self, settings, span, _):
                 now[0] += span.seconds + 0.2
@@ -30,6 +31,7 @@ def simulate(monkeypatch):
                 )
 
         baselines = {"none": worker_settings(0), "half": worker_settings(cpus // 2)}
+        baselines |= {OWN_SETTINGS: own} if own else {}
         return tune_on_grid(
             TrialRunner(),
             dpt_space(cpus, 1),
@@ -59,6 +61,29 @@ def test_a_budget_too_small_for_the_grid_is_kept_and_reported(simulate):
     assert found.settings["num_workers"] == 128
     assert [notice.code for notice in found.notices] == ["budget"]
     assert len(found.comparisons) == 2
+
+
+@pytest.mark.parametrize(("speed", "workers"), [(102, 2), (150, 8), (0, 2)])
+def test_the_users_settings_change_only_for_a_gain_that_was_shown(simulate, speed, workers):
+    lucky = iter([200])
+
+    def speed_of(num_workers, prefetch_factor):
+        usual = 100 if num_workers else 50
+        return next(lucky, speed) if (num_workers, prefetch_factor) == (8, 4) else usual
+
+    assert simulate(speed_of, own=worker_settings(2)).settings["num_workers"] == workers
+
+
+def test_without_time_to_compare_the_users_settings_stay_and_the_leader_is_named(simulate):
+    found = simulate(lambda num_workers, **_: 10 + num_workers, budget=0.5, own=worker_settings(0))
+    assert found.settings == worker_settings(0)
+    assert "num_workers=8" in str(found.notices[-1])
+    assert "Unchanged: num_workers=0" in str(found)
+
+
+def test_settings_of_the_users_that_fail_are_replaced(simulate):
+    found = simulate(lambda num_workers, **_: 10 * num_workers, own=worker_settings(0))
+    assert found.settings["num_workers"] == 8
 
 
 def test_a_baseline_that_beats_the_grid_is_recommended(simulate):

@@ -65,7 +65,9 @@ def test_the_default_is_dpts_grid_against_both_baselines():
     assert all(0 < trial.timing.utilisation <= 1 for trial in best.trials)
 
 
-def test_the_rebuilt_loader_keeps_everything_else():
+def test_the_rebuilt_loader_keeps_everything_else(monkeypatch):
+    monkeypatch.setattr(dpt, "_ROUNDS", 4)  # Enough to show the gain.
+
     class Mine(DataLoader):
         def __init__(self, data, flavour):
             super().__init__(
@@ -134,7 +136,7 @@ class Troubled(Waiting):
 @pytest.mark.parametrize("step", [None, lambda batch: None], ids=["forked", "inline"])
 def test_a_crash_a_hang_and_an_overflow_are_results(step):
     best = tune(
-        DataLoader(Troubled(), batch_size=2),
+        DataLoader(Troubled(), batch_size=2, num_workers=2),
         step=step,
         space={"num_workers": [1, 2, 3, 4], "prefetch_factor": [1, 2]},
         timeout=7,

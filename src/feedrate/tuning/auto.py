@@ -181,7 +181,7 @@ def _confirm(
             trials, confirmation, rival
         ):
             return False
-        return rival != own or not _is_open(confirmation, rival)
+        return rival != own or not confirmation.is_open(rival)
 
     confirmation.run(_MOST_ROUNDS + _OPEN_ROUNDS, is_settled)
     for trial in trials.taken[searched:]:
@@ -210,29 +210,13 @@ def _is_settled(trials: BudgetedTrials, confirmation: Confirmation, rival: Setti
     return gain.is_settled(widest_tie=_WIDEST_TIE)
 
 
-def _is_open(confirmation: Confirmation, own: Settings) -> bool:
-    """Whether the winner looks better than the user's own settings, and has not proved it."""
-    winner = confirmation.winner
-    if winner is None or winner == own or _is_shown(confirmation, winner, own):
-        return False
-    if not (gain := confirmation.ratio(winner, own)):
-        return False
-    saves = winner.get("num_workers", 0) < own.get("num_workers", 0)
-    return gain.value >= (1 - SMALLEST_DIFFERENCE / 2 if saves else 1 + SMALLEST_DIFFERENCE)
-
-
-def _is_shown(confirmation: Confirmation, settings: Settings, own: Settings) -> bool:
-    compared = confirmation.comparisons(settings, {OWN_SETTINGS: own})
-    return any(each.justifies(settings) for each in compared)
-
-
 def _choose(
     race: Race, confirmation: Confirmation, candidates: Candidates, own: Settings | None
 ) -> Settings | None:
     """The user's own settings stay, unless they fail or fresh trials have shown a gain."""
     eligible = [each for each in confirmation.timed if each in candidates.choices]
     if own is not None and race.best_of([own]):
-        shown = [each for each in eligible if _is_shown(confirmation, each, own)]
+        shown = [each for each in eligible if confirmation.justifies(each, own)]
         return race.best_of(shown) or own
     if confirmation.winner is not None:  # Even if there was no time to confirm it.
         eligible.append(confirmation.winner)
@@ -254,16 +238,6 @@ def _unproved_notices(
             "prediction from the probe."
         )
         notices.append(Notice("predicted", message, "Raise the budget to measure it."))
-    if chosen != own or winner is None or winner == own or not race.best_of([winner]):
-        return notices
-    name, remedy = format_settings(winner), "Your settings stay. Raise the budget to find out."
-    if not (gain := confirmation.ratio(winner, chosen)):
-        message = f"{name} looked best, but no time was left to compare it with your settings."
-        notices.append(Notice("unconfirmed", message, remedy))
-    elif _is_open(confirmation, chosen):
-        message = (
-            f"{name} may be better, but was within the noise: {gain.value:.2f}x as fast "
-            f"({gain.low:.2f} to {gain.high:.2f})."
-        )
-        notices.append(Notice("undecided", message, remedy))
+    if chosen == own and winner is not None and race.best_of([winner]):
+        notices += confirmation.doubts(chosen)
     return notices

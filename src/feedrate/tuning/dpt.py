@@ -7,11 +7,10 @@ from feedrate.measure.loop import TimingSpec
 from feedrate.measure.timing import Settings, Trial, format_settings
 from feedrate.notices import Notice
 from feedrate.system.machine import Machine
-from feedrate.tuning.result import Comparison, Tuning
+from feedrate.tuning.result import OWN_SETTINGS, Comparison, Tuning
 from feedrate.tuning.search.grid import Grid
 from feedrate.tuning.search.space import Space, distinct
 from feedrate.tuning.trials import (
-    UNCONFIRMED,
     BudgetedTrials,
     Confirmation,
     OnTrial,
@@ -55,27 +54,17 @@ def tune_on_grid(
     if leader and (failures := [t for t in confirmation.failures if t.settings == leader.settings]):
         notices.append(unreliable_notice(failures[0]))
         leader = None
-    if leader:
-        chosen, speed = (
-            leader.settings,
-            confirmation.speed(leader.settings) or leader.samples_per_second,
-        )
-    elif (
-        confirmation.timed
-    ):  # The grid has nothing to offer. A baseline, such as no workers, still does.
-        chosen = max(confirmation.timed, key=confirmation.speed)
-        speed = confirmation.speed(chosen)
-    else:
-        raise nothing_worked(trials.taken)
-
+    own = baselines.get(OWN_SETTINGS)
+    chosen = _choose(trials, confirmation, leader, own)
+    if leader and chosen == own:
+        notices += confirmation.doubts(chosen)
+    searched = (each.samples_per_second for each in trials.taken if each.settings == chosen)
     comparisons = confirmation.comparisons(chosen, baselines)
-    if baselines and not confirmation.timed:
-        notices.append(UNCONFIRMED)
     return Tuning(
         strategy="grid",
         settings=chosen,
         kwargs={},
-        samples_per_second=speed or 0,
+        samples_per_second=confirmation.speed(chosen) or next(filter(None, searched), 0),
         trials=tuple(trials.taken),
         comparisons=tuple(comparisons),
         notices=(*notices, *_faster_baseline(comparisons)),
@@ -101,9 +90,27 @@ def _search(trials: BudgetedTrials, grid: Grid, keep_trials: int) -> Trial | Non
     return max(good, key=lambda trial: trial.samples_per_second or 0, default=None)
 
 
+def _choose(
+    trials: BudgetedTrials, confirmation: Confirmation, leader: Trial | None, own: Settings | None
+) -> Settings:
+    """The user's own settings stay, unless they fail or fresh trials have shown a gain."""
+    if not trials.has_result:
+        raise nothing_worked(trials.taken)
+    # If the grid has nothing to offer, a baseline such as no workers still may.
+    best = (
+        leader.settings if leader else max(confirmation.timed, key=confirmation.speed, default=None)
+    )
+    has_failed = any(trial.settings == own and trial.status != "ok" for trial in trials.taken)
+    if own is not None and not has_failed:
+        return best if best is not None and confirmation.justifies(best, own) else own
+    if best is None:
+        raise nothing_worked(trials.taken)
+    return best
+
+
 def _faster_baseline(comparisons: list[Comparison]) -> list[Notice]:
     losses = [each for each in comparisons if each.gain < 1 and not each.tie]
     if not (worst := min(losses, key=lambda each: each.gain, default=None)):
         return []
-    message = f"The grid's best loses to a baseline, which is {1 / worst.gain:.2f}x as fast."
+    message = f"These settings lose to a baseline, which is {1 / worst.gain:.2f}x as fast."
     return [Notice("baseline-wins", message, f"Prefer {format_settings(worst.settings)}.")]

@@ -109,7 +109,7 @@ def _probe_and_race(
 
 def _holds_for(tuning: Tuning, own: Settings) -> bool:
     """Whether a remembered tuning leaves these settings alone, or has shown a gain over them."""
-    if tuning.strategy == "grid" or tuning.settings == own:
+    if tuning.settings == own:
         return True
     compared = [each for each in tuning.comparisons if each.settings == own]
     had_failed = any(trial.settings == own and trial.status != "ok" for trial in tuning.trials)

@@ -11,22 +11,17 @@ from feedrate.errors import RunError
 from feedrate.measure.experiment import Experiment
 from feedrate.measure.loop import TimingSpec
 from feedrate.measure.session import Session
-from feedrate.measure.stats import SpeedRatio
+from feedrate.measure.stats import SMALLEST_DIFFERENCE, SpeedRatio
 from feedrate.measure.timing import Settings, Trial, format_settings
 from feedrate.measure.trials import LoaderUnderTest, TrialRunner
 from feedrate.notices import Notice
-from feedrate.tuning.result import Comparison, Tuning
+from feedrate.tuning.result import OWN_SETTINGS, Comparison, Tuning
 from feedrate.tuning.search.space import key_of
 from feedrate.tuning.view import trial_line
 
 OnTrial = Callable[[Trial, float], None]
 """Called with each trial, and the seconds that are probably left."""
 
-UNCONFIRMED = Notice(
-    "unconfirmed",
-    "No time was left to compare the result with your own settings.",
-    "Raise the budget.",
-)
 _SAME_FAILURES = 8  # After so many and no success, the settings are not the cause.
 
 
@@ -212,6 +207,36 @@ class Confirmation:
             for name, each in baselines.items()
             if (gain := self.ratio(chosen, each))
         ]
+
+    def justifies(self, settings: Settings, own: Settings) -> bool:
+        """Whether `settings` have proved better than the user's own."""
+        compared = self.comparisons(settings, {OWN_SETTINGS: own})
+        return any(each.justifies(settings) for each in compared)
+
+    def is_open(self, own: Settings) -> bool:
+        """Whether the winner looks better than the user's own settings, and has not proved it."""
+        winner = self.winner
+        if winner is None or winner == own or self.justifies(winner, own):
+            return False
+        if not (gain := self.ratio(winner, own)):
+            return False
+        saves = winner.get("num_workers", 0) < own.get("num_workers", 0)
+        return gain.value >= (1 - SMALLEST_DIFFERENCE / 2 if saves else 1 + SMALLEST_DIFFERENCE)
+
+    def doubts(self, own: Settings) -> list[Notice]:
+        """Name a winner that may be better than the user's own settings, which stay."""
+        if self.winner is None or self.winner == own:
+            return []
+        name = format_settings(self.winner)
+        remedy = "Your settings stay. Raise the budget to find out."
+        if not (gain := self.ratio(self.winner, own)):
+            message = f"{name} looked best, but no time was left to compare it with your settings."
+            return [Notice("unconfirmed", message, remedy)]
+        message = (
+            f"{name} may be better, but was within the noise: {gain.value:.2f}x as fast "
+            f"({gain.low:.2f} to {gain.high:.2f})."
+        )
+        return [Notice("undecided", message, remedy)] * self.is_open(own)
 
 
 def unreliable_notice(trial: Trial) -> Notice:

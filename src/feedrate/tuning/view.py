@@ -105,14 +105,15 @@ def _why_unchanged(tuning: Tuning, wait_share: float | None) -> str:
 
 
 def verdict(tuning: Tuning) -> str:
-    speed = format_rate(tuning.samples_per_second)
+    speed = tuning.samples_per_second
     again = " when timed again" if tuning.comparisons else ""
     again = " by prediction" if "predicted" in (each.code for each in tuning.notices) else again
     is_open = {"unconfirmed", "undecided"} & {each.code for each in tuning.notices}
-    label = "Unchanged" if is_open and tuning.strategy == "auto" else "Best"
+    label = "Unchanged" if is_open else "Best"
     # None is spelt out, since it has to replace an argument that torch refuses without workers.
     arguments = as_arguments(tuning.kwargs or tuning.settings, tuning.framework)
-    return f"{label}, at {speed} samples/s{again}: {arguments or 'its defaults'}"
+    at = f", at {format_rate(speed)} samples/s{again}" if speed else ""
+    return f"{label}{at}: {arguments or 'its defaults'}"
 
 
 def trial_line(trial: Trial) -> str:
