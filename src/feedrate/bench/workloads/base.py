@@ -216,10 +216,23 @@ class Workload(ABC):
         """What to import before a run's clock starts."""
         return ()
 
+    @property
+    def epoch_length(self) -> int | None:
+        """The samples in one of the user's epochs, or None if that is unknown or endless."""
+        return self.summary.source_samples
+
+    @property
+    def uses_network(self) -> bool:
+        """Whether loading a sample needs the network, which peers otherwise go without."""
+        return False
+
     # The size of a batch.
 
     def batch_length(self, batch: Any) -> int:
-        """Count the samples in a batch. The timing loop calls this, so it has to be cheap."""
+        """Count the samples in a batch. The timing loop calls this, so it has to be cheap.
+
+        It is called once for each batch, in order, so it may count from the sampler's keys.
+        """
         return count_samples(batch)
 
     @cached_property
@@ -244,6 +257,15 @@ class Workload(ABC):
 
         With several ranks, all of them call this at once, each on its own share.
         """
+
+    def for_verification(self) -> "Workload":
+        """Return the form in which this is verified, if its own epoch is too long or too random."""
+        return self
+
+    @property
+    def has_exact_length(self) -> bool:
+        """Whether every epoch has `kept_count` samples."""
+        return True
 
     def identify(self, batch: Any) -> Sequence[int]:
         """Return the index of each sample in a batch, judged by its content alone.
@@ -328,6 +350,11 @@ class Workload(ABC):
         if not self.where:
             return list(range(len(self)))
         return list(np.flatnonzero(np.isin(self.labels(), self.where)).tolist())
+
+    @property
+    def kept_count(self) -> int:
+        """The number of samples that pass the filter."""
+        return len(self.kept()) if self.where else len(self)
 
     def sampler(self) -> EpochSampler:
         """Return this rank's share of the kept indices, in a new order for each epoch."""

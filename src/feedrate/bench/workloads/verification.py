@@ -5,9 +5,10 @@ needs nothing but `verify_ids`. Any other builds its `verify` from the parts her
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,8 @@ from feedrate.errors import RunError
 
 SampleIds = NDArray[np.int64]
 """The indices of samples, in the order of their delivery."""
+Reading = TypeVar("Reading")
+"""What some batches show of their samples."""
 
 EMPTY_EPOCH = Fault("missing", "an epoch has no samples")
 
@@ -41,16 +44,29 @@ def find_faults(loader: Iterable[Any], data: Workload) -> list[Fault]:
 
 def verify_ids(loader: Iterable[Any], data: Workload) -> list[Fault]:
     """Check over two epochs that each kept sample comes once, in a new random order each time."""
-    epochs = [batch_ids(loader, data) for _ in range(2)]
-    if faults := step_faults([len(batches) for batches in epochs], data):
+
+    def judge(first: SampleIds, second: SampleIds) -> list[Fault]:
+        # The order means nothing if samples repeat or are missing.
+        identity = distinct([*identity_faults(first, data), *identity_faults(second, data)])
+        return identity or list(order_faults(first, second))
+
+    return verify_two_epochs(loader, data, partial(_ids_in, data), joined_ids, judge)
+
+
+def verify_two_epochs(
+    loader: Iterable[Any],
+    data: Workload,
+    read: Callable[[Any], Reading],
+    join: Callable[[Sequence[Reading]], Reading],
+    judge: Callable[[Reading, Reading], list[Fault]],
+) -> list[Fault]:
+    """`read` each batch of two epochs, `join` each epoch over all ranks, and `judge` the two."""
+    own = [[read(batch) for batch in checked_epoch(loader, data)] for _ in range(2)]
+    if faults := step_faults(map(len, own), data):
         return faults
-    first, second = (joined_ids(data.all_ranks.gather(joined_ids(each))) for each in epochs)
-    if not (len(first) and len(second)):
+    if not all(own):
         return [EMPTY_EPOCH]
-    # The order means nothing if samples repeat or are missing.
-    return distinct([*identity_faults(first, data), *identity_faults(second, data)]) or list(
-        order_faults(first, second)
-    )
+    return judge(*(join(data.all_ranks.gather(join(batches))) for batches in own))
 
 
 def checked_epoch(loader: Iterable[Any], data: Workload) -> Iterator[Any]:
@@ -72,7 +88,11 @@ def checked_epoch(loader: Iterable[Any], data: Workload) -> Iterator[Any]:
 
 def batch_ids(loader: Iterable[Any], data: Workload) -> list[SampleIds]:
     """Read one epoch, and return the indices of the samples in each batch."""
-    return [np.array(data.identify(batch), np.int64) for batch in checked_epoch(loader, data)]
+    return [_ids_in(data, batch) for batch in checked_epoch(loader, data)]
+
+
+def _ids_in(data: Workload, batch: Any) -> SampleIds:
+    return np.array(data.identify(batch), np.int64)
 
 
 def joined_ids(parts: Sequence[SampleIds]) -> SampleIds:
@@ -86,14 +106,14 @@ def allowed_miscount(data: Workload) -> tuple[int, int]:
     """
     if data.ranks == 1:
         return 0, 0
-    wanted = len(data.kept())
+    wanted = data.kept_count
     return min(max(wanted // 10, data.ranks * data.batch_size), wanted // 3), data.ranks - 1
 
 
 def count_faults(epoch_samples: Iterable[int], data: Workload) -> list[Fault]:
     """Check the length of each epoch. That costs nothing, so timed runs are checked too."""
-    wanted, (fewer, more) = len(data.kept()), allowed_miscount(data)
-    for count in epoch_samples:
+    wanted, (fewer, more) = data.kept_count, allowed_miscount(data)
+    for count in epoch_samples if data.has_exact_length else ():
         if not wanted - fewer <= count <= wanted + more:
             code = "missing" if count < wanted else "duplicates"
             return [Fault(code, f"an epoch has {count:,} samples, not {wanted:,}")]

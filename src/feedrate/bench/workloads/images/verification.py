@@ -8,6 +8,7 @@ Real images cannot show which sample they are or how they were cropped, so they 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,6 @@ from feedrate.bench.workloads.base import Workload
 from feedrate.bench.workloads.images import marked
 from feedrate.bench.workloads.images.recipe import Recipe
 from feedrate.bench.workloads.verification import (
-    EMPTY_EPOCH,
     BadBatchError,
     SampleIds,
     allowed_miscount,
@@ -30,6 +30,7 @@ from feedrate.bench.workloads.verification import (
     identity_faults,
     order_faults,
     step_faults,
+    verify_two_epochs,
 )
 
 _ROUNDING = 0.02  # As a share of the range from black to white.
@@ -95,13 +96,12 @@ def verify_real_masks(loader: Iterable[Any], data: Workload, paths: Iterable[str
 
 def verify_marked(loader: Iterable[Any], data: Workload) -> list[Fault]:
     """Check over two epochs each image's identity and target, the order, and the augmentation."""
+    read = partial(read_marks, recipe=data.recipe)
+    return verify_two_epochs(loader, data, read, _joined, partial(_judge_marks, data))
+
+
+def _judge_marks(data: Workload, first: "Marks", second: "Marks") -> list[Fault]:
     recipe: Recipe = data.recipe
-    own = [[read_marks(batch, recipe) for batch in checked_epoch(loader, data)] for _ in range(2)]
-    if faults := step_faults(map(len, own), data):
-        return faults
-    if not all(own):
-        return [EMPTY_EPOCH]
-    first, second = (_joined(data.all_ranks.gather(_joined(batches))) for batches in own)
     identity = (
         fault
         for epoch in (first, second)

@@ -8,6 +8,7 @@ and filter in their own ways, so no pixel is compared with a reference.
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from itertools import combinations
 from typing import Any
 
@@ -20,13 +21,11 @@ from feedrate.bench.workloads.base import Workload
 from feedrate.bench.workloads.images import striped
 from feedrate.bench.workloads.images.recipe import Recipe, View
 from feedrate.bench.workloads.verification import (
-    EMPTY_EPOCH,
     SampleIds,
-    checked_epoch,
     distinct,
     identity_faults,
     order_faults,
-    step_faults,
+    verify_two_epochs,
 )
 
 Floats = NDArray[np.floating[Any]]
@@ -66,13 +65,12 @@ class Traces:
 
 def verify_views(loader: Iterable[Any], data: Workload) -> list[Fault]:
     """Check over two epochs each sample's identity, the order, and the steps of each view."""
+    read = partial(_read_views, recipe=data.recipe)
+    return verify_two_epochs(loader, data, read, _by_view, partial(_judge_views, data))
+
+
+def _judge_views(data: Workload, first: list[Traces], second: list[Traces]) -> list[Fault]:
     recipe: Recipe = data.recipe
-    own = [[_read_views(batch, recipe) for batch in checked_epoch(loader, data)] for _ in range(2)]
-    if faults := step_faults(map(len, own), data):
-        return faults
-    if not all(own):
-        return [EMPTY_EPOCH]
-    first, second = (_by_view(data.all_ranks.gather(_by_view(batches))) for batches in own)
     views = list(zip(recipe.views, _by_view([first, second]), strict=True))
     epochs = (first[0].ids, second[0].ids)
     # The other traces mean nothing if the values are off, or if the views are not their label's.
