@@ -13,6 +13,7 @@ from feedrate.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from feedrate.bench.adapter import Adapter
+    from feedrate.bench.api import bench
     from feedrate.checks.api import check
     from feedrate.datasets.files import FileDataset
     from feedrate.datasets.images import ImageDataset
@@ -32,6 +33,7 @@ __all__ = [
     "FileDataset",
     "ImageDataset",
     "ReuseSampler",
+    "bench",
     "check",
     "diagnose",
     "fuse",
@@ -59,6 +61,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "bench":  # The package, which can be called.
+        return import_module("feedrate.bench")
     if name not in _MODULES:
         raise AttributeError(f"module 'feedrate' has no attribute {name!r}")
     if (module := sys.modules.get(_MODULES[name])) and hasattr(module, name):

@@ -8,10 +8,13 @@ from typing import Any
 
 from PIL import Image
 
+from feedrate.bench.loader_adapter import LoaderAdapter, WrapperAdapter
 from feedrate.bench.runner.base_adapter import Adapter
 from feedrate.bench.workloads.base import EpochSampler, Workload
 from feedrate.bench.workloads.images import ImageWorkload
 from feedrate.bench.workloads.images.recipe import BLUR_SIGMAS, Recipe, View
+from feedrate.bench.workloads.own import snippets
+from feedrate.bench.workloads.own.workload import LoaderWorkload
 from feedrate.measure.timing import Settings
 from feedrate.system.jobs.supervisor import can_fork
 from feedrate.tuning.search.space import Space
@@ -22,14 +25,18 @@ __all__ = [
     "EpochCounter",
     "EpochSampler",
     "ImageWorkload",
+    "LoaderAdapter",
+    "LoaderWorkload",
     "Recipe",
     "Settings",
     "Space",
     "View",
     "Workload",
+    "WrapperAdapter",
     "can_fork",
     "decoded_bytes",
     "pinned",
+    "snippets",
     "too_large_when_decoded",
 ]
 

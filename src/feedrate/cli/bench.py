@@ -1,12 +1,17 @@
 """`feedrate bench`."""
 
+import contextlib
 import math
+import os
+import shutil
 import sys
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
 
+from feedrate.cli.loader_options import NthLoaderOption
 from feedrate.cli.output import HtmlPath, JsonPath, check_writable, save, show
 from feedrate.cli.source_options import given, parse_where, with_source_options
 from feedrate.errors import InputError
@@ -14,6 +19,7 @@ from feedrate.units import parse_bytes, parse_count, parse_counts, parse_seconds
 
 if TYPE_CHECKING:
     from feedrate.bench.result import Link
+    from feedrate.bench.runner.plan import BenchOptions
 
 MAX_SAMPLES = 100_000_000
 MAX_BATCH_SIZE = 65_536
@@ -22,12 +28,14 @@ MAX_LATENCY_SECONDS = 2
 
 @with_source_options
 def bench(
-    data: Annotated[
-        str | None,
+    words: Annotated[
+        list[str] | None,
         Argument(
-            metavar="[DATA]",
+            metavar="[DATA | TARGET | -- COMMAND...]",
             help="A path or URL: class folders, a flat folder, a manifest, COCO, YOLO or "
-            "VOC data, tar shards or a pack. Or a name, such as `cifar10`. By default, noise.",
+            "VOC data, tar shards or a pack. Or a name, such as `cifar10`. By default, noise. "
+            "Or your own dataset or loader, as `tune` takes it: train.py:dataset, or "
+            "-- python train.py --its --flags",
         ),
     ] = None,
     loaders: Annotated[
@@ -73,6 +81,11 @@ def bench(
             "segmentation. By default it depends on the data.",
         ),
     ] = None,
+    transform: Annotated[
+        str | None,
+        Option(metavar="FILE.py:NAME", help="Your own transform of a Pillow image, as the recipe."),
+    ] = None,
+    nth_loader: NthLoaderOption = None,
     validation: Annotated[
         bool, Option("--validation", help="Short for --recipe validation: a crop of the centre.")
     ] = False,
@@ -129,27 +142,36 @@ def bench(
     source_options: Any,
 ) -> None:
     """Rank loaders on a dataset, each verified and tuned."""
+    from feedrate.bench.adapters import split_names
     from feedrate.bench.api import run_benchmark
     from feedrate.bench.result import Benchmark
     from feedrate.bench.runner.plan import BenchOptions
     from feedrate.bench.views.benchmark import show_benchmark
     from feedrate.bench.workloads.base import WorkloadRequest
+    from feedrate.measure.targets import input_files
     from feedrate.report.json_format import to_json
     from feedrate.report.progress import Progress
     from feedrate.system.own_folder import write_atomically
 
     if step and model:
         raise InputError("--step and --model are both consumers. Give one of them.")
+    target = words if words and _is_own_code(words) else None
+    data = words[0] if words and not target else None
     if data is not None and not data.strip():
         raise InputError("DATA is empty. Give a path, or leave it out for generated noise.")
-    check_writable(json, html, inputs=(data,))
+    if target and transform:
+        raise InputError("--transform is for a folder of images. Your dataset has its own.")
+    if nth_loader and not target:
+        raise InputError("--nth-loader is for a command: feedrate bench -- python train.py")
+    own_files = input_files(own) if (own := target or (transform and [transform])) else ()
+    check_writable(json, html, inputs=(data, *own_files))
     is_remote = remote or latency or bandwidth or bucket
     workload_options = given(
         source_options | {"size": size, "recipe": recipe, "validation": validation}
     )
     options = BenchOptions(
         workload=WorkloadRequest(data, _samples(samples), batch_size, workload_options, skip_bad),
-        loaders=tuple(filter(None, (name.strip() for name in ",".join(loaders or []).split(",")))),
+        loaders=split_names(loaders or []),
         batch_sizes=_batch_sizes(batch_sizes),
         step_seconds=parse_seconds(step, "--step", allow_zero=True) if step else None,
         model=model,
@@ -177,10 +199,10 @@ def bench(
             write_atomically(json, to_json(so_far))
 
     try:
-        with Progress() as progress:
+        with _own_code(options, target, transform, nth_loader) as options, Progress() as progress:
             benchmark = run_benchmark(options, progress.update, save_so_far)
     except KeyboardInterrupt:
-        print("Interrupted. The same command goes on from here.", file=sys.stderr)
+        print("Interrupted." + " The same command goes on from here." * (not own), file=sys.stderr)
         raise typer.Exit(130) from None
     if benchmark is None:
         return
@@ -191,6 +213,38 @@ def bench(
     failed = any(each.status in failures for each in benchmark.results)
     if failed or not benchmark.recommended or any(cell.reason for cell in benchmark.cells):
         raise typer.Exit(1)
+
+
+def _is_own_code(words: list[str]) -> bool:
+    """Tell a target or a command from `DATA`. A file that exists is data, whatever its name."""
+    from feedrate.storage.location import is_url
+
+    first = words[0]
+    if is_url(first) or (os.path.exists(first) and not first.endswith(".py")):
+        if "--" in sys.argv and shutil.which(first):
+            return True
+        if words[1:]:
+            raise InputError(f"bench takes one DATA, and {words[1]!r} is a second.")
+        return False
+    return len(words) > 1 or ":" in first or first.endswith(".py") or "--" in sys.argv
+
+
+def _own_code(
+    options: "BenchOptions", target: list[str] | None, transform: str | None, nth: int | None
+) -> "contextlib.AbstractContextManager[BenchOptions]":
+    from feedrate.bench.own_code import on_own_loader, on_own_transform
+    from feedrate.measure.targets import with_loader
+    from feedrate.measure.targets.named import NamedTarget, load_transform
+
+    if target:
+        named, size = NamedTarget.parse(target), options.workload.batch_size
+        take = partial(with_loader, target, batch_size=size, nth_loader=nth)
+        return on_own_loader(options, take, named.where if named else None)
+    if transform is None:
+        return contextlib.nullcontext(options)
+    if (named := NamedTarget.parse([transform])) is None:
+        raise InputError(f"--transform {transform} names no object. Write it as file.py:name.")
+    return on_own_transform(options, partial(load_transform, named), named.where)
 
 
 def _links(latency: str | None, bandwidth: str | None, bucket: str | None) -> "tuple[Link, ...]":

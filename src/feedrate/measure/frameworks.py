@@ -50,13 +50,27 @@ def as_arguments(settings: Settings, framework: str) -> str:
     >>> as_arguments({"num_workers": 4}, "transformers")
     'dataloader_num_workers=4'
     """
-    if known := _FRAMEWORKS.get(framework):
-        settings = {
-            known.names.get(name, name): value
-            for name, value in settings.items()
-            if name in known.names or value not in _DEFAULTS.get(name, ())
-        }
-    return ", ".join(f"{name}={value!r}" for name, value in settings.items())
+    return ", ".join(f"{name}={value!r}" for name, value in renamed(settings, framework).items())
+
+
+def renamed(settings: Settings, framework: str) -> Settings:
+    """Leave out a setting that the framework has no name for, if it has its default."""
+    if not (known := _FRAMEWORKS.get(framework)):
+        return settings
+    return {
+        known.names.get(name, name): value
+        for name, value in settings.items()
+        if name in known.names or value not in _DEFAULTS.get(name, ())
+    }
+
+
+def constructor_of(framework: str) -> str:
+    """Name what the framework's users pass the settings to, or return "" for any other."""
+    return _FRAMEWORKS[framework].takes_them if framework in _FRAMEWORKS else ""
+
+
+def has_argument(framework: str, setting: str) -> bool:
+    return framework not in _FRAMEWORKS or setting in _FRAMEWORKS[framework].names
 
 
 def notices_on_arguments(settings: Settings, framework: str) -> list[Notice]:

@@ -49,6 +49,12 @@ def sample_counter(loader: DataLoader[Any]) -> Count:
     return recording.count
 
 
+def samples_in(keys: Any, *, is_batched: bool) -> int:
+    """Without a batch sampler, a list or an array is a whole batch's indices as one key."""
+    is_many = is_batched or isinstance(keys, list | range) or getattr(keys, "ndim", 0) > 0
+    return len(keys) if is_many else 1
+
+
 class _EvenBatches:
     def __init__(self, samples: int, size: int, batches: int) -> None:
         self._size, self._batches, self._drawn = size, batches, 0
@@ -84,9 +90,7 @@ class _RecordingSampler:
     def _note(self, keys: Any) -> Any:
         if self._gives_batches and not isinstance(keys, Sized):
             keys = list(keys)
-        # Without a batch sampler, a list or an array is a whole batch's indices as one key.
-        is_many = isinstance(keys, list | range) or getattr(keys, "ndim", 0) > 0
-        self._sizes.append(len(keys) if self._gives_batches or is_many else 1)
+        self._sizes.append(samples_in(keys, is_batched=self._gives_batches))
         return keys
 
 

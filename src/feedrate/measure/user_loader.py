@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from feedrate.errors import InputError
 from feedrate.measure.frameworks import framework_of
@@ -28,6 +28,8 @@ class UserLoader:
     """See `measure.frameworks`."""
     wrappers: _Path = ()
     """From the outside in, each with the attribute that holds the next."""
+    is_bare: bool = False
+    """Whether the user gave only a dataset, and this is a plain loader around it."""
 
     @property
     def notices(self) -> tuple[Notice, ...]:
@@ -88,6 +90,29 @@ def find_loader(source: Any) -> UserLoader | None:
             f"this {type(source).__name__} holds {len(paths)} loaders, of {names}. Pass one."
         )
     return next((UserLoader(each, framework_of(each), path) for each, path in paths.values()), None)
+
+
+def is_dataset(value: object) -> bool:
+    indexed = hasattr(value, "__getitem__") and hasattr(value, "__len__")
+    return isinstance(value, Dataset) or (indexed and not isinstance(value, str | dict))
+
+
+def loader_or_dataset(source: Any, batch_size: int | None, called: str) -> UserLoader:
+    """Find the loader in `source`. A bare dataset gets a plain one, shuffled if it can be."""
+    if loader := find_loader(source):
+        if batch_size is not None:
+            raise InputError(f"{called} has a batch size of its own. Leave --batch-size out.")
+        return loader
+    if not is_dataset(source):
+        raise InputError(
+            f"{called} gives a {type(source).__name__}, not a DataLoader or a dataset. Name one "
+            "of those, a LightningDataModule or a Trainer, or give the whole command: "
+            "-- python train.py"
+        )
+    is_indexed = not isinstance(source, IterableDataset)
+    if is_indexed and hasattr(source, "__len__") and not len(source):
+        raise InputError(f"{called} has no samples.")
+    return UserLoader(DataLoader(source, batch_size or 64, shuffle=is_indexed), is_bare=True)
 
 
 def builds_loader(source: Any) -> bool:

@@ -1,7 +1,7 @@
 """The built-in adapters: one short file for each library, written to be copied."""
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from feedrate.errors import InputError
 from feedrate.system.importing import split_target
@@ -30,14 +30,32 @@ BUILT_IN = {
     "grain": "grain:Grain",
     "ray": "ray:Ray",
 }
+BASELINE = "yours"
+ON_LOADER = {
+    BASELINE: "torch:Yours",
+    "torch": "torch:TorchOnLoader",
+    "feedrate": "feedrate:FeedrateOnLoader",
+    "torchdata": "torchdata:TorchdataOnLoader",
+    "spdl": "spdl:SPDLOnLoader",
+    "grain": "grain:GrainOnLoader",
+    "ray": "ray:RayOnLoader",
+}
+"""The adapters that run a user's own loader. They take the place of their namesakes."""
 
 
-def resolve_names(names: Sequence[str]) -> list[str]:
+def split_names(lists: Iterable[str]) -> tuple[str, ...]:
+    """Return the names in texts such as "torch, feedrate"."""
+    return tuple(filter(None, (name.strip() for name in ",".join(lists).split(","))))
+
+
+def resolve_names(names: Sequence[str], *, on_loader: bool = False) -> list[str]:
     """Return the `module:Class` for each name in `--loaders`. With no names, all built-in ones."""
-    targets = []
+    known, targets = BUILT_IN | ON_LOADER if on_loader else BUILT_IN, []
+    if on_loader:
+        names = [BASELINE, *(each for each in names or ON_LOADER if each.lower() != BASELINE)]
     for name in names or BUILT_IN:
-        if name.lower() in BUILT_IN:
-            targets.append(f"{__name__}.{BUILT_IN[name.lower()]}")
+        if name.lower() in known:
+            targets.append(f"{__name__}.{known[name.lower()]}")
         elif ":" in name or name.endswith(".py"):
             targets.append(":".join(split_target(name)))
         else:

@@ -151,6 +151,9 @@ class Albumentations(Adapter[ImageWorkload]):
     decoder = "OpenCV"
     filters = splits_ranks = True
 
+    def unsupported(self, data: ImageWorkload) -> str | None:
+        return "it is a set of transforms, which yours replaces" if data.recipe.is_own else None
+
     def space(self, data: ImageWorkload) -> Space:
         return self.dataloader_space(data)
 

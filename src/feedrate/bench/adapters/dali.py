@@ -285,6 +285,11 @@ class DALI(Adapter[ImageWorkload]):
     decoder = "libjpeg-turbo"
     reads_remote = filters = splits_ranks = True
 
+    def unsupported(self, data: ImageWorkload) -> str | None:
+        if data.recipe.is_own:
+            return "its pipeline is made of its own operators, and your transform is none of them"
+        return None
+
     def space(self, data: ImageWorkload) -> Space:
         return {
             "num_threads": self.worker_counts(data),  # They also download, one object each.

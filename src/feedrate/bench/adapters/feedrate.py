@@ -13,8 +13,12 @@ from feedrate.bench.adapter import (
     Adapter,
     EpochCounter,
     ImageWorkload,
+    LoaderAdapter,
+    LoaderWorkload,
     Settings,
+    Space,
     Workload,
+    snippets,
     too_large_when_decoded,
 )
 
@@ -139,3 +143,28 @@ class FeedrateRaw(FeedratePacked):
 
     def convert(self, data: ImageWorkload, folder: Path) -> None:
         feedrate.pack(data.samples.catalog(), folder / "pack", raw=True, progress=False)
+
+
+class FeedrateOnLoader(LoaderAdapter):
+    name = "feedrate"
+    modules = ("feedrate.loader.dataloader",)
+
+    def space(self, data: LoaderWorkload) -> Space:
+        """A stream's samples may depend on its workers, so it gets only numbers that were tried."""
+        counts: list[Any] = data.safe_counts([]) if data.facts.is_stream else []
+        # A prepared trainer has no way to ask for both "auto" and persistent workers.
+        persists = data.facts.can_persist and data.facts.framework != "transformers"
+        return [
+            {"num_workers": [count], "persistent_workers": [bool(count) and persists]}
+            for count in counts or ["auto"]
+        ]
+
+    def queue(self, data: LoaderWorkload, settings: Settings) -> int:
+        is_auto = settings["num_workers"] == "auto"
+        return 2 * data.cpus + 2 if is_auto else super().queue(data, settings)
+
+    def build(self, data: LoaderWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
+        return data.new_loader(feedrate.DataLoader, settings)
+
+    def snippet(self, data: LoaderWorkload, settings: Settings) -> str:
+        return snippets.for_feedrate(data.facts, settings)

@@ -42,6 +42,8 @@ class FFCV(Adapter[ImageWorkload]):
     write_mode = "jpg"
 
     def unsupported(self, data: ImageWorkload) -> str | None:
+        if data.recipe.is_own:
+            return "it compiles operations of its own, and cannot call a Python transform"
         if data.task == "detection":
             return "each field has a pipeline of its own, so boxes cannot follow a crop or a flip"
         if data.task == "segmentation":

@@ -7,7 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from feedrate.bench.adapter import Adapter, ImageWorkload, Settings, Space, pinned
+from feedrate.bench.adapter import (
+    Adapter,
+    ImageWorkload,
+    LoaderWorkload,
+    Settings,
+    Space,
+    WrapperAdapter,
+    pinned,
+)
 
 _BUFFER = 2  # Batches, for each thread or process.
 
@@ -125,3 +133,12 @@ class Grain(Adapter[ImageWorkload]):
         return GrainLoader(
             batches, settings.get("method", "thread"), settings["num_workers"], data.gpu
         )
+
+
+class GrainOnLoader(WrapperAdapter):
+    name, requires, modules = Grain.name, Grain.requires, ("grain",)
+    wrapper = "feedrate.bench.wrappers.grain:GrainLoader"
+    lists_keys = pickles_dataset = True
+
+    def queue(self, data: LoaderWorkload, settings: Settings) -> int:
+        return (5 if self.uses_processes(settings) else 2) * int(settings["num_workers"])

@@ -13,7 +13,15 @@ from typing import Any, ClassVar
 import cloudpickle
 import numpy as np
 
-from feedrate.bench.adapter import Adapter, ImageWorkload, Settings, Space, pinned
+from feedrate.bench.adapter import (
+    Adapter,
+    ImageWorkload,
+    LoaderWorkload,
+    Settings,
+    Space,
+    WrapperAdapter,
+    pinned,
+)
 
 _PREFETCH = 2  # Batches.
 
@@ -151,3 +159,24 @@ class Ray(Adapter[ImageWorkload]):
             return data.in_step(RayLoader(data, rank_share(data, folder)))
         start_cluster(data.cpus, data.modules)
         return RayLoader(data, read(data, folder, 0, 1))
+
+
+class RayOnLoader(WrapperAdapter):
+    name, requires, modules, environ = Ray.name, Ray.requires, Ray.modules, Ray.environ
+    wrapper = "feedrate.bench.wrappers.ray:RayLoader"
+    lists_keys = True
+
+    def unsupported(self, data: LoaderWorkload) -> str | None:
+        held = data.facts.handle
+        unsendable = held and f"it pickles the dataset for each task, and that holds a {held}"
+        return super().unsupported(data) or unsendable or None
+
+    def space(self, data: LoaderWorkload) -> Space:
+        return {}  # It runs a task for each CPU.
+
+    def queue(self, data: LoaderWorkload, settings: Settings) -> int:
+        return 4 * (data.cpus + 1)  # A task makes four batches.
+
+    def build(self, data: LoaderWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
+        start_cluster(data.cpus, list(data.modules))
+        return super().build(data, folder)

@@ -7,7 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from feedrate.bench.adapter import Adapter, ImageWorkload, Settings, Space, pinned
+from feedrate.bench.adapter import (
+    Adapter,
+    ImageWorkload,
+    LoaderWorkload,
+    Settings,
+    Space,
+    WrapperAdapter,
+    pinned,
+)
 
 _SINK = 2  # Batches.
 _held: list[ImageWorkload] = []
@@ -80,3 +88,14 @@ class SPDL(Adapter[ImageWorkload]):
         if data.gpu:
             stages = stages.pipe(pinned)
         return SPDLLoader(partial(stages.add_sink(_SINK).build, num_threads=workers))
+
+
+class SPDLOnLoader(WrapperAdapter):
+    name, requires, modules = SPDL.name, SPDL.requires, SPDL.modules
+    wrapper = "feedrate.bench.wrappers.spdl:SPDLLoader"
+
+    def process_options(self, data: LoaderWorkload) -> dict[str, list[Any]]:
+        return {"persistent_workers": [data.facts.can_persist]}
+
+    def queue(self, data: LoaderWorkload, settings: Settings) -> int:
+        return int(settings["num_workers"]) + _SINK + 2

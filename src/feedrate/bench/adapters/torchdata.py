@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from feedrate.bench.adapter import Adapter, ImageWorkload, Settings, Space
+from feedrate.bench.adapter import Adapter, ImageWorkload, Settings, Space, WrapperAdapter
 
 
 def load_batch(data: ImageWorkload, indices: list[int]) -> Any:
@@ -45,3 +45,8 @@ class Torchdata(Adapter[ImageWorkload]):
             node = nodes.PinMemory(node)
         loader: Iterable[Any] = nodes.Loader(node)
         return loader
+
+
+class TorchdataOnLoader(WrapperAdapter):
+    name, requires, modules = Torchdata.name, Torchdata.requires, Torchdata.modules
+    wrapper = "feedrate.bench.wrappers.torchdata:TorchdataLoader"

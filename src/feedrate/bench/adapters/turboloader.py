@@ -253,6 +253,8 @@ class TurboLoaderRaw(TurboLoader):
     reads_remote = False
 
     def unsupported(self, data: ImageWorkload) -> str | None:
+        if data.recipe.is_own:
+            return "its raw format stores resized images, and its kernel calls no Python transform"
         if data.recipe.crop not in ("none", "resize"):
             return "its raw format stretches all images to one size, so crops would be other ones"
         return too_large_when_decoded(data)

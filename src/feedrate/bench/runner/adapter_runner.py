@@ -197,6 +197,7 @@ class AdapterRunner:
         return tuple(trials)
 
     def _find_faults(self, role: DataRole, settings: Settings, data: Workload) -> list[Fault]:
+        data = data.for_verification()
         return find_faults(repeatable(partial(self._build, role, data, settings)), data)
 
     def _grade_shuffle(self, settings: Settings) -> tuple[tuple[Fault, ...], ShuffleScore | None]:

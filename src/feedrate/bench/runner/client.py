@@ -57,7 +57,7 @@ class AdapterClient(JobLauncher):
             result,
             versions=self.versions,
             installation=self.environment.installation(),
-            samples=len(data.kept()),
+            samples=data.kept_count,
             conversion=done.conversion,
             settings=done.settings,
             space=done.space,

@@ -123,7 +123,7 @@ class JobLauncher:
             mark_used(Path(each.folder))
         python, bucket = self.environment.python or "", plan.bucket if self.remote else None
         command, environ = command_and_environ(
-            self.info, python, self.data.cpus, bucket, multi_node=multi_node
+            self.info, python, self.data, bucket, multi_node=multi_node
         )
         message = {**request, "spec": to_data(spec)}
         with start_command(command, message, limits, log=self.log_file, environ=environ) as child:

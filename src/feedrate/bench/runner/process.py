@@ -12,6 +12,7 @@ from feedrate.bench.runner.adapter_info import AdapterInfo
 from feedrate.bench.runner.environments import child_command, offline_prefix
 from feedrate.bench.runner.protocol import OnStage
 from feedrate.bench.runner.s3.bucket import UserBucket
+from feedrate.bench.workloads.base import Workload
 from feedrate.system.jobs.outcome import Outcome
 from feedrate.system.jobs.supervisor import StartedJob
 from feedrate.system.own_folder import cache_folder
@@ -48,14 +49,14 @@ ProcessContext = contextlib.AbstractContextManager[AdapterProcess]
 
 
 def command_and_environ(
-    info: AdapterInfo, python: str, cpus: int, bucket: UserBucket | None, *, multi_node: bool
+    info: AdapterInfo, python: str, data: Workload, bucket: UserBucket | None, *, multi_node: bool
 ) -> tuple[list[str], dict[str, str]]:
     """Return how to start a child. A peer gets no network unless its job needs one."""
     command = child_command(python)
     # torch would otherwise start a thread for each CPU of the host, whatever we are granted.
-    environ = {"OMP_NUM_THREADS": str(cpus), **os.environ, **_QUIET}
+    environ = {"OMP_NUM_THREADS": str(data.cpus), **os.environ, **_QUIET}
     environ |= bucket.environ() if bucket else {}
-    if info.is_peer:
+    if info.is_peer and not data.uses_network:
         command = command if bucket or multi_node else [*offline_prefix(), *command]
         # It must also leave no files in the user's home.
         environ |= {"PYTHONUSERBASE": site.getuserbase(), "HOME": str(cache_folder("home"))}

@@ -29,6 +29,10 @@ def workload_classes() -> dict[str, type[Workload]]:
 
 def open_workload(request: WorkloadRequest) -> Workload:
     """Open the workload that the command's `DATA` selects."""
+    if "loader" in request.options:
+        from feedrate.bench.workloads.own.workload import LoaderWorkload
+
+        return LoaderWorkload.open(request)
     classes = workload_classes()
     accepting = (each for each in classes.values() if request.data and each.accepts(request.data))
     chosen = next(accepting, classes[_DEFAULT])

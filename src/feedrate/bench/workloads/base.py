@@ -55,6 +55,8 @@ class WorkloadRequest:
     repeat: bool = True
     """Whether a small dataset may be repeated to fill an epoch."""
     cpus: int = 2
+    timeout_seconds: float = 120
+    """When the user's own code counts as hung, if opening the workload runs it."""
 
 
 @dataclass(frozen=True)

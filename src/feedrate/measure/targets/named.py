@@ -51,33 +51,14 @@ class NamedTarget:
 
 def load_loader(target: NamedTarget, batch_size: int | None) -> "UserLoader":
     """Import a loader. A bare dataset gets a plain one, shuffled if it can be."""
-    from torch.utils.data import DataLoader, Dataset, IterableDataset
-
-    from feedrate.measure.user_loader import UserLoader, builds_loader, find_loader
-
-    def is_data(value: object) -> bool:
-        indexed = hasattr(value, "__getitem__") and hasattr(value, "__len__")
-        return isinstance(value, Dataset) or (indexed and not isinstance(value, str | dict))
+    from feedrate.measure.user_loader import builds_loader, is_dataset, loader_or_dataset
 
     with _as_the_program(target):
         found: Any = _load(target)
-        is_ready = builds_loader(found) or is_data(found) or hasattr(type(found), "__iter__")
+        is_ready = builds_loader(found) or is_dataset(found) or hasattr(type(found), "__iter__")
         if target.arguments or isinstance(found, type) or (callable(found) and not is_ready):
             found = _call(found, target)
-        if loader := find_loader(found):
-            if batch_size is not None:
-                raise InputError(
-                    f"{target.text} has a batch size of its own. Leave --batch-size out."
-                )
-            return loader
-        if not is_data(found):
-            raise InputError(
-                f"{target.text} gives a {type(found).__name__}, not a DataLoader or a dataset. "
-                "Name one of those, a LightningDataModule or a Trainer, or give the whole "
-                "command: -- python train.py"
-            )
-        shuffle = not isinstance(found, IterableDataset)
-        return UserLoader(DataLoader(found, batch_size or 64, shuffle=shuffle))
+        return loader_or_dataset(found, batch_size, target.text)
 
 
 def load_step(target: NamedTarget) -> Any:
@@ -90,6 +71,21 @@ def load_step(target: NamedTarget) -> Any:
             f"--step {target.text} is a {type(found).__name__}, not a function of a batch."
         )
     return found
+
+
+def load_transform(target: NamedTarget) -> Any:
+    """Import a transform. A class, or a function that takes no image, is called to make it."""
+    with _as_the_program(target), contextlib.redirect_stdout(sys.stderr):
+        found = _load(target)
+        is_factory = isinstance(found, type) or _takes_nothing(found)
+        return _call(found, target) if target.arguments or is_factory else found
+
+
+def _takes_nothing(found: object) -> bool:
+    if not inspect.isfunction(found):
+        return False
+    parameters = inspect.signature(found).parameters.values()
+    return all(each.default is not each.empty for each in parameters)
 
 
 def _literal_arguments(text: str) -> _Arguments:

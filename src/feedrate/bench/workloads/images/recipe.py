@@ -1,6 +1,6 @@
 """The transform that every loader applies, as a description that any library can follow."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -34,6 +34,17 @@ class View:
     """Inverts the levels from 128 up."""
     erase: float = 0
     """`RandomErasing`, after normalising."""
+
+
+@dataclass(frozen=True)
+class Output:
+    """One view of an image, as the user's own transform returns it."""
+
+    dtype: str
+    shape: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"{self.dtype} of shape {self.shape}"
 
 
 @dataclass(frozen=True)
@@ -78,10 +89,17 @@ class Recipe:
         return self.name == "segmentation"
 
     @property
+    def is_own(self) -> bool:
+        """Whether it is the user's own transform. Of that, only the number of `views` is known."""
+        return self.name == "own"
+
+    @property
     def needs_timm(self) -> bool:
         return self.name in ("timm", "timm-eval")
 
     def __str__(self) -> str:
+        if self.is_own:
+            return "your own"
         crop = {
             "none": f"{self.size} px as stored",
             "resize": f"resize to {self.size} px",
@@ -137,6 +155,11 @@ def for_photos(size: int | None) -> Recipe:
 
 def for_validation(size: int | None) -> Recipe:
     return Recipe("centre", size or 224)
+
+
+def for_own_transform(side: int = 0, outputs: Sequence[Output] = ()) -> Recipe:
+    """`side` is that of the generated images that it is verified on."""
+    return Recipe("none", side, name="own", views=tuple(View(each.shape[-1]) for each in outputs))
 
 
 def _deit(size: int) -> Recipe:

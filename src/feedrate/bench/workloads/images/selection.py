@@ -60,6 +60,10 @@ def open_images(request: WorkloadRequest) -> SourceDataset:
     options: Any = dict(request.options)
     size = options.pop("size", None)
     asked = _named_recipe(options.pop("recipe", None), options.pop("validation", False), size)
+    if options.pop("transform", None):
+        if asked or size:
+            raise InputError("--transform is the whole recipe. Leave --recipe and --size out.")
+        asked = recipe.for_own_transform()
     reading, data = Request.of(options), request.data or "random"
     path = Path(data).expanduser()
     built_in = None if request.data and path.exists() else data.lower().replace("-", "")
@@ -68,7 +72,7 @@ def open_images(request: WorkloadRequest) -> SourceDataset:
         has_boxes = isinstance(targets, Detections)
         if asked and has_boxes:
             raise InputError(
-                "the recipes of --recipe and --validation cannot carry boxes along. "
+                "--recipe, --validation and --transform cannot carry boxes along. "
                 "Pass --boxes none to load the images alone."
             )
         batch_size = request.batch_size or (4 if has_boxes else 64)

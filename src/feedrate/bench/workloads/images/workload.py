@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import os
 import shutil
 from collections.abc import Callable, Iterable, Sequence
@@ -15,10 +16,18 @@ from PIL import Image
 
 from feedrate.bench.result import Fault
 from feedrate.bench.workloads.base import ModelInfo, TrainingStep, Workload, WorkloadRequest
-from feedrate.bench.workloads.images import marked, striped
+from feedrate.bench.workloads.images import marked, ramps, striped
 from feedrate.bench.workloads.images.files import BoxTable, ImageFiles, MaskFiles
-from feedrate.bench.workloads.images.recipe import Recipe, for_coco, named
+from feedrate.bench.workloads.images.recipe import (
+    Output,
+    Recipe,
+    for_coco,
+    for_own_transform,
+    named,
+)
 from feedrate.bench.workloads.images.selection import open_images, select
+from feedrate.bench.workloads.own import snapshot
+from feedrate.bench.workloads.own.child import call_in_child
 from feedrate.catalog.catalog import Catalog
 from feedrate.catalog.columns import any_in_row
 from feedrate.catalog.request import SourceOptions
@@ -32,6 +41,17 @@ Variant = TypeVar("Variant", bound="ImageWorkload")
 
 _PAPER_FILTERS = (("pizza", "couch", "cat"), ("dog", "truck"), ("0", "13"))
 _BAD_SAMPLE = 123
+
+
+@dataclass(frozen=True)
+class OwnSteps:
+    """The user's own transform, as far as the supervising process knows it."""
+
+    address: str
+    """Of the store that has it."""
+    libraries: tuple[str, ...]
+    outputs: tuple[Output, ...]
+    marked_outputs: tuple[Output, ...]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -51,23 +71,26 @@ class ImageWorkload(Workload):
 
     name = "images"
     kinds = ("images", "dataset")
-    option_names = ("size", "recipe", "validation", *SourceOptions.__optional_keys__)
+    option_names = ("size", "recipe", "validation", "transform", *SourceOptions.__optional_keys__)
 
     samples: ImageFiles
     recipe: Recipe
+    own: OwnSteps | None = None
 
     @classmethod
     def open(cls, request: WorkloadRequest) -> Self:
         dataset = open_images(request)
         samples, summary = select(dataset, request)
-        return cls(
+        data = cls(
             summary=summary, recipe=dataset.recipe, batch_size=dataset.batch_size, samples=samples
         )
+        return data._with_own_transform(request) if data.recipe.is_own else data
 
     @property
     def modules(self) -> list[str]:
-        ours = ("transforms", "models", "verification", "view_verification")
-        return [f"{__package__}.{each}" for each in ours] + ["timm.data"] * self.recipe.needs_timm
+        ours = ("transforms", "models", "verification", "view_verification", "own_transform")
+        theirs = self.own.libraries if self.own else ["timm.data"] * self.recipe.needs_timm
+        return [*(f"{__package__}.{each}" for each in ours), *theirs]
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -123,7 +146,7 @@ class ImageWorkload(Workload):
         """
         from feedrate.bench.workloads.images.reference import reference_transform
 
-        return reference_transform(self.recipe)
+        return snapshot.restore(self.own.address) if self.own else reference_transform(self.recipe)
 
     def collate(self, samples: list[tuple[Any, Any]]) -> tuple[Any, Any]:
         from feedrate.bench.workloads.images.transforms import collate
@@ -175,6 +198,8 @@ class ImageWorkload(Workload):
 
     @cached_property
     def batch_bytes(self) -> int:
+        if self.own:
+            return self.batch_size * 4 * sum(math.prod(each.shape) for each in self.own.outputs)
         pixel_bytes = 3 * 4 + self.recipe.has_masks
         return self.batch_size * pixel_bytes * sum(size**2 for size in self.recipe.sizes)
 
@@ -183,9 +208,12 @@ class ImageWorkload(Workload):
         return (1, 2, 4) if self.task == "detection" else (16, 64, 128)
 
     def check_batch(self, batch: Any) -> None:
-        from feedrate.bench.workloads.images.verification import check_batch
+        from feedrate.bench.workloads.images import own_transform, verification
 
-        check_batch(batch, self)
+        if self.own:
+            own_transform.check_batch(batch, self.own.outputs)
+        else:
+            verification.check_batch(batch, self)
 
     def verify(self, loader: Iterable[Any]) -> list[Fault]:
         from feedrate.bench.workloads.images.verification import verify_real, verify_real_masks
@@ -195,13 +223,18 @@ class ImageWorkload(Workload):
         return verify_real(loader, self, map(self.target, self.kept()))
 
     def marked(self) -> "MarkedImages":
+        kept = np.isin(marked.label_of(np.arange(striped.COUNT)), marked.WHERE)
+        by_index = tuple(np.flatnonzero(kept).tolist()) if self.where else ()
+        if self.own:
+            own = replace(self.own, outputs=self.own.marked_outputs)
+            files = ramps.ramp_files(self.recipe.size)
+            return self._variant(RampImages, samples=files, own=own, where=by_index)
         if self.recipe.views:
-            kept = np.isin(marked.label_of(np.arange(striped.COUNT)), marked.WHERE)
             return self._variant(
                 StripedImages,
                 samples=striped.striped_files(),
                 recipe=named(self.recipe.name),  # At a smaller --size, the stripes would merge.
-                where=tuple(np.flatnonzero(kept).tolist()) if self.where else (),
+                where=by_index,
             )
         where = marked.WHERE if self.where else ()
         return self._variant(MarkedImages, samples=marked.marked_files(self.recipe), where=where)
@@ -259,12 +292,31 @@ class ImageWorkload(Workload):
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
         rest = {name: value for name, value in state.items() if name not in ImageFiles.STATE}
-        return super().from_state(rest | {"samples": ImageFiles.from_state(state)})
+        data = super().from_state(rest | {"samples": ImageFiles.from_state(state)})
+        if data.own:
+            snapshot.restore(data.own.address)  # Now, before any clock starts.
+        return data
+
+    def _with_own_transform(self, request: WorkloadRequest) -> Self:
+        address, libraries = request.options["transform"]
+        paths = [self.path(index) for index in range(min(len(self), 8))]
+        outputs, marked_outputs, side = call_in_child(
+            f"{__package__}.own_transform:survey",
+            {"address": address, "paths": paths},
+            tuple[tuple[Output, ...], tuple[Output, ...], int],
+            "your transform",
+            request.timeout_seconds,
+        )
+        own = OwnSteps(address, libraries, outputs, marked_outputs)
+        return replace(self, recipe=for_own_transform(side, outputs), own=own)
 
     @cached_property
     def _transform(self) -> Callable[[Any, Any], tuple[Any, Any]]:
+        from feedrate.bench.workloads.images.own_transform import OwnTransform
         from feedrate.bench.workloads.images.transforms import PublishedTransform, RecipeTransform
 
+        if self.own:
+            return OwnTransform(self.own.address)
         return PublishedTransform(self.recipe) if self.recipe.name else RecipeTransform(self.recipe)
 
     def _variant(self, variant: type[Variant], **changes: Any) -> Variant:
@@ -285,7 +337,7 @@ class MarkedImages(ImageWorkload):
         return verify_marked(loader, self)
 
     def with_structured_targets(self) -> "MarkedImages":
-        return replace(self, recipe=for_coco(None)).marked()
+        return replace(self, recipe=for_coco(None), own=None).marked()
 
     def with_bad_sample(self, folder: Path) -> tuple[Workload, str]:
         """Cut a JPEG off inside its header, so that no decoder can make an image of it."""
@@ -304,6 +356,16 @@ class StripedImages(MarkedImages):
         from feedrate.bench.workloads.images.view_verification import verify_views
 
         return verify_views(loader, self)
+
+
+class RampImages(StripedImages):
+    """Generated images for the user's own transform."""
+
+    def verify(self, loader: Iterable[Any]) -> list[Fault]:
+        from feedrate.bench.workloads.images import own_transform
+
+        assert self.own
+        return own_transform.verify(loader, self, self.own.address)
 
 
 class SortedImages(ImageWorkload):

@@ -1,0 +1,60 @@
+"""The code that a verdict gives the user to paste, after the line that makes their loader."""
+
+from feedrate.bench.workloads.own.facts import LoaderFacts, needed
+from feedrate.measure import frameworks
+from feedrate.measure.timing import Settings
+
+_NO_WORKERS: Settings = {"num_workers": 0, "prefetch_factor": None, "persistent_workers": False}
+
+
+def for_torch(facts: LoaderFacts, settings: Settings) -> str:
+    if constructor := frameworks.constructor_of(facts.framework):
+        arguments = frameworks.as_arguments({**_NO_WORKERS, **settings}, facts.framework)
+        return f"settings = dict({arguments})\n# Pass them to {constructor}, as **settings."
+    return "import torch\n" + _new_loader(facts, "torch.utils.data.DataLoader", settings)
+
+
+def for_feedrate(facts: LoaderFacts, settings: Settings) -> str:
+    if facts.framework != "transformers":
+        return "import feedrate\n" + _new_loader(facts, "feedrate.DataLoader", settings)
+    # A prepared trainer takes no workers for "auto".
+    numbered = _NO_WORKERS if settings["num_workers"] == "auto" else _NO_WORKERS | settings
+    names = frameworks.renamed(numbered, facts.framework)
+    lines = [f"trainer.args.{name} = {value!r}" for name, value in names.items()]
+    return "\n".join(["import feedrate", *lines, "feedrate.prepare(trainer)"])
+
+
+def for_wrapper(facts: LoaderFacts, wrapper: str, requires: str, settings: Settings) -> str:
+    """`wrapper` is a class of `feedrate.bench.wrappers`, as `module:Class`."""
+    module, _, kind = wrapper.partition(":")
+    lines = [f"from {module} import {kind}  # pip install {requires}"]
+    if facts.bare_batch_size:
+        lines = ["import torch", *lines, _new_loader(facts, "torch.utils.data.DataLoader", {})]
+    name = _name(facts)
+    arguments = ", ".join([name, *_written(settings)])
+    return "\n".join([*lines, *_comment(facts), f"{name} = {kind}({arguments})"])
+
+
+def _new_loader(facts: LoaderFacts, kind: str, settings: Settings) -> str:
+    name = _name(facts)
+    if size := facts.bare_batch_size:
+        parts = ["dataset", f"batch_size={size}", *["shuffle=True"] * (not facts.is_stream)]
+    else:
+        parts = [f"{each}={name}.{each}" for each in needed(facts.arguments, settings)]
+    rows = [", ".join(each) for each in (parts[:3], parts[3:], _written(settings)) if each]
+    call = f"{name} = {kind}(\n" + "".join(f"    {row},\n" for row in rows) + ")"
+    return "\n".join([*_comment(facts), call])
+
+
+def _name(facts: LoaderFacts) -> str:
+    # Lightning and the Trainer wrap a loader only after the user's code has returned it.
+    return "loader" + facts.holder * (facts.framework != "transformers")
+
+
+def _comment(facts: LoaderFacts) -> list[str]:
+    is_inside = facts.framework == "timm" and not facts.holder
+    return ["# Under timm's prefetcher, the DataLoader is its attribute `loader`."] * is_inside
+
+
+def _written(settings: Settings) -> list[str]:
+    return [f"{name}={value!r}" for name, value in settings.items()]
