@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 import feedrate
@@ -295,6 +296,7 @@ def test_advice_has_the_names_of_the_framework_and_of_the_wrapper(opened):
         (torch.eye(3).to_sparse(), torch.ones(3, 3).to_sparse()),
         (torch.tensor(1, dtype=torch.bfloat16), torch.tensor(2, dtype=torch.bfloat16)),
         ([1, 23] * 9, [12, 3] * 9),
+        (Image.new("L", (2, 2), 1), Image.new("L", (2, 2), 2)),
         (np.array(["a", None]), np.array(["b", None])),
         ([{"boxes": torch.empty(0, 4)}] * 9, [{"boxes": torch.zeros(1, 4)}] * 9),
     ],

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import xxhash
-from PIL import Image
 
 _MOST_FIELDS, _DEEPEST = 8, 8  # A longer list holds items of one kind, and counts as one field.
 OPAQUE = "opaque"
@@ -37,7 +36,7 @@ def digest_of(value: Any) -> int:
 
 
 def _leaves(value: Any, path: str, depth: int) -> Iterator[tuple[str, str, Any]]:
-    if isinstance(value, torch.Tensor | np.ndarray | Image.Image) and _is_dense(value):
+    if _is_dense(value):
         yield from _array(value, path)
     elif value is None or isinstance(value, Number | np.generic | str | bytes):
         yield path, type(value).__name__, repr(value).encode(errors="replace") + b","
@@ -53,7 +52,9 @@ def _leaves(value: Any, path: str, depth: int) -> Iterator[tuple[str, str, Any]]
 def _is_dense(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return value.layout == torch.strided and not (value.is_nested or value.is_quantized)
-    return not (isinstance(value, np.ndarray) and value.dtype.hasobject)
+    if isinstance(value, np.ndarray | np.generic):
+        return isinstance(value, np.ndarray) and not value.dtype.hasobject
+    return hasattr(type(value), "__array_interface__")  # As a Pillow image has.
 
 
 def _array(value: Any, path: str) -> Iterator[tuple[str, str, Any]]:
