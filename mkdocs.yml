@@ -46,6 +46,7 @@ nav:
       - guides/tuning.md
       - guides/checking.md
       - guides/choosing-a-loader.md
+      - guides/your-own-code.md
   - Training:
       - guides/loader.md
       - guides/images.md
