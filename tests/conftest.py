@@ -8,11 +8,13 @@ import pytest
 from hypothesis import settings
 
 import stores
+from hf_hub import running_hub
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", no_proxy="127.0.0.1")
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1")
 # A shell's `&` has it ignored, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 if os.environ.get("FEEDRATE_TEST_FORKSERVER"):  # Python 3.14's default. See `make test-forkserver`.
@@ -57,4 +59,21 @@ def bucket(s3_server, monkeypatch):
             monkeypatch.delenv(name)
         for name, value in stores.environ(made.proxy.endpoint).items():
             monkeypatch.setenv(name, value)
+        yield made
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path_factory):
+    """An empty Hub on loopback, with the environment set up to reach it and to hold no token."""
+    from huggingface_hub import constants
+
+    for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING_FACE_"))]:
+        monkeypatch.delenv(name)
+    home = tmp_path_factory.mktemp("hf")
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(home / "token"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    with running_hub() as made:
+        monkeypatch.setenv("HF_ENDPOINT", made.endpoint)
+        monkeypatch.setenv("HF_HOME", str(home))
+        monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
         yield made

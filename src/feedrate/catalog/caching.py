@@ -22,6 +22,7 @@ from feedrate.storage.base import ByteRange, Stamp, Storage
 from feedrate.storage.bundle import BundleError
 from feedrate.storage.inventory import NO_VERSION
 from feedrate.storage.local import LocalStorage
+from feedrate.storage.location import unpinned
 from feedrate.system.own_folder import (
     cache_folder,
     cache_root,
@@ -113,10 +114,10 @@ def cached_shard_catalog(
     *,
     rescan: bool,
 ) -> Catalog:
-    """Cache the catalog of tar shards, which have no index and must be scanned in full."""
+    """Cache the catalog of tar shards, whose headers take long to read."""
     started = time.time_ns()
     storage.prefetch_sizes(shards)
-    name = digest(storage.locate(""), shards, request)
+    name = digest(unpinned(storage.locate("")), shards, request)
     stamps = {shard: storage.stamp(shard) for shard in shards}
     found = None if rescan else _load(name, storage)
     if found and found[1] == {shard: list(stamp) for shard, stamp in stamps.items()}:

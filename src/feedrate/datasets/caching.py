@@ -11,7 +11,7 @@ from feedrate.catalog.catalog import Catalog
 from feedrate.errors import InputError
 from feedrate.storage.cache import CacheDirectory, SampleCache, SampleVersions
 from feedrate.storage.inventory import NO_VERSION, hash_text
-from feedrate.storage.location import is_url
+from feedrate.storage.location import is_url, unpinned
 from feedrate.system.own_folder import digest
 from feedrate.units import format_bytes, parse_bytes
 
@@ -27,7 +27,8 @@ def open_cache(
     if cache_dir is not None and not _is_folder_name(cache_dir):
         raise InputError(f"cache_dir must be a folder on this machine: {cache_dir!r}")
     limit = math.inf if cache_size is None else parse_bytes(cache_size, "cache_size")
-    directory, source = CacheDirectory.at(cache_dir), catalog.source or catalog.storage.locate("")
+    directory = CacheDirectory.at(cache_dir)
+    source = unpinned(catalog.source or catalog.storage.locate(""))
     try:
         cache = SampleCache(
             directory, digest(source, catalog.kind), source, _sample_versions(catalog), limit

@@ -2,6 +2,9 @@
 
 Ranges that lie close together are fetched in one request. Every reply is checked against the
 `Inventory`, and the `RequestPool` provides the threads and the retries.
+
+Two kinds of bytes would be fetched more than once, and go through a `SharedFolder` instead: a range
+that several workers need, and the blocks of a file that had to be read in order to index it.
 """
 
 import contextlib
@@ -9,23 +12,26 @@ import errno
 import io
 import logging
 import posixpath
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 
 from feedrate.storage.base import ByteRange, Stamp, storage_error
-from feedrate.storage.inventory import Inventory, hash_text
+from feedrate.storage.inventory import NO_VERSION, Inventory, hash_text
 from feedrate.storage.request_pool import RequestPool, resolve
+from feedrate.storage.shared_folder import SharedFolder
 from feedrate.storage.stores import open_store
-from feedrate.storage.stores.base import MAX_REQUESTS, ObjectData, TransientError
+from feedrate.storage.stores.base import MAX_REQUESTS, ObjectData, Repository, TransientError
 from feedrate.storage.stores.replies import codecs_of, decode_content
 from feedrate.storage.traffic import TrafficCounters
-from feedrate.units import parse_count, parse_seconds
+from feedrate.units import parse_bytes, parse_count, parse_seconds
 
 MAX_GAP_BYTES = 8192  # It spans the headers and the label between two images in a tar file.
 _MAX_REQUEST_BYTES = 4_000_000  # Past this, concurrent requests are faster than one.
-_BLOCK_BYTES, _BLOCKS_AHEAD = 4_000_000, 8
+_BLOCK_BYTES, _BLOCKS_AHEAD = 2**20, 8
+_RETRY_SECONDS, _TEMP_BYTES = 60, 10_000_000_000
 _CHANGED = "it has changed since the dataset was opened. Open the dataset again"
 _PEEK_BYTES = 1_000_000  # This much more of a compressed object is enough to decode its start.
 
@@ -36,13 +42,25 @@ class RemoteStorage:
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         rest = dict(options)
         timeout = parse_seconds(rest.pop("timeout", 20), "timeout")
-        retry_for = parse_seconds(rest.pop("retry_for", 60), "retry_for", allow_zero=True)
+        retry_for, temp_size = rest.pop("retry_for", None), rest.pop("temp_size", _TEMP_BYTES)
+        temp_bytes = 0 if temp_size in (0, "0") else parse_bytes(temp_size, "temp_size")
         max_requests = parse_count(str(rest.pop("max_requests", 128)), "max_requests", MAX_REQUESTS)
         self.store, self.folder = open_store(url, rest, timeout)
         """`folder` is the root's path in the store."""
+        repository = self.store if isinstance(self.store, Repository) else None
+        if retry_for is None:
+            retry_for = _RETRY_SECONDS + (repository.rate_window_seconds if repository else 0)
+        retry_for = parse_seconds(retry_for, "retry_for", allow_zero=True)
         self.counters = TrafficCounters()
         self.requests = RequestPool(self.counters, max_requests, retry_for, timeout)
         self.inventory = Inventory(self.store, self.requests)
+        if repository:
+            with self._explaining_failures("open", ""):
+                self.requests.make(repository.pin)
+        self._shared = SharedFolder(self.locate(""), temp_bytes)
+        self._opening = uuid.uuid4().hex
+        self.unkept_bytes = 0
+        """How much of what `open` was to keep has found no room."""
 
     def walk(
         self, prefix: str = "", enter: Callable[[str], bool] = lambda _: True
@@ -88,9 +106,13 @@ class RemoteStorage:
     def locate(self, key: str) -> str:
         return self.store.url(self._path(key))
 
-    def open(self, key: str) -> BinaryIO:
-        blocks = _ReadAheadFile(self.stamp(key).size, lambda at, n: self.fetch([(key, at, n)])[0])
-        return io.BufferedReader(blocks)
+    def open(self, key: str, *, keep: bool = False) -> BinaryIO:
+        """Open a file to read in order. With `keep`, later reads of its bytes need no request."""
+
+        def start(number: int) -> Future[bytes]:
+            return self._start([partial(self._read_block, key, number, keep)], urgent=False)[0]
+
+        return io.BufferedReader(_ReadAheadFile(self.stamp(key).size, start))
 
     def read(self, key: str) -> bytes:
         return self._get(key, 0, None)
@@ -98,15 +120,50 @@ class RemoteStorage:
     def read_ranges(self, ranges: Iterable[ByteRange]) -> Iterator[bytes]:
         return (future.result() for future in self.fetch(list(ranges)))
 
+    def read_range(self, key: str, offset: int, size: int, *, shared: bool = False) -> bytes:
+        """Read stored bytes in this thread, as a task of `requests` must. See `fetch`."""
+        path, stamp = self._find(key)
+        if offset >= (end := min(offset + size, stamp.size)):
+            return b""
+
+        def request() -> bytes:
+            content = self._get_encoded(path, stamp, offset, end)
+            if codecs_of(content.encoding, path):
+                raise _not_in_parts(content)
+            return content.data
+
+        if not shared:
+            return request()
+        return self._shared.once(self._entry(path, stamp, offset, size), request)
+
+    def holds_shared(self, whole: ByteRange) -> bool:
+        """Whether some process has fetched a `shared` range that is still held, or is doing so."""
+        return self._shared.holds(self._entry(*self._find(whole[0]), *whole[1:]))
+
+    def read_shared(self, whole: ByteRange, at: int, size: int) -> bytes | None:
+        """Return `size` bytes from `at` bytes into a `shared` range, or None if it is not held."""
+        return self._shared.read(self._entry(*self._find(whole[0]), *whole[1:]), at, size)
+
     def fetch(
-        self, ranges: Sequence[ByteRange], *, gap: int = MAX_GAP_BYTES, urgent: bool = False
+        self,
+        ranges: Sequence[ByteRange],
+        *,
+        gap: int = MAX_GAP_BYTES,
+        urgent: bool = False,
+        shared: bool = False,
     ) -> list[Future[bytes]]:
         """Start to read ranges, and return a future for each. Cancelling one may save its request.
 
         Ranges at most `gap` bytes apart share a request, and `urgent` ones go to the front of the
         queue. The range from 0 to an object's size gives what `read` does: the decoded object,
         which is longer than the range if it is stored with a Content-Encoding.
+
+        A `shared` range is a request of its own, made once for all the processes of this machine
+        that ask for exactly that range while the temporary folder holds it.
         """
+        if shared:
+            reads = [partial(self.read_range, *each, shared=True) for each in ranges]
+            return self._start(reads, urgent=urgent)
         futures = [Future[bytes]() for _ in ranges]
 
         def task(coalesced: CoalescedRange) -> None:
@@ -125,6 +182,38 @@ class RemoteStorage:
         self.requests.start((partial(task, each) for each in coalesce(ranges, gap)), urgent=urgent)
         return futures
 
+    def _start(self, reads: Sequence[Callable[[], bytes]], *, urgent: bool) -> list[Future[bytes]]:
+        futures = [Future[bytes]() for _ in reads]
+        tasks = (partial(resolve, *pair) for pair in zip(futures, reads, strict=True))
+        self.requests.start(tasks, urgent=urgent)
+        return futures
+
+    def _read_block(self, key: str, number: int, keep: bool) -> bytes:
+        name = self._entry(*self._find(key), number)
+        if (data := self._shared.read(name)) is None:
+            data = self.read_range(key, number * _BLOCK_BYTES, _BLOCK_BYTES)
+            # Shuffled reads are as likely to need one block as another, so none is evicted.
+            if keep and not self._shared.write(name, data, evict=False):
+                self.unkept_bytes += len(data)
+        return data
+
+    def _from_kept_blocks(self, path: str, stamp: Stamp, start: int, end: int) -> bytes | None:
+        parts = []
+        while start < end:
+            number, inside = divmod(start, _BLOCK_BYTES)
+            if not (
+                part := self._shared.read(self._entry(path, stamp, number), inside, end - start)
+            ):
+                return None
+            parts.append(part)
+            start += len(part)
+        return b"".join(parts)
+
+    def _entry(self, path: str, stamp: Stamp, *part: int) -> tuple[object, ...]:
+        """Name a part of an object. One without a version is trusted by this opening alone."""
+        version = self._opening if stamp.version == NO_VERSION else stamp.version
+        return path, stamp.size, version, *map(int, part)
+
     def _entries(self, prefix: str) -> tuple[list[str], list[str]]:
         """List a folder. An object whose name holds `//` makes a subfolder with an empty name."""
         with self._explaining_failures("list", prefix):
@@ -132,13 +221,20 @@ class RemoteStorage:
                 raise FileNotFoundError(errno.ENOENT, "it lies outside the store")
             return self.inventory.entries(path and f"{path.removesuffix('/')}/")
 
-    def _get(self, key: str, start: int, end: int | None) -> bytes:
+    def _find(self, key: str) -> tuple[str, Stamp]:
         path = self._path(key)
         if (stamp := self.inventory.stamp(path)) is None:
             raise FileNotFoundError(errno.ENOENT, "there is no such object")
+        return path, stamp
+
+    def _get(self, key: str, start: int, end: int | None) -> bytes:
+        path, stamp = self._find(key)
         end = stamp.size if end is None else end
         if start >= min(end, stamp.size):
             return b""
+        is_part = end - start < stamp.size
+        if is_part and (kept := self._from_kept_blocks(path, stamp, start, min(end, stamp.size))):
+            return kept
         content = self._get_encoded(path, stamp, start, end)
         if not (content.encoding and (codecs := codecs_of(content.encoding, path))):
             return content.data
@@ -148,11 +244,7 @@ class RemoteStorage:
             return decode_content(
                 self._get_encoded(path, stamp, 0, end + _PEEK_BYTES).data, codecs, end
             )
-        raise OSError(
-            errno.ENOTSUP,
-            f"it is stored with Content-Encoding: {content.encoding}, so it cannot be read in "
-            "parts. Upload shards and packs uncompressed",
-        )
+        raise _not_in_parts(content)
 
     def _get_encoded(self, path: str, stamp: Stamp, start: int, end: int) -> ObjectData:
         """Fetch bytes as they are stored, and check that the object has not changed."""
@@ -162,7 +254,8 @@ class RemoteStorage:
             content = self.store.get(path, None if size == stamp.size else (start, size))
             self.counters.add(fetched_bytes=len(content.data))
             resized = content.size not in (None, stamp.size) or len(content.data) > size
-            if resized or hash_text(content.version) != stamp.version:
+            is_other = content.version is not None and hash_text(content.version) != stamp.version
+            if resized or is_other:
                 raise OSError(errno.ESTALE, _CHANGED)
             if len(content.data) < size:
                 raise TransientError("the reply was cut short")
@@ -194,6 +287,14 @@ class RemoteStorage:
             raise storage_error(message, error) from None
 
 
+def _not_in_parts(content: ObjectData) -> OSError:
+    return OSError(
+        errno.ENOTSUP,
+        f"it is stored with Content-Encoding: {content.encoding}, so it cannot be read in parts. "
+        "Upload shards and packs uncompressed",
+    )
+
+
 class CoalescedRange(NamedTuple):
     """One request, which covers several ranges."""
 
@@ -221,7 +322,7 @@ def coalesce(ranges: Sequence[ByteRange], gap: int) -> list[CoalescedRange]:
 class _ReadAheadFile(io.RawIOBase):
     """A remote file for sequential reading, which keeps the next few blocks in flight."""
 
-    def __init__(self, size: int, fetch: Callable[[int, int], Future[bytes]]) -> None:
+    def __init__(self, size: int, fetch: Callable[[int], Future[bytes]]) -> None:
         self._size, self._fetch, self._position = size, fetch, 0
         self._blocks: dict[int, Future[bytes]] = {}
 
@@ -244,7 +345,7 @@ class _ReadAheadFile(io.RawIOBase):
             self._blocks.pop(number).cancel()
         for number in wanted:
             if number not in self._blocks:
-                self._blocks[number] = self._fetch(number * _BLOCK_BYTES, _BLOCK_BYTES)
+                self._blocks[number] = self._fetch(number)
         data = self._blocks[first].result()[inside : inside + len(buffer)]
         buffer[: len(data)] = data
         self._position += len(data)

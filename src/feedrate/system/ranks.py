@@ -24,6 +24,7 @@ from feedrate.system.machine import process_group_size
 
 Value = TypeVar("Value")
 dist: Any = torch.distributed  # Most of it exists only in builds that support it.
+_CONNECT_SECONDS = 30
 
 
 def rank() -> int:
@@ -81,6 +82,17 @@ def rendezvous(timeout: float, *, own_step: bool, all_nodes: bool) -> Iterator[R
     except BaseException as error:
         ranks.report_failure(error)
         raise
+
+
+def first_proposal(name: str, value: str) -> str:
+    """Return the value that the job's first rank to call this proposed. No rank waits for another.
+
+    Without a store to meet in, it is this rank's own value.
+    """
+    with contextlib.suppress(RuntimeError):
+        if dist.is_available() and (store := _job_store(_CONNECT_SECONDS)) is not None:
+            return str(store.compare_set(f"feedrate/proposals/{name}", "", value).decode())
+    return value
 
 
 class _ProcessGroupRanks(Ranks):
@@ -145,11 +157,8 @@ def _join(timeout: float, own_step: bool, all_nodes: bool) -> Ranks:
     if size == 1:
         return ALONE
     problem = "The ranks have no store at MASTER_ADDR and MASTER_PORT to meet in"
-    served = grouped or environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    if served and {"MASTER_ADDR", "MASTER_PORT"} <= set(environ):
-        with contextlib.suppress(RuntimeError):
-            address = environ["MASTER_ADDR"], int(environ["MASTER_PORT"])
-            store = dist.TCPStore(*address, timeout=timedelta(seconds=timeout))
+    with contextlib.suppress(RuntimeError):
+        if (store := _job_store(timeout)) is not None:
             store.set_timeout(timedelta(seconds=2 * timeout + 60))
             attempt = environ.get("TORCHELASTIC_RESTART_COUNT", "0")
             shared = dist.PrefixStore(f"feedrate/{attempt}/{group}", store)
@@ -160,6 +169,16 @@ def _join(timeout: float, own_step: bool, all_nodes: bool) -> Ranks:
     if own_step and grouped:
         raise RunError(f"{problem}, and a step that all-reduces would wait for ever. {remedy}")
     return Ranks(notices=(Notice("alone", f"{problem}, so this one measured alone.", remedy),))
+
+
+def _job_store(timeout: float) -> Any:
+    """Connect to the store that torchrun or the process group serves, if there is one."""
+    environ = os.environ
+    served = dist.is_initialized() or environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if not (served and {"MASTER_ADDR", "MASTER_PORT"} <= set(environ)):
+        return None
+    address = environ["MASTER_ADDR"], int(environ["MASTER_PORT"])
+    return dist.TCPStore(*address, timeout=timedelta(seconds=timeout))
 
 
 def _wait_for_all(store: Any, size: int, timeout: float) -> Any:

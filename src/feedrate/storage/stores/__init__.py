@@ -12,6 +12,7 @@ _MODULES = {
     **dict.fromkeys(("gs", "gcs"), "gs"),
     **dict.fromkeys(("az", "abfs", "abfss"), "az"),
     **dict.fromkeys(("https", "http"), "web"),
+    "hf": "hf",
 }
 
 
@@ -20,7 +21,8 @@ def open_store(url: str, options: Mapping[str, Any], timeout: float) -> tuple[St
     scheme, _, rest = url.strip().partition("://")
     if (name := _MODULES.get(scheme.lower())) is None:
         raise InputError(
-            f"cannot read {scheme}:// addresses. Give a path, or s3://, gs://, az:// or https://."
+            f"cannot read {scheme}:// addresses. Give a path, or s3://, gs://, az://, hf:// or "
+            "https://."
         )
     if not rest.partition("/")[0]:
         raise InputError(f"the address names no bucket or host after {scheme}://.")

@@ -9,7 +9,7 @@ whose `strerror` is fit to show. Neither may hold a secret.
 
 import difflib
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from feedrate.errors import InputError, redact
 
@@ -40,7 +40,8 @@ class ObjectData(NamedTuple):
 
     data: bytes
     """The stored bytes, which start at the offset that was asked for."""
-    version: str
+    version: str | None
+    """None for a `Repository`, whose files cannot change."""
     size: int | None
     """The size of the whole object, if the reply states it."""
     encoding: str = ""
@@ -70,6 +71,17 @@ class Store(Protocol):
         """Fetch a part of an object, or all of it if `span` is None."""
 
 
+@runtime_checkable
+class Repository(Protocol):
+    """What a store has besides if its addresses name a revision, such as a branch."""
+
+    rate_window_seconds: float
+    """The longest pause that its rate limit may ask for."""
+
+    def pin(self) -> None:
+        """Look up the revision's commit, which `url` and all later requests then use."""
+
+
 def is_caused_by(error: BaseException, kind: type[BaseException]) -> bool:
     """Whether `error` wraps an exception of `kind`, through any number of HTTP libraries."""
     pending: list[object] = [error]
@@ -96,6 +108,6 @@ def normalize_options(
             hint = f"Did you mean {close[0]}? " if close else ""
             raise InputError(
                 f"storage_options has no {name!r} for this store. {hint}It takes "
-                f"{', '.join(names)}, timeout, retry_for and max_requests."
+                f"{', '.join(names)}, timeout, retry_for, max_requests and temp_size."
             )
     return {spellings[name.lower()]: value for name, value in given.items() if value is not None}

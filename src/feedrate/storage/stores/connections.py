@@ -1,4 +1,4 @@
-"""Makes GET requests over keep-alive connections.
+"""Makes GET and HEAD requests over keep-alive connections.
 
 urllib3 opens each connection, through any proxy and with TLS. `http.client` then makes the requests
 on it: every sample is a request, and urllib3's own take 1.6 times the CPU time.
@@ -35,12 +35,17 @@ class Connections:
             raise InputError(f"verify names no file of certificates: {self.verify!r}")
 
     def get(self, origin: str, target: str, headers: Mapping[str, str], span: Span | None) -> Reply:
+        return self.request("GET", origin, target, headers, span)
+
+    def request(
+        self, method: str, origin: str, target: str, headers: Mapping[str, str], span: Span | None
+    ) -> Reply:
         """Make one request. `origin` is a scheme and a host, and `target` is already quoted."""
         if span:
             headers = {**headers, "Range": byte_range(span)}
         host = per_process(self, origin, lambda: _Host(origin, self._timeout, self.verify))
         try:
-            return host.exchange(target, headers, span)
+            return host.exchange(method, target, headers, span)
         except ssl.SSLCertVerificationError as error:
             whose = "its certificate, or the proxy's," if host.proxy else "its certificate"
             raise OSError(errno.EIO, f"{whose} fails: {error.verify_message}") from None
@@ -71,7 +76,9 @@ class _Host:
         for connection in self._idle:
             connection.close()
 
-    def exchange(self, target: str, headers: Mapping[str, str], span: Span | None) -> Reply:
+    def exchange(
+        self, method: str, target: str, headers: Mapping[str, str], span: Span | None
+    ) -> Reply:
         if self.proxy and self._scheme == "http":  # There is no tunnel, so the proxy reads it.
             target, headers = self._origin + target, {**headers, **self._proxy_headers}
         try:
@@ -79,7 +86,7 @@ class _Host:
         except IndexError:
             connection = self._new_connection()
         try:
-            connection.request("GET", target, headers=headers)
+            connection.request(method, target, headers=headers)
             reply = connection.getresponse()
             body = reply.read(read_limit(reply.status, span, reply.length))
         except BaseException as error:

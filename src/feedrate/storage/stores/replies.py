@@ -43,7 +43,7 @@ def read_limit(status: int, span: Span | None, length: int | None) -> int | None
     return span[1] if span and (status == 200 or (length or 0) > span[1]) else None
 
 
-def content_of(reply: Reply, span: Span | None, version: str) -> ObjectData:
+def content_of(reply: Reply, span: Span | None, version: str | None) -> ObjectData:
     """Check that a reply with one of `CONTENT_STATUSES` holds `span`, and return its content."""
     if reply.status == 416:  # The object is empty, or has shrunk.
         return ObjectData(b"", version, 0)

@@ -5,8 +5,8 @@ import errno
 import re
 import time
 from collections.abc import Mapping
-from typing import Any, NamedTuple
-from urllib.parse import quote, unquote, urljoin, urlsplit
+from typing import Any
+from urllib.parse import quote, unquote, urlsplit
 
 from feedrate.errors import InputError
 from feedrate.storage.per_process import per_process
@@ -19,21 +19,21 @@ from feedrate.storage.stores.base import (
 )
 from feedrate.storage.stores.connections import Connections
 from feedrate.storage.stores.credentials import Credentials
+from feedrate.storage.stores.redirects import (
+    MAX_REDIRECTS,
+    REDIRECT_STATUSES,
+    SAFE_CHARACTERS,
+    Address,
+    redirected,
+    too_many_redirects,
+)
 from feedrate.storage.stores.replies import CONTENT_STATUSES, Reply, content_of, failure, version_of
 
-_MAX_REDIRECTS = 8
 _REDIRECT_SECONDS, _MAX_CACHED_REDIRECTS = (
     60,
     4096,
 )  # A redirect's target may be signed, and expire.
-_SAFE_CHARACTERS = "/%?&=+:@,;!$'()*~"
 _USER_AGENT = {"User-Agent": "feedrate"}
-
-
-class _Address(NamedTuple):
-    origin: str
-    target: str
-    """The path and the query, quoted."""
 
 
 def connect(
@@ -53,7 +53,7 @@ def connect(
     headers = {str(name): str(value).strip() for name, value in given.items()}
     if not all(text.isprintable() for pair in headers.items() for text in pair):
         raise InputError("storage_options: a header holds a line break.")
-    secrets = {"query": quote(address.query, _SAFE_CHARACTERS), "headers": headers}
+    secrets = {"query": quote(address.query, SAFE_CHARACTERS), "headers": headers}
     credentials = Credentials({name: value for name, value in secrets.items() if value})
     connections = Connections(timeout, known.get("verify", True))
     path = _TypedPath(address.path.lstrip("/"))
@@ -72,7 +72,7 @@ class _TypedPath:
         names = [unquote(segment).replace("/", "%2F") for segment in segments]
         self.plain = "/".join(names)
         self._typed = {
-            (depth, name): quote(segment, _SAFE_CHARACTERS, errors="surrogateescape")
+            (depth, name): quote(segment, SAFE_CHARACTERS, errors="surrogateescape")
             for depth, (name, segment) in enumerate(zip(names, segments, strict=True))
         }
         # The keys that a range of shards expands to inherit its escaped slashes.
@@ -112,7 +112,7 @@ class WebStore:
         kind = (reply.headers.get("content-type") or "").partition(";")[0].strip().lower()
         if kind == "text/html" and reply.status != 416:  # A folder's page, or a login form.
             raise FileNotFoundError(errno.ENOENT, "it is a web page")
-        _, version, size, _ = content_of(reply, (0, 1), _version(reply))
+        size = content_of(reply, (0, 1), version := _version(reply)).size
         return ObjectInfo(len(self.get(path, None).data) if size is None else size, version)
 
     def get(self, path: str, span: Span | None) -> ObjectData:
@@ -121,7 +121,7 @@ class WebStore:
 
     def _get_part(self, path: str, span: Span) -> Reply:
         """Fetch a range. Redirects are cached briefly, or every sample would be two requests."""
-        redirects: dict[str, tuple[_Address, float]] = per_process(self, "redirects", dict)
+        redirects: dict[str, tuple[Address, float]] = per_process(self, "redirects", dict)
         moved, until = redirects.get(path, (None, 0))
         if moved and time.monotonic() < until:
             with contextlib.suppress(OSError):  # The target has expired, so ask for a new one.
@@ -133,43 +133,25 @@ class WebStore:
             redirects[path] = reached, time.monotonic() + _REDIRECT_SECONDS
         return reply
 
-    def _address(self, path: str) -> _Address:
+    def _address(self, path: str) -> Address:
         if self._credentials.missing:
             raise self._credentials.missing_error()
         query = self._credentials.given.get("query")
-        return _Address(
-            self._origin, f"/{self._path.quoted(path)}" + (f"?{query}" if query else "")
-        )
+        return Address(self._origin, f"/{self._path.quoted(path)}" + (f"?{query}" if query else ""))
 
-    def _follow(self, address: _Address, span: Span | None) -> tuple[Reply, _Address]:
+    def _follow(self, address: Address, span: Span | None) -> tuple[Reply, Address]:
         """Follow any redirects, and return the last reply with the address that gave it."""
         given = self._credentials.given.get("headers", {})
-        for _ in range(_MAX_REDIRECTS):
+        for _ in range(MAX_REDIRECTS):
             headers = _USER_AGENT | given if address.origin == self._origin else _USER_AGENT
             reply = self._connections.get(*address, headers, span)
             if reply.status in CONTENT_STATUSES:
                 return reply, address
-            if reply.status not in (301, 302, 303, 307, 308):
+            if reply.status not in REDIRECT_STATUSES:
                 reason = f"the server answers {reply.status} {reply.reason}"
                 raise failure(reply.status, reason, reply.headers)
-            address = _redirected(address, str(reply.headers.get("location") or ""))
-        raise OSError(errno.ELOOP, f"the server redirects more than {_MAX_REDIRECTS} times")
-
-
-def _redirected(address: _Address, location: str) -> _Address:
-    """Resolve a redirect. No error quotes the location, since it is often signed."""
-    try:
-        moved = urlsplit(urljoin("".join(address), location))
-        is_valid = moved.hostname and moved.port != 0 and "@" not in moved.netloc
-    except ValueError:
-        is_valid = False
-    if not is_valid:
-        raise OSError(errno.EIO, "the server redirects to a malformed address, or one with a login")
-    if moved.scheme not in ("https", address.origin.partition(":")[0]):
-        raise OSError(errno.EIO, f"the server redirects to {moved.scheme}://")
-    target = (moved.path or "/") + (moved.query and f"?{moved.query}")
-    # http.client has read the header's bytes as Latin-1.
-    return _Address(f"{moved.scheme}://{moved.netloc}", quote(target, _SAFE_CHARACTERS, "latin-1"))
+            address = redirected(address, reply.headers.get("location"))
+        raise too_many_redirects()
 
 
 def _version(reply: Reply) -> str:
