@@ -69,6 +69,25 @@ def test_links_and_inner_archives_give_the_right_bytes(tmp_path):
     ]
 
 
+def test_a_wids_index_names_the_shards(tmp_path):
+    def index(*entries, **more):
+        listed = {"wids_version": 1, "shardlist": list(entries), **more}
+        return write(tmp_path, {"index.json": json.dumps(listed)})
+
+    write(tmp_path, {"a/0.tar": shard(0), "1.tar": shard(1), "2.tar": shard(2)})
+    first = {"url": "a/0.tar", "nsamples": 1, "filesize": len(shard(0))}
+    assert samples(index({"url": f"{tmp_path}/2.tar"}, first)) == [("2.png", 4), ("0.png", 0)]
+    for entry, more, message in [
+        (first | {"filesize": 7}, {}, r"0\.tar has 10,240 bytes, but .*index\.json says 7"),
+        ({"url": "3.tar"}, {}, r"no shard .*3\.tar"),
+        ({"url": "gs://other/0.tar"}, {}, "lists gs://other/0.tar, which is not under"),
+        ({"url": 5}, {}, "is no wids index"),
+        (first, {"datasets": [{"source_url": "x.json"}]}, "includes other indexes"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            samples(index(entry, **more))
+
+
 def test_no_member_is_dropped_without_a_note(tmp_path, caplog):
     members = {"1.png": "", "1.npy": "", "2.cls": "1", "3.png": ["gone.png"], "._1.png": ""}
     assert samples(write(tmp_path, {"s.tar": tar(members)})) == [("1.png", -1)]

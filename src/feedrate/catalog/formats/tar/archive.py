@@ -2,6 +2,7 @@
 
 import posixpath
 import tarfile
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import IO
 
@@ -9,6 +10,7 @@ from feedrate.catalog.layouts import parents_of
 from feedrate.catalog.names import is_junk
 
 BLOCK = 512
+MAX_SIDECAR_BYTES = 1_000_000
 _MAX_LINKS = 40  # In a chain.
 
 
@@ -22,23 +24,33 @@ class Archive:
     passed_over: list[str] = field(default_factory=list)
 
 
-def read_archive(file: IO[bytes], suffixes: tuple[str, ...], max_bytes: int) -> Archive:
+def is_tar(key: str, start: bytes) -> bool:
+    return start[257:262] == b"ustar" or key.lower().endswith(".tar")
+
+
+def padded(size: int) -> int:
+    return size + -size % BLOCK
+
+
+def read_archive(
+    file: IO[bytes], suffixes: tuple[str, ...], known: Mapping[int, tarfile.TarInfo]
+) -> Archive:
     """Scan an archive once, keeping the contents of small files with one of the `suffixes`.
 
     A tar file inside it counts as a folder, as ImageNet has one for each class. A damaged archive
-    raises `tarfile.TarError` or `ValueError`.
+    raises `tarfile.TarError` or `ValueError`. `known` has the members whose headers need not be
+    read, by where those begin.
     """
     archive, links = Archive(), dict[str, str]()
 
     def add_members(start: int, lead: str) -> None:
         file.seek(end := start)
-        with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as members:
-            while member := members.next():
-                name = posixpath.join(lead, _plain(member.name))
-                if member.size < 0 or member.issparse():
-                    raise ValueError(f"{name} is a sparse or damaged entry")
-                end = member.offset_data + member.size + -member.size % BLOCK
-                add(member, name, lead)
+        for member in _members(file, known):
+            name = posixpath.join(lead, _plain(member.name))
+            if member.size < 0 or member.issparse():
+                raise ValueError(f"{name} is a sparse or damaged entry")
+            end = member.offset_data + padded(member.size)
+            add(member, name, lead)
         file.seek(end)
         if file.read(BLOCK) != bytes(BLOCK):  # tarfile takes a cut or damaged header for the end.
             raise ValueError(f"it is cut short or damaged after {end:,} bytes")
@@ -54,7 +66,7 @@ def read_archive(file: IO[bytes], suffixes: tuple[str, ...], max_bytes: int) -> 
             add_members(member.offset_data, name[: -len(".tar")])
         elif member.isfile():
             archive.files[name] = (member.offset_data, member.size)
-            if name.lower().endswith(suffixes) and member.size <= max_bytes:
+            if name.lower().endswith(suffixes) and member.size <= MAX_SIDECAR_BYTES:
                 file.seek(member.offset_data)
                 archive.texts[name] = file.read(member.size)
         elif member.islnk() or member.issym():
@@ -71,6 +83,15 @@ def read_archive(file: IO[bytes], suffixes: tuple[str, ...], max_bytes: int) -> 
     archive.folders = {parent for folder in lowest if folder for parent in parents_of(f"{folder}/")}
     archive.folders = {f for f in archive.folders if not any(map(is_junk, f.split("/")))}
     return archive
+
+
+def _members(file: IO[bytes], known: Mapping[int, tarfile.TarInfo]) -> Iterator[tarfile.TarInfo]:
+    with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as members:
+        while member := members.next():
+            yield member
+            while member := known.get(members.offset):
+                yield member
+                members.offset = member.offset_data + padded(member.size)
 
 
 def _follow(links: dict[str, str], archive: Archive) -> None:

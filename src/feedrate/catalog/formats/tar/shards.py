@@ -1,7 +1,7 @@
 """Finds the shards of a source, and makes one catalog of them."""
 
+import fnmatch
 import re
-import tarfile
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
@@ -15,9 +15,11 @@ from feedrate.catalog.cells import json_columns
 from feedrate.catalog.columns import Column
 from feedrate.catalog.formats.base import Format, SourceFiles, join
 from feedrate.catalog.formats.folders import samples_under
-from feedrate.catalog.formats.tar.archive import BLOCK, Archive, read_archive
+from feedrate.catalog.formats.tar.archive import BLOCK, is_tar
 from feedrate.catalog.formats.tar.classes import are_class_names, stem_of, with_splits_and_classes
 from feedrate.catalog.formats.tar.samples import Sample, samples_in
+from feedrate.catalog.formats.tar.scanning import archives_of
+from feedrate.catalog.formats.tar.wids import listed_shards
 from feedrate.catalog.names import (
     choose_split,
     is_split,
@@ -27,12 +29,10 @@ from feedrate.catalog.names import (
 )
 from feedrate.catalog.request import Request
 from feedrate.catalog.texts import Texts, chunks
-from feedrate.errors import InputError, Outage, RunError
-from feedrate.storage.base import storage_error
+from feedrate.errors import InputError
 from feedrate.units import format_count
 
 MAX_SHARDS = 100_000
-MAX_SIDECAR_BYTES = 1_000_000
 _SIDECARS = (".cls", ".cls2", ".class", ".label", ".target", ".json", ".txt")
 _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 
@@ -60,8 +60,9 @@ def _shards(source: SourceFiles) -> tuple[list[str], str]:
     """Return the shards, which are empty for another format, and the folder of their split."""
     if source.key:
         if source.storage.size(source.key) is not None:
-            return [source.key] if _is_tar(source.key, source.head(BLOCK)) else [], ""
-        if not (shards := _expand(source.key)):
+            is_shard = is_tar(source.key, source.head(BLOCK))
+            return [source.key] if is_shard else listed_shards(source), ""
+        if not (shards := _matching(source) if "*" in source.key else _expand(source.key)):
             raise InputError(f"there is no file or folder {source.storage.locate(source.key)}.")
         return shards, ""
     split = source.split_folder
@@ -75,8 +76,10 @@ def _shards(source: SourceFiles) -> tuple[list[str], str]:
     return [join(split, name) for name in names], split
 
 
-def _is_tar(key: str, start: bytes) -> bool:
-    return start[257:262] == b"ustar" or key.lower().endswith(".tar")
+def _matching(source: SourceFiles) -> list[str]:
+    """Return the tar files whose names fit a pattern such as `train-*.tar`."""
+    names = fnmatch.filter(source.listing().files, source.key)
+    return sorted(name for name in names if name.lower().endswith(".tar"))
 
 
 def _expand(pattern: str) -> list[str]:
@@ -119,9 +122,9 @@ def _scan(source: SourceFiles, shards: Sequence[str], request: Request) -> Catal
     storage, place = source.storage, source.storage.locate(shards[0])
     stamps = tuple(map(storage.stamp, shards))  # Before reading, so that a change meanwhile shows.
     samples, folders, passed_over = list[Sample](), set[str](), list[str]()
-    for number, shard in enumerate(shards):
-        archive = _archive(source, shard)
-        samples += samples_in(archive, number, storage.locate(shard), request)
+    sidecars = tuple(suffix for suffix in _SIDECARS if not request.wanted.names(suffix))
+    for number, archive in enumerate(archives_of(storage, shards, sidecars, rescan=source.rescan)):
+        samples += samples_in(archive, number, storage.locate(shards[number]), request)
         folders |= archive.folders
         passed_over += archive.passed_over
     if not samples:
@@ -146,26 +149,6 @@ def _scan(source: SourceFiles, shards: Sequence[str], request: Request) -> Catal
         catalog = replace(catalog, masks=Catalog(storage, Texts.of(names), spans=spans(rows)))
     catalog = with_splits_and_classes(catalog, folders, request, place)
     return catalog.with_notes(f"Passed over {listed(passed_over)}." if passed_over else "")
-
-
-def _archive(source: SourceFiles, shard: str) -> Archive:
-    storage, wanted = source.storage, source.request.wanted
-    if storage.size(shard) is None:
-        raise InputError(f"there is no shard {storage.locate(shard)}.")
-    sidecars = tuple(suffix for suffix in _SIDECARS if not wanted.names(suffix))
-    try:
-        with storage.open(shard) as file:
-            if not _is_tar(shard, file.read(BLOCK)):
-                raise tarfile.ReadError("it is no tar file")
-            return read_archive(file, sidecars, MAX_SIDECAR_BYTES)
-    except Outage as error:
-        raise RunError(f"cannot read {storage.locate(shard)}: {error.strerror}.") from None
-    except (tarfile.TarError, OSError, ValueError, RecursionError) as error:
-        raise storage_error(
-            f"cannot read {storage.locate(shard)}: {str(error).rstrip('.')}. A shard must be "
-            "whole, and not compressed.",
-            error,
-        ) from None
 
 
 FORMAT = Format("tar", read, priority=600, options=("path_column",))
