@@ -51,6 +51,14 @@ class ShardSpans:
         checksum = None if self.checksums is None else int(self.checksums[index])
         _checked(data, int(self.rows[index, 2]), checksum)
 
+    def widest_empty_gap(self, most: int) -> int:
+        """Return the widest gap between two samples, up to `most`, that cannot hold a third."""
+        shards, starts, sizes = self.rows[np.lexsort((self.rows[:, 1], self.rows[:, 0]))].T
+        is_own = (sizes > 0) & (np.diff(starts, prepend=-1) != 0)  # A link has its target's bytes.
+        shards, starts, sizes = shards[is_own], starts[is_own], sizes[is_own]
+        around_one = (starts[2:] - starts[:-2] - sizes[:-2])[shards[2:] == shards[:-2]]
+        return max(int(around_one.min(initial=most + 1)) - 1, 0)
+
     def take(self, indices: Integers) -> "ShardSpans":
         checksums = None if self.checksums is None else self.checksums[indices]
         return replace(self, rows=self.rows[indices], checksums=checksums)

@@ -68,6 +68,8 @@ class SampleReader:
             some = range(0, len(catalog), len(catalog) // 100 + 1)
             usual = sum(self._range(row)[2] for row in some) / len(some)
             self.samples_ahead = int(min(_AHEAD_BYTES / (usual + 1) + 1, _MOST_AHEAD))
+            # A request that spanned another batch's sample would have that fetched twice.
+            self._gap = catalog.spans.widest_empty_gap(MAX_GAP_BYTES) if catalog.spans else 0
 
     def read_ahead(self, rows: Sequence[int], *, now: bool = False) -> None:
         """Request rows from the store. Without `now`, stop where the buffer is full."""
@@ -137,9 +139,7 @@ class SampleReader:
         cached = zip(ranges, self.cache.get(list(ranges)), strict=True) if self.cache else ()
         hits = {row: sample for row, sample in cached if sample is not None}
         missing = [row for row in ranges if row not in hits]
-        # What lies between two records of a pack may well be in the cache.
-        gap = 0 if self.cache and self.catalog.is_packed else MAX_GAP_BYTES
-        futures = remote.fetch([ranges[row] for row in missing], gap=gap, urgent=urgent)
+        futures = remote.fetch([ranges[row] for row in missing], gap=self._gap, urgent=urgent)
         return {**hits, **dict(zip(missing, futures, strict=True))}
 
     def _deliver(

@@ -35,19 +35,47 @@ class RankSampler(SeededSampler):
 
 
 class BlockShuffle(RankSampler):
-    """Shuffles blocks of stored neighbours, and within each. Each epoch cuts them elsewhere."""
+    """Shuffles blocks of stored neighbours, and within each. Each epoch cuts them elsewhere.
+
+    The order follows from the seed, the epoch and the arguments. The number of ranks only cuts it.
+
+    Args:
+        stored_order: The dataset's indices, in the order in which their samples are stored.
+        block_size: The number of neighbours in a block.
+        seed: The seed of the order.
+        groups: For each index, the number of what must be fetched whole to read it, such as its row
+            group. The groups are then shuffled, and blocks only among `window` groups at a time.
+        window: How many groups are mixed, and so must be at hand together.
+    """
 
     shards_in_blocks = True
 
-    def __init__(self, stored_order: Integers, block_size: int, seed: int) -> None:
+    def __init__(
+        self,
+        stored_order: Integers,
+        block_size: int,
+        seed: int,
+        groups: Integers | None = None,
+        window: int = 4,
+    ) -> None:
         super().__init__(len(stored_order), seed)
         self._stored, self.block_size = stored_order, whole_number(block_size, "block_size", 1)
+        self.window = whole_number(window, "window", 1)
+        # Numbered from 0 without gaps, so that a filter that empties some leaves windows full.
+        self._groups = (
+            None if groups is None else np.unique(groups[stored_order], return_inverse=True)[1]
+        )
 
     def __iter__(self) -> Iterator[int]:
         random, size = self._begin_epoch(), min(self.block_size, self._count)
         blocks = (np.arange(self._count) + random.integers(size)) // size
         turns = random.permutation(blocks[-1] + 1)[blocks] + random.random(self._count) / 2
-        yield from map(int, self._share_of(self._stored[turns.argsort()]))
+        if self._groups is not None:
+            windows = random.permutation(self._groups.max() + 1) // min(self.window, self._count)
+            order = np.lexsort((turns, windows[self._groups]))
+        else:
+            order = turns.argsort()
+        yield from map(int, self._share_of(self._stored[order]))
 
 
 def whole_number(value: object, name: str, least: int) -> int:
