@@ -50,8 +50,8 @@ def test_the_mock_is_a_hub_to_huggingface_hub(hub, tmp_path):
     hub.page_size, hub.access = 2, "gated"
     script = f"""if True:
         import huggingface_hub as hf, pytest
-        from huggingface_hub import errors
-        assert hf.constants.ENDPOINT == {hub.endpoint!r}
+        from huggingface_hub import constants, errors
+        assert constants.ENDPOINT == {hub.endpoint!r}
         kind = dict(repo_type="dataset", token={TOKEN!r})
         info = hf.dataset_info({NAME!r}, revision="main", expand=["sha", "gated"])
         assert (info.sha, info.gated) == ({commit!r}, "manual")

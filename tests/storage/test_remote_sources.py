@@ -111,8 +111,8 @@ def test_shards_are_fetched_for_their_listing_only_once(bucket, tmp_path):
     first, second = (feedrate.ImageDataset(url) for _ in range(2))
     assert second.traffic.fetched_bytes == 0 < first.traffic.fetched_bytes
     bucket.put({"data/part-1.tar": (tmp_path / "data/part-0.tar").read_bytes()})
-    assert contents(url)[1][:4] == contents(url)[1][4:]
     assert feedrate.ImageDataset(url).traffic.fetched_bytes > 0
+    assert contents(url)[1][:4] == contents(url)[1][4:]
 
 
 def test_an_overwritten_object_is_never_mixed_in(bucket, tmp_path):
