@@ -13,7 +13,7 @@ import psutil
 
 from feedrate.loader.config import LoaderConfig
 from feedrate.loader.controller import Controller, ResourceBudget
-from feedrate.loader.fetch.gather import Gather
+from feedrate.loader.fetch.gather import Gather, fills_deterministically
 from feedrate.loader.placement import Placement
 from feedrate.loader.workers.pool import PoolStatus
 from feedrate.measure.costs import BatchCost
@@ -46,7 +46,10 @@ class Autoscaler:
         # A dataset that fills them in place is built for speed, and would wait for it to start.
         is_eager = config.spec.samples_ahead or can_fill(config.dataset)
         pair = is_eager and self._machine.cpus > 1 and config.max_memory is None
-        self._controller = Controller(workers=0 if Gather.of(config.spec) else 2 if pair else 1)
+        is_copy = Gather.of(config.spec) or (
+            fills_deterministically(config.spec) and not config.spec.samples_ahead
+        )
+        self._controller = Controller(workers=0 if is_copy else 2 if pair else 1)
         self._ceiling = min(
             1024,
             (self._machine.open_files or 4096) // 2 // _FILES_PER_WORKER,

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset, default_collate
 
-from feedrate.protocols.joining import Allocate, BatchJoiner, PiecesDiffer
+from feedrate.protocols.joining import Allocate, BatchJoiner, PiecesDiffer, reordered
 from feedrate.storage.traffic import Traffic
 
 NO_SAMPLE = -1
@@ -64,6 +64,13 @@ class BatchSource:
     samples_ahead: int = 0
     """How many samples early `read_ahead` is to be told of a key. With 0, it is never called."""
 
+    is_deterministic: bool = False
+    """Whether loading draws no random number and changes nothing, so that its order cannot show.
+
+    The loader then seeds no generator for `fill_batch`, and a `ConcatDataset` or a mix asks for all
+    of a batch's keys in one call. A subclass that overrides any loading has to state it again.
+    """
+
     constant_attributes: ClassVar[frozenset[str]] = frozenset()
     """The names of attributes, such as a large index, that the loader need not inspect.
 
@@ -75,6 +82,8 @@ class BatchSource:
         super().__init_subclass__(**options)
         if _overrides_loading(cls):
             cls.fill_batch = BatchSource.fill_batch  # type: ignore[method-assign]
+        if _changes_loading(cls):
+            cls.is_deterministic = False
 
     @staticmethod
     def of(dataset: object) -> "BatchSource":
@@ -164,6 +173,12 @@ def _overrides_loading(kind: type) -> bool:
     return False
 
 
+def _changes_loading(kind: type) -> bool:
+    """Return whether a class has a later `fill_batch` than its `is_deterministic`."""
+    names = ("is_deterministic", "fill_batch")
+    return next(name for base in kind.__mro__ for name in names if name in vars(base)) != names[0]
+
+
 class TrackedKeys(list[Any]):
     """A batch's keys, which report the position that a loop over them has reached."""
 
@@ -209,8 +224,12 @@ class _WrapperSource(BatchSource):
 
 
 class _SubsetSource(_WrapperSource):
+    @property
+    def is_deterministic(self) -> bool:  # type: ignore[override]
+        return BatchSource.of(self._wrapper.dataset).is_deterministic
+
     def fill_batch(self, keys: Sequence[Any], allocate: Allocate) -> Any:
-        inner = _tracked_like(keys, self._inner_keys(keys), start=0)
+        inner = tracked_like(keys, self._inner_keys(keys))
         return BatchSource.of(self._wrapper.dataset).fill_batch(inner, allocate)
 
     def read_ahead(self, keys: Sequence[Any]) -> None:
@@ -227,24 +246,42 @@ class _SubsetSource(_WrapperSource):
 class _ConcatSource(_WrapperSource):
     """Each run of neighbouring keys from one part fills its own rows of the batch.
 
-    Grouping all of a part's keys would make fewer calls, but would reorder the random draws.
+    Grouping all of a part's keys makes fewer calls, but reorders the random draws. So that is done
+    only where there are none.
     """
 
+    @property
+    def is_deterministic(self) -> bool:  # type: ignore[override]
+        return all(BatchSource.of(part).is_deterministic for part in self._wrapper.datasets)
+
     def fill_batch(self, keys: Sequence[Any], allocate: Allocate) -> Any:
-        parts, located = self._wrapper.datasets, list(map(self._locate, keys[:]))
-        if not all(can_fill(parts[number]) for number in {number for number, _ in located}):
+        located = list(map(self._locate, keys[:]))
+        numbers = [number for number, _ in located]
+        parts = [self._wrapper.datasets[number] for number in set(numbers)]
+        if not all(map(can_fill, parts)):
             return None
+        if numbers == sorted(numbers) or not all(BatchSource.of(p).is_deterministic for p in parts):
+            return self._fill_runs(keys, located, allocate)
+        rows = sorted(range(len(located)), key=numbers.__getitem__)
+        batch = self._fill_runs((), [located[row] for row in rows], allocate)
+        return None if batch is None else reordered(batch, np.argsort(rows), allocate)
+
+    def _fill_runs(
+        self, keys: Sequence[Any], located: list[tuple[int, Any]], allocate: Allocate
+    ) -> Any:
+        parts = self._wrapper.datasets
         runs = [
             (parts[number], [key for _, key in run])
             for number, run in groupby(located, key=lambda each: each[0])
         ]
         if len(runs) == 1:
             part, inner = runs[0]
-            return BatchSource.of(part).fill_batch(_tracked_like(keys, inner, start=0), allocate)
-        before = torch.get_rng_state(), np.random.get_state(), random.getstate()
-        joiner = BatchJoiner(len(keys), allocate)
+            return BatchSource.of(part).fill_batch(tracked_like(keys, inner), allocate)
+        draws = not all(BatchSource.of(part).is_deterministic for part, _ in runs)
+        before = draws and (torch.get_rng_state(), np.random.get_state(), random.getstate())
+        joiner = BatchJoiner(len(located), allocate)
         for part, inner in runs:
-            tracked = _tracked_like(keys, inner, start=joiner.rows)
+            tracked = tracked_like(keys, inner, start=joiner.rows)
             piece = BatchSource.of(part).fill_batch(tracked, joiner.allocator(len(inner)))
             if piece is None:
                 if not joiner.rows:
@@ -254,9 +291,10 @@ class _ConcatSource(_WrapperSource):
         try:
             return joiner.join()
         except PiecesDiffer:  # Only `default_collate` knows whether to convert them or to refuse.
-            torch.set_rng_state(before[0])
-            np.random.set_state(before[1])
-            random.setstate(before[2])
+            if before:
+                torch.set_rng_state(before[0])
+                np.random.set_state(before[1])
+                random.setstate(before[2])
             return None
 
     def read_ahead(self, keys: Sequence[Any]) -> None:
@@ -293,7 +331,7 @@ def _sources_in(dataset: Any) -> Iterator[BatchSource]:
         yield source
 
 
-def _tracked_like(outer: Sequence[Any], inner: list[Any], *, start: int) -> list[Any]:
+def tracked_like(outer: Sequence[Any], inner: list[Any], *, start: int = 0) -> list[Any]:
     """Return the inner keys, tracked as the outer ones from position `start` on, if those are."""
     if not isinstance(outer, TrackedKeys):
         return inner

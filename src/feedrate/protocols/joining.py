@@ -5,7 +5,9 @@ import itertools
 from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
 """Returns an uninitialised tensor of a shape and a dtype."""
@@ -44,6 +46,21 @@ class BatchJoiner:
 
     def join(self) -> Any:
         return _join(self._pieces)
+
+
+def reordered(batch: Any, rows: NDArray[np.intp], allocate: Allocate) -> Any:
+    """Return a batch that `BatchJoiner` has joined, with its samples in the order of `rows`."""
+    if isinstance(batch, torch.Tensor):
+        into = allocate(batch.shape, batch.dtype)
+        return torch.index_select(batch, 0, torch.from_numpy(rows), out=into)
+    if isinstance(batch, MutableMapping):
+        moved = copy.copy(batch)
+        moved.update({name: reordered(each, rows, allocate) for name, each in batch.items()})
+        return moved
+    if batch and isinstance(batch[0], str | bytes):
+        return type(batch)(batch[row] for row in rows)
+    fields = [reordered(each, rows, allocate) for each in batch]
+    return type(batch)(*fields) if hasattr(batch, "_fields") else type(batch)(fields)
 
 
 def _join(pieces: Sequence[Any]) -> Any:

@@ -20,7 +20,7 @@ import torch
 from feedrate.errors import Outage, summarise
 from feedrate.loader import rng, state_hooks
 from feedrate.loader.config import FetchSpec
-from feedrate.loader.fetch.gather import Gather, collates_by_default
+from feedrate.loader.fetch.gather import Gather, collates_by_default, fills_deterministically
 from feedrate.loader.fetch.naming import annotate, name_batch, name_sample
 from feedrate.loader.fetch.seeding import OwnedGenerators, RowBackup
 from feedrate.loader.fetch.stream import StreamReader
@@ -72,12 +72,13 @@ class Fetcher:
         self._stream: StreamReader | None = None
         self._gather = Gather.of(spec)
         self._fills = self._collates_by_default and can_fill(spec.dataset)
+        self._fills_unseeded = fills_deterministically(spec)
         self._keys_in_fill: Sequence[Any] = ()
 
     @property
-    def gathers(self) -> bool:
-        """Whether the next batch is one gather from tensors, which draws no random number."""
-        return self._gather is not None
+    def draws_nothing(self) -> bool:
+        """Whether the next batch is known to draw no random number."""
+        return self._gather is not None or self._fills_unseeded
 
     def refresh(self) -> None:
         """Follow the loop if it has swapped the tensors. Call it where the dataset is no copy."""
@@ -140,8 +141,10 @@ class Fetcher:
         return job.seeds is not None and self.generators(job.seeds).find_new()
 
     def _load_keys(self, job: BatchJob) -> Any:
-        if self._gather:
-            if (batch := self._gather.load(job.keys, self._arena)) is not None:
+        if self.draws_nothing:
+            gather = self._gather
+            batch = gather.load(job.keys, self._arena) if gather else self.fill(job.keys)
+            if batch is not None:
                 return batch
             job = job._replace(seeds=None)
         if job.resume and job.resume.state:

@@ -13,12 +13,18 @@ from torch.utils.data import TensorDataset, default_collate
 from feedrate.loader.config import FetchSpec
 from feedrate.loader.subsets import unwrap
 from feedrate.loader.transport.buffers import Arena
-from feedrate.protocols.batch_source import loads_like
+from feedrate.protocols.batch_source import BatchSource, can_fill, loads_like
 from feedrate.torch_internals import collate_table_is_stock
 
 
 def collates_by_default(spec: FetchSpec) -> bool:
     return spec.batched and spec.collate is default_collate and collate_table_is_stock()
+
+
+def fills_deterministically(spec: FetchSpec) -> bool:
+    """Return whether the dataset fills the batches itself, and is as free of draws as a gather."""
+    fills = collates_by_default(spec) and can_fill(spec.dataset)
+    return fills and BatchSource.of(spec.dataset).is_deterministic
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ class InlineWorker:
         self._arena = Arena.private() if config.auto else None
         self._current_sample = [NO_SAMPLE]
         self._fetcher = Fetcher(config.spec, self._arena, self._current_sample)
-        is_limited = config.auto and not self._fetcher.gathers
+        is_limited = config.auto and not self._fetcher.draws_nothing
         self._libraries = threadlimits.libraries() if is_limited else []
         self._copies = copies and not collates_by_default(config.spec)
         self._size_bytes: int | None = None
@@ -73,7 +73,7 @@ class InlineWorker:
         self._fetcher.refresh()
         if job.seeds is None:
             result = self._load_unseeded(job)
-        elif self._fetcher.gathers:
+        elif self._fetcher.draws_nothing:
             result = self._fetcher.attempt(job)
         else:
             with self._isolated(job.seeds, job.position):
