@@ -1,8 +1,25 @@
-"""What feedrate's own samplers promise the loader, and what they ask of it. This is not public."""
+"""What feedrate's own samplers and datasets tell the loader of their order. This is not public."""
 
 import abc
 
+import numpy as np
+from numpy.typing import NDArray
 from torch.utils.data import Sampler
+
+
+class ComputedShuffle:
+    """A dataset that computes any part of a shuffle by itself, and so has none to store.
+
+    Given one of torch's samplers over such a dataset, the loader takes the sampler's seed, epoch
+    and sharding, and asks the dataset for the order.
+    """
+
+    def shuffled(self, positions: NDArray[np.int64], seed: int) -> NDArray[np.int64]:
+        """Return the indices at those positions of a permutation of all the dataset's indices.
+
+        It must follow from the seed alone, in every process and in every release.
+        """
+        raise NotImplementedError
 
 
 class SeededSampler(Sampler[int]):

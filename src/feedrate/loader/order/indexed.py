@@ -217,7 +217,7 @@ class IndexedOrder(EpochOrder):
         if len(stages) > len(state.stages):
             cursor.delivered = Delivered(state.position)
         self._keys = SamplerPass(batches, None, SamplerFindings())
-        self._keys.open()
+        self._keys.open(first=state.position - cursor.offset)
 
 
 def _load_into_main_copy(dataset: Any, saved: WorkerProgress) -> None:

@@ -1,26 +1,34 @@
 """Deals what is left of an epoch to another number of ranks, or in batches of another size.
 
 Every rank draws the epoch's whole order, as a single rank would have. It strikes out the samples
-that each earlier layout delivered, and takes its share of the rest. The ranks need not talk.
+that each earlier layout delivered, and takes its share of the rest. The ranks need not talk. What
+is left is kept as a few spans of the order, so a computed order is never written out.
 """
 
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 import torch
 from torch.utils import data
 
 from feedrate.errors import InputError
 from feedrate.loader.order import samplers
+from feedrate.loader.order.computed import SeekableSampler, computed_dataset
 from feedrate.loader.order.sampler_pass import checksum
 from feedrate.loader.order.state_format import BatchLayout, LayoutStage
 from feedrate.protocols.samplers import SeededSampler
 
 _REBUILDABLE = ("sequential", "random", "random with a generator", "distributed")
+
+
+class Order(Protocol):
+    """An epoch's samples for all ranks together, or what is left of them."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> list[Any]: ...
 
 
 class Sharding(NamedTuple):
@@ -73,7 +81,7 @@ class Sharding(NamedTuple):
     @contextlib.contextmanager
     def whole_sampler(self, first: BatchLayout) -> Iterator[Any]:
         """Provide a sampler that gives that order for all ranks, once it has its saved states."""
-        samples: Any = range(first.samples)
+        samples: Any = computed_dataset(self.base) or range(first.samples)
         if first.order == self.layout.order:
             with _as_one_rank(self.base):
                 yield self.base
@@ -81,19 +89,31 @@ class Sharding(NamedTuple):
             seed = first.shuffle_seed
             yield data.DistributedSampler(samples, 1, 0, shuffle=seed is not None, seed=seed or 0)
         elif first.order == "sequential":
-            yield samples
+            yield data.SequentialSampler(samples)
         else:
             generator = None if first.order == "random" else torch.Generator()
             yield data.RandomSampler(samples, generator=generator)
 
-    def deal(self, samples: list[Any]) -> list[Any]:
+    def deal(self, samples: Order) -> "_DealtBatches":
         """Return this rank's batches of the samples that are left."""
-        layout, batches = self.layout, []
-        for start, stop in pairwise(_cuts(len(samples), layout)):
+        return _DealtBatches(samples, self)
+
+
+class _DealtBatches(SeekableSampler):
+    def __init__(self, samples: Order, sharding: Sharding) -> None:
+        self._samples, self._sharding = samples, sharding
+        self._steps = _Steps(len(samples), sharding.layout, is_first=False)
+
+    def __len__(self) -> int:
+        return self._steps.count
+
+    def iter_from(self, first: int) -> Iterator[Any]:
+        layout, _, rank, gives_lists = self._sharding
+        for step in range(first, len(self)):
+            samples = self._samples[self._steps.spans(step, step + 1)[0]]
             # Where a rank would have no batch, it repeats a sample, or the others would wait.
-            keys = samples[start:stop][self.rank :: layout.ranks] or [samples[start]]
-            batches.append(keys if self.gives_lists else keys[0])
-        return batches
+            keys = samples[rank :: layout.ranks] or samples[:1]
+            yield keys if gives_lists else keys[0]
 
 
 def is_same_cut(first: BatchLayout, second: BatchLayout) -> bool:
@@ -101,26 +121,43 @@ def is_same_cut(first: BatchLayout, second: BatchLayout) -> bool:
     return cuts[0] == cuts[1]
 
 
-def remaining(order: list[Any], stages: Sequence[LayoutStage]) -> list[Any]:
+def remaining(order: Order, stages: Sequence[LayoutStage]) -> Order:
     """Return the samples that none of the stages delivered, in their order."""
     start = 0
     for number, stage in enumerate(stages):
-        is_left = np.ones(len(order), bool)
-        spans = _StepSlices(len(order), stage.layout, is_first=not number)
-        for position in (*range(start, stage.position), *stage.beyond):
-            for span in spans.of(position - start):
-                is_left[span] = False
-        order, start = [order[at] for at in np.flatnonzero(is_left)], stage.position
+        steps = _Steps(len(order), stage.layout, is_first=not number)
+        runs = [(start, stage.position), *((each, each + 1) for each in stage.beyond)]
+        delivered = [span for a, b in runs for span in steps.spans(a - start, b - start)]
+        order, start = _Without(order, delivered), stage.position
     return order
 
 
-def check_order(order: list[Any], stage: LayoutStage, rank: int, last_keys: int | None) -> None:
+class _Without:
+    """An order less some spans, which do not overlap."""
+
+    def __init__(self, order: Order, spans: list[slice]) -> None:
+        self._order, self._kept, start = order, list[range](), 0
+        for span in sorted(spans, key=lambda each: (each.start, each.stop)):
+            self._kept.append(range(len(order))[start : span.start])
+            start = max(start, span.stop)
+        self._kept = [each for each in (*self._kept, range(start, len(order))) if each]
+
+    def __len__(self) -> int:
+        return sum(map(len, self._kept))
+
+    def __getitem__(self, span: slice, /) -> list[Any]:
+        found, start, stop = [], span.start, span.stop
+        for kept in self._kept:
+            if part := kept[max(start, 0) : max(stop, 0)]:
+                found += self._order[part.start : part.stop]
+            start, stop = start - len(kept), stop - len(kept)
+        return found
+
+
+def check_order(order: Order, stage: LayoutStage, rank: int, last_keys: int | None) -> None:
     """Check the whole order against the last batch that `rank` got in an epoch's first stage."""
-    layout = stage.layout
-    size, spans = (
-        layout.batch_size,
-        _StepSlices(len(order), layout, is_first=True).of(stage.position - 1),
-    )
+    layout, size = stage.layout, stage.layout.batch_size
+    spans = _Steps(len(order), layout, is_first=True).spans(stage.position - 1, stage.position)
     rank %= layout.ranks
     if layout.split == "blocks":
         keys = order[spans[rank]]
@@ -137,33 +174,28 @@ def check_order(order: list[Any], stage: LayoutStage, rank: int, last_keys: int 
         )
 
 
-class _StepSlices:
-    """Finds the slices of an order that each step covers, over all ranks."""
+class _Steps:
+    """Finds the spans of an order that the steps of a stage cover, over all ranks."""
 
-    def __init__(self, count: int, layout: BatchLayout, *, is_first: bool) -> None:
-        self._count, self._layout = count, layout
-        self._cuts = None if is_first else _cuts(count, layout)
+    def __init__(self, samples: int, layout: BatchLayout, *, is_first: bool) -> None:
+        self._samples, self._layout, self._is_first = samples, layout, is_first
+        self._size = layout.ranks * layout.batch_size
+        self.count = samples // self._size if layout.drop_last else -(-samples // self._size)
 
-    def of(self, step: int) -> list[slice]:
+    def spans(self, first: int, stop: int) -> list[slice]:
+        if not (self._is_first and self._layout.split == "blocks"):
+            return [slice(self._start_of(first), self._start_of(stop))]
         ranks, size = self._layout.ranks, self._layout.batch_size
-        if self._cuts is not None:
-            return [slice(*self._cuts[step : step + 2])]
-        if self._layout.split != "blocks":
-            return [slice(step * ranks * size, (step + 1) * ranks * size)]
-        share = -(-self._count // ranks)
-        start, stop = step * size, min((step + 1) * size, share)
-        return [slice(rank * share + start, rank * share + stop) for rank in range(ranks)]
+        share = -(-self._samples // ranks)
+        start, end = (min(step * size, share) for step in (first, stop))
+        return [slice(rank * share + start, rank * share + end) for rank in range(ranks)]
 
-
-def _cuts(count: int, layout: BatchLayout) -> list[int]:
-    """Return where the steps of a resharded epoch begin, and where the last one ends."""
-    step = layout.ranks * layout.batch_size
-    if layout.drop_last:
-        return [*range(0, count + 1, step)]
-    cuts = [*range(0, count, step), count]
-    if len(cuts) > 2 and layout.batch_size > 1:  # The last step needs a sample for each rank.
-        cuts[-2] = min(cuts[-2], count - layout.ranks)
-    return cuts
+    def _start_of(self, step: int) -> int:
+        """A resharded stage begins its last step early enough to have a sample for each rank."""
+        layout, start = self._layout, min(step * self._size, self._samples)
+        if not self._is_first and 0 < step == self.count - 1 and layout.batch_size > 1:
+            return min(start, self._samples - layout.ranks)
+        return start
 
 
 def _order_of(base: Any) -> str:

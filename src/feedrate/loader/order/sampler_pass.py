@@ -11,13 +11,13 @@ import operator
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
 from feedrate.loader.order import samplers
+from feedrate.loader.order.computed import ComputedOrder, ComputedSampler
 from feedrate.loader.order.sampler_state import SamplerHooks, SamplerState
 from feedrate.loader.rng import (
     GLOBALS,
@@ -75,12 +75,12 @@ class SamplerPass:
         self._private: States = {}
         self._committed: States = {}
 
-    def open(self, start: States | None = None) -> None:
+    def open(self, start: States | None = None, *, first: int = 0) -> None:
         """Begin the pass. `start` has the global generators' states, if the loader chooses them."""
-        self._start = start or {}
+        self._start, self.drawn = start or {}, first
         restore(GLOBALS, self._start)
         with self._moment(0):
-            self._iterator = self._hooks.open()
+            self._iterator = self._hooks.open_at(first)
 
     def isolate(self, *, advances_globals: bool = False) -> None:
         """Draw further batches on private copies of the generators.
@@ -160,13 +160,16 @@ class SamplerPass:
             self._hooks_after[count - 1] = _encoded(saved.own)
         return last
 
-    def replay_whole(self, moments: list[States], start: States, saved: SamplerState) -> list[Any]:
-        """Draw all of the checkpoint's pass again."""
+    def replay_whole(
+        self, moments: list[States], start: States, saved: SamplerState
+    ) -> list[Any] | ComputedOrder:
+        """Return all the keys of the checkpoint's pass."""
         self.moments, self._start = moments, start
         self._hooks_at_start = _encoded(saved.own_at_start or saved.own)
         with preserved(GLOBALS):
             self._replay(0)
-            return list(self._iterator)
+            computed = ComputedSampler.of(self._sampler)
+            return computed.begin() if computed else list(self._iterator)
 
     def _replay(self, count: int) -> Any:
         refs, last = GLOBALS | self.own, END
@@ -174,10 +177,10 @@ class SamplerPass:
             _decoded(self._hooks_at_start), counts=self._findings.counts
         )
         restore(refs, self._start | self.moments[0])
-        self._iterator = self._hooks.open()
+        self._iterator = self._hooks.open_at(max(count - 1, 0))
         restore(refs, self.moments[1])
         if count:
-            last = next(islice(self._iterator, count - 1, None), END)
+            last = next(self._iterator, END)
         self.drawn = count
         return last
 

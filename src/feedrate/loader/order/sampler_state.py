@@ -7,12 +7,14 @@ and the lists of them that a pass was seen to change.
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from torch.utils import data
 
 from feedrate.loader import rng, state_hooks
 from feedrate.loader.order import samplers
+from feedrate.loader.order.computed import ComputedSampler, SeekableSampler
 from feedrate.loader.rng import GLOBALS
 from feedrate.loader.transport import serialization
 
@@ -50,6 +52,13 @@ class SamplerHooks:
         if type(outer) is data.BatchSampler:
             outer = outer.sampler
         return len(samplers.layers(outer)) == 1 or any(outer is each for each in self._samplers)
+
+    def open_at(self, first: int) -> Iterator[Any]:
+        """Begin a pass, and leave out the batches before that one."""
+        sampler = ComputedSampler.of(self._sampler) or self._sampler
+        if isinstance(sampler, SeekableSampler):
+            return sampler.iter_from(first)
+        return islice(self.open(), first, None) if first else self.open()
 
     def open(self, states: list[Any] | None = None) -> Iterator[Any]:
         """Begin a pass, and give the iterators their states. The samplers have theirs by now."""
