@@ -17,8 +17,11 @@ if TYPE_CHECKING:
     from feedrate.checks.api import check
     from feedrate.datasets.files import FileDataset
     from feedrate.datasets.images import ImageDataset
+    from feedrate.datasets.mixing import mix
     from feedrate.datasets.packing import pack
     from feedrate.datasets.reuse import ReuseSampler
+    from feedrate.datasets.tokens.dataset import TokenDataset
+    from feedrate.datasets.tokens.packs import pack_tokens
     from feedrate.diagnosis.diagnose import diagnose
     from feedrate.diagnosis.watch import watch
     from feedrate.loader.dataloader import DataLoader
@@ -33,11 +36,14 @@ __all__ = [
     "FileDataset",
     "ImageDataset",
     "ReuseSampler",
+    "TokenDataset",
     "bench",
     "check",
     "diagnose",
     "fuse",
+    "mix",
     "pack",
+    "pack_tokens",
     "prepare",
     "tune",
     "watch",
@@ -50,10 +56,13 @@ _MODULES = {
     "FileDataset": "feedrate.datasets.files",
     "ImageDataset": "feedrate.datasets.images",
     "ReuseSampler": "feedrate.datasets.reuse",
+    "TokenDataset": "feedrate.datasets.tokens.dataset",
     "check": "feedrate.checks.api",
     "diagnose": "feedrate.diagnosis.diagnose",
     "fuse": "feedrate.media.image.fuse",
+    "mix": "feedrate.datasets.mixing",
     "pack": "feedrate.datasets.packing",
+    "pack_tokens": "feedrate.datasets.tokens.packs",
     "prepare": "feedrate.loader.integrations.api",
     "tune": "feedrate.tuning.api",
     "watch": "feedrate.diagnosis.watch",

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from numbers import Real
+from numbers import Integral, Real
 
 from feedrate.errors import InputError
 
@@ -47,6 +47,13 @@ def parse_count(text: str, name: str, most: int, word: str = "") -> int:
         other = f", or {word}" if word else ""
         raise InputError(f"{name} takes whole numbers from 1 to {most:,}{other}: {text!r}")
     return int(digits)
+
+
+def whole_number(value: object, name: str, least: int) -> int:
+    """Check an argument that must be a whole number, of Python's or of NumPy's."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number, {least} or more: {value!r}")
+    return int(value)
 
 
 def parse_counts(text: str, name: str, most: int = 10**7, word: str = "") -> tuple[int, ...]:

@@ -34,9 +34,10 @@ def list_(folder: Folder = None) -> None:
 
     directory = CacheDirectory.at(folder)
     rows = [["samples", format_bytes(each.size_bytes), each.source] for each in directory.sources()]
-    for kind, about in () if folder else cache.KINDS.items():
-        if paths := cache.stored(kind):
-            rows.append([kind, format_bytes(sum(map(cache.size_of, paths))), about.description])
+    for kind, paths in _stored(folder).items():
+        if paths:
+            size = format_bytes(sum(map(cache.size_of, paths)))
+            rows.append([kind, size, cache.KINDS[kind].description])
     where = directory.folder.parent
     if rows:
         show(plain(f"In {where}:"), TextTable(["kind", "size", ""], rows, left=(0, 2)))
@@ -99,7 +100,7 @@ def clear(
     from feedrate.storage.cache import CacheDirectory
     from feedrate.system import own_folder as cache
 
-    directory, kinds = CacheDirectory.at(folder), [] if folder else list(cache.KINDS)
+    directory, kinds = CacheDirectory.at(folder), _stored(folder)
     held, names, freed = directory.sources(), {name.rstrip("/") for name in what}, 0
     if unknown := names - {"all", "samples", *kinds, *(each.source.rstrip("/") for each in held)}:
         raise InputError(
@@ -111,7 +112,17 @@ def clear(
             with directory.lock():
                 directory.remove(each.path)
             freed += each.size_bytes
-    for path in (p for kind in kinds if names & {"all", kind} for p in cache.stored(kind)):
+    for path in (p for kind in kinds if names & {"all", kind} for p in kinds[kind]):
         freed += cache.size_of(path)
         cache.remove(path)
     show(plain(f"Freed {format_bytes(freed)}."))
+
+
+def _stored(folder: Path | None) -> dict[str, list[Path]]:
+    """Return what is stored beside the samples, by kind. In a `cache_dir`, that is only tokens."""
+    from feedrate.storage.cache import CacheDirectory
+    from feedrate.system import own_folder as cache
+
+    tokens = cache.stored("tokens", CacheDirectory.at(folder).folder)
+    found = {} if folder else {kind: cache.stored(kind) for kind in cache.KINDS}
+    return found | {"tokens": found.get("tokens", []) + tokens}

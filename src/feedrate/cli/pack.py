@@ -1,13 +1,14 @@
 """`feedrate pack`."""
 
 import sys
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
 
 from feedrate.cli.output import show
-from feedrate.cli.source_options import WhereOption, parse_where, with_source_options
+from feedrate.cli.source_options import WhereOption, given, parse_where, with_source_options
+from feedrate.errors import InputError
 from feedrate.units import parse_bytes
 
 
@@ -15,7 +16,7 @@ from feedrate.units import parse_bytes
 def pack(
     source: Annotated[
         str,
-        Argument(metavar="SOURCE", help="The path or URL of a dataset of images."),
+        Argument(metavar="SOURCE", help="The path or URL of images, or of text with --tokenizer."),
     ],
     destination: Annotated[
         str, Argument(metavar="DESTINATION", help="A folder that is new or empty.")
@@ -30,35 +31,76 @@ def pack(
     shuffle: Annotated[
         bool, Option("--shuffle", help="Store samples in a random order, for a block shuffle.")
     ] = False,
-    shard_size: Annotated[str, Option(metavar="SIZE", help="Where a shard ends.")] = "256MB",
+    shard_size: Annotated[
+        str | None, Option(metavar="SIZE", help="Where a shard ends: 256MB, or 1GB of tokens.")
+    ] = None,
     workers: Annotated[
         int | None, Option(min=1, max=1024, metavar="N", help="By default, one for each CPU.")
     ] = None,
     skip_bad: Annotated[
         bool, Option("--skip-bad", help="Leave out files that cannot be decoded, up to 5%.")
     ] = False,
+    tokenizer: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Tokenise text: a name on the Hub, a folder or a file."),
+    ] = None,
+    column: Annotated[
+        str | None, Option(metavar="NAME", help="The column of text. By default, text.")
+    ] = None,
+    prompt_column: Annotated[
+        str | None, Option(metavar="NAME", help="Text that comes first, and gets no labels.")
+    ] = None,
+    documents: Annotated[
+        Literal["line", "paragraph", "file"] | None,
+        Option(help="What a document is in a text file. By default, a line."),
+    ] = None,
+    end_token: Annotated[
+        int | None,
+        Option(min=0, metavar="ID", help="What ends a document. By default, the tokenizer's."),
+    ] = None,
     *,
     source_options: Any,
 ) -> None:
-    """Write images in the form that feedrate reads fastest."""
-    wanted, shard_bytes = parse_where(where), parse_bytes(shard_size, "--shard-size")
-    from feedrate.datasets import packing
+    """Write images or tokenised text in the form that feedrate reads fastest."""
+    shared: dict[str, Any] = {"workers": workers}
+    if shard_size is not None:
+        shared["shard_size"] = parse_bytes(shard_size, "--shard-size")
+    of_images = {"max_side": max_side, "raw": raw, "shuffle": shuffle}
+    of_text = given(
+        {
+            "column": column,
+            "prompt_column": prompt_column,
+            "documents": documents,
+            "end_token": end_token,
+        }
+    )
+    wanted = parse_where(where)
     from feedrate.report.text import plain
 
     try:
-        done = packing.pack(
-            source,
-            destination,
-            where=wanted,
-            max_side=max_side,
-            raw=raw,
-            shuffle=shuffle,
-            shard_size=shard_bytes,
-            workers=workers,
-            on_error="skip" if skip_bad else "raise",
-            **source_options,
-        )
+        if tokenizer is None:
+            _refuse(of_text, "needs --tokenizer")
+            from feedrate.datasets.packing import pack as pack_images
+
+            done: object = pack_images(
+                *(source, destination),
+                where=wanted,
+                on_error="skip" if skip_bad else "raise",
+                **(shared | of_images | source_options),
+            )
+        else:
+            split = source_options.pop("split")
+            unused = of_images | source_options | {"skip_bad": skip_bad, "where": where}
+            _refuse(given(unused), "is for images, and does not go with --tokenizer")
+            from feedrate.datasets.tokens.packs import pack_tokens
+
+            done = pack_tokens(source, destination, tokenizer, split=split, **shared, **of_text)
     except KeyboardInterrupt:
         print("Interrupted. The same command goes on from here.", file=sys.stderr)
         raise typer.Exit(130) from None
     show(*map(plain, str(done).splitlines()))
+
+
+def _refuse(options: dict[str, Any], why: str) -> None:
+    if options:
+        raise InputError(f"--{next(iter(options)).replace('_', '-')} {why}.")

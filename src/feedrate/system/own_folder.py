@@ -102,6 +102,10 @@ def is_complete(folder: Path) -> bool:
     return (folder / _COMPLETE).exists()
 
 
+def mark_complete(folder: Path) -> None:
+    (folder / _COMPLETE).touch()
+
+
 @contextlib.contextmanager
 def filling(folder: Path) -> Iterator[None]:
     """Make a folder in the cache afresh. It counts as complete only if the block ends well.
@@ -115,7 +119,7 @@ def filling(folder: Path) -> Iterator[None]:
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
-    (folder / _COMPLETE).touch()
+    mark_complete(folder)
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -145,12 +149,13 @@ KINDS = {
     "converted": FolderKind("samples in each library's format", _is_conversion, "50GB"),
     "data": FolderKind("generated and unpacked images, CIFAR-10", is_complete),
     "catalogs": FolderKind("lists of samples", _is_digest, "2GB"),
+    "tokens": FolderKind("tokenised text, and how it is packed", _is_digest),
     "tunings": FolderKind("remembered tunings", _is_digest),
 }
 
 
-def stored(kind: str) -> list[Path]:
-    folder = cache_root() / kind
+def stored(kind: str, root: Path | None = None) -> list[Path]:
+    folder = (root or cache_root()) / kind
     found = sorted(folder.iterdir()) if folder.is_dir() else []
     return [path for path in found if not path.is_symlink() and KINDS[kind].is_ours(path)]
 

@@ -1,0 +1,1 @@
+"""Orders that are computed and never stored: a permutation, and the interleaving of a mix."""

@@ -1,0 +1,220 @@
+"""`feedrate.TokenDataset`."""
+
+import operator
+from array import array
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import Dataset
+
+from feedrate.datasets.ordering.permutation import permute
+from feedrate.datasets.tokens.building import CacheDir
+from feedrate.datasets.tokens.documents import Documents
+from feedrate.datasets.tokens.locating import Source
+from feedrate.datasets.tokens.opening import note, open_tokens
+from feedrate.datasets.tokens.packing import Concatenated, Fitted
+from feedrate.datasets.tokens.reading import TokenReader
+from feedrate.datasets.tokens.texts import Unit
+from feedrate.errors import InputError
+from feedrate.media.text.sequences import FILE, PLACE, Pieces, separate_documents
+from feedrate.protocols.batch_source import BatchSource
+from feedrate.protocols.joining import Allocate
+from feedrate.protocols.samplers import ComputedShuffle
+from feedrate.report.text import printable
+from feedrate.storage.location import StorageOptions
+from feedrate.units import format_count, whole_number
+
+OUTPUTS = ("input_ids", "position_ids", "labels")
+MAX_LENGTH = 2**24
+
+
+class TokenDataset(Dataset[dict[str, torch.Tensor]], BatchSource, ComputedShuffle):
+    """Sequences of tokens of one length, for training a language model.
+
+    An item is a dict of three int64 tensors. `position_ids` start from 0 in each document, and
+    `labels` are the `input_ids` with -100 for each document's first token, for prompts and for
+    padding. That is how transformers keeps packed documents apart.
+
+    Files of tokens are read in place. Text is tokenised once, and kept until it or the tokenizer
+    changes. `feedrate.DataLoader` shuffles the sequences without storing their order, so it starts
+    and resumes at once.
+
+    Args:
+        source: A file, a folder, a pattern with `*`, or a list of those, as paths or URLs. Tokens
+            are in Megatron's `.bin` and `.idx`, a flat `.bin`, `.npy` or a pack. Text is in text
+            files or JSON Lines, which may be compressed with gzip or zstd, or in Parquet.
+        length: The number of tokens in a sequence.
+        tokenizer: A Hugging Face tokenizer or its name, or a function from a text to its tokens.
+            For files of tokens, it gives the end token and the highest token that is valid.
+        column: The column of texts, or of lists of tokens.
+        packing: "concat" joins all documents and cuts them into sequences. "fit" keeps a document
+            whole unless it is longer than a sequence. Neither drops a token.
+        dtype: The type of the tokens in a file that does not state it, such as "uint16". For text,
+            the type to store them as.
+        end_token: The token that ends a document, and pads a sequence. By default it is the
+            tokenizer's. If it is given for Megatron's files, it decides in place of their index.
+        prompt_column: A column whose text comes before that of `column`, and gets no labels.
+        mask_column: For a column of tokens, the column that has a 1 for each token with a label.
+        documents: What a document is in a text file: a "line", a "paragraph" or the "file".
+        outputs: The keys of an item, if fewer than all three are needed.
+        split: The split to read, by the files' names. By default, train.
+        cache_dir: Where to keep tokenised text. By default, feedrate's own folder.
+        storage_options: The options of the object store.
+        workers: The number of processes that tokenise. By default there is one for each CPU.
+        progress: Whether to report the progress of tokenising on standard error.
+
+    Attributes:
+        length: The number of tokens in a sequence.
+        tokens: The number of tokens in all, without padding.
+        padding: The share of the sequences that is padding.
+        split_documents: How many documents "fit" had to cut, since they are longer than `length`.
+        end_token: The end token, or None if it is unknown.
+
+    Example:
+        ```python
+        tokens = feedrate.TokenDataset("corpus/", 2048, "openai-community/gpt2")
+        for batch in feedrate.DataLoader(tokens, batch_size=8, shuffle=True):
+            loss = model(**batch, use_cache=False).loss
+        ```
+    """
+
+    constant_attributes = frozenset({"_files", "_documents", "_packing", "_reader"})
+    is_deterministic = True
+
+    def __init__(
+        self,
+        source: Source,
+        length: int,
+        tokenizer: Any = None,
+        column: str = "text",
+        packing: Literal["concat", "fit"] = "concat",
+        *,
+        dtype: Any = None,
+        end_token: int | None = None,
+        prompt_column: str | None = None,
+        mask_column: str | None = None,
+        documents: Unit = "line",
+        outputs: Sequence[str] = OUTPUTS,
+        split: str | None = None,
+        cache_dir: CacheDir = None,
+        storage_options: StorageOptions | None = None,
+        workers: int | None = None,
+        progress: bool = True,
+    ) -> None:
+        self.length = length = whole_number(length, "length", 1)
+        if length > MAX_LENGTH:
+            raise InputError(f"length must be {MAX_LENGTH:,} at most: {length:,}")
+        if packing not in ("concat", "fit"):
+            raise InputError(f'packing must be "concat" or "fit": {packing!r}')
+        self._outputs = _parse_outputs(outputs)
+        self._files = files = open_tokens(
+            *(source, tokenizer, column),
+            dtype=dtype,
+            end_token=end_token,
+            prompt_column=prompt_column,
+            mask_column=mask_column,
+            documents=documents,
+            split=split,
+            cache_dir=cache_dir,
+            storage_options=storage_options,
+            workers=workers,
+            progress=progress,
+        )
+        self._documents, self._reader = Documents(files, cache_dir), TokenReader(files)
+        self._is_fitted = packing == "fit"
+        self._packing = (
+            Fitted(files, length, self._documents, cache_dir)
+            if self._is_fitted
+            else Concatenated(files, length)
+        )
+        self._separates = files.has_masks or self._outputs != OUTPUTS[:1]
+        self.tokens, self.end_token = files.tokens, files.end_token
+        self.padding = 1 - files.tokens / (self._packing.sequences * length)
+        self.split_documents = self._packing.split_documents
+        if self.split_documents:
+            note(files.name, self._describe_splits())
+
+    def __len__(self) -> int:
+        return self._packing.sequences
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        row = self._row(index)
+        try:
+            batch = self._load([row], _allocate)
+        except InputError as error:
+            raise type(error)(f"cannot read sequence {row:,}: {error}") from None
+        return {name: tensor[0] for name, tensor in batch.items()}
+
+    def __repr__(self) -> str:
+        files, end = self._files, f"each token {self.end_token}"
+        where = "by the index" if files.uses_index else f"at {end}"
+        lines = [
+            f"{type(self).__name__}: {format_count(len(self), 'sequence')} of {self.length:,}, "
+            f"from {files.name!r}",
+            f"{format_count(self.tokens, 'token')} as {files.dtype} in "
+            f"{format_count(len(files.files), 'file')}, with {self.padding:.2%} padding.",
+            f"Documents end {where}."
+            if self._documents.are_known
+            else "Each sequence counts as one document, since there is no end_token.",
+            self._describe_splits() if self.split_documents else "",
+        ]
+        return "\n  ".join(map(printable, filter(None, lines)))
+
+    def fill_batch(self, keys: Sequence[int], allocate: Allocate) -> dict[str, torch.Tensor]:
+        """Write those sequences straight into a batch. See `BatchSource`."""
+        return self._load(keys[:], allocate)
+
+    def shuffled(self, positions: NDArray[np.int64], seed: int) -> NDArray[np.int64]:
+        """Return the indices at those positions of the shuffle with that seed."""
+        return permute(positions, len(self), seed % 2**62)
+
+    def sample_path(self, key: int) -> str:
+        """Return the path or URL of the file in which a sequence begins."""
+        return self._files.locate(self._files.files[self._pieces([self._row(key)])[0, FILE]])
+
+    def _row(self, index: int) -> int:
+        count = self._packing.sequences
+        if not -count <= (index := operator.index(index)) < count:
+            raise IndexError(f"there is no sequence {index} among {count:,}.")
+        return index % count
+
+    def _pieces(self, rows: Sequence[int]) -> Pieces:
+        return self._packing.pieces(np.frombuffer(array("q", rows), np.int64))
+
+    def _load(self, rows: Sequence[int], allocate: Allocate) -> dict[str, torch.Tensor]:
+        pieces, shape = self._pieces(rows), (len(rows), self.length)
+        tokens = allocate(shape, torch.int64)
+        self._reader.read(pieces, ids := tokens.numpy().ravel())
+        if not self._separates:
+            return {"input_ids": tokens}
+        starts = np.zeros(ids.size, np.uint8)
+        if self._is_fitted:
+            starts[pieces[:, PLACE]] = 1
+        self._documents.flag_starts(pieces, starts)
+        positions, labels = allocate(shape, torch.int64), allocate(shape, torch.int64)
+        written = positions.numpy().ravel(), labels.numpy().ravel()
+        separate_documents(ids, pieces, starts, self.length, self._documents.end_token, *written)
+        batch = {"input_ids": tokens, "position_ids": positions, "labels": labels}
+        return batch if self._outputs == OUTPUTS else {name: batch[name] for name in self._outputs}
+
+    def _describe_splits(self) -> str:
+        return (
+            f"{format_count(self.split_documents, 'document')} of over {self.length:,} tokens had "
+            "to be cut into several sequences."
+        )
+
+
+def _parse_outputs(outputs: Sequence[str]) -> tuple[str, ...]:
+    names = (outputs,) if isinstance(outputs, str) else tuple(outputs)
+    if "input_ids" not in names or not set(names) <= set(OUTPUTS):
+        raise InputError(
+            f'outputs must have "input_ids", and may have "position_ids" and "labels": {outputs!r}'
+        )
+    return tuple(name for name in OUTPUTS if name in names)
+
+
+def _allocate(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu")

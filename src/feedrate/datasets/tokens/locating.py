@@ -1,0 +1,142 @@
+"""Finds the files that a source of tokens or text names."""
+
+import os
+import re
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from feedrate.catalog.names import choose_split, is_junk, listed, split_in
+from feedrate.errors import InputError
+from feedrate.storage.base import Storage
+from feedrate.storage.location import StorageOptions, is_url, open_location
+
+Location = str | os.PathLike[str]
+Source = Location | Sequence[Location]
+
+MANIFEST = "tokens.json"
+_COMPRESSED = r"(\.(gz|gzip|zst|zstd))"
+_KINDS = {
+    "tokens": re.compile(r"\.(bin|npy)$"),
+    "Parquet": re.compile(r"\.(parquet|pq)$"),
+    "JSON Lines": re.compile(rf"(\.(jsonl|ndjson){_COMPRESSED}?|\.json{_COMPRESSED})$"),
+    "text": re.compile(rf"\.(txt|text){_COMPRESSED}?$"),
+    "JSON": re.compile(r"\.json$"),
+}
+"""Of a folder that holds several kinds of file, only the first kind is read."""
+
+
+class FoundFiles(NamedTuple):
+    storage: Storage
+    keys: list[str]
+    name: str
+    """The source, for messages."""
+    notes: list[str]
+
+
+def kind_of(key: str) -> str | None:
+    return next((kind for kind, ending in _KINDS.items() if ending.search(key.lower())), None)
+
+
+def find_files(source: Source, split: str | None, options: StorageOptions | None) -> FoundFiles:
+    """Resolve files, folders, patterns with `*` and Megatron's prefixes, or a list of those."""
+    places = _places(source)
+    storage, names = _open(places, options)
+    storage.prefetch_sizes(name for name in names if name and "*" not in name)
+    found = FoundFiles(storage, [], storage.locate(names[0] if len(names) == 1 else ""), [])
+    for name in names:
+        found.keys.extend(_resolve(storage, name, split, found.notes))
+    return found
+
+
+def _places(source: Source) -> list[str]:
+    places: Any = source if isinstance(source, list | tuple) else [source]
+    if not places or not all(isinstance(p, str | os.PathLike) and os.fspath(p) for p in places):
+        raise InputError(f"source must be a path or a URL, or a list of them: {source!r:.200}")
+    return [os.fspath(place) for place in places]
+
+
+def _open(places: list[str], options: StorageOptions | None) -> tuple[Storage, list[str]]:
+    """Return one storage that holds all the places, and their keys in it."""
+    paths = [each if "://" in each else _absolute(each) for each in places]
+    if len(paths) == 1 and "*" not in paths[0] and not _is_prefix(paths[0]):
+        storage, key = open_location(places[0], options)
+        if key or not is_url(paths[0]) or _has_entries(storage):
+            return storage, [key]
+    shared = os.path.commonprefix(paths).partition("*")[0]  # noqa: RUF071
+    root = shared[: shared.rfind("/") + 1]
+    if not root or root.endswith("://"):
+        raise InputError(
+            f"{listed(places, 2)} must lie in one bucket or on this machine. To read from several "
+            "places, give each its own dataset, and pass those to feedrate.mix."
+        )
+    return open_location(root, options)[0], [path[len(root) :].rstrip("/") for path in paths]
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path)).replace(os.sep, "/")
+
+
+def _is_prefix(path: str) -> bool:
+    return not os.path.exists(path) and os.path.isfile(f"{path}.bin")
+
+
+def _has_entries(storage: Storage) -> bool:
+    try:
+        return bool(storage.size(MANIFEST)) or any(storage.entries())
+    except InputError:  # It may be a prefix on a server that lists nothing.
+        return False
+
+
+def _resolve(storage: Storage, name: str, split: str | None, notes: list[str]) -> list[str]:
+    lead, place = name and f"{name}/", storage.locate(name)
+    if "*" in name:
+        folder = "/".join(takewhile(lambda part: "*" not in part, name.split("/")))
+        pattern = re.sub(r"([?\[])", r"[\1]", name).replace("**/", "*")  # Only `*` is special.
+        keys = [key for key in _files_under(storage, folder) if fnmatchcase(key, pattern)]
+        if not (keys := list(dict.fromkeys(map(_data_file, keys)))):
+            raise InputError(f"no file matches {place}.")
+        return _of_split(keys, "", split, place, notes) if split else keys
+    for key in (name and _data_file(name), f"{lead}{MANIFEST}", name and f"{name}.bin"):
+        if key and storage.size(key) is not None:
+            return _of_split([key], "", split, place, notes) if split else [key]
+    if name.endswith(".idx") and storage.size(name) is not None:
+        raise InputError(f"{place} is an index, and its tokens are missing: {_data_file(place)}.")
+    return _of_split(_of_one_kind(storage, name, notes), lead, split, place, notes)
+
+
+def _data_file(key: str) -> str:
+    return re.sub(r"\.idx$", ".bin", key)
+
+
+def _files_under(storage: Storage, folder: str) -> list[str]:
+    """List files in the order of their numbers, so that shard 2 comes before shard 10."""
+    keys = (key for key in storage.walk(folder, lambda sub: not is_junk(sub)) if not is_junk(key))
+    return sorted(keys, key=lambda key: (re.sub(r"\d+", lambda n: n[0].zfill(20), key), key))
+
+
+def _of_one_kind(storage: Storage, folder: str, notes: list[str]) -> list[str]:
+    by_kind: dict[str | None, list[str]] = {}
+    for key in _files_under(storage, folder):
+        by_kind.setdefault(kind_of(key), []).append(key)
+    if not (kinds := [kind for kind in _KINDS if kind in by_kind]):
+        raise InputError(
+            f"there is no .bin, .npy, .txt, .jsonl or .parquet file at {storage.locate(folder)}. "
+            "For text files with another extension, give a pattern such as folder/*.md."
+        )
+    if others := [key for kind in kinds[1:] if kind != "JSON" for key in by_kind[kind]]:
+        notes.append(f"Reading the files of {kinds[0]}, and passing over {listed(others, 3)}.")
+    return by_kind[kinds[0]]
+
+
+def _of_split(
+    keys: list[str], lead: str, split: str | None, place: str, notes: list[str]
+) -> list[str]:
+    """Keep one split, so that a folder's validation files are never trained on unasked."""
+    names = set(choose_split([key[len(lead) :] for key in keys], split, place))
+    chosen = [key for key in keys if key[len(lead) :] in names]
+    if len(chosen) < len(keys) and not split:
+        others = listed(set(keys) - set(chosen), 3)
+        notes.append(f"Reading the split {split_in(min(names))}, and passing over {others}.")
+    return chosen

@@ -1,0 +1,47 @@
+"""Memory maps that travel to another process as their path."""
+
+import mmap
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedrate.datasets.tokens.files import changed
+from feedrate.storage.base import storage_error
+
+
+@dataclass
+class MappedFile:
+    """A local file that is mapped at its first use. It then holds one file descriptor."""
+
+    path: str
+    size_bytes: int
+    dtype: np.dtype[Any]
+    offset: int = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_mapping"}
+
+    def array(self) -> NDArray[Any]:
+        """Return the file's numbers. Call it for each use: a file cut short would crash us."""
+        memory, array = self._mapping
+        if memory.size() != self.size_bytes:
+            raise changed(self.path)
+        return array
+
+    def close(self) -> None:
+        vars(self).pop("_mapping", None)
+
+    @cached_property
+    def _mapping(self) -> tuple[mmap.mmap, NDArray[Any]]:
+        try:
+            with open(self.path, "rb") as file:
+                if os.fstat(file.fileno()).st_size != self.size_bytes:
+                    raise changed(self.path)
+                memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except OSError as error:
+            raise storage_error(f"cannot read {self.path}: {error.strerror}.", error) from None
+        return memory, np.frombuffer(memory, self.dtype, offset=self.offset)

@@ -1,0 +1,1 @@
+"""Text to tokens, and tokens to the tensors that a language model trains on."""

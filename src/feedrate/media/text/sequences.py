@@ -1,0 +1,82 @@
+"""Kernels that write sequences of tokens into a batch.
+
+A batch is described by a table of pieces. A piece is a run of tokens in one file, and has four
+numbers: the file, its first token there, its number of tokens, and its place in the flattened
+batch. The pieces of a batch are in the order of their places, and cover it without a gap.
+"""
+
+import functools
+from typing import Any
+
+import numba
+import numpy as np
+from numba import types
+from numpy.typing import NDArray
+
+from feedrate.media.jit import Kernel, kernel
+
+Pieces = NDArray[np.int64]
+FILE, START, COUNT, PLACE = range(4)
+PADDING = -1
+"""The file of a piece that fills up a sequence."""
+IGNORED = -100
+"""The label that torch's and transformers' losses leave out."""
+
+NUMBERS = types.Array(types.int64, 1, "C", readonly=True)
+TABLE = types.Array(types.int64, 2, "C", readonly=True)
+FLAGS = types.uint8[::1]
+_BATCH = types.int64[::1]
+
+
+@functools.cache
+def token_copier(dtype: np.dtype[Any]) -> Kernel:
+    """Return the kernel `_copy_tokens` for one stored type, since a job needs no other."""
+    tokens = types.Array(numba.from_dtype(dtype), 1, "C", readonly=True)
+    return Kernel(_copy_tokens, ((tokens, types.int64, TABLE, types.int64, _BATCH),))
+
+
+def _copy_tokens(tokens: Any, file: int, pieces: Any, pad: int, batch: Any) -> tuple[int, int]:
+    """Write the pieces of one file and the padding. Return bounds on the tokens that were read."""
+    lowest = highest = tokens.dtype.type(0)
+    for piece in pieces:
+        into = batch[piece[PLACE] : piece[PLACE] + piece[COUNT]]
+        if piece[FILE] == PADDING:
+            for at in range(len(into)):
+                into[at] = pad
+        elif piece[FILE] == file:
+            run = tokens[piece[START] : piece[START] + piece[COUNT]]
+            for at in range(len(run)):
+                into[at] = run[at]
+                lowest, highest = min(lowest, run[at]), max(highest, run[at])
+    return np.int64(lowest), np.int64(highest)  # type: ignore[return-value]
+
+
+@kernel((_BATCH, TABLE, FLAGS, types.int64, types.int64, _BATCH, _BATCH))
+def separate_documents(
+    tokens: Any, pieces: Any, starts: Any, length: int, end_token: int, positions: Any, labels: Any
+) -> None:
+    """Write the positions and the labels that keep a batch's documents apart.
+
+    A document starts with a sequence, after `end_token`, and at each place that is flagged in
+    `starts`. Its positions count from 0, and its first token has no label, since nothing before it
+    may be attended to. Padding is a document with no labels. A token that is stored as its bitwise
+    complement has no label either, and is restored here.
+    """
+    following = 0
+    for piece in pieces:
+        span = slice(piece[PLACE], piece[PLACE] + piece[COUNT])
+        run, flags, places, targets = tokens[span], starts[span], positions[span], labels[span]
+        if piece[FILE] == PADDING:
+            for at in range(len(run)):
+                places[at], targets[at] = at, IGNORED
+            continue
+        if piece[PLACE] % length == 0:
+            following = 0
+        for at in range(len(run)):
+            token = run[at]
+            position = 0 if flags[at] else following
+            places[at] = position
+            targets[at] = IGNORED if position == 0 or token < 0 else token
+            if token < 0:
+                run[at] = token = ~token
+            following = 0 if token == end_token else position + 1
