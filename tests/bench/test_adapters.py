@@ -1,15 +1,21 @@
 """One test that every adapter passes, with its real library, on each workload and scenario."""
 
 import json
+import os
+import subprocess
 
 import pytest
 
 from feedrate.bench.adapters import BUILT_IN, resolve_names
 from feedrate.bench.runner.adapter_info import load_adapter
+from feedrate.bench.runner.environments import Environment, offline_prefix
+from feedrate.bench.workloads import workload_classes
 from support import QUICK, feedrate, write_classes, write_coco, write_image
 
 pytestmark = pytest.mark.peers
 PUBLISHED = ("deit", "timm", "timm-eval", "simclr", "dino", "segmentation")
+QUICK_WITHOUT_SIZE = ["--run-time", "0.2", "--batch-size", "16", "--batch-sizes", "none"]
+BY_NAME = ("tokens", "table", "parquet")
 
 
 @pytest.fixture(scope="module")
@@ -30,15 +36,27 @@ def data(kind, tmp_path):
         for mode, name in (("L", "grey.jpg"), ("CMYK", "print.jpg"), ("P", "old.bmp")):
             Image.new(mode, (50, 60), 90).save(tmp_path / "photos/cat" / name)
         return tmp_path / "photos"
-    return "random"
+    return kind.removesuffix("-masks") if kind.startswith(BY_NAME) else "random"
 
 
-CASES = [(adapter, kind) for adapter in BUILT_IN for kind in ("scenarios", "photos", "coco")]
+def able_to_run(workload):
+    kinds = set(workload_classes()[workload].kinds)
+    return [
+        name for name in BUILT_IN if kinds & set(load_adapter(*resolve_names([name])).workloads)
+    ]
+
+
+FOR_IMAGES = able_to_run("images")
+CASES = [(adapter, kind) for adapter in FOR_IMAGES for kind in ("scenarios", "photos", "coco")]
 # Only these have code of their own for each recipe. Views and masks change every adapter's batch.
 OWN_STEPS = ("feedrate", "torch-tv", "albumentations", "ffcv", "dali", "turboloader")
 CASES += [(name, kind) for name in OWN_STEPS for kind in ("validation", *PUBLISHED)]
-CASES += [(name, kind) for name in BUILT_IN for kind in ("simclr", "segmentation")]
+CASES += [(name, kind) for name in FOR_IMAGES for kind in ("simclr", "segmentation")]
 CASES += [(name, "remote-masks") for name in ("feedrate", "feedrate-packed", "dali")]
+CASES += [(name, kind) for kind in ("tokens", "table") for name in able_to_run(kind)]
+# The others get the images as files, as in "scenarios".
+READ_PARQUET = ("feedrate", "datasets", "datasets-streaming", "litdata-parquet", "ray")
+CASES += [(name, kind) for name in READ_PARQUET for kind in ("parquet", "parquet-masks")]
 UNSUPPORTED = {
     ("ffcv", "coco"): "boxes",
     ("ffcv-raw", "coco"): "boxes",
@@ -58,17 +76,21 @@ def test_an_adapter_delivers_what_was_asked(
     adapter, kind, data, tmp_path, shared_cache, monkeypatch
 ):
     monkeypatch.setenv("FEEDRATE_CACHE_DIR", str(shared_cache))
-    options = [*QUICK, "--samples", 330, "--runs", 1, "--json", tmp_path / "out.json"]
+    quick = QUICK_WITHOUT_SIZE if kind in ("tokens", "table") else QUICK
+    options = [*quick, "--samples", 330, "--runs", 1, "--json", tmp_path / "out.json"]
     options += ["--validation"] * (kind == "validation")
     options += ["--recipe", kind] * (kind in PUBLISHED)
+    options += ["--recipe", "segmentation"] * (kind == "parquet-masks")
     wanted = []
     if kind == "remote-masks":
         options += ["--recipe", "segmentation", "--latency", "2ms", "--epochs", 1]
         wanted = [("remote", "ok")]
-    if kind == "scenarios":
-        options += ["--where", "label=0,2,7,13", "--ranks", 2, "--shuffle"]
-        options += ["--latency", "2ms", "--epochs", 1]
-        wanted = [(name, "ok") for name in ("filtered", "ranks", "filtered-ranks", "shuffle")]
+    if kind in ("scenarios", *BY_NAME):
+        options += ["--ranks", 2, "--shuffle", "--latency", "2ms", "--epochs", 1]
+        wanted = [("ranks", "ok"), ("shuffle", "ok")]
+        if kind in ("scenarios", "parquet"):
+            options += ["--where", "label=0,2,7,13"]
+            wanted += [("filtered", "ok"), ("filtered-ranks", "ok")]
         reads_remote = load_adapter(*resolve_names([adapter])).reads_remote
         wanted += [("remote", "ok" if reads_remote else "unsupported")]
     done = feedrate("bench", data, "--install", "--loaders", adapter, *options)
@@ -84,3 +106,26 @@ def test_an_adapter_delivers_what_was_asked(
         assert {trial["status"] for trial in each["trials"]} <= {"ok"}
         for run in each["runs"] if each["scenario"] == "remote" else ():
             assert sum(transfer["requests"] for transfer in run["timing"]["transfers"]) > 0
+
+
+CONVERT = """
+import pathlib, sys
+from feedrate.bench.adapters.litdata import LitData
+from feedrate.bench.runner.environments import raise_loopback
+from feedrate.bench.workloads import WorkloadRequest, open_workload
+raise_loopback()
+LitData().convert(open_workload(WorkloadRequest("tokens", 16)), pathlib.Path(sys.argv[1]))
+"""
+
+
+def test_litdata_deletes_nothing_in_the_temporary_folder(tmp_path, shared_cache, monkeypatch):
+    """Left to itself, its `optimize` empties these two."""
+    kept = [write_image(tmp_path / name / "mine.jpg") for name in ("data", "chunks")]
+    monkeypatch.setenv("FEEDRATE_CACHE_DIR", str(shared_cache))
+    adapter = load_adapter(*resolve_names(["litdata"]))
+    if not (environment := Environment(adapter.requires)).python:
+        environment.install(tmp_path / "log")
+    command = [*offline_prefix(), environment.python, "-c", CONVERT, tmp_path / "out"]
+    subprocess.run(command, check=True, env={**os.environ, **adapter.environ, "TMPDIR": tmp_path})
+    assert (tmp_path / "out" / "index.json").exists()
+    assert all(path.exists() for path in kept)

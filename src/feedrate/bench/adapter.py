@@ -10,11 +10,15 @@ from PIL import Image
 
 from feedrate.bench.loader_adapter import LoaderAdapter, WrapperAdapter
 from feedrate.bench.runner.base_adapter import Adapter
+from feedrate.bench.workloads.arrays import ArrayWorkload
+from feedrate.bench.workloads.arrow import ArrowWorkload
 from feedrate.bench.workloads.base import EpochSampler, Workload
 from feedrate.bench.workloads.images import ImageWorkload
+from feedrate.bench.workloads.images.arrow import file_and_target
 from feedrate.bench.workloads.images.recipe import BLUR_SIGMAS, Recipe, View
 from feedrate.bench.workloads.own import snippets
 from feedrate.bench.workloads.own.workload import LoaderWorkload
+from feedrate.bench.workloads.tokens import TokenWorkload
 from feedrate.measure.timing import Settings
 from feedrate.system.jobs.supervisor import can_fork
 from feedrate.tuning.search.space import Space
@@ -22,6 +26,8 @@ from feedrate.tuning.search.space import Space
 __all__ = [
     "BLUR_SIGMAS",
     "Adapter",
+    "ArrayWorkload",
+    "ArrowWorkload",
     "EpochCounter",
     "EpochSampler",
     "ImageWorkload",
@@ -30,11 +36,13 @@ __all__ = [
     "Recipe",
     "Settings",
     "Space",
+    "TokenWorkload",
     "View",
     "Workload",
     "WrapperAdapter",
     "can_fork",
     "decoded_bytes",
+    "file_and_target",
     "pinned",
     "snippets",
     "too_large_when_decoded",
@@ -67,7 +75,9 @@ class EpochCounter:
 
 
 def pinned(batch: Any) -> Any:
-    """Return a batch of images with its images, or each of its views, in pinned memory."""
+    """Return a batch with its images, each of its views, or each column in pinned memory."""
+    if isinstance(batch, dict):
+        return {name: values.pin_memory() for name, values in batch.items()}
     images, targets = batch
     if isinstance(images, list):
         return [view.pin_memory() for view in images], targets

@@ -47,6 +47,8 @@ class WorkloadFacts:
     transform: str
     batch_size: int
     consumer: str
+    tokens_per_sample: int | None = None
+    """The length of a sample that is a sequence of tokens."""
 
 
 @dataclass(frozen=True)

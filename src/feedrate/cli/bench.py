@@ -89,6 +89,20 @@ def bench(
     validation: Annotated[
         bool, Option("--validation", help="Short for --recipe validation: a crop of the centre.")
     ] = False,
+    length: Annotated[
+        int | None,
+        Option(min=8, max=1 << 20, metavar="N", help="Tokens in a sequence. By default 2048."),
+    ] = None,
+    tokenizer: Annotated[
+        str | None,
+        Option(metavar="NAME", help="DATA is text: a Hugging Face tokenizer's name or path."),
+    ] = None,
+    column: Annotated[
+        str | None, Option(metavar="NAME", help="The column of text or tokens. By default, text.")
+    ] = None,
+    dtype: Annotated[
+        Literal["uint16", "uint32"] | None, Option(help="The tokens in a .bin with no .idx.")
+    ] = None,
     batch_size: Annotated[
         int | None,
         Option(
@@ -166,9 +180,9 @@ def bench(
     own_files = input_files(own) if (own := target or (transform and [transform])) else ()
     check_writable(json, html, inputs=(data, *own_files))
     is_remote = remote or latency or bandwidth or bucket
-    workload_options = given(
-        source_options | {"size": size, "recipe": recipe, "validation": validation}
-    )
+    of_images = {"size": size, "recipe": recipe, "validation": validation}
+    of_tokens = {"length": length, "tokenizer": tokenizer, "column": column, "dtype": dtype}
+    workload_options = given(source_options | of_images | of_tokens)
     options = BenchOptions(
         workload=WorkloadRequest(data, _samples(samples), batch_size, workload_options, skip_bad),
         loaders=split_names(loaders or []),

@@ -136,7 +136,7 @@ def test_each_optional_hook_that_it_has_keeps_its_promise(data):
         assert find_faults(Loader(stand_in := identifiable(filtered)), stand_in) == []
     if (by_class := data.sorted_by_class()) is not None:
         assert list(joined_ids(batch_ids(Loader(by_class, sorted), by_class))) == list(range(100))
-        assert list(by_class.labels()) == sorted(data.labels())
+        assert list(by_class.labels()) == sorted((data if data.classes else by_class).labels())
     assert all(Path(path).is_file() for path in data.files().values())
 
 

@@ -1,35 +1,44 @@
-"""Hugging Face Datasets: Arrow files, mapped into memory or streamed from S3."""
+"""Hugging Face Datasets: Arrow files that are mapped into memory, or a stream of Arrow or Parquet.
 
-import itertools
+Rows stay in Arrow until they are a batch, which is its quickest format.
+"""
+
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from feedrate.bench.adapter import Adapter, EpochCounter, ImageWorkload, Space
+from feedrate.bench.adapter import Adapter, ArrowWorkload, EpochCounter, Space
 
 
-def file_rows(data: ImageWorkload) -> Iterator[dict[str, Any]]:
-    for i in range(len(data)):
-        yield {"image": data.read(i), "target": data.target(i)}
+def keeps(data: Any, labels: Any) -> list[bool]:
+    return [data.keeps(label) for label in labels.to_pylist()]
 
 
-def load_batch(data: ImageWorkload, rows: list[dict[str, Any]]) -> Any:
-    return data.collate([data.transform(data.decode(row["image"]), row["target"]) for row in rows])
+def keeps_rows(data: ArrowWorkload, rows: Any) -> list[bool]:
+    return keeps(data, rows["label"])
 
 
-def mapped(data: ImageWorkload, folder: Path) -> Any:
+def end_epochs_at_once(_worker: int = 0) -> None:
+    """It sleeps 5 s after each epoch of Parquet, which would weigh too much in so short a one."""
+    from datasets import config
+
+    config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
+
+
+def mapped(data: ArrowWorkload, folder: Path) -> Any:
     """This rank's rows. Indices stay in memory, or a later run would find them in the folder."""
-    from datasets import load_from_disk
+    from datasets import Dataset, concatenate_datasets
     from datasets.distributed import split_dataset_by_node
 
-    rows = load_from_disk(str(folder))
+    shards = [Dataset.from_file(str(path)) for path in sorted(folder.glob("*.arrow"))]
+    rows = concatenate_datasets(shards).with_format("arrow")
     if data.where:
         rows = rows.filter(
-            lambda targets: [data.keeps(target) for target in targets],
-            input_columns="target",
+            partial(keeps, data),
+            input_columns="label",
             batched=True,
             keep_in_memory=True,
             new_fingerprint="filtered",  # Or it hashes the function, with all of `data`.
@@ -42,46 +51,66 @@ def mapped(data: ImageWorkload, folder: Path) -> Any:
     return rows
 
 
-def streamed(data: ImageWorkload) -> Any:
+def streamed(data: ArrowWorkload, folder: Path) -> Any:
     from datasets import load_dataset
     from datasets.distributed import split_dataset_by_node
 
-    assert data.remote
+    end_epochs_at_once()
+    kind = next(folder.glob("00000.*")).suffix[1:]
     rows = load_dataset(
-        "arrow",
-        data_files=f"{data.remote.url}/*.arrow",
+        kind,
+        data_files=f"{data.remote.url if data.remote else folder}/*.{kind}",
         split="train",
         streaming=True,
         cache_dir=tempfile.mkdtemp(),
-        storage_options={"endpoint_url": data.remote.endpoint or None},
-    )
+        storage_options=data.remote and {"endpoint_url": data.remote.endpoint or None},
+    ).with_format("arrow")
     if data.where:
-        rows = rows.filter(data.keeps, input_columns="target")
+        rows = rows.filter(partial(keeps_rows, data), batched=True)
     rows = rows.shuffle(data.seed, buffer_size=data.shuffle_buffer)
     return split_dataset_by_node(rows, data.rank, data.ranks) if data.ranks > 1 else rows
+
+
+def load_lists(data: ArrowWorkload, row: Any) -> Any:
+    """Make a batch of what a stream's `batch` gives: one row, with a list for each column."""
+    import pyarrow
+
+    columns = {name: row[name][0].values for name in row.column_names}
+    return data.from_arrow(pyarrow.record_batch(columns))
+
+
+def torch_loader(data: ArrowWorkload, batches: Any, **settings: Any) -> Iterable[Any]:
+    from torch.utils.data import DataLoader
+
+    settings |= {"pin_memory": data.gpu, "persistent_workers": settings["num_workers"] > 0}
+    return DataLoader(batches, batch_size=None, **settings)
+
+
+def stream_loader(data: ArrowWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
+    batches = streamed(data, folder).batch(data.batch_size)
+    settings |= {"collate_fn": partial(load_lists, data), "worker_init_fn": end_epochs_at_once}
+    loader = torch_loader(data, batches, **settings)
+    # A stream repeats its order unless it is told the epoch.
+    return data.in_step(EpochCounter(loader, batches.set_epoch))
 
 
 @dataclass
 class ResumableStream:
     """Only an IterableDataset has a state. With workers, it takes torchdata's loader to save it."""
 
-    data: ImageWorkload
-    rows: Any
+    data: ArrowWorkload
+    stream_of_epoch: Callable[[int], Any]
     epoch: int = 0
     stream: Any = None
     saved: dict[str, Any] | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        # Shuffled before it is made a stream, so that there is no buffer to lose.
-        rows = self.rows.shuffle(self.data.seed + self.epoch, keep_in_memory=True)
-        self.stream = rows.to_iterable_dataset()
+        self.stream = self.stream_of_epoch(self.epoch).with_format("arrow")
         self.stream.set_epoch(self.epoch)
         if self.saved:
             self.stream.load_state_dict(self.saved)
         self.epoch, self.saved = self.epoch + 1, None
-        samples = iter(self.stream)
-        while batch := list(itertools.islice(samples, self.data.batch_size)):
-            yield load_batch(self.data, batch)
+        return map(self.data.from_arrow, self.stream.iter(self.data.batch_size))
 
     def state_dict(self) -> Any:
         return self.stream.state_dict()
@@ -90,8 +119,9 @@ class ResumableStream:
         self.epoch, self.saved = state["epoch"], state
 
 
-class Datasets(Adapter[ImageWorkload]):
+class Datasets(Adapter[ArrowWorkload]):
     name = "datasets"
+    workloads = ("arrow",)
     requires = ("datasets>=5.2,<6", "s3fs>=2024")
     modules = ("datasets", "datasets.distributed", "s3fs")
     environ = {  # noqa: RUF012
@@ -101,40 +131,46 @@ class Datasets(Adapter[ImageWorkload]):
     }
     reads_remote = filters = splits_ranks = True
 
-    def space(self, data: ImageWorkload) -> Space:
+    def space(self, data: ArrowWorkload) -> Space:
         # A worker with no shard does nothing.
         return self.dataloader_space(data, len(data.shards()))
 
-    def convert(self, data: ImageWorkload, folder: Path) -> None:
-        from datasets import Dataset, Features, List, Value
+    def convert(self, data: ArrowWorkload, folder: Path) -> None:
+        from datasets.arrow_writer import ArrowWriter
 
-        target = {
-            "classification": Value("int64"),
-            "detection": List(List(Value("float32"))),
-            "segmentation": Value("string"),
-        }[data.task]
-        features = Features({"image": Value("binary"), "target": target})
-        with tempfile.TemporaryDirectory(dir=folder) as cache:
-            rows = Dataset.from_generator(
-                partial(file_rows, data), features, cache_dir=cache, fingerprint="samples"
-            )
-            rows.save_to_disk(str(folder), num_shards=len(data.shards()))
+        for number, shard in enumerate(data.shards()):
+            with ArrowWriter(path=str(folder / f"{number:05}.arrow")) as writer:
+                for table in data.arrow_tables(shard):
+                    writer.write_table(table)
+                writer.finalize()
 
-    def build(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
-        from torch.utils.data import DataLoader
+    def build(self, data: ArrowWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
+        from torch.utils.data import BatchSampler, RandomSampler
 
-        rows = streamed(data) if data.remote else mapped(data, folder)
-        loader = DataLoader(
-            rows,
-            batch_size=data.batch_size,
-            shuffle=not data.remote,
-            collate_fn=partial(load_batch, data),
-            pin_memory=data.gpu,
-            persistent_workers=settings["num_workers"] > 0,
-            **settings,
-        )
-        # A stream repeats its order unless it is told the epoch.
-        return data.in_step(EpochCounter(loader, rows.set_epoch)) if data.remote else loader
+        if data.remote:
+            return stream_loader(data, folder, **settings)
+        rows = mapped(data, folder)
+        # It is indexed with a list, and so is not asked for the rows one by one.
+        lists = BatchSampler(RandomSampler(rows), data.batch_size, drop_last=False)
+        return torch_loader(data, rows, sampler=lists, collate_fn=data.from_arrow, **settings)
 
-    def build_resumable(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
-        return ResumableStream(data, mapped(data, folder))
+    def build_resumable(self, data: ArrowWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
+        # Shuffled before it is made a stream, so that there is no buffer to lose.
+        shuffle = partial(mapped(data, folder).shuffle, keep_in_memory=True)
+        return ResumableStream(data, lambda epoch: shuffle(data.seed + epoch).to_iterable_dataset())
+
+
+class DatasetsStreaming(Datasets):
+    name = "datasets-streaming"
+
+    def convert(self, data: ArrowWorkload, folder: Path) -> None:
+        if data.parquet:
+            data.write_parquet(folder)
+        else:
+            super().convert(data, folder)
+
+    def build(self, data: ArrowWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
+        return stream_loader(data, folder, **settings)
+
+    def build_resumable(self, data: ArrowWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
+        return ResumableStream(data, lambda _: streamed(data, folder))

@@ -1,4 +1,4 @@
-"""Grain: a lazy chain of operations over the files as they are, in ArrayRecord shards."""
+"""Grain: a lazy chain of operations over ArrayRecord shards, or over a mapped file of rows."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -9,6 +9,7 @@ from typing import Any
 
 from feedrate.bench.adapter import (
     Adapter,
+    ArrayWorkload,
     ImageWorkload,
     LoaderWorkload,
     Settings,
@@ -17,12 +18,29 @@ from feedrate.bench.adapter import (
     pinned,
 )
 
+Data = ImageWorkload | ArrayWorkload
+
 _BUFFER = 2  # Batches, for each thread or process.
 
 
 def load_record(data: ImageWorkload, record: bytes) -> Any:
     target, _, file = record.partition(b"\n")
     return data.transform(data.decode(file), json.loads(target))
+
+
+def load_rows(data: ArrayWorkload, indices: list[int]) -> Any:
+    return data.from_rows(data.rows.take(indices))
+
+
+def batches_of(data: Data, folder: Path, indices: Any) -> Any:
+    """Turn a MapDataset of indices into one of batches."""
+    import grain
+
+    if isinstance(data, ArrayWorkload):  # Any sequence is a source, and this is the quickest.
+        return indices.batch(data.batch_size, batch_fn=partial(load_rows, data))
+    records = grain.sources.ArrayRecordDataSource(sorted(folder.glob("*.array_record")))
+    samples = indices.map(records.__getitem__).map(partial(load_record, data))
+    return samples.batch(data.batch_size, batch_fn=data.collate)
 
 
 def use_one_thread(*_: int) -> None:
@@ -84,27 +102,31 @@ class GrainLoader:
         self.iterator, self.first, self.position = iter(stream), first, first
 
 
-class Grain(Adapter[ImageWorkload]):
+class Grain(Adapter[Data]):
     name = "grain"
+    workloads = ("images", "arrays")
     requires = ("grain>=0.2,<0.3",)
     modules = ("grain", "array_record.python.array_record_module")
     filters = splits_ranks = True
 
-    def space(self, data: ImageWorkload) -> Space:
+    def space(self, data: Data) -> Space:
         counts = self.worker_counts(data)
         return [{"num_workers": [0]}, {"method": ["thread", "process"], "num_workers": counts}]
 
     def uses_processes(self, settings: Settings) -> bool:
         return settings.get("method") == "process"
 
-    def queue(self, data: ImageWorkload, settings: Settings) -> int:
+    def queue(self, data: Data, settings: Settings) -> int:
         # A process has a buffer at each end of its pipe, and a batch in hand.
         each = 2 * _BUFFER + 1 if self.uses_processes(settings) else _BUFFER
         return each * int(settings["num_workers"])
 
-    def convert(self, data: ImageWorkload, folder: Path) -> None:
+    def convert(self, data: Data, folder: Path) -> None:
         from array_record.python.array_record_module import ArrayRecordWriter
 
+        if isinstance(data, ArrayWorkload):
+            data.write_rows(folder)
+            return
         for number, shard in enumerate(data.shards()):
             # Random access needs a group for each record, and the images are compressed already.
             path = folder / f"{number:05}.array_record"
@@ -113,23 +135,16 @@ class Grain(Adapter[ImageWorkload]):
                 writer.write(json.dumps(data.target(i)).encode() + b"\n" + data.read(i))
             writer.close()
 
-    def build(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
+    def build(self, data: Data, folder: Path, **settings: Any) -> Iterable[Any]:
         import grain
         from absl import flags
 
         flags.FLAGS.mark_as_parsed()  # It expects to run under absl's `app.run`.
-        records = grain.sources.ArrayRecordDataSource(sorted(folder.glob("*.array_record")))
         # Its own `filter` would read every record, and leave the ranks with unequal shares.
         kept = data.kept()
         share = slice(data.rank, len(kept) - len(kept) % data.ranks, data.ranks)
-        batches = (
-            grain.MapDataset.source(kept)
-            .shuffle(data.seed)
-            .slice(share)
-            .map(records.__getitem__)
-            .map(partial(load_record, data))
-            .batch(data.batch_size, batch_fn=data.collate)
-        )
+        indices = grain.MapDataset.source(kept).shuffle(data.seed).slice(share)
+        batches = batches_of(data, folder, indices)
         return GrainLoader(
             batches, settings.get("method", "thread"), settings["num_workers"], data.gpu
         )

@@ -1,22 +1,40 @@
-"""LitData: the files as they are, in chunks that it maps from the disk or downloads whole."""
+"""LitData: chunks that it maps from the disk or downloads whole; or Parquet files in place."""
 
 import contextlib
 import json
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-from feedrate.bench.adapter import Adapter, ImageWorkload, Space, can_fork
+import numpy as np
+
+from feedrate.bench.adapter import (
+    Adapter,
+    ArrayWorkload,
+    ImageWorkload,
+    Settings,
+    Space,
+    can_fork,
+    file_and_target,
+)
+
+Data = ImageWorkload | ArrayWorkload
 
 _CHUNK_BYTES = 64_000_000  # As its docs advise.
 
 
 def stored(data: ImageWorkload, index: int) -> dict[str, Any]:
     return {"image": data.read(index), "target": json.dumps(data.target(index))}
+
+
+def records(data: ArrayWorkload, shard: range) -> Iterator[Any]:
+    """Its TokensLoader cuts one long array into equal blocks, which suits any row of numbers."""
+    for index in shard:
+        yield np.frombuffer(data.record(index), np.uint8)
 
 
 def decode(data: ImageWorkload, file: bytes) -> Any:
@@ -35,6 +53,17 @@ def decode(data: ImageWorkload, file: bytes) -> Any:
 
 def load_sample(data: ImageWorkload, sample: dict[str, Any]) -> Any:
     return data.transform(decode(data, sample["image"]), json.loads(sample["target"]))
+
+
+def load_rows(data: Data, rows: list[dict[str, Any]]) -> Any:
+    """Make a batch of Parquet's rows, which come as Python's own types."""
+    import torch
+
+    if isinstance(data, ImageWorkload):
+        pairs = map(file_and_target, rows)
+        return data.collate([data.transform(decode(data, file), target) for file, target in pairs])
+    arrays = {c.name: np.array([row[c.name] for row in rows], c.delivered) for c in data.columns}
+    return {name: torch.from_numpy(values) for name, values in arrays.items()}
 
 
 def allow_http(_worker: int = 0) -> None:
@@ -59,59 +88,97 @@ class RestartAfterBreak:
         self.broken_off = False
 
 
-class LitData(Adapter[ImageWorkload]):
+class LitData(Adapter[Data]):
     name = "litdata"
-    requires = ("litdata>=0.2,<0.3",)
+    workloads: ClassVar[Sequence[str]] = ("images", "arrays")
+    requires: ClassVar[Sequence[str]] = ("litdata>=0.2,<0.3",)
     modules = ("litdata", "obstore")
     environ: ClassVar[Mapping[str, str]] = {"LITDATA_DISABLE_VERSION_CHECK": "1"}
     decoder = "torchvision"
     reads_remote = filters = splits_ranks = True
 
-    def space(self, data: ImageWorkload) -> Space:
-        # Each worker downloads several chunks at once.
-        return self.dataloader_space(data, 4 * data.cpus)
+    def space(self, data: Data) -> Space:
+        counts = self.worker_counts(data, 4 * data.cpus)  # Each downloads several chunks at once.
+        processes = {"num_workers": counts, "prefetch_factor": [2, 4]}
+        return [{"num_workers": [0]}, {"backend": ["thread"], "num_workers": counts}, processes]
 
-    def convert(self, data: ImageWorkload, folder: Path) -> None:
+    def uses_processes(self, settings: Settings) -> bool:
+        return bool(settings["num_workers"]) and "backend" not in settings
+
+    def convert(self, data: Data, folder: Path) -> None:
         import litdata
 
-        size = sum(os.path.getsize(data.path(i)) for i in range(len(data)))
-        litdata.optimize(
-            partial(stored, data),
-            inputs=list(range(len(data))),
+        optimize = partial(
+            litdata.optimize,
             output_dir=str(folder),
-            chunk_bytes=min(size // len(data.shards()), _CHUNK_BYTES),
+            chunk_bytes=min(data.stored_bytes // len(data.shards()), _CHUNK_BYTES),
             num_workers=1,  # Chunks are then the same on every node, whatever its CPUs.
             keep_data_ordered=True,
             start_method="fork" if can_fork() else "spawn",  # A fork has imported torch already.
             verbose=False,
         )
+        with tempfile.TemporaryDirectory() as scratch:
+            # It deletes these two folders, which are by default $TMPDIR/chunks and $TMPDIR/data.
+            os.environ["DATA_OPTIMIZER_CACHE_FOLDER"] = f"{scratch}/chunks"
+            os.environ["DATA_OPTIMIZER_DATA_CACHE_FOLDER"] = f"{scratch}/data"
+            if isinstance(data, ImageWorkload):
+                optimize(partial(stored, data), list(range(len(data))))
+            else:
+                optimize(partial(records, data), data.shards(), item_loader=litdata.TokensLoader())
 
-    def build(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
+    def reading(self, data: Data, settings: Settings) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return the dataset's options and the loader's that depend on what is stored."""
+        from litdata import TokensLoader
+
+        if isinstance(data, ImageWorkload):
+            return {"transform": partial(load_sample, data)}, {"collate_fn": data.collate}
+        return {"item_loader": TokensLoader(data.rows.itemsize)}, {"collate_fn": data.from_records}
+
+    def build(self, data: Data, folder: Path, **settings: Any) -> Iterable[Any]:
         loader: Any = self.build_resumable(data, folder, **settings)
         if data.ranks > 1:
             # It deals out whole batches, which leaves out much of a small set. Steps stay equal.
             loader.dataset.set_batch_size(1)
         return RestartAfterBreak(loader)
 
-    def build_resumable(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
+    def build_resumable(self, data: Data, folder: Path, **settings: Any) -> Iterable[Any]:
         import litdata
 
         if data.remote and data.remote.endpoint.startswith("http://"):
             allow_http()
             settings["worker_init_fn"] = allow_http
+        of_dataset, of_loader = self.reading(data, settings)
         dataset = litdata.StreamingDataset(
             data.remote.url if data.remote else str(folder),
             cache_dir=tempfile.mkdtemp() if data.remote else None,
             seed=data.seed,
-            transform=partial(load_sample, data),
+            **of_dataset,
         )
         loader: Iterable[Any] = litdata.StreamingDataLoader(
             dataset.subset(data.kept()) if data.where else dataset,
             batch_size=data.batch_size,
             shuffle=True,  # Not on the dataset, where it would change what the indices mean.
-            collate_fn=data.collate,
             pin_memory=data.gpu,
             persistent_workers=settings["num_workers"] > 0,
-            **settings,
+            **of_loader | settings,
         )
         return loader
+
+
+class LitDataParquet(LitData):
+    name = "litdata-parquet"
+    workloads = ("parquet",)
+    requires = (*LitData.requires, "polars>1")
+
+    def convert(self, data: Data, folder: Path) -> None:
+        import litdata
+
+        data.write_parquet(folder)
+        litdata.index_parquet_dataset(str(folder), num_workers=1)
+
+    def reading(self, data: Data, settings: Settings) -> tuple[dict[str, Any], dict[str, Any]]:
+        from litdata.streaming.item_loader import ParquetLoader
+
+        context = "spawn" if self.uses_processes(settings) else None  # It refuses to fork.
+        of_loader = {"collate_fn": partial(load_rows, data), "multiprocessing_context": context}
+        return {"item_loader": ParquetLoader()}, of_loader

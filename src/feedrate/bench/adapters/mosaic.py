@@ -1,6 +1,5 @@
-"""Mosaic Streaming: the files as they are, in MDS shards that it reads in a shuffled order."""
+"""Mosaic Streaming: the samples as they are, in MDS shards that it reads in a shuffled order."""
 
-import os
 import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -8,12 +7,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-from feedrate.bench.adapter import Adapter, ImageWorkload, Space
+from feedrate.bench.adapter import Adapter, ArrayWorkload, ImageWorkload, Space
+
+Data = ImageWorkload | ArrayWorkload
 
 _SHARD_BYTES = 1 << 26  # Its default.
 
 
-def load_batch(data: ImageWorkload, samples: list[dict[str, Any]]) -> Any:
+def stored(data: Data, index: int) -> dict[str, Any]:
+    if isinstance(data, ArrayWorkload):  # As bytes, which it decodes more quickly than an ndarray.
+        return {"record": data.record(index)}
+    return {"image": data.read(index), "target": data.target(index)}
+
+
+def load_batch(data: Data, samples: list[dict[str, Any]]) -> Any:
+    if isinstance(data, ArrayWorkload):
+        return data.from_records([sample["record"] for sample in samples])
     return data.collate([data.transform(data.decode(s["image"]), s["target"]) for s in samples])
 
 
@@ -27,28 +36,28 @@ class MapStyleView:
         return self.dataset[index]
 
 
-class Mosaic(Adapter[ImageWorkload]):
+class Mosaic(Adapter[Data]):
     name = "mosaic"
+    workloads = ("images", "arrays")
     requires = ("mosaicml-streaming>=0.13,<0.14",)
     modules = ("streaming", "boto3")
     environ: ClassVar[Mapping[str, str]] = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     reads_remote = filters = splits_ranks = True
 
-    def space(self, data: ImageWorkload) -> Space:
+    def space(self, data: Data) -> Space:
         # A worker downloads one shard at a time.
         return self.dataloader_space(data, len(data.shards()))
 
-    def convert(self, data: ImageWorkload, folder: Path) -> None:
+    def convert(self, data: Data, folder: Path) -> None:
         import streaming
 
-        size = sum(os.path.getsize(data.path(i)) for i in range(len(data)))
-        limit = min(size // len(data.shards()), _SHARD_BYTES)
-        columns = {"image": "bytes", "target": "json"}
+        limit = min(data.stored_bytes // len(data.shards()), _SHARD_BYTES)
+        columns = {name: "json" if name == "target" else "bytes" for name in stored(data, 0)}
         with streaming.MDSWriter(out=str(folder), columns=columns, size_limit=limit) as writer:
             for i in range(len(data)):
-                writer.write({"image": data.read(i), "target": data.target(i)})
+                writer.write(stored(data, i))
 
-    def build(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
+    def build(self, data: Data, folder: Path, **settings: Any) -> Iterable[Any]:
         import streaming
         from torch.utils.data import DataLoader
 

@@ -1,10 +1,10 @@
-"""Ray Data: the files as they are, in Parquet shards that the tasks of a local cluster decode."""
+"""Ray Data: Parquet shards, which the tasks of a local cluster read, shuffle and decode."""
 
 import importlib
 import json
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ import numpy as np
 
 from feedrate.bench.adapter import (
     Adapter,
+    ArrowWorkload,
     ImageWorkload,
     LoaderWorkload,
     Settings,
@@ -26,10 +27,8 @@ from feedrate.bench.adapter import (
 _PREFETCH = 2  # Batches.
 
 
-def load_batch(data: ImageWorkload, rows: Any) -> dict[str, Any]:
-    images, targets = data.collate(
-        [data.transform(data.decode(r["image"]), json.loads(r["target"])) for r in rows.to_pylist()]
-    )
+def load_images(data: ImageWorkload, rows: Any) -> dict[str, Any]:
+    images, targets = data.from_arrow(rows)
     views = images if data.recipe.has_several_views else [images]
     columns = {f"view{number}": view.numpy() for number, view in enumerate(views)}
     if data.task != "detection":
@@ -52,13 +51,17 @@ def as_tensors(data: ImageWorkload, batch: dict[str, Any]) -> Any:
     return images, targets
 
 
-def warm_up(modules: list[str], rows: Any) -> Any:
+def keep_rows(data: Any, rows: Any) -> Any:
+    return rows.filter([data.keeps(target) for target in rows["label"].to_pylist()])
+
+
+def warm_up(modules: Sequence[str], rows: Any) -> Any:
     for module in modules:
         importlib.import_module(module)
     return rows
 
 
-def start_cluster(cpus: int, modules: list[str]) -> tuple[str, str]:
+def start_cluster(cpus: int, modules: Sequence[str]) -> tuple[str, str]:
     """Start a local cluster. Return its address, and the home folder that has its token."""
     import ray.data
 
@@ -75,7 +78,7 @@ def start_cluster(cpus: int, modules: list[str]) -> tuple[str, str]:
     return started.address_info["gcs_address"], home
 
 
-def read(data: ImageWorkload, folder: Path, node: int, nodes: int) -> Any:
+def read(data: ArrowWorkload, folder: Path, node: int, nodes: int) -> Any:
     import ray.data
     from pyarrow.fs import S3FileSystem
     from ray.data.expressions import col
@@ -88,16 +91,18 @@ def read(data: ImageWorkload, folder: Path, node: int, nodes: int) -> Any:
         override_num_blocks=len(names),
     )
     if data.where and data.task == "detection":
-        rows = rows.filter(lambda row: data.keeps(json.loads(row["target"])))
+        rows = rows.map_batches(partial(keep_rows, data), batch_format="pyarrow")
     elif data.where:
-        rows = rows.filter(expr=col("target").is_in(list(map(str, data.where))))
+        rows = rows.filter(expr=col("label").is_in(list(data.where)))
     # Not in the iterator's buffer, where a sample is no longer a small file.
     rows = rows.shuffle_batches(data.shuffle_buffer)
-    load = partial(load_batch, data)
+    if not isinstance(data, ImageWorkload):  # Numbers cross the object store as they are stored.
+        return rows
+    load = partial(load_images, data)
     return rows.map_batches(load, batch_size=data.batch_size, batch_format="pyarrow")
 
 
-def rank_share(data: ImageWorkload, folder: Path) -> Any:
+def rank_share(data: ArrowWorkload, folder: Path) -> Any:
     """The first rank of each node starts a cluster, and hands the others their iterators."""
     import ray
 
@@ -115,18 +120,22 @@ def rank_share(data: ImageWorkload, folder: Path) -> Any:
 
 @dataclass
 class RayLoader:
-    data: ImageWorkload
+    data: ArrowWorkload
     rows: Any
 
     def __iter__(self) -> Iterator[Any]:
-        size = self.data.batch_size
-        for batch in self.rows.iter_batches(batch_size=size, prefetch_batches=_PREFETCH):
-            tensors = as_tensors(self.data, batch)
-            yield pinned(tensors) if self.data.gpu else tensors
+        data = self.data
+        batches = partial(self.rows.iter_batches, batch_size=data.batch_size)
+        if isinstance(data, ImageWorkload):
+            tensors = map(partial(as_tensors, data), batches(prefetch_batches=_PREFETCH))
+        else:
+            tensors = map(data.from_arrow, batches(batch_format="pyarrow"))
+        return map(pinned, tensors) if data.gpu else tensors
 
 
-class Ray(Adapter[ImageWorkload]):
+class Ray(Adapter[ArrowWorkload]):
     name = "ray"
+    workloads = ("arrow",)
     requires = ("ray[data]>=2.61,<3", "pydantic", "aiohttp")  # It imports these two, unlisted.
     modules = ("ray.data",)
     environ: ClassVar[Mapping[str, str]] = {
@@ -138,23 +147,16 @@ class Ray(Adapter[ImageWorkload]):
     }
     reads_remote = filters = splits_ranks = True
 
-    def space(self, data: ImageWorkload) -> Space:
+    def space(self, data: ArrowWorkload) -> Space:
         return {}  # It runs a task for each CPU.
 
-    def queue(self, data: ImageWorkload, settings: Settings) -> int:
+    def queue(self, data: ArrowWorkload, settings: Settings) -> int:
         return _PREFETCH + data.cpus * -(-len(data.shards()[0]) // data.batch_size)
 
-    def convert(self, data: ImageWorkload, folder: Path) -> None:
-        import pyarrow
-        from pyarrow import parquet
+    def convert(self, data: ArrowWorkload, folder: Path) -> None:
+        data.write_parquet(folder)
 
-        for number, shard in enumerate(data.shards()):
-            targets = [json.dumps(data.target(i)) for i in shard]
-            table = pyarrow.table({"image": [data.read(i) for i in shard], "target": targets})
-            path = folder / f"{number:05}.parquet"
-            parquet.write_table(table, path, compression="none", use_dictionary=False)
-
-    def build(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
+    def build(self, data: ArrowWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
         if data.ranks > 1:
             return data.in_step(RayLoader(data, rank_share(data, folder)))
         start_cluster(data.cpus, data.modules)

@@ -117,8 +117,9 @@ def describe(target: str, data: Workload | None = None) -> AdapterInfo:
     )
     if data is None:
         return info
-    if set(kinds := _as_tuple(adapter.workloads)).isdisjoint(data.kinds):
-        return replace(info, unsupported=f"it runs only {join_names(kinds)}, not {data.name}")
+    if not _shares_kind(adapter, data):
+        kinds = join_names(_as_tuple(adapter.workloads))
+        return replace(info, unsupported=f"it runs only {kinds}, not {data.name}")
     return replace(
         info,
         unsupported=adapter.unsupported(data),
@@ -131,6 +132,8 @@ def describe_all(targets: Sequence[str], plan: Plan) -> list[AdapterInfo]:
     (log := plan.log_file("adapters")).write_bytes(b"")
     infos, seen = [], Counter[str]()
     for target in targets:
+        if not plan.options.loaders and not _shares_kind(load_adapter(target), plan.data):
+            continue  # Nobody named it, and it is for other data.
         built_in = target.startswith(BUILT_IN_PACKAGE)
         info = describe(target, plan.data) if built_in else _ask_child(target, plan, log)
         seen[info.name] += 1
@@ -161,6 +164,10 @@ def _ask_child(target: str, plan: Plan, log: Path) -> AdapterInfo:
     if isinstance(outcome.value, str):
         raise InputError(outcome.value)
     return from_data(outcome.value, AdapterInfo)
+
+
+def _shares_kind(adapter: Adapter[Any], data: Workload) -> bool:
+    return not set(_as_tuple(adapter.workloads)).isdisjoint(data.kinds)
 
 
 def _broken(target: str, reason: str) -> AdapterInfo:

@@ -159,7 +159,8 @@ class AdapterRunner:
                 (converted := self._spec.data[role].converted).mkdir()
                 self._adapter.convert(replace(self._workloads[role], where=()), converted)
                 seconds = time.perf_counter() - started
-                size = sum(path.stat().st_size for path in files_in(converted))
+                # A link to one of the workload's own files is no conversion.
+                size = sum(p.stat().st_size for p in files_in(converted) if not p.is_symlink())
                 (folders[role] / "conversion.json").write_text(to_json(Conversion(seconds, size)))
 
         if due:

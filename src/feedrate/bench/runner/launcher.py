@@ -105,7 +105,7 @@ class JobLauncher:
             return {"real": real}
         marked = JobData(
             str(plan.workload_file("marked")),
-            f"{stem}-{digest(common, 'marked')}",
+            f"{stem}-{digest(common, 'marked', plan.marked.summary.content)}",
             plan.marked.where if self.data.where else (),
         )
         return {"marked": marked, "real": real}

@@ -79,6 +79,7 @@ class Plan:
             transform=str(data.recipe),
             batch_size=data.batch_size,
             consumer=str(self.consumer),
+            tokens_per_sample=data.tokens_per_sample,
         )
 
     @property

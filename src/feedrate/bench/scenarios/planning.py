@@ -77,7 +77,7 @@ def make_plan(
 
 
 def _sorted_by_class(data: Workload) -> Workload:
-    if len(data.classes) < 2 or (by_class := data.sorted_by_class()) is None:
+    if (by_class := data.sorted_by_class()) is None or len(by_class.classes) < 2:
         title = data.summary.title
         raise InputError(f"--shuffle sorts samples by their class, which {title} lacks.")
     return by_class

@@ -28,14 +28,17 @@ def workload_classes() -> dict[str, type[Workload]]:
 
 
 def open_workload(request: WorkloadRequest) -> Workload:
-    """Open the workload that the command's `DATA` selects."""
+    """Open the workload that the command's `DATA`, or one of its flags, selects."""
     if "loader" in request.options:
         from feedrate.bench.workloads.own.workload import LoaderWorkload
 
         return LoaderWorkload.open(request)
     classes = workload_classes()
+    by_option = [
+        each for each in classes.values() if request.options.keys() & each.selecting_options
+    ]
     accepting = (each for each in classes.values() if request.data and each.accepts(request.data))
-    chosen = next(accepting, classes[_DEFAULT])
+    chosen = by_option[0] if by_option else next(accepting, classes[_DEFAULT])
     if foreign := sorted(request.options.keys() - set(chosen.option_names)):
         flag = "--" + foreign[0].replace("_", "-")
         raise InputError(f"{flag} does not apply to {chosen.name}. Leave it out.")

@@ -162,6 +162,8 @@ class Workload(ABC):
     """The interfaces that it offers. An adapter that lists any of them can run it."""
     option_names: ClassVar[Sequence[str]] = ()
     """The keys of `WorkloadRequest.options` that it takes. Any other is refused."""
+    selecting_options: ClassVar[Sequence[str]] = ()
+    """Those of `option_names` that select it, whatever `DATA` is."""
 
     # `open` sets these.
     summary: DataSummary
@@ -241,6 +243,11 @@ class Workload(ABC):
     def batch_bytes(self) -> int:
         """The memory that a full batch takes."""
         return self.batch_size * count_bytes(self.collate([self[0]]))
+
+    @property
+    def tokens_per_sample(self) -> int | None:
+        """The length of a sample that is a sequence of tokens. Results then show tokens/s."""
+        return None
 
     @property
     def usual_batch_sizes(self) -> tuple[int, ...]:

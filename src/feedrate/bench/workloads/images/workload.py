@@ -9,14 +9,16 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
 from PIL import Image
 
 from feedrate.bench.result import Fault
+from feedrate.bench.workloads.arrow import ArrowWorkload
 from feedrate.bench.workloads.base import ModelInfo, TrainingStep, Workload, WorkloadRequest
 from feedrate.bench.workloads.images import marked, ramps, striped
+from feedrate.bench.workloads.images.arrow import file_and_target, image_rows
 from feedrate.bench.workloads.images.files import BoxTable, ImageFiles, MaskFiles
 from feedrate.bench.workloads.images.recipe import (
     Output,
@@ -34,6 +36,7 @@ from feedrate.catalog.request import SourceOptions
 from feedrate.catalog.texts import Integers, Texts
 from feedrate.storage.local import LocalStorage
 from feedrate.storage.remote import RemoteStorage
+from feedrate.system.own_folder import digest
 
 ImageTarget = int | list[list[float]] | str
 """A class number; a row of left, top, right, bottom and class for each box; or a mask's file."""
@@ -55,7 +58,7 @@ class OwnSteps:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class ImageWorkload(Workload):
+class ImageWorkload(ArrowWorkload):
     """Image files with a class, boxes or a mask, and a recipe that augments and normalises them.
 
     A batch is a pair. The first is a float32 tensor of shape `(batch, 3, size, size)`, or a list
@@ -70,7 +73,7 @@ class ImageWorkload(Workload):
     """
 
     name = "images"
-    kinds = ("images", "dataset")
+    kinds: ClassVar[Sequence[str]] = ("images", "arrow", "dataset")
     option_names = ("size", "recipe", "validation", "transform", *SourceOptions.__optional_keys__)
 
     samples: ImageFiles
@@ -153,6 +156,14 @@ class ImageWorkload(Workload):
 
         return collate(samples)
 
+    def to_arrow(self, indices: range) -> Any:
+        files, targets = list(map(self.read, indices)), list(map(self.target, indices))
+        return image_rows(files, targets, self.task, self.classes)
+
+    def from_arrow(self, rows: Any) -> tuple[Any, Any]:
+        stored = map(file_and_target, rows.to_pylist())
+        return self.collate([self.transform(self.decode(file), target) for file, target in stored])
+
     def keeps(self, target: ImageTarget) -> bool:
         """Whether a sample passes the filter. For detection, one of its boxes has to."""
         if not self.where:
@@ -223,21 +234,26 @@ class ImageWorkload(Workload):
         return verify_real(loader, self, map(self.target, self.kept()))
 
     def marked(self) -> "MarkedImages":
+        summary = replace(self.summary, content=digest("marked", self.parquet))
         kept = np.isin(marked.label_of(np.arange(striped.COUNT)), marked.WHERE)
         by_index = tuple(np.flatnonzero(kept).tolist()) if self.where else ()
         if self.own:
             own = replace(self.own, outputs=self.own.marked_outputs)
             files = ramps.ramp_files(self.recipe.size)
-            return self._variant(RampImages, samples=files, own=own, where=by_index)
+            return self._variant(
+                RampImages, summary=summary, samples=files, own=own, where=by_index
+            )
         if self.recipe.views:
             return self._variant(
                 StripedImages,
+                summary=summary,
                 samples=striped.striped_files(),
                 recipe=named(self.recipe.name),  # At a smaller --size, the stripes would merge.
                 where=by_index,
             )
         where = marked.WHERE if self.where else ()
-        return self._variant(MarkedImages, samples=marked.marked_files(self.recipe), where=where)
+        samples = marked.marked_files(self.recipe)
+        return self._variant(MarkedImages, summary=summary, samples=samples, where=where)
 
     @property
     def model(self) -> ModelInfo | None:
@@ -269,7 +285,7 @@ class ImageWorkload(Workload):
         return next(fitting, super().usual_filter)
 
     def sorted_by_class(self) -> "SortedImages | None":
-        if self.task != "classification":
+        if self.task != "classification" or len(self.classes) < 2:
             return None
         labels = self.labels()
         order = np.argsort(labels, kind="stable")
