@@ -10,6 +10,7 @@ BUILT_IN = {
     "feedrate": "feedrate:Feedrate",
     "feedrate-packed": "feedrate:FeedratePacked",
     "feedrate-raw": "feedrate:FeedrateRaw",
+    "feedrate-labels": "feedrate:FeedrateLabels",
     "torch": "torch:Torch",
     "torch-tv": "torch_tv:TorchvisionDecoder",
     "memmap": "memmap:Memmap",

@@ -17,6 +17,7 @@ from feedrate.bench.adapter import (
     LoaderWorkload,
     Settings,
     Space,
+    TokenWorkload,
     Workload,
     snippets,
     too_large_when_decoded,
@@ -80,16 +81,25 @@ def image_dataset(data: ImageWorkload, source: Any) -> Any:
     )
 
 
+def token_dataset(data: TokenWorkload, outputs: Sequence[str]) -> Any:
+    source = f"{data.remote.url}/{min(data.files())}" if data.remote else data.file
+    length, dtype = data.tokens_per_sample, data.columns[0].dtype
+    return feedrate.TokenDataset(
+        source, length, dtype=dtype, end_token=data.end_token, outputs=outputs
+    )
+
+
 class Feedrate(Adapter[Any]):
     name = "feedrate"
     workloads: ClassVar[Sequence[str]] = ("dataset",)
     decoder = "feedrate's own"
     modules = ("feedrate.datasets.images", "feedrate.loader.dataloader")
     reads_remote = filters = splits_ranks = True
+    token_outputs: ClassVar[Sequence[str]] = ("input_ids",)
 
     def unsupported(self, data: Any) -> str | None:
-        if data.remote and not isinstance(data, ImageWorkload):
-            return "from S3 it reads only images"
+        if data.remote and not isinstance(data, ImageWorkload | TokenWorkload):
+            return f"it has no dataset that reads {data.name} from S3"
         return None
 
     def source(self, data: ImageWorkload, folder: Path) -> Any:
@@ -104,6 +114,8 @@ class Feedrate(Adapter[Any]):
         if isinstance(data, ImageWorkload):
             dataset = image_dataset(data, self.source(data, folder))
             collate = collate if data.task == "detection" else None
+        elif isinstance(data, TokenWorkload):
+            dataset, collate = token_dataset(data, self.token_outputs), None
         elif data.where:
             dataset = Subset(dataset, data.kept())
         split: Any = DistributedSampler(dataset, drop_last=True) if data.ranks > 1 else None
@@ -121,6 +133,14 @@ class Feedrate(Adapter[Any]):
 
     def queue(self, data: Workload, settings: Settings) -> int:
         return 2 * data.cpus + 2
+
+
+class FeedrateLabels(Feedrate):
+    """Does more work than the others: it also makes what keeps packed documents apart."""
+
+    name = "feedrate-labels"
+    workloads = ("tokens",)
+    token_outputs = ("input_ids", "position_ids", "labels")
 
 
 class FeedratePacked(Feedrate):

@@ -10,7 +10,7 @@ import os
 import shutil
 import tempfile
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -258,16 +258,26 @@ def epoch_length(
     return count
 
 
-def choose(count: int, available: int, noun: str) -> tuple[NDArray[np.int64], list[Notice]]:
-    """Choose an epoch's samples with a fixed seed, and say if some are left out or repeated."""
-    chosen = np.random.default_rng(0).choice(available, min(count, available), replace=False)
-    source, notices = format_count(available, noun), []
+def sampling_notices(count: int, available: int, noun: str) -> list[Notice]:
+    """Say if an epoch leaves out some of the user's samples, or repeats them."""
+    source = format_count(available, noun)
     if count < available:
         remedy = "--samples takes more, or `all`."
-        notices = [Notice("sampled", f"Sampled {count:,} of {source}.", remedy)]
-    elif count > available:
-        notices = [Notice("repeated", f"Repeated {source} to make an epoch of {count:,}.")]
-    return np.resize(chosen, count), notices
+        return [Notice("sampled", f"Took the first {count:,} of {source}.", remedy)]
+    repeated = Notice("repeated", f"Repeated {source} to make an epoch of {count:,}.")
+    return [repeated] * (count > available)
+
+
+def first_rows(
+    read: Callable[[int, int], Rows], count: int, available: int, columns: Sequence[Column]
+) -> Iterator[Rows]:
+    """Read an epoch from the start of a source, which begins again if it is too short."""
+    if count > available:
+        rows = read(0, available)
+        for piece in pieces_of(count, columns):
+            yield rows.take(np.arange(piece.start, piece.stop) % available)
+    else:
+        yield from (read(piece.start, piece.stop) for piece in pieces_of(count, columns))
 
 
 def _stored(

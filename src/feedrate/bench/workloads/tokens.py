@@ -1,7 +1,10 @@
 """Sequences of tokens, as a language model is trained on."""
 
+import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -11,10 +14,16 @@ from feedrate.bench.workloads.arrays import (
     Column,
     Rows,
     epoch_length,
+    first_rows,
     pieces_of,
     row_type,
+    sampling_notices,
 )
 from feedrate.bench.workloads.base import WorkloadRequest
+from feedrate.datasets.tokens.files import TokenFiles
+from feedrate.datasets.tokens.locating import MANIFEST
+from feedrate.datasets.tokens.opening import open_tokens
+from feedrate.errors import InputError
 
 _LENGTH = 2048
 _BATCH_SIZE = 32
@@ -33,28 +42,57 @@ class TokenWorkload(ArrayWorkload):
 
     name = "tokens"
     kinds = ("tokens", "arrays", "arrow", "dataset")
-    option_names = selecting_options = ("length",)
+    selecting_options = ("length", "tokenizer", "column", "dtype")
+    option_names = (*selecting_options, "split")
 
     end_token: int | None
     """The token that ends a document, if it is known."""
 
     @classmethod
+    def accepts(cls, data: str) -> bool:
+        """CIFAR-10 comes in .bin files too, so one with no index takes `--dtype` or `--length`."""
+        path = Path(data).expanduser()
+        if path.is_dir():
+            return (path / MANIFEST).is_file() or any(map(_is_indexed, path.glob("*.bin")))
+        return super().accepts(data) or data.endswith((".npy", ".idx")) or _is_indexed(path)
+
+    @classmethod
     def open(cls, request: WorkloadRequest) -> Self:
-        length = request.options.get("length", _LENGTH)
-        column = Column("input_ids", "uint16", "int64", (length,))
-        count = epoch_length(request, [column], _EPOCH_TOKENS // length)
+        options = dict(request.options)
+        length = options.pop("length", _LENGTH)
+        if request.data is None or super().accepts(request.data):
+            dtype = options.pop("dtype", "uint16")
+            if options:
+                raise InputError(f"--{min(options)} needs DATA to apply to.")
+            column = Column("input_ids", dtype, "int64", (length,))
+            available = count = epoch_length(request, [column], _EPOCH_TOKENS // length)
+            title, pieces = "Random tokens", _random_documents(count, column)
+            end: int | None = _end_token_for(column)
+        else:
+            files = open_tokens(request.data, **options)
+            if not (available := files.tokens // length):
+                raise InputError(
+                    f"{files.name} has {files.tokens:,} tokens, which is less than one sequence. "
+                    "Lower --length."
+                )
+            column = Column("input_ids", files.dtype.name, "int64", (length,))
+            count = epoch_length(request, [column], _EPOCH_TOKENS // length, available)
+            pieces = first_rows(partial(_read, files, column), count, available, [column])
+            title, end = files.name.rstrip("/").rpartition("/")[2], files.end_token
         return cls.of(
-            _random_documents(count, column),
+            pieces,
             [column],
-            "Random tokens",
-            count,
+            title,
+            available,
+            sampling_notices(count, available, "sequence"),
             recipe=f"sequences of {length:,} tokens, from {column.dtype} to int64",
             batch_size=request.batch_size or _BATCH_SIZE,
-            end_token=_END_TOKEN,
+            end_token=end,
         )
 
     def generated(self, count: int) -> Self:
-        return self.with_rows(_random_documents(count, *self.columns), self.columns)
+        data = self.with_rows(_random_documents(count, *self.columns), self.columns)
+        return replace(data, end_token=_end_token_for(*self.columns))
 
     @property
     def tokens_per_sample(self) -> int:
@@ -65,10 +103,26 @@ class TokenWorkload(ArrayWorkload):
         return (8, 32, 128)
 
 
+def _is_indexed(path: Path) -> bool:
+    """Whether a path is one of Megatron's .bin files, or their prefix."""
+    return os.path.isfile(f"{str(path).removesuffix('.bin')}.idx")
+
+
+def _read(files: TokenFiles, column: Column, start: int, stop: int) -> Rows:
+    tokens = files.read(start * column.shape[0], stop * column.shape[0])
+    if files.has_masks:
+        tokens = np.maximum(tokens, ~tokens)
+    return tokens.view(row_type([column]))
+
+
+def _end_token_for(column: Column) -> int:
+    return min(_END_TOKEN, int(np.iinfo(column.dtype).max))
+
+
 def _random_documents(count: int, column: Column) -> Iterator[Rows]:
-    rng = np.random.default_rng(0)
+    rng, end = np.random.default_rng(0), _end_token_for(column)
     for piece in pieces_of(count, [column]):
         size = (piece.stop - piece.start) * column.shape[0]
-        tokens = rng.integers(_END_TOKEN, size=size, dtype=np.uint16)
-        tokens[rng.integers(size, size=size // _DOCUMENT_TOKENS)] = _END_TOKEN
+        tokens = rng.integers(end, size=size, dtype=np.uint16)
+        tokens[rng.integers(size, size=size // _DOCUMENT_TOKENS)] = end
         yield tokens.astype(column.dtype).view(row_type([column]))
