@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from support import QUICK, feedrate, linux_only, torchrun, write_classes
+from tables import UNCOMPRESSED, media_table, write_parquet
 
 pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -41,6 +42,13 @@ def test_the_fast_script_trains_from_files_and_from_s3_on_two_ranks(flowers, buc
     assert feedrate("pack", flowers, pack).returncode == 0
     monkeypatch.setenv("DATA", bucket.upload(pack))
     assert printed(*torchrun(2), script).count("epoch") == 6
+
+
+def test_the_parquet_script_trains(flowers, monkeypatch):
+    files = [path.read_bytes() for path in sorted(flowers.glob("*/*"))[::4]]
+    table = write_parquet(flowers.with_name("train.parquet"), media_table(files), **UNCOMPRESSED)
+    monkeypatch.setenv("DATA", str(table))
+    assert printed(sys.executable, EXAMPLES / "parquet_training.py").count("epoch") == 3
 
 
 def test_the_adapter_is_verified_with_a_filter(tmp_path):

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from feedrate.datasets.mixing import mix
     from feedrate.datasets.packing import pack
     from feedrate.datasets.reuse import ReuseSampler
+    from feedrate.datasets.rows.dataset import Dataset
     from feedrate.datasets.tokens.dataset import TokenDataset
     from feedrate.datasets.tokens.packs import pack_tokens
     from feedrate.diagnosis.diagnose import diagnose
@@ -33,6 +34,7 @@ __all__ = [
     "Adapter",
     "BatchSource",
     "DataLoader",
+    "Dataset",
     "FileDataset",
     "ImageDataset",
     "ReuseSampler",
@@ -53,6 +55,7 @@ _MODULES = {
     "Adapter": "feedrate.bench.adapter",
     "BatchSource": "feedrate.protocols.batch_source",
     "DataLoader": "feedrate.loader.dataloader",
+    "Dataset": "feedrate.datasets.rows.dataset",
     "FileDataset": "feedrate.datasets.files",
     "ImageDataset": "feedrate.datasets.images",
     "ReuseSampler": "feedrate.datasets.reuse",

@@ -8,6 +8,7 @@ import feedrate
 from feedrate.catalog import formats, sources, stored
 from feedrate.catalog.sources import FORMATS, open_catalog
 from layouts import image, images, tar, write
+from tables import image_table, write_parquet
 
 
 def write_tar(root):
@@ -18,7 +19,11 @@ def write_pack(root):
     return feedrate.pack(write_tar(root / "tar"), root / "pack", progress=False).path
 
 
-BINARY_WRITERS = {"tar": write_tar, "pack": write_pack}
+def write_columnar(root):
+    return write_parquet(root / "a.parquet", image_table(2))
+
+
+BINARY_WRITERS = {"tar": write_tar, "pack": write_pack, "Parquet or Arrow": write_columnar}
 """For the formats whose `example` cannot be given as text."""
 
 
@@ -35,7 +40,8 @@ def check_conformance(format_, root):
     catalog = open_catalog(location := write_example(format_, root))
     assert catalog.origin.format == format_.name
     reloaded, _ = stored.load(catalog.storage, b"".join(stored.dump(catalog, {})))
-    for each in (catalog, reloaded):
+    is_stored = not catalog.spans or catalog.spans.has_offsets  # A table has its own index.
+    for each in (catalog, reloaded) if is_stored else (catalog,):
         assert len(each) == 2
         assert list(each.read_many([1, 0])) == [image(1), image(0)]
         assert all(len(column) == 2 for column in each.columns.values())

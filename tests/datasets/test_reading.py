@@ -9,10 +9,10 @@ import pytest
 from torch.utils import data
 
 import feedrate
-from feedrate.datasets import reading
 from feedrate.errors import InputError
 from feedrate.loader import autoscaler
 from feedrate.loader.controller import Controller
+from feedrate.storage import read_ahead
 from feedrate.storage.per_process import per_process
 from feedrate.storage.stores import replies
 from stores import needs_minio
@@ -78,7 +78,7 @@ def test_a_stock_loader_reads_a_batch_side_by_side(files, bucket):
 
 
 def test_what_is_read_ahead_is_bounded(files, monkeypatch):
-    monkeypatch.setattr(reading, "MOST_HELD_BYTES", 100_000)
+    monkeypatch.setattr(read_ahead, "MOST_HELD_BYTES", 100_000)
     loader = feedrate.DataLoader(dataset := files(), 4, shuffle=True)
     for _ in range(4):
         for _ in islice(loader, 9):
@@ -127,7 +127,7 @@ def test_an_outage_skips_nothing_and_leaves_no_trace(files, bucket):
     bucket.proxy.fault = lambda _: "500"
     with pytest.raises(ConnectionError, match="500"):
         list(loader)
-    held = per_process(dataset._reader, "held", None).rows
+    held = per_process(dataset._reader, "held", None)._entries
     wait_for(lambda: all(each.content.done() for each in held.values()))
     bucket.proxy.fault = lambda _: None
     assert held

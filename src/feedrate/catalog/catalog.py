@@ -3,13 +3,14 @@
 import errno
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 from feedrate.catalog.columns import CodedColumn, Column
-from feedrate.catalog.names import plain, quoted
+from feedrate.catalog.names import plain, quoted, unit_of
 from feedrate.catalog.request import TargetChoice
 from feedrate.catalog.texts import Integers, Texts
 from feedrate.errors import InputError
@@ -27,6 +28,8 @@ class ShardSpans:
     rows: Integers
     checksums: NDArray[np.uint64] | None = None
     stamps: tuple[Stamp, ...] = ()
+    has_offsets: ClassVar[bool] = True
+    """Whether `rows` has byte ranges. If not, only `read` and `read_ahead` can fetch a sample."""
 
     def of(self, index: int) -> tuple[str, int, int]:
         """Return a sample's shard, offset and size."""
@@ -45,6 +48,21 @@ class ShardSpans:
                     "the shard has changed since the dataset was opened. Open the dataset again",
                 )
             yield _checked(data, size, checksum)
+
+    def read_ahead(self, indices: Sequence[int]) -> None:
+        """Start to fetch samples that have no offsets."""
+
+    def locate(self, storage: Storage, index: int, key: str) -> str:
+        return storage.locate(f"{self.of(index)[0]}/{key}")
+
+    def stored_order(self, indices: Integers) -> Integers:
+        """Return the order in which some samples are stored, as positions in `indices`."""
+        shards, offsets, _ = self.rows[indices].T
+        return np.lexsort((offsets, shards))
+
+    def groups(self, indices: Integers) -> Integers | None:
+        """Number the group of each sample, if reading it means reading its neighbours too."""
+        return None
 
     def check(self, index: int, data: bytes) -> None:
         """Raise OSError if bytes that were fetched for a sample are short or damaged."""
@@ -155,12 +173,14 @@ class Catalog:
         """Say where the source gives a sample's metadata, for an error message."""
         if self.lines is None:
             return self.locate(index)
-        return f"{self.origin.name}, line {self.lines[index]}"
+        return f"{self.origin.name}, {unit_of(self.origin.name)} {self.lines[index]}"
 
     def locate(self, index: int) -> str:
         """Return a sample's full path or URL."""
         key = self.keys[index]
-        return self.storage.locate(f"{self.spans.of(index)[0]}/{key}" if self.spans else key)
+        return (
+            self.spans.locate(self.storage, index, key) if self.spans else self.storage.locate(key)
+        )
 
     def read(self, index: int) -> bytes:
         (data,) = self.read_many([index])

@@ -23,7 +23,7 @@ def select(targets: Targets, where: Where | None) -> Integers:
     matches = np.ones(count, bool)
     if isinstance(where, Mapping):
         for name, wanted in where.items():
-            matches &= _matching(targets, str(name).strip().lower(), _texts(name, wanted))
+            matches &= _matching(targets, str(name).strip().lower(), wanted_texts(name, wanted))
     elif callable(where):
         matches = np.fromiter((_holds(where, each) for each in _described(targets)), bool)
     elif where is not None:
@@ -39,10 +39,18 @@ def rows_with(column: Column, wanted: Iterable[str]) -> NDArray[np.bool_]:
         return any_in_row(rows_with(column.items, wanted), column.offsets)
     if isinstance(column, Numbers):
         column = json_column(column)
+    return np.array([*map(matcher(wanted), column.dictionary())])[column.codes]
+
+
+def matcher(wanted: Iterable[str]) -> Callable[[Any], bool]:
+    """Return a function that tells whether a value is wanted, or is a list with one that is."""
     spellings = set(map(_spelling, wanted))
-    lists = (each if isinstance(each, list) else [each] for each in column.dictionary())
-    chosen = [any(_spelling(_text(item)) in spellings for item in items) for items in lists]
-    return np.array(chosen)[column.codes]
+
+    def matches(value: Any) -> bool:
+        items = value if isinstance(value, list) else [value]
+        return any(_spelling(_text(item)) in spellings for item in items)
+
+    return matches
 
 
 def _holds(predicate: Callable[[dict[str, Any]], object], fields: dict[str, Any]) -> bool:
@@ -53,7 +61,7 @@ def _holds(predicate: Callable[[dict[str, Any]], object], fields: dict[str, Any]
         raise
 
 
-def _texts(name: object, wanted: Any) -> set[str]:
+def wanted_texts(name: object, wanted: Any) -> set[str]:
     if callable(wanted):
         raise InputError(f"where[{name!r}] must be values. A function goes in place of the dict.")
     wanted = wanted.tolist() if hasattr(wanted, "tolist") else wanted

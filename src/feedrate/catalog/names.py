@@ -1,8 +1,10 @@
 """Conventions for the names of files, columns and splits."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from feedrate.errors import InputError
@@ -13,6 +15,7 @@ IMAGE_SUFFIXES = (
     *(".ppm", ".pgm", ".tif", ".tiff", ".webp", ".avif"),
     *(".mpo", ".jp2", ".pbm", ".pnm", ".tga", ".apng"),
 )
+COLUMNAR_SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".feather", ".ipc")
 # Groups of column names as `plain` gives them. An earlier group wins.
 PATH_COLUMNS = (
     {"path"},
@@ -41,6 +44,8 @@ _SPLITS = {
     "dev": "dev",
 }
 _MAX_LISTED = 5
+_RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
+MAX_SHARDS = 100_000
 
 
 class SampleFileTypes(NamedTuple):
@@ -67,6 +72,11 @@ def is_junk(key: str) -> bool:
     """Whether a file or folder is hidden, or was left by an operating system."""
     name = key.rpartition("/")[2]
     return name.startswith(".") or name.lower() in _JUNK
+
+
+def unit_of(table: str) -> str:
+    """Return what the places in a table's file are called."""
+    return "row" if table.lower().endswith(COLUMNAR_SUFFIXES) else "line"
 
 
 def plain(title: str) -> str:
@@ -138,6 +148,19 @@ def choose_one_split(names: Sequence[str], split: str | None, place: str) -> str
     if len(found) > 1:
         raise InputError(f"{place} holds {listed(found)}. Pass split= with the one to use.")
     return found[0]
+
+
+def expand_ranges(pattern: str) -> list[str]:
+    """Return the names that `shard-{000..127}.tar` stands for, or none if it has no range."""
+    literals, bounds = _RANGE.split(pattern)[::3], _RANGE.findall(pattern)
+    if math.prod(max(int(last) - int(first) + 1, 0) for first, last in bounds) > MAX_SHARDS:
+        raise InputError(f"{pattern} names more than {MAX_SHARDS:,} shards.")
+    ranges = [[f"{n:0{len(a)}}" for n in range(int(a), int(b) + 1)] for a, b in bounds]
+    return [
+        "".join(map(str.__add__, literals, (*numbers, "")))
+        for numbers in product(*ranges)
+        if numbers
+    ]
 
 
 def listed(names: Iterable[str], limit: int = _MAX_LISTED) -> str:

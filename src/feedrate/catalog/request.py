@@ -24,6 +24,7 @@ class SourceOptions(TypedDict, total=False):
     target: str | Iterable[str] | None
     classes: Iterable[str | int] | None
     split: str | None
+    config: str | None
     path_column: str | None
     file_root: str | os.PathLike[str] | None
     boxes: BoxFormat | Literal[False] | None
@@ -49,6 +50,7 @@ class Request:
     wanted: SampleFileTypes = IMAGES
     choice: TargetChoice = field(default_factory=TargetChoice)
     split: str | None = None
+    config: str | None = None
     path_column: str | None = None
     file_root: str | None = None
     boxes: BoxFormat | Literal[False] | None = None
@@ -73,6 +75,7 @@ class Request:
             wanted,
             _choice(options),
             split=_text(options, "split"),
+            config=_text(options, "config"),
             path_column=_text(options, "path_column"),
             file_root=_text(options, "file_root"),
             boxes=boxes,

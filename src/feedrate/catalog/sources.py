@@ -32,10 +32,15 @@ def open_catalog(
 ) -> Catalog:
     """List the samples at a path or a URL. With `rescan`, ignore any cached catalog."""
     storage, key = open_location(os.fspath(location), storage_options)
-    files = None
+    return catalog_in(SourceFiles(storage, key, request, rescan=rescan), storage_options)
+
+
+def catalog_in(source: SourceFiles, storage_options: StorageOptions | None = None) -> Catalog:
+    """List the samples of a location that is open already."""
+    storage, key, request, files = source.storage, source.key, source.request, None
     if request.file_root:
         files = _folder("file_root", request.file_root, [storage.locate("")], storage_options)
-    catalog = _read_or_load_cached(SourceFiles(storage, key, request, files, rescan))
+    catalog = _read_or_load_cached(replace(source, files=files))
     catalog = replace(catalog, source=storage.locate("" if catalog.is_packed else key))
     catalog = replace(catalog, kind=_kind(request, is_packed=catalog.is_packed))
     if request.split:
@@ -59,7 +64,9 @@ def open_catalog(
 
 
 def _kind(request: Request, *, is_packed: bool) -> tuple[str, ...]:
-    options = {name: getattr(request, name) for name in ("split", "path_column", "file_root")}
+    options = {
+        name: getattr(request, name) for name in ("split", "config", "path_column", "file_root")
+    }
     suffixes = () if is_packed else sorted(request.wanted.suffixes)
     return (*suffixes, *(f"{name}={value}" for name, value in options.items() if value))
 

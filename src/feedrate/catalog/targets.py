@@ -324,7 +324,7 @@ def _merged(catalog: Catalog, asked: TargetChoice) -> TargetChoice:
 
 def _label_column(catalog: Catalog) -> str | None:
     titles = [title for title in catalog.columns if title != catalog.origin.path_column]
-    found, others = label_column(titles, catalog.name), unused_columns(catalog)
+    found = label_column(titles, catalog.name)
     if found and (cell := _no_class_in(catalog.columns[found], found)):
         raise InputError(
             f"in {catalog.name}, the column {found!r} holds {cell!r:.60}, which seems to be no "
@@ -333,7 +333,8 @@ def _label_column(catalog: Catalog) -> str | None:
         )
     # A shard's fields are metadata that came with it, but a manifest was written for its columns.
     is_manifest = catalog.origin.path_column and not catalog.spans
-    if not found and is_manifest and set(others) - _MADE_BY_FORMATS:
+    others = unused_columns(catalog) if is_manifest and not found else []
+    if set(others) - _MADE_BY_FORMATS:
         raise InputError(
             f"{catalog.name} has no column called label. Its columns are {quoted(others)}. Pass "
             "label= with a column of classes, or target= with a column whose values are the "

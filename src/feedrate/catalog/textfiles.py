@@ -23,12 +23,12 @@ _EMPTY = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _CONTROLS = re.compile("[\x01-\x08\x0e-\x19]")
 _LINE_END = re.compile(r"\r\n?|\n")
 _PIECE = 2**20  # Characters.
+_CODECS = {"gz": "gzip", "zst": "zstd", "bz2": "bz2"}
 _NOT_TEXT = {
     b"PK\x03\x04": "a ZIP archive or a spreadsheet. Unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
     b"\x1f\x8b": "compressed. Unpack it first",
     b"\xfd7zXZ": "compressed. Unpack it first",
-    b"PAR1": "a Parquet file. Save the table as CSV",
 }
 
 
@@ -37,10 +37,15 @@ class Text(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-def read_text(storage: Storage, key: str, max_bytes: int | None = None) -> Text:
+def read_text(
+    storage: Storage, key: str, max_bytes: int | None = None, *, unpack: bool = False
+) -> Text:
+    """Read a whole file. With `unpack`, it may be compressed, as its extension says."""
     _check_size(key, storage.size(key) or 0, max_bytes or MAX_BYTES)
     with _reading(storage, key):
         data = storage.read(key)
+    if unpack and (codec := _CODECS.get(key.rpartition(".")[2].lower())):
+        data = _unpacked(data, codec, key, max_bytes or MAX_BYTES)
     for signature, what in _NOT_TEXT.items():
         if data.startswith(signature):
             raise InputError(f"{key} is {what}.")
@@ -88,6 +93,22 @@ def lines_of(text: str) -> Iterator[str]:
         pieces.append(text[start:end])
         start = end
     return chain.from_iterable(io.StringIO(pieces.popleft(), None) for _ in range(len(pieces)))
+
+
+def _unpacked(data: bytes, codec: str, name: str, most: int) -> bytes:
+    import pyarrow as pa  # It has every codec, but takes long to import.
+
+    parts, size = [], 0
+    try:
+        stream = pa.CompressedInputStream(pa.BufferReader(data), codec)
+        while size <= most and (part := stream.read(16 * _PIECE)):
+            parts.append(part)
+            size += len(part)
+    except OSError as error:
+        raise InputError(f"cannot unpack {name}: {error}. Copy the file again.") from None
+    if size > most:
+        raise InputError(f"{name} unpacks to more than {format_bytes(most)}. Unpack it first.")
+    return b"".join(parts)
 
 
 def _not_text(name: str) -> InputError:

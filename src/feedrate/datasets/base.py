@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import Dataset
 
@@ -40,6 +39,7 @@ from feedrate.storage.traffic import Traffic
 from feedrate.units import format_count
 
 Location = str | os.PathLike[str]
+GetItems = Callable[[Sequence[int]], list[Any]]
 
 
 def open_samples(
@@ -72,6 +72,23 @@ def check_callable(**functions: object) -> None:
         if function is not None and not callable(function):
             hint = " Put the steps in a Compose." if isinstance(function, list | tuple) else ""
             raise InputError(f"{name} must be callable, not a {type(function).__name__}.{hint}")
+
+
+def block_shuffle(
+    order: Integers, groups: Integers | None, block_size: int | None, seed: int, window: int
+) -> BlockShuffle:
+    """Make a dataset's sampler. Row groups are read whole, so blocks within them save nothing."""
+    usual = 16 if groups is None else 1
+    return BlockShuffle(order, usual if block_size is None else block_size, seed, groups, window)
+
+
+def unless_forwarded(getitems: GetItems) -> GetItems | None:
+    """Return a dataset's `__getitems__`, or None if a wrapper that forwards attributes asks for it.
+
+    The loader would get that function from the wrapper, and bypass the wrapper's `__getitem__`.
+    """
+    asker = sys._getframe(2).f_code.co_name
+    return None if asker in ("__getattr__", "__getattribute__") else getitems
 
 
 class CatalogDataset(Dataset[Any], BatchSource):
@@ -155,14 +172,18 @@ class CatalogDataset(Dataset[Any], BatchSource):
         """What the dataset and its workers have fetched so far, or None for an uncached disk."""
         return self._reader.counters.read() if self._reader.counters else None
 
-    def block_shuffle(self, block_size: int = 16, *, seed: int = 0) -> BlockShuffle:
+    def block_shuffle(
+        self, block_size: int | None = None, *, seed: int = 0, window: int = 4
+    ) -> BlockShuffle:
         """Return a sampler that shuffles blocks of stored neighbours, each of which is one request.
 
-        It needs a pack or tar shards, and gives each rank its own share.
+        It needs a pack, tar shards or a table, and gives each rank its own share. Where samples lie
+        in a table's compressed pages, it mixes a few row groups at a time.
 
         Args:
-            block_size: The number of neighbours in a block.
+            block_size: The number of neighbours in a block: by default 16, or 1 in row groups.
             seed: The seed of the order, which must be the same on all ranks.
+            window: The number of row groups that are mixed.
 
         Example:
             ```python
@@ -171,9 +192,11 @@ class CatalogDataset(Dataset[Any], BatchSource):
             ```
         """
         if (spans := self._catalog.spans) is None:
-            raise InputError("a block shuffle needs a pack or tar shards. A file is one request.")
-        shards, offsets, _ = spans.rows[self._rows].T
-        return BlockShuffle(np.lexsort((offsets, shards)), block_size, seed)
+            raise InputError(
+                "a block shuffle needs a pack, shards or a table. A file is one request."
+            )
+        order, groups = spans.stored_order(self._rows), spans.groups(self._rows)
+        return block_shuffle(order, groups, block_size, seed, window)
 
     def read_ahead(self, keys: Sequence[int]) -> None:
         """Start to fetch those samples, if they are in an object store. See `BatchSource`."""
@@ -184,14 +207,9 @@ class CatalogDataset(Dataset[Any], BatchSource):
         return self._catalog.locate(self._row(key))
 
     @property
-    def __getitems__(self) -> Callable[[Sequence[int]], list[Any]] | None:
+    def __getitems__(self) -> GetItems | None:
         """The function with which a loader requests a batch's remote samples concurrently."""
-        if not self.samples_ahead:
-            return None
-        # A wrapper that forwards attributes would hand this function to the loader, which would
-        # then bypass the wrapper's own `__getitem__`.
-        is_forwarded = sys._getframe(1).f_code.co_name in ("__getattr__", "__getattribute__")
-        return None if is_forwarded else self._get_concurrently
+        return unless_forwarded(self._get_concurrently) if self.samples_ahead else None
 
     def _get_concurrently(self, indices: Sequence[int]) -> list[Any]:
         self._request(indices, now=True)

@@ -48,8 +48,9 @@ class ImageDataset(CatalogDataset):
     """A dataset of `(image, target)` pairs, like `ImageFolder`, with the common transforms fused.
 
     Args:
-        source: Class folders, a flat folder, a manifest, a Hugging Face folder, a COCO, YOLO or
-            VOC dataset, tar shards or a pack; as a path or an s3://, gs://, az:// or https:// URL.
+        source: Class folders, a flat folder, a manifest, a Hugging Face folder, Parquet or Arrow,
+            a COCO, YOLO or VOC dataset, tar shards or a pack; as a path or an s3://, gs://, az://,
+            hf:// or https:// URL.
         transform: Gets an RGB Pillow image. Print the dataset to see which steps are fused. A list
             of transforms gives a list of views, from one decode. An albumentations pipeline gets
             an array, and the mask or the boxes too.
@@ -81,7 +82,8 @@ class ImageDataset(CatalogDataset):
         classes (list): The classes in their order, such as `train.classes`. Any other label is an
             error.
         split (str): The split to read. By default it is "train", where there are several.
-        path_column (str): The manifest's column, or the shards' field, that has the files.
+        config (str): The configuration to read, in a Hugging Face repository that has several.
+        path_column (str): The table's column, or the shards' field, that has the files.
         file_root (str): The folder in which a manifest's or a COCO file's paths start.
         boxes (str | bool): The meaning of a table's four numbers: "xyxy", "xywh" or "cxcywh". False
             ignores boxes.

@@ -12,7 +12,7 @@ from feedrate.catalog.request import Request
 from feedrate.errors import InputError
 from feedrate.storage.base import Storage
 
-FORMAT_OPTIONS = ("path_column", "file_root", "keypoints", "crowds")
+FORMAT_OPTIONS = ("path_column", "file_root", "keypoints", "crowds", "config")
 """The options that only some formats take."""
 
 

@@ -11,7 +11,7 @@ from feedrate.catalog.catalog import Catalog, Provenance
 from feedrate.catalog.columns import NULL, CodedColumn, first_true
 from feedrate.catalog.formats.base import Example, Format, SourceFiles, join
 from feedrate.catalog.labels import whole_numbers
-from feedrate.catalog.names import IMAGES, SampleFileTypes, quoted, split_in
+from feedrate.catalog.names import IMAGES, SampleFileTypes, quoted, split_in, unit_of
 from feedrate.catalog.paths import find_files
 from feedrate.catalog.request import TargetChoice
 from feedrate.catalog.tables.base import Table
@@ -37,8 +37,11 @@ def read(source: SourceFiles) -> Catalog | None:
 
 
 def read_manifest(source: SourceFiles, key: str) -> Catalog:
+    return manifest_catalog(source, key, read_table(source.storage, key, source.request))
+
+
+def manifest_catalog(source: SourceFiles, key: str, table: Table) -> Catalog:
     request, storage = source.request, source.files or source.storage
-    table = read_table(source.storage, key, request)
     if (title := table.path_column) is None:
         what = f"no column {request.path_column!r}" if request.path_column else "no paths"
         raise InputError(
@@ -47,7 +50,7 @@ def read_manifest(source: SourceFiles, key: str) -> Catalog:
         )
 
     def place(row: int) -> str:
-        return f"{key}, line {table.lines[row]}"
+        return f"{key}, {unit_of(key)} {table.lines[row]}"
 
     def found(title: str, wanted: SampleFileTypes, more: tuple[str, ...] = ()) -> tuple[Texts, str]:
         column = table.columns[title]

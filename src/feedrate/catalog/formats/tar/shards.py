@@ -1,10 +1,8 @@
 """Finds the shards of a source, and makes one catalog of them."""
 
 import fnmatch
-import re
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -22,6 +20,7 @@ from feedrate.catalog.formats.tar.scanning import archives_of
 from feedrate.catalog.formats.tar.wids import listed_shards
 from feedrate.catalog.names import (
     choose_split,
+    expand_ranges,
     is_split,
     listed,
     of_split,
@@ -32,9 +31,7 @@ from feedrate.catalog.texts import Texts, chunks
 from feedrate.errors import InputError
 from feedrate.units import format_count
 
-MAX_SHARDS = 100_000
 _SIDECARS = (".cls", ".cls2", ".class", ".label", ".target", ".json", ".txt")
-_RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 
 
 def read(source: SourceFiles) -> Catalog | None:
@@ -62,7 +59,7 @@ def _shards(source: SourceFiles) -> tuple[list[str], str]:
         if source.storage.size(source.key) is not None:
             is_shard = is_tar(source.key, source.head(BLOCK))
             return [source.key] if is_shard else listed_shards(source), ""
-        if not (shards := _matching(source) if "*" in source.key else _expand(source.key)):
+        if not (shards := _matching(source) if "*" in source.key else expand_ranges(source.key)):
             raise InputError(f"there is no file or folder {source.storage.locate(source.key)}.")
         return shards, ""
     split = source.split_folder
@@ -80,20 +77,6 @@ def _matching(source: SourceFiles) -> list[str]:
     """Return the tar files whose names fit a pattern such as `train-*.tar`."""
     names = fnmatch.filter(source.listing().files, source.key)
     return sorted(name for name in names if name.lower().endswith(".tar"))
-
-
-def _expand(pattern: str) -> list[str]:
-    """Return the names that `shard-{000..127}.tar` stands for, or none if it has no range."""
-    literals, bounds = _RANGE.split(pattern)[::3], _RANGE.findall(pattern)
-    counts = [max(int(last) - int(first) + 1, 0) for first, last in bounds]
-    if np.prod(counts, dtype=float) > MAX_SHARDS:
-        raise InputError(f"{pattern} names more than {MAX_SHARDS:,} shards.")
-    ranges = [[f"{n:0{len(a)}}" for n in range(int(a), int(b) + 1)] for a, b in bounds]
-    return [
-        "".join(map(str.__add__, literals, (*numbers, "")))
-        for numbers in product(*ranges)
-        if numbers
-    ]
 
 
 def _of_one_split(source: SourceFiles, shards: list[str]) -> tuple[list[str], str | None]:
