@@ -148,6 +148,21 @@ def test_a_mistake_is_refused_before_the_users_code_runs(arguments, message):
     assert not os.path.exists("imports")
 
 
+@pytest.mark.thorough
+def test_bench_type_checks_as_a_function_and_as_a_package():
+    Path("typed.py").write_text(
+        "import feedrate\n"
+        "import feedrate.bench.result\n"
+        "from feedrate.bench.result import Benchmark\n"
+        "result: Benchmark = feedrate.bench([1], loaders='torch')\n"
+        "feedrate.bench([1], runs='many')\n"
+    )
+    done = subprocess.run(
+        [sys.executable, "-m", "mypy", "typed.py"], capture_output=True, text=True
+    )
+    assert [line.split(":")[1] for line in done.stdout.splitlines() if "error:" in line] == ["5"]
+
+
 @pytest.mark.parametrize(
     "imports",
     ["import feedrate; feedrate.bench", "import feedrate.bench.result, feedrate"],

@@ -182,6 +182,17 @@ def test_workers_that_would_copy_a_generator_are_not_recommended(opened):
     assert codes(data, lambda form: adapter("torch").build(form, None, **settings)) == ["frozen"]
 
 
+def in_pairs(samples):
+    return list(zip(samples[::2], samples[1::2], strict=True))
+
+
+def test_slow_samples_are_verified_in_the_smallest_batches_that_collate(opened, monkeypatch):
+    monkeypatch.setattr(survey, "_sample_seconds", lambda *_: 0.5)
+    data = opened(DataLoader(range(640), 16, collate_fn=in_pairs))
+    assert "Verified on 16 samples and 1 full batch," in data.summary.notices[0].message
+    assert codes(data, lambda form: form.loader()) == []
+
+
 LOADERS = {
     "buckets": lambda: DataLoader(Clips(), batch_sampler=Buckets(), collate_fn=pad),
     "dropping": lambda: DataLoader(Clips(), 16, True, collate_fn=pad, drop_last=True),

@@ -99,7 +99,9 @@ def _without_subclass(loader: DataLoader[Any]) -> tuple[DataLoader[Any], list[No
 
 def _is_told_the_epoch(dataset: Any, depth: int = 0) -> bool:
     """Workers that stay would miss a call of the dataset's `set_epoch`."""
-    inner = [getattr(dataset, "dataset", None), *getattr(dataset, "datasets", ())]
+    parts = getattr(dataset, "datasets", None)
+    parts = list(parts.values()) if isinstance(parts, dict) else parts
+    inner = [getattr(dataset, "dataset", None), *(parts if isinstance(parts, list | tuple) else ())]
     return hasattr(dataset, "set_epoch") or (
         depth < 4 and any(_is_told_the_epoch(each, depth + 1) for each in inner if each is not None)
     )

@@ -49,7 +49,7 @@ class Findings:
     uses_network: bool
     libraries: tuple[str, ...]
     content: str
-    """A digest of what the first samples' fixed fields hold."""
+    """A digest of what the first sample's fixed fields hold."""
     notices: tuple[Notice, ...]
 
 

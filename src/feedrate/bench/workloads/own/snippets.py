@@ -10,7 +10,8 @@ _NO_WORKERS: Settings = {"num_workers": 0, "prefetch_factor": None, "persistent_
 def for_torch(facts: LoaderFacts, settings: Settings) -> str:
     if constructor := frameworks.constructor_of(facts.framework):
         arguments = frameworks.as_arguments({**_NO_WORKERS, **settings}, facts.framework)
-        return f"settings = dict({arguments})\n# Pass them to {constructor}, as **settings."
+        lines = [f"settings = dict({arguments})", f"# Pass them to {constructor}, as **settings."]
+        return "\n".join(lines + _on_persisting(facts, settings))
     return "import torch\n" + _new_loader(facts, "torch.utils.data.DataLoader", settings)
 
 
@@ -32,7 +33,7 @@ def for_wrapper(facts: LoaderFacts, wrapper: str, requires: str, settings: Setti
         lines = ["import torch", *lines, _new_loader(facts, "torch.utils.data.DataLoader", {})]
     name = _name(facts)
     arguments = ", ".join([name, *_written(settings)])
-    return "\n".join([*lines, *_comment(facts), f"{name} = {kind}({arguments})"])
+    return "\n".join([*lines, *_comments(facts, settings), f"{name} = {kind}({arguments})"])
 
 
 def _new_loader(facts: LoaderFacts, kind: str, settings: Settings) -> str:
@@ -43,7 +44,7 @@ def _new_loader(facts: LoaderFacts, kind: str, settings: Settings) -> str:
         parts = [f"{each}={name}.{each}" for each in needed(facts.arguments, settings)]
     rows = [", ".join(each) for each in (parts[:3], parts[3:], _written(settings)) if each]
     call = f"{name} = {kind}(\n" + "".join(f"    {row},\n" for row in rows) + ")"
-    return "\n".join([*_comment(facts), call])
+    return "\n".join([*_comments(facts, settings), call])
 
 
 def _name(facts: LoaderFacts) -> str:
@@ -51,10 +52,16 @@ def _name(facts: LoaderFacts) -> str:
     return "loader" + facts.holder * (facts.framework != "transformers")
 
 
-def _comment(facts: LoaderFacts) -> list[str]:
+def _comments(facts: LoaderFacts, settings: Settings) -> list[str]:
     is_inside = facts.framework == "timm" and not facts.holder
-    return ["# Under timm's prefetcher, the DataLoader is its attribute `loader`."] * is_inside
+    inside = "# Under timm's prefetcher, the DataLoader is its attribute `loader`."
+    return [inside] * is_inside + _on_persisting(facts, settings)
+
+
+def _on_persisting(facts: LoaderFacts, settings: Settings) -> list[str]:
+    is_new = settings.get("persistent_workers") and not facts.settings.get("persistent_workers")
+    return ["# Persistent workers miss what your loop changes in the dataset."] if is_new else []
 
 
 def _written(settings: Settings) -> list[str]:
-    return [f"{name}={value!r}" for name, value in settings.items()]
+    return [f"{name}={value!r}" for name, value in settings.items() if value is not False]

@@ -1,5 +1,6 @@
 """Runs the user's loader with its own settings, and records what the libraries have to match."""
 
+import contextlib
 import functools
 import os
 import pickle
@@ -31,7 +32,8 @@ from feedrate.report.text import join_names
 from feedrate.system.own_folder import digest
 from feedrate.units import format_count
 
-_TRACED_BATCHES, _TRACED_SIZE = 8, 4
+_TRACED_BATCHES, _TRACED_SIZE, _SLOW_SAMPLE_SECONDS = 8, 4, 0.03
+_FULL_BATCHES, _FULL_SECONDS = 3, 1.0
 _MOST_STREAM_SAMPLES = 20_000
 _STREAM_SECONDS, _WORKER_COUNTS_SECONDS, _COUNTING_SECONDS = 1.0, 10.0, 1.0
 _RECORDS = "records"
@@ -82,21 +84,19 @@ def _survey_keys(loader: DataLoader[Any]) -> tuple[Records, Findings]:
     if not drawn:
         raise InputError("it gives no batch. Is it empty, or shorter than one with drop_last?")
     size = samples_in(drawn[0], is_batched=is_batched)
-    if not is_batched:
-        traced = _record_traced(loader, drawn if size == 1 else drawn[:_TRACED_BATCHES])
-    else:
-        try:
-            traced = _record_traced(loader, _cut(drawn))
-        except Exception:  # The collate function may insist on its batch size.
-            traced = _record_traced(loader, drawn[:_TRACED_BATCHES])
-    full, sizes = drawn[: 3 if size <= 64 else 2], list[int]()
+    seconds = _sample_seconds(loader, drawn)
+    traced = _record_smallest(loader, drawn, seconds)
+    affordable = int(_FULL_SECONDS / (seconds * size)) if seconds else _FULL_BATCHES
+    full, sizes = drawn[: min(max(affordable, 1), _FULL_BATCHES)], list[int]()
     schedule = tracing.Schedule([full])
     copy = tracing.scheduled(_copy(loader), schedule)
     first, second = (_read(_measured(copy, sizes), len(full), is_traced=False) for _ in range(2))
     plain = IndexedRecord([full], (first, second), traced.draws, _random_in_batches(traced, first))
     length, is_exact = _epoch_length(loader, sampler)
-    fixed = sorted(traced.fields - traced.random_fields)
-    first_samples = [each.get(name[6:]) for each in traced.epochs[0][0].samples for name in fixed]
+    first_sample = traced.epochs[0][0].samples[0]
+    fixed = [
+        each for each in first_sample.items() if f"sample{each[0]}" not in traced.random_fields
+    ]
     findings = Findings(
         batch_size=size,
         batch_bytes=max(sizes),
@@ -105,22 +105,41 @@ def _survey_keys(loader: DataLoader[Any]) -> tuple[Records, Findings]:
         worker_counts=None,
         uses_network=_used_network(traced.epochs),
         libraries=(),
-        content=digest(length, size, fixed, first_samples),
+        content=digest(batch_count(loader), size, fixed),
         notices=(_unchecked_with_keys(traced, len(full)),),
     )
     return Records(traced, plain), findings
 
 
-def _cut(batches: list[list[Any]]) -> list[list[Any]]:
+def _sample_seconds(loader: DataLoader[Any], drawn: list[Any]) -> float:
+    """Time a few samples, since slow ones are verified in smaller numbers. 0 means unknown."""
+    is_batched = loader.batch_sampler is not None
+    some = (_cut(drawn, 2) if is_batched else drawn)[:3]
+    copy = _copy(loader, {"num_workers": min(loader.num_workers, 1)})
+    try:
+        arrivals = [time.monotonic() for _ in tracing.scheduled(copy, tracing.Schedule([some]))]
+        later = sum(samples_in(keys, is_batched=is_batched) for keys in some[1:])
+        return (arrivals[-1] - arrivals[0]) / later
+    except Exception:  # If the dataset is at fault, the next pass says so.
+        return 0
+
+
+def _record_smallest(loader: DataLoader[Any], drawn: list[Any], seconds: float) -> IndexedRecord:
+    """Cut the sampler's batches down, unless the collate function insists on their size."""
+    if loader.batch_sampler is None:
+        is_cheap = samples_in(drawn[0], is_batched=False) * seconds < _SLOW_SAMPLE_SECONDS / 4
+        return _record_traced(loader, drawn if is_cheap else drawn[:_TRACED_BATCHES])
+    for size in (1, 2) * (seconds > _SLOW_SAMPLE_SECONDS) + (_TRACED_SIZE,):
+        with contextlib.suppress(Exception):
+            return _record_traced(loader, _cut(drawn, size))
+    return _record_traced(loader, drawn[:_TRACED_BATCHES])
+
+
+def _cut(batches: list[list[Any]], size: int) -> list[list[Any]]:
     """Return small batches, each from one of the sampler's, since those are known to collate."""
-    pieces = [
-        keys[start : start + _TRACED_SIZE]
-        for start in range(0, _TRACED_BATCHES * _TRACED_SIZE, _TRACED_SIZE)
-        for keys in batches
-        if keys[start:]
-    ]
-    wanted = _TRACED_BATCHES * _TRACED_SIZE // len(pieces[0])
-    return pieces[:wanted]
+    starts = range(0, _TRACED_BATCHES * size, size)
+    pieces = [keys[start : start + size] for start in starts for keys in batches if keys[start:]]
+    return pieces[: _TRACED_BATCHES * size // len(pieces[0])]
 
 
 def _record_traced(loader: DataLoader[Any], batches: list[Any]) -> IndexedRecord:
@@ -173,10 +192,8 @@ def _epoch_length(loader: DataLoader[Any], sampler: Any) -> tuple[int | None, bo
 
 def _unchecked_with_keys(record: IndexedRecord, full_batches: int) -> Notice:
     samples = len({key for note in record.epochs[0] for key in note.keys})
-    message = (
-        f"Verified on {format_count(samples, 'sample')} and {full_batches} full batches, and not "
-        "on a whole epoch."
-    )
+    read = f"{format_count(samples, 'sample')} and {format_count(full_batches, 'full batch')}"
+    message = f"Verified on {read}, and not on a whole epoch."
     random_fields = [name for name in record.random_fields if name.startswith("sample")]
     if names := _some(random_fields or record.random_fields):
         message += f" Random, so not compared with your loader's values: {names}."
