@@ -41,7 +41,8 @@ from feedrate.system.plain_data import from_data
 from feedrate.units import format_seconds, parse_seconds
 
 _TRIAL_SECONDS = 1.0
-_ROUNDS, _MOST_ROUNDS, _WIDEST_TIE = 3, 5, 1.2
+_SHORTEST_TRIAL = 0.3  # As a share of the usual one.
+_ROUNDS, _MOST_ROUNDS, _WIDEST_TIE = 4, 6, 1.2
 _AS_IT_IS = -1  # The candidate that each remedy, known by its index, is compared with.
 
 
@@ -182,15 +183,18 @@ class _Diagnoser:
             n: r.apply(self._loader) for n, r in enumerate(tried)
         }
         experiment = Experiment(dict.fromkeys(loaders, ()))
-        round_seconds = 0.0
+        shortest = overhead = _SHORTEST_TRIAL * self._seconds
         for number, turns in experiment.rounds(_MOST_ROUNDS):
             left, running = self._seconds_left(), len(experiment.running)
             has_rivals = running > 1 and _AS_IT_IS in experiment.running
-            if not has_rivals or left < max(1.2 * round_seconds, 2 * self._seconds):
+            if not has_rivals or left < running * (shortest + overhead):
                 break
-            spec = TimingSpec(self._seconds, max_seconds=left / running / 3)
+            # An interval takes several rounds, so trials get shorter before rounds get fewer.
+            share = 0.9 * left / running / max(_ROUNDS + 1 - number, 1)
+            seconds = min(max(share - overhead, shortest), self._seconds)
+            spec = TimingSpec(seconds, max_seconds=max(share - overhead, seconds))
             for each in turns:
-                if self._seconds_left() < self._seconds:
+                if self._seconds_left() < seconds:
                     return experiment
                 if each != _AS_IT_IS:
                     self._session.progress.update(f"Trying {tried[each].advice.change}")
@@ -202,7 +206,7 @@ class _Diagnoser:
                     experiment.retire(each)
                 else:
                     experiment.disqualify(each)
-            round_seconds = left - self._seconds_left()
+            overhead = max((left - self._seconds_left()) / running - seconds, 0)
             for each in experiment.running[1:] if number >= _ROUNDS else ():
                 gain = experiment.ratio(each, _AS_IT_IS)
                 if gain and gain.is_settled(widest_tie=_WIDEST_TIE):
