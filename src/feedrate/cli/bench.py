@@ -33,7 +33,8 @@ def bench(
         Argument(
             metavar="[DATA | TARGET | -- COMMAND...]",
             help="A path or URL: class folders, a flat folder, a manifest, COCO, YOLO or "
-            "VOC data, tar shards or a pack. Or a name, such as `cifar10`. By default, noise. "
+            "VOC data, tar shards, a pack, Parquet or tokens. Or a name: `cifar10`, `parquet`, "
+            "`table` or `tokens`. By default, noise. "
             "Or your own dataset or loader, as `tune` takes it: train.py:dataset, or "
             "-- python train.py --its --flags",
         ),
@@ -109,7 +110,7 @@ def bench(
             min=1,
             max=MAX_BATCH_SIZE,
             metavar="N",
-            help="For the ranking. By default 64, or 4 for COCO.",
+            help="For the ranking. By default 64; 4 for COCO, 32 for tokens, 512 for a table.",
         ),
     ] = None,
     batch_sizes: Annotated[

@@ -27,6 +27,9 @@ def _source_options(
     ] = None,
     classes: Annotated[str | None, Option(metavar="A,B", help="The classes, in order.")] = None,
     split: Annotated[str | None, Option(metavar="NAME", help="By default, train.")] = None,
+    config: Annotated[
+        str | None, Option(metavar="NAME", help="The configuration of a Hugging Face dataset.")
+    ] = None,
     path_column: Annotated[
         str | None, Option(metavar="COLUMN", help="The column or the field that has the files.")
     ] = None,

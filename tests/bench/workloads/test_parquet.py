@@ -1,16 +1,20 @@
 """Samples that came in Parquet are ranked in Parquet, written as the user's files were."""
 
 import json
+import shutil
 
+import numpy as np
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
+from feedrate.bench.adapters.feedrate import Feedrate
 from feedrate.bench.workloads import open_workload
 from feedrate.bench.workloads.arrow import ParquetLayout
 from feedrate.bench.workloads.base import Workload, WorkloadRequest
 from feedrate.bench.workloads.verification import find_faults
-from support import write_coco
+from feedrate.errors import InputError
+from support import write_classes, write_coco
 
 
 def opened(data, samples=40, **options):
@@ -92,3 +96,79 @@ def test_a_layout_is_read_from_the_largest_column_and_written_again(codec, dicti
     assert layout == ParquetLayout(codec, dictionary, 4)
     parquet.write_table(table, tmp_path / "again", row_group_size=4, **layout.writer_options())
     assert ParquetLayout.of(parquet.read_metadata(tmp_path / "again")) == layout
+
+
+def ours_passes(data, folder):
+    written(data, folder)
+    return find_faults(Feedrate().build(data, folder, num_workers=0), data) == []
+
+
+@pytest.fixture
+def photos(tmp_path):
+    return sorted(write_classes(tmp_path / "photos").rglob("*.jpg"))
+
+
+@pytest.mark.parametrize("recipe", ["imagenet", "segmentation"])
+def test_the_users_photos_keep_their_codec_and_row_groups(recipe, photos, tmp_path):
+    files = [path.read_bytes() for path in photos]
+    table = pa.table({"jpg": files, "label": [path.parent.name for path in photos]})
+    (tmp_path / "own" / "data").mkdir(parents=True)
+    path = tmp_path / "own" / "data" / "train-00000-of-00001.parquet"
+    parquet.write_table(table, path, compression="zstd", row_group_size=2)
+    data = opened(tmp_path / "own", size=32, recipe=recipe)
+    assert (data.name, data.parquet) == ("parquet", ParquetLayout("zstd", True, 2))
+    assert set(map(data.read, range(40))) == set(files)
+    assert ours_passes(data, tmp_path / "out")
+    footer = parquet.read_metadata(tmp_path / "out" / "00000.parquet")
+    assert ParquetLayout.of(footer) == data.parquet
+
+
+def test_a_manifest_in_parquet_and_a_stray_table_leave_the_images_as_files(photos, tmp_path):
+    names = [str(path.relative_to(tmp_path)) for path in photos]
+    parquet.write_table(pa.table({"path": names, "label": [0, 1] * 3}), tmp_path / "list.parquet")
+    parquet.write_table(pa.table({"score": [1.5]}), tmp_path / "photos" / "scores.parquet")
+    for source in ("list.parquet", "photos"):
+        assert opened(tmp_path / source).name == "images"
+    shutil.rmtree(tmp_path / "photos")
+    with pytest.raises(InputError, match=r"0\.jpg is missing"):
+        opened(tmp_path / "list.parquet")
+
+
+NUMBERS = {
+    "flag": pa.array([True, False, True]),
+    "small": pa.array([1, 2, 255], pa.uint8()),
+    "price": pa.array([0.1, float("nan"), -0.0], pa.float32()),
+    "hash": pa.array([2**64 - 1, 0, 5], pa.uint64()),
+    "half": pa.array(np.float16([0.1, 2, 3])),
+    "id": pa.array([2**62 + 1, -1, 7]),
+    "embedding": pa.array([[1, 2], [3, 4], [5, 6]], pa.list_(pa.float32())),
+}
+OTHERS = {
+    "text": ["a", "b", "c"],
+    "gaps": [1, None, 3],
+    "ragged": [[1], [2, 3], [4]],
+    "holes": [[1.0], [None], [2.0]],
+    "nested": [[[1]], [[2]], [[3]]],
+}
+
+
+def test_a_table_without_images_is_ranked_on_its_numbers(tmp_path):
+    parquet.write_table(pa.table(NUMBERS | OTHERS), tmp_path / "own.parquet")
+    data = opened(tmp_path / "own.parquet")
+    assert (data.name, [each.name for each in data.columns]) == ("table", list(NUMBERS))
+    for name, values in NUMBERS.items():
+        np.testing.assert_equal(data.rows[name][3:6].tolist(), values.to_pylist())
+    assert all(repr(name) in data.summary.notices[-1].message for name in OTHERS)
+    assert ours_passes(data, tmp_path / "real")
+    assert ours_passes(data.marked(), tmp_path / "marked")
+
+
+def test_a_table_that_cannot_be_ranked_says_why(tmp_path):
+    parquet.write_table(pa.table(OTHERS), path := tmp_path / "own.parquet")
+    with pytest.raises(InputError, match=r"no column of numbers without nulls.*--tokenizer"):
+        opened(path)
+    with pytest.raises(InputError, match="has no column of images"):
+        opened(path, size=32)
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(InputError, match=r"own.parquet.*before its footer"):
+        opened(path)

@@ -1,7 +1,8 @@
-"""feedrate's DataLoader. Images come from its ImageDataset: on the files, or on a pack."""
+"""feedrate's DataLoader. It reads images, Parquet and tokens in place, or images from a pack."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,6 +12,7 @@ from PIL import Image
 import feedrate
 from feedrate.bench.adapter import (
     Adapter,
+    ArrayWorkload,
     EpochCounter,
     ImageWorkload,
     LoaderAdapter,
@@ -49,7 +51,12 @@ class AroundBoxes:
         }
 
 
-def image_dataset(data: ImageWorkload, source: Any) -> Any:
+def is_in_parquet(data: Workload) -> bool:
+    """Boxes are the exception, which it does not read from Parquet."""
+    return bool(getattr(data, "parquet", None)) and data.task != "detection"
+
+
+def image_dataset(data: ImageWorkload, source: Any, masks: str | None = None) -> Any:
     """Follow the recipe with torchvision's transforms, which an ImageDataset fuses."""
     from torchvision import transforms
     from torchvision.transforms import v2
@@ -57,7 +64,7 @@ def image_dataset(data: ImageWorkload, source: Any) -> Any:
     recipe, detection = data.recipe, data.task == "detection"
     where = {"label": data.where_labels} if data.where else None
     if recipe.has_masks:
-        return feedrate.ImageDataset(source, transforms=data.reference_transform())
+        return feedrate.ImageDataset(source, transforms=data.reference_transform(), masks=masks)
     if recipe.name:
         return feedrate.ImageDataset(source, data.reference_transform(), where=where)
     stretch = transforms.Resize([recipe.size] * 2)
@@ -89,22 +96,56 @@ def token_dataset(data: TokenWorkload, outputs: Sequence[str]) -> Any:
     )
 
 
+def table_dataset(data: ArrayWorkload, source: Any) -> Any:
+    """A row has Python's types, and torch collates neither lists nor all of uint64 as a tensor."""
+    arrays = [each for each in data.columns if each.shape or each.dtype == "uint64"]
+    return feedrate.Dataset(source, {c.name: partial(np.array, dtype=c.dtype) for c in arrays})
+
+
+@dataclass
+class InStoredTypes:
+    """A Dataset's numbers come as int64 and float64, as Python's own do."""
+
+    data: ArrayWorkload
+    loader: Any
+
+    def __iter__(self) -> Iterator[Any]:
+        import torch
+
+        types = {each.name: getattr(torch, each.delivered) for each in self.data.columns}
+        for batch in self.loader:
+            yield {name: values.to(types[name]) for name, values in batch.items()}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.loader, name)
+
+
 class Feedrate(Adapter[Any]):
     name = "feedrate"
-    workloads: ClassVar[Sequence[str]] = ("dataset",)
+    workloads: ClassVar[Sequence[str]] = ("dataset", "arrays")
     decoder = "feedrate's own"
     modules = ("feedrate.datasets.images", "feedrate.loader.dataloader")
     reads_remote = filters = splits_ranks = True
     token_outputs: ClassVar[Sequence[str]] = ("input_ids",)
 
     def unsupported(self, data: Any) -> str | None:
-        if data.remote and not isinstance(data, ImageWorkload | TokenWorkload):
+        if data.remote and not isinstance(data, ImageWorkload | ArrayWorkload):
             return f"it has no dataset that reads {data.name} from S3"
         return None
 
-    def source(self, data: ImageWorkload, folder: Path) -> Any:
+    def convert(self, data: Any, folder: Path) -> None:
+        if is_in_parquet(data):
+            data.write_parquet(folder)
+
+    def source(self, data: Any, folder: Path) -> Any:
         """In a program of your own, this is the path or the URL of the data."""
+        if is_in_parquet(data):
+            return data.remote.url if data.remote else folder
         return data.remote_catalog() if data.remote else data.samples.catalog()
+
+    def masks(self, data: ImageWorkload) -> str | None:
+        """The column that has the masks, if the source does not state it."""
+        return "label" if is_in_parquet(data) else None
 
     def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
         from torch.utils.data import DistributedSampler, Subset
@@ -112,14 +153,16 @@ class Feedrate(Adapter[Any]):
         dataset: Any = data
         collate: Any = data.collate
         if isinstance(data, ImageWorkload):
-            dataset = image_dataset(data, self.source(data, folder))
+            dataset = image_dataset(data, self.source(data, folder), self.masks(data))
             collate = collate if data.task == "detection" else None
         elif isinstance(data, TokenWorkload):
             dataset, collate = token_dataset(data, self.token_outputs), None
+        elif isinstance(data, ArrayWorkload):
+            dataset, collate = table_dataset(data, self.source(data, folder)), None
         elif data.where:
             dataset = Subset(dataset, data.kept())
         split: Any = DistributedSampler(dataset, drop_last=True) if data.ranks > 1 else None
-        loader = feedrate.DataLoader(
+        loader: Any = feedrate.DataLoader(
             dataset,
             batch_size=data.batch_size,
             shuffle=not split,
@@ -129,6 +172,8 @@ class Feedrate(Adapter[Any]):
             pin_memory=data.gpu,
             persistent_workers=workers != 0,
         )
+        if isinstance(data, ArrayWorkload) and data.parquet:
+            loader = InStoredTypes(data, loader)
         return EpochCounter(loader, loader.set_epoch) if split else loader
 
     def queue(self, data: Workload, settings: Settings) -> int:
@@ -152,6 +197,9 @@ class FeedratePacked(Feedrate):
 
     def source(self, data: ImageWorkload, folder: Path) -> Any:
         return f"{data.remote.url}/pack" if data.remote else folder / "pack"
+
+    def masks(self, data: ImageWorkload) -> None:
+        return None
 
 
 class FeedrateRaw(FeedratePacked):

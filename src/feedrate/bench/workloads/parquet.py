@@ -1,13 +1,24 @@
-"""Images in Parquet, as most of Hugging Face's image datasets are."""
+"""Parquet files: images, as in most of Hugging Face's image datasets, or else a table."""
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from feedrate.bench.workloads.arrow import ParquetLayout
 from feedrate.bench.workloads.base import Workload, WorkloadRequest
 from feedrate.bench.workloads.images import ImageWorkload
+from feedrate.bench.workloads.table import TableWorkload
+from feedrate.catalog.formats.base import SourceFiles
+from feedrate.catalog.formats.columnar import table_files
+from feedrate.catalog.names import IMAGES
+from feedrate.catalog.request import Request, SourceOptions
+from feedrate.catalog.sources import catalog_in
+from feedrate.errors import InputError
 from feedrate.notices import Notice
+from feedrate.storage.location import open_location
 from feedrate.system.own_folder import digest
+
+if TYPE_CHECKING:
+    from feedrate.catalog.columnar.table import ColumnarTable
 
 AS_DATASETS_WRITES = ParquetLayout(content_defined_pages=True)
 
@@ -19,9 +30,35 @@ class ParquetImages(ImageWorkload):
     kinds = ("parquet", *ImageWorkload.kinds)
 
     @classmethod
+    def accepts(cls, data: str) -> bool:
+        try:
+            source = _source(data, {})
+        except InputError:
+            return super().accepts(data)
+        try:
+            return super().accepts(data) or table_files(source) is not None
+        except InputError:  # There are tables, and --split or --config has to choose among them.
+            return True
+
+    @classmethod
     def open(cls, request: WorkloadRequest) -> Any:
-        noise = ImageWorkload.open(replace(request, data=None))
-        return cls._of(noise, AS_DATASETS_WRITES, f"{noise.summary.title} in Parquet")
+        if request.data is None or super().accepts(request.data):
+            noise = ImageWorkload.open(replace(request, data=None))
+            return cls._of(noise, AS_DATASETS_WRITES, f"{noise.summary.title} in Parquet")
+        from feedrate.catalog.columnar.opening import open_table  # These import pyarrow.
+        from feedrate.catalog.columnar.samples import sample_column
+
+        source = _source(request.data, request.options)
+        found = table_files(source)
+        table = open_table(source.storage, found.keys) if found else None
+        if table is None or not (layout := _layout_of(table)):
+            return ImageWorkload.open(request)
+        if sample_column(table, source.request):
+            images = ImageWorkload.open(request)
+            return cls._of(images, layout, images.summary.title)
+        if request.options.keys() - {"split", "config"} or _has_image_files(table, source):
+            return ImageWorkload.open(request)
+        return TableWorkload.of_table(table, layout, request)
 
     @classmethod
     def _of(cls, images: ImageWorkload, layout: ParquetLayout, title: str) -> "ParquetImages":
@@ -37,3 +74,25 @@ class ParquetImages(ImageWorkload):
         )
         state: dict[str, Any] = Workload.state(images) | {"summary": summary, "parquet": layout}
         return cls(**state)
+
+
+def _source(data: str, options: Any) -> SourceFiles:
+    reading: Any = {k: v for k, v in options.items() if k in SourceOptions.__optional_keys__}
+    return SourceFiles(*open_location(data, None), Request.of(reading))
+
+
+def _has_image_files(table: "ColumnarTable", source: SourceFiles) -> bool:
+    """Whether a table is a manifest of images, or only lies among some."""
+    try:
+        return bool(catalog_in(source, None))
+    except InputError:  # If it names images that are missing, opening them will say so.
+        texts = {n: table.feature(n) for n in table.features if "string" in str(table.type_of(n))}
+        return any(IMAGES.names(str(cells[0])) for cells in table.take(texts, [0]).values())
+
+
+def _layout_of(table: "ColumnarTable") -> ParquetLayout | None:
+    """Judge by the first file. One that is Arrow has no such layout."""
+    from feedrate.catalog.columnar.parquet.file import ParquetFile
+
+    first = table.files[0]
+    return ParquetLayout.of(first.metadata()) if isinstance(first, ParquetFile) else None

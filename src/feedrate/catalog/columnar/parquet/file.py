@@ -79,6 +79,9 @@ class ParquetFile(TableFile):
         self._size, self._footer_length = size, length
         self._columns: dict[ColumnPath, _Column] = {}
 
+    def metadata(self) -> pq.FileMetaData:
+        return pq.read_metadata(pa.BufferReader(MAGIC + self._tail[-self._footer_length :]))
+
     @cached_property
     def _footer(self) -> Footer:
         return parse_footer(self._tail[-self._footer_length :])
