@@ -47,6 +47,7 @@ nav:
       - guides/checking.md
       - guides/choosing-a-loader.md
       - guides/your-own-code.md
+      - guides/ranking-parquet-and-tokens.md
   - Training:
       - guides/loader.md
       - guides/images.md
