@@ -6,8 +6,8 @@ PEERS ?= test_adapters
 .PHONY: bench docs test test-docs test-forkserver test-slow test-thorough test-minio test-peers test-oldest lint
 
 bench: .venv/.installed
-	$(BIN)/feedrate bench --install --loaders feedrate,feedrate-packed,torch,torch-tv,webdataset --runs 3 \
-		--batch-size 32 --run-time 1.5s \
+	$(BIN)/feedrate bench --install --loaders feedrate,feedrate-packed,torch,torch-tv,webdataset \
+		--recipe imagenet --size 128 --batch-size 32 --batch-sizes none \
 		--json feedrate-bench.json --html feedrate-bench.html
 
 test: .venv/.developing

@@ -89,6 +89,14 @@ def timing(speed=100.0, **changes):
     return Timing(**fields | changes)
 
 
+def epoch_timing(speed, restart, samples=1000):
+    """An epoch in batches of ten, and the first batch of the next, `restart` seconds late."""
+    steady = [0.3 + 10 * i / speed for i in range(samples // 10 + 1)]
+    arrivals = (*steady[:-1], steady[-1] + restart)
+    shape = {"batch_sizes": (10,) * len(arrivals), "epoch_ends": (len(arrivals) - 1,)}
+    return timing(speed, arrivals=arrivals, total_seconds=arrivals[-1], **shape)
+
+
 def result(loader, speeds, **changes):
     return LoaderResult(loader, "ok", runs=tuple(Run(timing(s), "warm") for s in speeds), **changes)
 

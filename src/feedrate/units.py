@@ -91,6 +91,15 @@ def format_rate(rate: float) -> str:
     return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
 
 
+def format_large(number: float) -> str:
+    """Return three digits and a suffix, such as "412M"."""
+    for suffix in ("", "k", "M"):
+        if number < 999.5:
+            return f"{number:.3g}{suffix}"
+        number /= 1000
+    return f"{number:,.3g}G"
+
+
 def format_count(count: int, noun: str) -> str:
     """Return "1 class" or "1,000 classes"."""
     plural = noun + ("es" if noun.endswith(("s", "ch")) else "s")

@@ -60,6 +60,7 @@ def test_loaders_are_tuned_verified_and_ranked_in_turns(bench, tmp_path):
         assert sum(timing["batch_sizes"][: timing["epoch_ends"][0]]) == 320
         assert 0 < timing["utilisation"] < 1
         assert timing["peak_memory_bytes"] > 100_000_000
+        assert result["epoch_seconds"] >= 320 / max(result["interval"])
     assert results["Tunable", "local"]["settings"] == {"pause": 0.0}
     assert (
         results["Tunable", "local"]["conversion"]["size_bytes"] == saved["workload"]["size_bytes"]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from feedrate.bench.compare import compare
-from feedrate.bench.ranking import rank
+from feedrate.bench.ranking import Rules, rank
 from feedrate.bench.result import LoaderResult
 from feedrate.cli.saved import open_saved
 from feedrate.errors import InputError
@@ -25,7 +25,7 @@ STEADY = np.array([100, 101, 99, 100.5, 99.5])
 
 def benchmark(*others, version="1.0", **speeds):
     timed = [result(n, map(float, s), versions={"lib": version}) for n, s in speeds.items()]
-    return replace(BASE, results=tuple(rank([*timed, *others])))
+    return replace(BASE, results=tuple(rank([*timed, *others], Rules())))
 
 
 def verdicts(old, new, baseline=None):

@@ -35,12 +35,16 @@ def test_a_candidate_that_misses_a_round_stays_out():
 
 
 def test_a_retired_candidate_keeps_its_speeds_and_a_disqualified_one_loses_them():
-    experiment = Experiment({"a": [4], "b": [2], "c": [1]})
+    experiment = Experiment({"a": [4, 4], "b": [2, 2], "c": [1, 1]})
     experiment.retire("b")
     experiment.disqualify("c")
-    assert run(experiment, 2, lambda *_: 4) == ["a"]
+    assert run(experiment, 3, lambda *_: 4) == ["a"]
     assert experiment.ratio("a", "b").value == pytest.approx(2)
     assert (experiment.ratio("a", "c"), experiment.median("c")) == (None, None)
+
+
+def test_one_round_gives_no_ratio():
+    assert Experiment({"a": [9, 9], "b": [1]}).ratio("a", "b") is None
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -8,6 +8,7 @@ from typing import Any
 
 import filelock
 
+from feedrate.bench import views  # noqa: F401  # Registers how a result prints.
 from feedrate.bench.adapters import resolve_names, split_names
 from feedrate.bench.own_code import on_own_loader, on_own_transform
 from feedrate.bench.result import Benchmark

@@ -135,4 +135,8 @@ def _notices(
     if not (old.complete and new.complete):
         yield Notice("incomplete", "One of the benchmarks was interrupted.")
     if any(each.verdict == "undecided" for each in changes):
-        yield Notice("undecided", "Some changes are large, but may be noise.", "Raise --runs.")
+        yield Notice(
+            "undecided",
+            "Some changes are large, but may be noise.",
+            "Run both with --runs 10 or more.",
+        )

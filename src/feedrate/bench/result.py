@@ -5,8 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from feedrate.measure.stats import Estimate
 from feedrate.measure.timing import Settings, Timing, Trial
 from feedrate.notices import Notice
+from feedrate.report.views import Printable
 from feedrate.system.machine import Machine
 from feedrate.units import format_bytes, format_seconds
 
@@ -14,6 +16,8 @@ Status = Literal["ok", "wrong", "failed", "unsupported", "unavailable"]
 Scenario = Literal["local", "cold", "filtered", "ranks", "filtered-ranks", "shuffle", "remote"]
 FILTERED: tuple[Scenario, ...] = ("filtered", "filtered-ranks")
 WITH_RANKS: tuple[Scenario, ...] = ("ranks", "filtered-ranks")
+ResultKey = tuple[str, Scenario]
+"""A loader's name and a scenario."""
 PageCache = Literal["warm", "cold", "mixed", "unknown"]
 
 
@@ -49,6 +53,8 @@ class WorkloadFacts:
     consumer: str
     tokens_per_sample: int | None = None
     """The length of a sample that is a sequence of tokens."""
+    epoch_samples: int | None = None
+    """The samples in an epoch of the user's own, if that is known."""
 
 
 @dataclass(frozen=True)
@@ -112,12 +118,12 @@ class LoaderResult:
     status: Status
     scenario: Scenario = "local"
     samples_per_second: float | None = None
-    """The median of the runs."""
+    """The median of the runs. For local, cold and parallel runs it is the sustained rate."""
     interval: tuple[float, float] | None = None
     rank: int | None = None
-    """Loaders share a rank when all of them tie with each other."""
+    """Loaders share a rank when none of them was shown to beat another."""
     ties_with: tuple[str, ...] = ()
-    """Every loader that this one cannot be told from, whatever its rank."""
+    """Every loader that was shown to be within 5% of this one, whatever its rank."""
     settings: Settings = field(default_factory=dict)
     runs: tuple[Run, ...] = ()
     trials: tuple[Trial, ...] = ()
@@ -150,6 +156,14 @@ class LoaderResult:
     system_packages: tuple[str, ...] = ()
     snippet: str = ""
     """Code to paste, which builds this loader at its settings."""
+    queue: int = 0
+    """The batches that it prefetches at its settings."""
+    epoch_seconds: float | None = None
+    """What one of the user's epochs would take, with its restart. It sets the local rank."""
+    undecided_with: tuple[str, ...] = ()
+    """Every loader with which neither a difference nor a tie was shown."""
+    gain: Estimate | None = None
+    """How many times as fast it is as the baseline, or else as torch."""
 
     @property
     def speeds(self) -> list[float]:
@@ -169,8 +183,10 @@ class LoaderResult:
         return f"{self.scenario} ({details})" if details else self.scenario
 
     def place(self, ranked: "list[LoaderResult]") -> str:
-        """Format the rank, with "=" before a shared one."""
-        return f"{'=' * (sum(other.rank == self.rank for other in ranked) > 1)}{self.rank}"
+        """Format the rank. A shared one has "=" for a tie, and "?" if the order is undecided."""
+        sharing = {other.loader for other in ranked if other.rank == self.rank} - {self.loader}
+        mark = "?" if sharing & set(self.undecided_with) else "=" if sharing else ""
+        return f"{mark}{self.rank}"
 
     def median(self, figure: Callable[[Timing], float | None]) -> float | None:
         values = [value for run in self.runs if (value := figure(run.timing)) is not None]
@@ -194,8 +210,8 @@ class PaperRun:
     reason: str = ""
 
 
-@dataclass(frozen=True)
-class Benchmark:
+@dataclass(frozen=True, repr=False)
+class Benchmark(Printable):
     """The whole result of `feedrate bench`."""
 
     machine: Machine

@@ -54,7 +54,7 @@ def bench(
         Option(
             metavar="TIME",
             help="The time for the rounds, which end sooner if the leaders part. "
-            "By default 8s a loader, and at least 30s.",
+            "By default 30s, or four rounds if that is longer.",
         ),
     ] = None,
     runs: Annotated[

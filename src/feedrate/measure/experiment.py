@@ -66,9 +66,10 @@ class Experiment(Generic[Candidate]):
         return statistics.median(speeds) if (speeds := self.speeds(candidate)) else None
 
     def ratio(self, first: Candidate, second: Candidate) -> SpeedRatio | None:
-        """How many times as fast `first` is. None unless both have been timed."""
-        if not (self.speeds(first) and self.speeds(second)):
+        """How many times as fast `first` is. None until two rounds have shown a spread."""
+        rounds = min(len(self.speeds(first)), len(self.speeds(second)))
+        if first == second and rounds:
+            return SpeedRatio(1, 1, 1, differs=False, rounds=rounds)
+        if rounds < 2:
             return None
-        if first == second:
-            return SpeedRatio(1, 1, 1, differs=False)
         return speed_ratio(self.speeds(first), self.speeds(second))

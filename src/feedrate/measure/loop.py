@@ -41,6 +41,10 @@ class TimingSpec:
     agree: Callable[[bool], bool] = bool
     """Called after each batch with whether this rank has had enough. It returns whether to stop."""
 
+    @property
+    def enough_batches(self) -> int:
+        return self.min_batches or max(3 * self.queue, 8)
+
 
 @dataclass
 class _Log:
@@ -138,7 +142,7 @@ def _draw(
     count: Callable[[Any], int],
 ) -> None:
     arrivals, sizes, steps, clock = log.arrivals, log.sizes, log.steps, time.perf_counter
-    enough_batches = spec.min_batches or max(3 * spec.queue, 8)
+    enough_batches = spec.enough_batches
     enough_at = give_up_at = math.inf
     while len(log.epoch_ends) < spec.max_epochs:
         drawn, enough_epochs = len(arrivals), len(log.epoch_ends) >= spec.min_epochs

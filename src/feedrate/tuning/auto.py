@@ -123,12 +123,12 @@ def run_race(
     baselines: Sequence[Settings] = (),
     give_up: Callable[[], bool] = lambda: False,
 ) -> None:
-    """Take the race's trials. Time is left to confirm its winner: one round, or three if cheap."""
+    """Take the race's trials. Time is left to confirm its winner: two rounds, or three if cheap."""
 
     def affordable(settings: Settings) -> bool:
         contenders = distinct([settings, *baselines]) if trials.has_result or baselines else []
         one_round = sum(filter(math.isfinite, map(trials.seconds_for, contenders)))
-        kept = max(one_round, min(_ROUNDS * one_round, 0.4 * trials.budget))
+        kept = max(2 * one_round, min(_ROUNDS * one_round, 0.4 * trials.budget))
         return trials.affords(settings, keeping=min(kept, 0.8 * trials.budget))
 
     while not (trials.hopeless or give_up()) and (settings := race.ask(affordable)) is not None:
@@ -203,7 +203,7 @@ def _much_better(race: Race, points: Sequence[Settings], than: Settings) -> list
 def _is_settled(trials: BudgetedTrials, confirmation: Confirmation, rival: Settings) -> bool:
     """A clear loser is timed again only for a narrower interval, and only if that is cheap."""
     if not (confirmation.timed and (gain := confirmation.ratio(confirmation.timed[0], rival))):
-        return True
+        return confirmation.rounds_of(rival) != 1  # One round shows no spread.
     if confirmation.rounds_of(rival) < _ROUNDS:
         far_behind = gain.low > 1.5
         return far_behind and trials.seconds_for(rival) > min(trials.budget / 30, 2)

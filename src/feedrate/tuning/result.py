@@ -27,7 +27,7 @@ class Comparison:
     tie: bool
     """Whether no difference was shown. The interval says how large a one could be hidden."""
     rounds: int = 0
-    """The pairs of trials. One pair shows no spread, so its interval is 30% either way."""
+    """The pairs of trials. An interval takes at least two."""
 
     @property
     def is_gain(self) -> bool:

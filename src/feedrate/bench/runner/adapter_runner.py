@@ -15,12 +15,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from feedrate.bench.result import Conversion, Fault, Features, ShuffleScore
 from feedrate.bench.runner.adapter_info import load_adapter
 from feedrate.bench.runner.features import FeatureTester
-from feedrate.bench.runner.protocol import DataRole, JobSpec, OnStage, Preparation
+from feedrate.bench.runner.protocol import (
+    LONGEST_RUN,
+    DataRole,
+    JobSpec,
+    OnStage,
+    Preparation,
+    RunLength,
+)
 from feedrate.bench.runner.ranks import combine_timings, run_on_ranks
 from feedrate.bench.runner.s3.session import RemoteSession
 from feedrate.bench.runner.shuffling import grade_shuffle
@@ -53,9 +61,9 @@ class AdapterRunner:
         self._data = self._workloads["real"]
         _import_all(self._data.modules)
         self._adapter = load_adapter(spec.target)
-        longest = min(spec.timeout_seconds / 4, 10 * spec.run_seconds)
-        self._run_length = TimingSpec(spec.run_seconds, min_epochs=1, max_seconds=longest)
-        self._trial_length = TimingSpec(0.4 * spec.run_seconds, max_seconds=longest / 3)
+        longest = min(spec.timeout_seconds / 4, LONGEST_RUN * spec.run_seconds)
+        self._run_length = TimingSpec(spec.run_seconds, max_seconds=longest)
+        self._trial_length = TimingSpec(0.8 * spec.run_seconds, max_seconds=2 * longest / 3)
 
     def import_library(self) -> None:
         _import_all(self._adapter.modules)
@@ -78,7 +86,10 @@ class AdapterRunner:
                 worst = min(done.trials, key=lambda trial: trial.status == "memory")
                 raise RunError(worst.reason, code=worst.code or "exception")
             done = replace(
-                done, settings=settings, snippet=self._adapter.snippet(self._data, settings)
+                done,
+                settings=settings,
+                snippet=self._adapter.snippet(self._data, settings),
+                queue=self._adapter.queue(self._data, settings),
             )
             if self._spec.group:
                 return done
@@ -106,32 +117,28 @@ class AdapterRunner:
         data, seconds = self._workloads.get("marked", self._data), self._spec.timeout_seconds
         return FeatureTester(self._adapter, data, settings, self._guarded, seconds).run(on_stage)
 
-    def run(
-        self, settings: Settings, epochs: int = 0, batches: int = 0, whole: bool = False
-    ) -> Timing:
-        """Time one run: for the usual time, or else for so many `epochs` or `batches`.
-
-        A slow run is cut short, unless `whole` is set.
-        """
-        length = replace(self._run_length, queue=self._adapter.queue(self._data, settings))
-        if epochs:
-            length = replace(length, seconds=math.inf, max_epochs=epochs)
-        if whole:
-            most = batches or 10**9
-            length = replace(length, seconds=math.inf, max_seconds=math.inf, max_batches=most)
+    def run(self, settings: Settings, length: RunLength, *, forked: bool = False) -> Timing:
+        """Time one run. A `forked` process has its parent's memory counted with its own."""
+        queue = self._adapter.queue(self._data, settings)
+        spec = replace(self._run_length, queue=queue, min_epochs=int(length.covers_epoch))
+        if length.epochs or length.batches:
+            spec = replace(spec, seconds=math.inf, max_epochs=length.epochs or math.inf)
+        if length.whole:
+            spec = replace(spec, max_seconds=math.inf, max_batches=length.batches or 10**9)
 
         def run_on_rank(data: Workload) -> Timing:
-            in_step = replace(length, agree=data.all_ranks.all_agree)
+            in_step = replace(spec, agree=data.all_ranks.all_agree)
             return self._trials(data).time(settings, in_step)
 
         if group := self._spec.group:
             return combine_timings(self._on_ranks("real", run_on_rank), group.per_node)
         trials = self._trials(self._data)
         if (remote := self._remote) is None:
-            return trials.time(settings, length)
+            return trials.time(settings, spec, forked=forked)
         build = trials.loader.build
         counted = replace(trials.loader, build=lambda each: remote.counted(partial(build, each)))
-        return remote.with_transfers(replace(trials, loader=counted).time(settings, length))
+        timing = replace(trials, loader=counted).time(settings, spec, forked=forked)
+        return remote.with_transfers(timing)
 
     def _load(self, role: DataRole) -> Workload:
         spec = self._spec
@@ -189,16 +196,19 @@ class AdapterRunner:
         return race.winner(), tuple(trials.taken)
 
     def _sweep_batch_sizes(self, settings: Settings, on_stage: OnStage) -> tuple[Trial, ...]:
+        """Time other batch sizes. They are only charted, so slow ones are cut short sooner."""
         trials = []
+        spec = replace(self._trial_length, max_seconds=2 * self._spec.run_seconds)
         for size in self._spec.other_batch_sizes:
             on_stage(f"batch size {size}")
             data = replace(self._data, batch_size=size)
-            trial = self._trials(data).run(settings, self._trial_length)
+            trial = self._trials(data).run(settings, spec)
             trials.append(replace(trial, settings={**settings, "batch_size": size}))
         return tuple(trials)
 
     def _find_faults(self, role: DataRole, settings: Settings, data: Workload) -> list[Fault]:
         data = data.for_verification()
+        torch.set_num_threads(1)  # Or the checks' idle threads spin on the workers' CPUs.
         return find_faults(repeatable(partial(self._build, role, data, settings)), data)
 
     def _grade_shuffle(self, settings: Settings) -> tuple[tuple[Fault, ...], ShuffleScore | None]:

@@ -12,19 +12,25 @@ from feedrate.bench.result import (
     Features,
     LoaderResult,
     Run,
+    Scenario,
     Status,
 )
+from feedrate.bench.runner.adapter_info import BUILT_IN_PACKAGE
 from feedrate.bench.runner.environments import INSTALL_SECONDS
 from feedrate.bench.runner.launcher import JobLauncher, NodeJob
 from feedrate.bench.runner.page_cache import judge_page_cache, set_page_cache
-from feedrate.bench.runner.process import AdapterProcess, ProcessContext
-from feedrate.bench.runner.protocol import OnStage, Preparation
+from feedrate.bench.runner.protocol import OnStage, Preparation, RunLength
 from feedrate.bench.workloads.verification import count_faults
 from feedrate.errors import FailureCode, RunError
 from feedrate.measure.timing import Settings, timing_of
 from feedrate.system.jobs.outcome import Outcome
 from feedrate.system.own_folder import is_complete
-from feedrate.system.plain_data import from_data
+from feedrate.system.plain_data import from_data, to_data
+
+_SCENARIO_LENGTHS: dict[Scenario, RunLength] = {
+    "cold": RunLength(epochs=1),
+    **dict.fromkeys(FILTERED, RunLength(epochs=2, whole=True)),
+}
 
 
 class AdapterClient(JobLauncher):
@@ -35,13 +41,17 @@ class AdapterClient(JobLauncher):
         installable = self.plan.options.install or self.environment.python is not None
         return installable and not (self.info.broken or self.info.unsupported)
 
+    @property
+    def needs_install(self) -> bool:
+        return self.can_start and self.environment.python is None
+
     def can_resume(self, result: LoaderResult) -> bool:
         """Whether an earlier result still has its library and its converted data."""
         same = self.can_start and result.versions == self.versions
         return same and is_complete(Path(self.job_data()["real"].folder))
 
-    def prepare(self, on_stage: OnStage, settings: Settings | None = None) -> LoaderResult:
-        """Install, convert, tune unless `settings` are given, and verify. It times no run."""
+    def admit(self, on_stage: OnStage) -> LoaderResult:
+        """Install the library if need be. The result says whether the loader can be prepared."""
         info, data = self.info, self.data
         result = LoaderResult(info.name, "ok", self.scenario, decoder=info.decoder)
         result = replace(result, ranks=data.ranks, where=tuple(data.where_labels))
@@ -49,6 +59,12 @@ class AdapterClient(JobLauncher):
             result = replace(result, code=info.code, system_packages=info.system_packages)
         if obstacle := self._make_available(on_stage):
             return replace(result, status=obstacle[0], reason=obstacle[1], remedy=obstacle[2])
+        return result
+
+    def prepare(self, on_stage: OnStage, settings: Settings | None = None) -> LoaderResult:
+        """Admit, convert, tune unless `settings` are given, and verify. It times no run."""
+        if (result := self.admit(on_stage)).status != "ok":
+            return result
         done = self._prepare_in_child(on_stage, settings)
         if self.scenario in WITH_RANKS and not done.reason:
             on_stage("verifying")
@@ -57,17 +73,18 @@ class AdapterClient(JobLauncher):
             result,
             versions=self.versions,
             installation=self.environment.installation(),
-            samples=data.kept_count,
+            samples=self.data.kept_count,
             conversion=done.conversion,
             settings=done.settings,
             space=done.space,
             snippet=done.snippet,
+            queue=done.queue,
             trials=done.trials,
             batch_trials=done.batch_trials,
             shuffle=done.shuffle,
         )
         if done.faults:
-            return _wrong(result, done.faults)
+            return self._wrong(result, done.faults)
         return self._failed(result, done.reason, done.code) if done.reason else result
 
     def features(self, on_stage: OnStage, settings: Settings) -> Features:
@@ -75,26 +92,21 @@ class AdapterClient(JobLauncher):
         outcome = self._do("features", {"settings": settings}, seconds, on_stage)
         return from_data(outcome.value, Features) if outcome.value else Features(*["failed"] * 3)
 
-    def start_run(self, settings: Settings, *, epochs: int = 0, batches: int = 0) -> ProcessContext:
-        """Start a fresh process, which imports what it needs and then waits for `run`.
+    def run(self, result: LoaderResult, length: RunLength) -> LoaderResult:
+        """Time a run in a fresh process, and return the result with that run added.
 
-        It will take that many whole epochs or batches. By default, the scenario sets its length.
+        The filtered and the cold scenario have lengths of their own, unless this one is `whole`.
         """
-        epochs = epochs or 2 * (self.scenario in FILTERED and not batches)
+        if not length.whole:
+            length = _SCENARIO_LENGTHS.get(self.scenario, length)
         step_seconds = (self.consumer or self.plan.consumer).rough_seconds(self.data)
-        seconds = epochs * (self.pass_seconds + 10 * step_seconds)
-        length = {"epochs": epochs or int(self.scenario == "cold"), "batches": batches}
-        arguments = {"settings": settings, **length, "whole": bool(epochs or batches)}
-        request = {"job": "run", "arguments": arguments}
-        return self.start(request, seconds or self.plan.options.timeout_seconds)
-
-    def run(self, result: LoaderResult, process: AdapterProcess) -> LoaderResult:
-        """Time a process from `start_run`, and return the result with that run added."""
+        seconds = length.whole * length.epochs * (self.pass_seconds + 10 * step_seconds)
         try:
             size = self._set_page_cache()
         except OSError as error:
             return self._failed(result, f"cannot read {error.filename}: {error.strerror}")
-        outcome = process.finish()
+        arguments = {"settings": result.settings, "length": to_data(length)}
+        outcome = self._do("run", arguments, seconds or self.plan.options.timeout_seconds)
         if (timing := timing_of(outcome)) is None:
             reason = f"in run {len(result.runs) + 1}: {outcome.reason}"
             return self._failed(result, reason, outcome.code)
@@ -104,7 +116,7 @@ class AdapterClient(JobLauncher):
             timing = replace(timing, samples_per_second=speed)
         result = replace(result, runs=(*result.runs, Run(timing, state)))
         faults = count_faults(timing.epoch_samples, self.data)
-        return _wrong(result, tuple(faults)) if faults else result
+        return self._wrong(result, tuple(faults)) if faults else result
 
     def follow(self, job: NodeJob) -> str:
         """Do this node's part of the first node's job. Return what went wrong, if anything did."""
@@ -112,8 +124,7 @@ class AdapterClient(JobLauncher):
             obstacle = self._make_available(lambda _: None)
             return obstacle[1] if obstacle else self._prepare_in_child(lambda _: None, {}).reason
         self._set_page_cache()
-        with self.start(job.request, job.seconds, job.group) as process:
-            return process.child.finish().reason
+        return self.launch_here(job.request, job.seconds, job.group).reason
 
     def _make_available(self, on_stage: OnStage) -> tuple[Status, str, str] | None:
         """Install the library if need be. If it cannot run, return a status, reason and remedy."""
@@ -125,8 +136,6 @@ class AdapterClient(JobLauncher):
             return "failed", f"while importing its file: {info.broken}", "Mend the file."
         if reason := info.why_unsupported(self.scenario):
             return "unsupported", reason, ""
-        if self.scenario == "local":
-            self.log_file.write_bytes(b"")
         if self.environment.python:
             return None
         if not self.plan.options.install:
@@ -167,8 +176,7 @@ class AdapterClient(JobLauncher):
         seconds: float,
         on_stage: OnStage = lambda _: None,
     ) -> Outcome:
-        with self.start({"job": job, "arguments": arguments}, seconds) as process:
-            return process.finish(on_stage)
+        return self.launch({"job": job, "arguments": arguments}, seconds, on_stage)
 
     def _set_page_cache(self) -> int:
         converted = self.job_data()["real"].converted
@@ -180,11 +188,11 @@ class AdapterClient(JobLauncher):
         advice = "Raise --timeout if it is only slow. " if code == "time-limit" else ""
         return replace(result, status="failed", reason=reason, remedy=advice + self._see_log())
 
+    def _wrong(self, result: LoaderResult, faults: tuple[Fault, ...]) -> LoaderResult:
+        reason = "; ".join(fault.message for fault in faults)
+        mend = "" if self.info.target.startswith(BUILT_IN_PACKAGE) else "Mend the adapter. "
+        remedy = f"{mend}A loader that does other work is not ranked."
+        return replace(result, status="wrong", faults=faults, reason=reason, remedy=remedy)
+
     def _see_log(self) -> str:
         return f"Its output is in {self.log_file}"
-
-
-def _wrong(result: LoaderResult, faults: tuple[Fault, ...]) -> LoaderResult:
-    reason = "; ".join(fault.message for fault in faults)
-    remedy = "Mend the adapter. A loader that does other work is not ranked."
-    return replace(result, status="wrong", faults=faults, reason=reason, remedy=remedy)

@@ -1,34 +1,35 @@
 """Turns an adapter and a scenario into a child's job, and starts it on every node that it needs."""
 
-import contextlib
-from collections.abc import Iterator
+import os
+import site
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from feedrate.bench.result import FILTERED, WITH_RANKS, Scenario
 from feedrate.bench.runner.adapter_info import AdapterInfo
-from feedrate.bench.runner.environments import Environment
+from feedrate.bench.runner.environments import Environment, child_command, offline_prefix
 from feedrate.bench.runner.plan import Plan
-from feedrate.bench.runner.process import AdapterProcess, command_and_environ
+from feedrate.bench.runner.process import Interpreter
 from feedrate.bench.runner.protocol import (
     Consumer,
     DataRole,
     JobData,
     JobSpec,
+    OnStage,
     RankGroup,
     RemoteSpec,
 )
 from feedrate.bench.workloads.base import Workload
-from feedrate.system.jobs.outcome import JobLimits
-from feedrate.system.jobs.supervisor import start_command
+from feedrate.system.jobs.outcome import JobLimits, Outcome
 from feedrate.system.machine import Machine
 from feedrate.system.own_folder import cache_folder, digest, mark_used
 from feedrate.system.plain_data import to_data
 from feedrate.version import __version__
 
-_START_SECONDS = 30  # Allowed on top of a time limit, for importing torch.
+START_SECONDS = 30  # Allowed on top of a time limit, for importing torch.
+_QUIET = {"AWS_EC2_METADATA_DISABLED": "true", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
 @dataclass(frozen=True)
@@ -110,31 +111,47 @@ class JobLauncher:
         )
         return {"marked": marked, "real": real}
 
-    @contextlib.contextmanager
-    def start(
-        self, request: dict[str, Any], seconds: float, group: RankGroup | None = None
-    ) -> Iterator[AdapterProcess]:
-        """Start a child for a request. A node that follows passes the first node's `group`."""
-        plan = self.plan
-        group = group or (plan.group() if self.scenario in WITH_RANKS else None)
-        multi_node = group is not None and group.nodes > 1 and request["job"] != "prepare"
-        spec, limits = self._spec(group), JobLimits(seconds + _START_SECONDS)
+    def interpreter(self, *, multi_node: bool = False) -> Interpreter:
+        """Return how to start a child. A peer gets no network unless its job needs one."""
+        command = child_command(self.environment.python or "")
+        bucket = self.plan.bucket if self.remote else None
+        # torch would otherwise start a thread for each CPU of the host, whatever we are granted.
+        environ = {"OMP_NUM_THREADS": str(self.data.cpus), **os.environ, **_QUIET}
+        environ |= bucket.environ() if bucket else {}
+        if self.info.is_peer and not self.data.uses_network:
+            command = command if bucket or multi_node else [*offline_prefix(), *command]
+            # It must also leave no files in the user's home.
+            environ |= {"PYTHONUSERBASE": site.getuserbase(), "HOME": str(cache_folder("home"))}
+        return Interpreter(tuple(command), frozenset((environ | self.info.environ).items()))
+
+    def launch(
+        self, request: dict[str, Any], seconds: float, on_stage: OnStage = lambda _: None
+    ) -> Outcome:
+        """Run a request in a child, and on the other nodes too if it needs their ranks."""
+        group, nodes = self.plan.group() if self.scenario in WITH_RANKS else None, self.plan.nodes
+        if not (nodes and group and _spans_nodes(request, group)):
+            return self.launch_here(request, seconds, group, on_stage)
+        self.send_to_other_nodes(request, seconds, group)
+        outcome = self.launch_here(request, seconds, group, on_stage)
+        # Wait after a failure too, so that no node is still in this job when the next one begins.
+        failure = nodes.await_answers(2 * (seconds + START_SECONDS))
+        if failure and outcome.code in (None, "time-limit"):
+            return replace(outcome, code="other-rank", value=None, reason=failure)
+        return outcome
+
+    def launch_here(
+        self,
+        request: dict[str, Any],
+        seconds: float,
+        group: RankGroup | None,
+        on_stage: OnStage = lambda _: None,
+    ) -> Outcome:
+        spec, limits = self._spec(group), JobLimits(seconds + START_SECONDS)
         for each in spec.data.values():
             mark_used(Path(each.folder))
-        python, bucket = self.environment.python or "", plan.bucket if self.remote else None
-        command, environ = command_and_environ(
-            self.info, python, self.data, bucket, multi_node=multi_node
-        )
+        interpreter = self.interpreter(multi_node=bool(group and _spans_nodes(request, group)))
         message = {**request, "spec": to_data(spec)}
-        with start_command(command, message, limits, log=self.log_file, environ=environ) as child:
-            if multi_node and group and plan.nodes:
-                yield AdapterProcess(
-                    child,
-                    partial(self.send_to_other_nodes, request, seconds, group),
-                    partial(plan.nodes.await_answers, 2 * limits.timeout_seconds),
-                )
-            else:
-                yield AdapterProcess(child)
+        return self.plan.children.run(interpreter, message, limits, self.log_file, on_stage)
 
     def send_to_other_nodes(
         self, request: dict[str, Any], seconds: float, group: RankGroup
@@ -174,6 +191,10 @@ class JobLauncher:
             group=group,
             sorted_by_class=self._is_sorted,
         )
+
+
+def _spans_nodes(request: dict[str, Any], group: RankGroup) -> bool:
+    return group.nodes > 1 and request["job"] != "prepare"
 
 
 def _slug(name: str) -> str:

@@ -5,8 +5,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+from feedrate.bench.ranking import Rules
 from feedrate.bench.result import Link, Scenario, WorkloadFacts
 from feedrate.bench.runner.nodes import TorchrunNodes
+from feedrate.bench.runner.process import ChildProcesses
 from feedrate.bench.runner.protocol import Consumer, RankGroup
 from feedrate.bench.runner.s3.bucket import UserBucket
 from feedrate.bench.workloads.base import Workload, WorkloadRequest
@@ -29,7 +31,7 @@ class BenchOptions:
     runs: int | None = None
     """The runs of every loader. With None, rounds go on where the answer is open."""
     budget_seconds: float | None = None
-    """The time for those rounds. By default it depends on the number of loaders."""
+    """The time for those rounds. By default it depends on the time that one takes."""
     run_seconds: float = 1
     timeout_seconds: float = 120
     install: bool = False
@@ -80,7 +82,17 @@ class Plan:
             batch_size=data.batch_size,
             consumer=str(self.consumer),
             tokens_per_sample=data.tokens_per_sample,
+            epoch_samples=data.epoch_length,
         )
+
+    @cached_property
+    def children(self) -> ChildProcesses:
+        """Starts this node's jobs. Whoever carries the plan out closes it."""
+        return ChildProcesses([type(self.data).__module__, *self.data.modules])
+
+    @property
+    def rules(self) -> Rules:
+        return Rules(self.facts.epoch_samples, self.options.runs is None, self.options.baseline)
 
     @property
     def ranks(self) -> int:

@@ -16,6 +16,9 @@ OnStage = Callable[[str], None]
 DataRole = Literal["marked", "real"]
 """Tells the workload that is timed from the marked stand-in that is only verified."""
 
+LONGEST_RUN = 10
+"""How many times `--run-time` a run may last, to reach the end of an epoch or enough batches."""
+
 _CPUS_A_GPU = 100
 
 
@@ -104,6 +107,19 @@ class JobSpec:
 
 
 @dataclass(frozen=True)
+class RunLength:
+    """How long a run lasts. By default that is `--run-time`, with enough batches."""
+
+    covers_epoch: bool = False
+    """Whether it also goes on into a second epoch."""
+    epochs: int = 0
+    batches: int = 0
+    """Either of these two replaces the time."""
+    whole: bool = False
+    """Whether a slow run is let finish, and not cut short."""
+
+
+@dataclass(frozen=True)
 class Preparation:
     """The outcome of converting, tuning and verifying. With a reason or a fault, it failed."""
 
@@ -117,3 +133,4 @@ class Preparation:
     shuffle: ShuffleScore | None = None
     space: tuple[Settings, ...] = ()
     snippet: str = ""
+    queue: int = 0

@@ -3,12 +3,14 @@
 import contextlib
 import multiprocessing
 import os
+import random
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import cloudpickle
+import numpy as np
 import psutil
 import torch
 
@@ -58,12 +60,15 @@ def run_on_ranks(group: RankGroup, job: Callable[[int], Value], *, gpu: bool) ->
     return values
 
 
+def reseed() -> None:
+    """Seed the global generators afresh. Forks of one process would all draw the same."""
+    random.seed()
+    np.random.seed()
+    torch.seed()
+
+
 def _rank(pickled: bytes, gpu: bool) -> tuple[list[Any], list[int]]:
     """Return all ranks' values, and the processes that this rank leaves for the launcher to end."""
-    import random
-
-    import numpy as np
-
     try:
         if gpu:
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
@@ -71,8 +76,7 @@ def _rank(pickled: bytes, gpu: bool) -> tuple[list[Any], list[int]]:
         torch.set_num_threads(
             max(torch.get_num_threads() // int(os.environ["LOCAL_WORLD_SIZE"]), 1)
         )
-        for reseed in (random.seed, np.random.seed, torch.seed):  # Forks would all draw the same.
-            reseed()
+        reseed()
         dist.init_process_group("cpu:gloo,cuda:nccl" if gpu else "gloo")
         values = process_group_ranks().gather(cloudpickle.loads(pickled)(dist.get_rank()))
     except Exception as error:

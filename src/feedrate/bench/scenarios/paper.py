@@ -9,8 +9,7 @@ from typing import Literal
 from feedrate.bench.result import Link, LoaderResult, PaperRun, Scenario
 from feedrate.bench.runner.client import AdapterClient
 from feedrate.bench.runner.plan import BenchOptions, Plan
-from feedrate.bench.runner.process import AdapterProcess, ProcessContext
-from feedrate.bench.runner.protocol import Consumer
+from feedrate.bench.runner.protocol import Consumer, RunLength
 from feedrate.bench.workloads.base import Workload
 from feedrate.errors import InputError
 from feedrate.measure.timing import Settings
@@ -79,14 +78,11 @@ def planned_runs(
     return [replace(run, repetition=repetition) for repetition in repetitions for run in once]
 
 
-def start_run(run: PaperRun, client: AdapterClient, local: LoaderResult) -> ProcessContext:
-    length = {"batches": _GRID_BATCHES} if run.experiment == "grid" else {"epochs": 1}
+def take_run(run: PaperRun, client: AdapterClient, local: LoaderResult) -> PaperRun:
+    is_grid = run.experiment == "grid"
+    length = RunLength(epochs=int(not is_grid), batches=_GRID_BATCHES * is_grid, whole=True)
     settings = _settings_by_workers(client, local)[run.workers]
-    return _client_for(run, client).start_run(settings, **length)
-
-
-def finish_run(run: PaperRun, client: AdapterClient, process: AdapterProcess) -> PaperRun:
-    done = _client_for(run, client).run(LoaderResult(run.loader, "ok"), process)
+    done = _client_for(run, client).run(LoaderResult(run.loader, "ok", settings=settings), length)
     timing = done.runs[0].timing if done.status == "ok" else None
     return replace(run, timing=timing, reason=done.reason)
 

@@ -9,10 +9,12 @@ from itertools import chain
 from feedrate.bench.result import LoaderResult
 from feedrate.bench.runner.client import AdapterClient
 from feedrate.bench.runner.plan import Plan
-from feedrate.bench.runner.protocol import Consumer, OnStage, RemoteSpec
+from feedrate.bench.runner.protocol import Consumer, OnStage, RemoteSpec, RunLength
 from feedrate.measure.experiment import Experiment
 from feedrate.system.own_folder import files_in
 from feedrate.system.scratch import scratch_folder
+
+USUAL_RUNS = 5
 
 _OUR_BUCKET = "s3://feedrate"
 _STEP_IN_BATCHES = 2
@@ -24,7 +26,6 @@ def run_remote(
     clients: Mapping[str, AdapterClient],
     local: Sequence[LoaderResult],
     earlier: Sequence[LoaderResult],
-    runs: int,
     on_stage: OnStage,
 ) -> Iterator[list[LoaderResult]]:
     """Run the scenario, and yield all of its results each time that they grow.
@@ -41,7 +42,7 @@ def run_remote(
     yield unsupported
     if not able:
         return
-    consumer = _consumer(plan, list(able.values()))
+    consumer, runs = _consumer(plan, list(able.values())), plan.options.runs or USUAL_RUNS
     results: dict[str, list[LoaderResult]] = {}  # Each loader has one for each link.
     with contextlib.ExitStack() as stack:
         specs: dict[str, RemoteSpec] = {}
@@ -134,9 +135,7 @@ def _take_turn(
 
 def _run(client: AdapterClient, result: LoaderResult) -> LoaderResult:
     """Add a run whose speed is that of the whole first epoch, with the wait for its first batch."""
-    with client.start_run(result.settings, epochs=client.plan.options.epochs) as process:
-        process.child.await_ready()
-        done = client.run(result, process)
+    done = client.run(result, RunLength(epochs=client.plan.options.epochs, whole=True))
     if done.status != "ok":
         return done
     *earlier, run = done.runs

@@ -1,25 +1,25 @@
 """The order of a benchmark: prepare each loader, then time them all in turns."""
 
+import contextlib
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from feedrate.bench.ranking import in_doubt, rank
-from feedrate.bench.result import Benchmark, LoaderResult, PaperRun, Scenario
+from feedrate.bench.result import Benchmark, LoaderResult, ResultKey, Scenario
 from feedrate.bench.runner.client import AdapterClient
+from feedrate.bench.runner.launcher import START_SECONDS
 from feedrate.bench.runner.plan import Plan
-from feedrate.bench.runner.process import AdapterProcess, ProcessContext, back_to_back
+from feedrate.bench.runner.protocol import RunLength
 from feedrate.bench.scenarios import paper
 from feedrate.bench.scenarios.forecast import Forecast, activity_of
-from feedrate.bench.scenarios.journal import Journal, ResultKey
+from feedrate.bench.scenarios.journal import Journal
 from feedrate.bench.scenarios.remote import run_remote
-from feedrate.measure.experiment import Experiment
+from feedrate.bench.scenarios.rounds import Rounds, covers_epoch
 from feedrate.units import format_count, format_seconds
 
 OnProgress = Callable[[str, float | None], None]
 """Is told what is happening, and the seconds that are probably left."""
 
-_RUNS, _MOST_RUNS = 5, 15
 _SETTINGS_FROM: dict[Scenario, Scenario] = {
     "filtered": "local",
     "shuffle": "local",
@@ -37,26 +37,50 @@ class Schedule:
         on_result: Callable[[Benchmark], None],
     ) -> None:
         self._plan, self._clients, self._on_progress = plan, clients, on_progress
-        self._runs = plan.options.runs or _RUNS
         self._journal = Journal(plan, clients, on_result)
         self._results = self._journal.results
-        self._forecast = Forecast(plan, clients, self._runs)
+        self._forecast = Forecast(plan, clients, self._journal)
 
     def run(self) -> Benchmark:
         options = self._plan.options
         if not options.fresh:
             self._journal.resume()
         if options.paper:
-            left = format_seconds(self._forecast.seconds_left(self._journal))
+            left = format_seconds(self._forecast.seconds_left())
             self._on_progress(f"the paper's protocol will take roughly {left}", None)
-        for name in self._clients:
-            self._prepare(name)
-        self._run_rounds()
-        if options.paper:
-            self._run_paper()
-        if options.links:
-            self._run_remote()
+        with contextlib.closing(self._plan.children):
+            for name in self._clients:
+                self._admit(name)
+            self._warm_up()
+            for name in self._clients:
+                self._prepare(name)
+            self._run_rounds()
+            if options.paper:
+                self._run_paper()
+            if options.links:
+                self._run_remote()
         return self._journal.finish()
+
+    def _admit(self, name: str) -> None:
+        """Install a loader's library if need be, and record it if it cannot take part."""
+        if (name, "local") in self._results:
+            return
+        client, started = self._clients[name], time.monotonic()
+        client.log_file.write_bytes(b"")
+        installs = client.needs_install
+        result = client.admit(
+            lambda stage: self._on_progress(f"{name}: {stage}", self._forecast.seconds_left())
+        )
+        if result.status != "ok":
+            self._results[name, "local"] = result
+        elif installs:
+            self._forecast.record("install", name, time.monotonic() - started)
+
+    def _warm_up(self) -> None:
+        self._on_progress("importing torch", self._forecast.seconds_left())
+        able = (self._clients[name] for name in self._forecast.able())
+        logs = {client.interpreter(): client.log_file for client in able}
+        self._plan.children.warm_up(logs, self._plan.options.timeout_seconds + START_SECONDS)
 
     def _prepare(self, name: str) -> None:
         """Prepare a loader for each scenario that it has no result in yet."""
@@ -66,7 +90,7 @@ class Schedule:
 
         def on_stage(stage: str) -> None:
             spent = min(time.monotonic() - started, 0.9 * self._forecast.expected("prepare", name))
-            left = self._forecast.seconds_left(self._journal) - spent
+            left = self._forecast.seconds_left() - spent * ("local" not in earlier)
             self._on_progress(f"{_title((name, scenario))}: {stage}", left)
 
         for scenario in self._plan.scenarios:
@@ -91,7 +115,7 @@ class Schedule:
             return
         self._results |= {(name, scenario): result for scenario, result in done.items()}
         joined = {key for key, result in done.items() if result.status == "ok"} - earlier.keys()
-        if "local" in joined:
+        if "local" in joined and not self._forecast.is_repeat(name):
             self._forecast.record("prepare", name, time.monotonic() - started)
         # When a loader joins a resumed benchmark, its rivals run again so that all take turns.
         again = [key for key in self._running() if key[1] in joined]
@@ -105,57 +129,33 @@ class Schedule:
         return next(filter(None, (self._results.get((other, key[1])) for other in same)), None)
 
     def _run_rounds(self) -> None:
-        """Time every result in the usual rounds, and those still in doubt in further ones."""
-        # The rivals within a scenario run next to each other.
-        keys = sorted(self._running(), key=lambda key: self._plan.scenarios.index(key[1]))
-        experiment = Experiment({key: self._results[key].speeds for key in keys})
-
-        def start(key: ResultKey) -> ProcessContext:
-            return self._client(key).start_run(self._results[key].settings)
-
-        for number, turns in experiment.rounds(self._plan.options.runs or _MOST_RUNS):
-            if number > self._runs:
-                doubtful = in_doubt(rank(self._results.values()))
-                turns = [key for key in turns if key in doubtful]
-                if len(turns) == 1 and all(len(r.runs) < number for r in self._results.values()):
-                    break  # No rival is left to pair its run with.
-            back_to_back(turns, start, self._run_once)
-            for key in turns:
-                if (result := self._results[key]).status == "ok":
-                    experiment.record(key, result.speeds[-1])
-                else:
-                    experiment.disqualify(key)
-
-    def _run_once(self, key: ResultKey, process: AdapterProcess, start_seconds: float) -> None:
-        result, started = self._results[key], time.monotonic() - start_seconds
-        number = len(result.runs) + 1
-        why = f" of {self._runs}" if number <= self._runs else ", to settle a close call"
-        left = self._forecast.seconds_left(self._journal, key)
-        self._on_progress(f"{_title(key)}: run {number}{why}", left)
-        self._results[key] = self._client(key).run(result, process)
-        self._forecast.record("run", key, time.monotonic() - started)
-        self._journal.save()
+        plan, options = self._plan, self._plan.options
+        for key in sorted(self._results, key=lambda key: plan.scenarios.index(key[1])):
+            self._results[key] = self._results.pop(key)  # A scenario's rivals run side by side.
+        rounds = Rounds(self._results, options, plan.rules)
+        for key in rounds:
+            result, started = self._results[key], time.monotonic()
+            number = f"run {len(result.runs) + 1}" + f" of {options.runs}" * bool(options.runs)
+            self._on_progress(f"{_title(key)}: {number}", self._forecast.seconds_left(rounds))
+            samples = len(plan.data), plan.rules.epoch_samples
+            length = RunLength(covers_epoch(result, *samples, options.run_seconds))
+            self._results[key] = self._client(key).run(result, length)
+            self._journal.save()
+            rounds.record(key, time.monotonic() - started)
 
     def _run_paper(self) -> None:
         planned = paper.planned_runs(self._plan, self._clients, list(self._results.values()))
         done = {replace(run, timing=None, reason="") for run in self._journal.paper_runs}
         due = [run for run in planned if run not in done]
-
-        def start(run: PaperRun) -> ProcessContext:
-            local = self._results[run.loader, "local"]
-            return paper.start_run(run, self._clients[run.loader], local)
-
-        def finish(run: PaperRun, process: AdapterProcess, start_seconds: float) -> None:
+        for place, run in enumerate(due):
             workers = "" if run.workers is None else f"{format_count(run.workers, 'worker')}, "
             what = f"{run.experiment}, {workers}batches of {run.batch_size}"
-            left = self._forecast.seconds_left_in_paper(due[due.index(run) :])
+            left = self._forecast.seconds_left_in_paper(due[place:])
             self._on_progress(f"{_title((run.loader, run.scenario))}: {what}", left)
-            started, client = time.monotonic() - start_seconds, self._clients[run.loader]
-            self._journal.paper_runs.append(paper.finish_run(run, client, process))
+            started, local = time.monotonic(), self._results[run.loader, "local"]
+            self._journal.paper_runs.append(paper.take_run(run, self._clients[run.loader], local))
             self._forecast.record(activity_of(run), run.loader, time.monotonic() - started)
             self._journal.save()
-
-        back_to_back(due, start, finish)
 
     def _run_remote(self) -> None:
         def on_stage(stage: str) -> None:
@@ -163,7 +163,7 @@ class Schedule:
 
         journal = self._journal
         local, earlier = journal.benchmark(complete=False).ranked(), journal.remote_results
-        for so_far in run_remote(self._plan, self._clients, local, earlier, self._runs, on_stage):
+        for so_far in run_remote(self._plan, self._clients, local, earlier, on_stage):
             reached = {(each.loader, each.link) for each in so_far}
             waiting = [each for each in earlier if (each.loader, each.link) not in reached]
             journal.remote_results = so_far + waiting

@@ -8,12 +8,13 @@ from rich.console import Group, RenderableType
 
 from feedrate.bench.result import FILTERED, WITH_RANKS, Benchmark, LoaderResult, Scenario
 from feedrate.bench.views import features, paper
+from feedrate.bench.views.legend import rank_legend
 from feedrate.bench.views.remote import by_link, link_line, remote_table
 from feedrate.measure.timing import Timing, format_settings
 from feedrate.report.machine import machine_line
 from feedrate.report.text import TextTable, join_names, notice_lines, plain
 from feedrate.report.views import ResultView, register, render
-from feedrate.units import format_bytes, format_count, format_rate, format_seconds
+from feedrate.units import format_bytes, format_count, format_large, format_rate, format_seconds
 
 SCENARIOS: dict[Scenario, str] = {
     "local": "Ranking",
@@ -39,9 +40,9 @@ def show_benchmark(benchmark: Benchmark) -> RenderableType:
     for title, table in (*features.sections(benchmark), *paper.sections(benchmark)):
         parts += ["", plain(title), table]
     parts.append("")
-    for result in benchmark.unranked():
+    for names, result in unranked(benchmark):
         colour = "red" if result.status in ("wrong", "failed") else "dim"
-        line = plain(f"{result.loader} ({status_of(result)}): ", colour)
+        line = plain(f"{join_names(names)} ({status_of(result, len(names))}): ", colour)
         parts.append(line + plain(f"{result.reason.rstrip('.')}. {result.remedy}".strip()))
     parts += [*notice_lines(benchmark.notices), plain(benchmark.recommendation, "bold")]
     if (winner := benchmark.result(benchmark.recommended or "")) and winner.snippet:
@@ -49,13 +50,24 @@ def show_benchmark(benchmark: Benchmark) -> RenderableType:
     return Group(*parts)
 
 
+def unranked(benchmark: Benchmark) -> list[tuple[list[str], LoaderResult]]:
+    """Return the loaders that are not ranked, grouped by their cause, with one result for each."""
+    groups: dict[object, tuple[list[str], LoaderResult]] = {}
+    for result in benchmark.unranked():
+        cause = (result.status, result.scenario, result.reason, result.remedy)
+        groups.setdefault(cause, ([], result))[0].append(result.loader)
+    return [(list(dict.fromkeys(names)), result) for names, result in groups.values()]
+
+
 def workload_line(benchmark: Benchmark) -> str:
     work = benchmark.workload
     classes = format_count(len(work.classes), "class") if work.classes else "no labels"
+    samples = format_count(work.samples, "sample")
+    if work.size_bytes:
+        samples += f" ({classes}, {format_bytes(work.size_bytes)})"
     return (
-        f"{work.name}: {format_count(work.samples, 'sample')} ({classes}, "
-        f"{format_bytes(work.size_bytes)}) in batches of {work.batch_size}. "
-        f"Transform: {work.transform}. Consumer: {work.consumer}."
+        f"{work.name}: {samples if work.source_samples else 'an epoch of unknown length'} "
+        f"in batches of {work.batch_size}. Transform: {work.transform}. Consumer: {work.consumer}."
     )
 
 
@@ -65,7 +77,7 @@ def scenario_line(ranked: list[LoaderResult]) -> str:
     counts = sorted({len(result.runs) for result in ranked})
     runs = format_count(counts[-1], "run")
     runs = runs if len(counts) == 1 else f"{counts[0]} to {runs}"
-    return f"{_lead(ranked[0])}; page cache {state}; medians of {runs}; = marks a tie."
+    return f"{_lead(ranked[0])}; page cache {state}; medians of {runs}{rank_legend(ranked)}."
 
 
 def _lead(result: LoaderResult) -> str:
@@ -81,15 +93,21 @@ def _lead(result: LoaderResult) -> str:
 
 def ranking_table(benchmark: Benchmark, scenario: Scenario) -> TextTable:
     ranked = benchmark.ranked(scenario)
+    speed_title = "sustained\nsamples/s" if ranked[0].epoch_seconds else "samples/s"
     columns: list[_ResultColumn] = [
         ("", lambda result: result.place(ranked)),
         ("loader", lambda result: result.loader),
-        ("samples/s", lambda result: format_rate(result.samples_per_second or 0)),
+        *_epoch_columns(benchmark, ranked),
+        (speed_title, lambda result: format_rate(result.samples_per_second or 0)),
         ("interval", _interval),
         ("first\nbatch", _median(lambda t: t.first_batch_seconds, format_seconds)),
     ]
+    if tokens := benchmark.workload.tokens_per_sample:
+        columns.insert(
+            -1, ("tokens/s", lambda r: format_large(tokens * (r.samples_per_second or 0)))
+        )
     if scenario in FILTERED:
-        columns.insert(4, ("set-up", _median(lambda t: t.setup_seconds, format_seconds)))
+        columns.insert(-1, ("set-up", _median(lambda t: t.setup_seconds, format_seconds)))
         columns += [("second\nepoch", _median(_second_epoch_speed, format_rate))]
     elif scenario == "shuffle":
         columns += _shuffle_columns(ranked[0])
@@ -101,10 +119,26 @@ def ranking_table(benchmark: Benchmark, scenario: Scenario) -> TextTable:
     if scenario in WITH_RANKS:
         columns += [("scaling", lambda result: _percent(scaling(benchmark, result)))]
         columns += [("left\nout", lambda result: _percent(_left_out(result), 1))]
-    if scenario in ("local", "cold"):
+    if scenario in ("local", "cold") and any(result.conversion for result in ranked):
         columns += [("conversion", _conversion)]
     rows = [[cell(result) for _, cell in columns] for result in ranked]
     return TextTable([title for title, _ in columns], rows, left=(1,))
+
+
+def _epoch_columns(benchmark: Benchmark, ranked: list[LoaderResult]) -> list[_ResultColumn]:
+    """Return the columns for the user's own epoch, and for the gain over the user's own loader."""
+    columns: list[_ResultColumn] = []
+    if ranked[0].epoch_seconds:
+        title = f"an epoch\nof {benchmark.workload.epoch_samples:,}"
+        columns += [(title, lambda result: format_seconds(result.epoch_seconds or 0))]
+    if any(result.loader == benchmark.baseline for result in ranked):
+        columns += [(f"gain over\n{benchmark.baseline}", _gain)]
+    return columns
+
+
+def _gain(result: LoaderResult) -> str:
+    gain = result.gain
+    return f"{gain.value:.2f}x ({gain.low:.2f}-{gain.high:.2f})" if gain else "-"
 
 
 def scaling(benchmark: Benchmark, result: LoaderResult) -> float | None:
@@ -171,9 +205,9 @@ def detail_table(ranked: list[LoaderResult]) -> TextTable:
     return TextTable(header + ["transfer a batch", "GPU busy"] * on_gpu, rows, left=(0, 1, 2, 3))
 
 
-def status_of(result: LoaderResult) -> str:
+def status_of(result: LoaderResult, loaders: int) -> str:
     place = {"local": "", "remote": " from S3"}.get(result.scenario, f", {result.scenario}")
-    return result.status + place
+    return "each " * (loaders > 1) + result.status + place
 
 
 def _median(

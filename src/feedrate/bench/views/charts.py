@@ -17,15 +17,19 @@ Colours = Mapping[str, str]
 
 
 @svg_chart
-def ranking(ranked: list[LoaderResult], colours: Colours) -> Figure:
-    figure = Figure(figsize=(9, 0.7 + 0.36 * len(ranked)))
+def ranking(
+    ranked: list[LoaderResult], colours: Colours, epoch_samples: int | None = None
+) -> Figure:
+    figure = Figure(figsize=(9, 0.7 + 0.42 * len(ranked)))
     axes = figure.subplots()
     for row, result in enumerate(ranked):
-        speed, (low, high) = result.samples_per_second or 0, result.interval or (0, 0)
-        axes.barh(row, speed, 0.66, color=colours[result.loader], alpha=0.45)
-        axes.errorbar(
-            speed, row, xerr=[[speed - low], [high - speed]], color="#222", capsize=4, lw=1
-        )
+        speed, colour = result.samples_per_second or 0, colours[result.loader]
+        axes.barh(row, speed, 0.5, color=colour, alpha=0.45)
+        if epoch_samples and result.epoch_seconds:
+            axes.barh(row + 0.33, epoch_samples / result.epoch_seconds, 0.16, color=colour)
+        if result.interval and len(result.runs) > 1:
+            reach = [[speed - result.interval[0]], [result.interval[1] - speed]]
+            axes.errorbar(speed, row, xerr=reach, color="#222", capsize=4, lw=1)
         axes.plot(result.speeds, [row] * len(result.speeds), ".", color=colours[result.loader])
         axes.annotate(
             format_rate(speed),

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from feedrate.bench.result import Benchmark, Link, LoaderResult
+from feedrate.bench.views.legend import rank_legend
 from feedrate.measure.timing import Timing
 from feedrate.report.text import TextTable
 from feedrate.units import format_bytes, format_count, format_seconds
@@ -21,7 +22,7 @@ def link_line(ranked: list[LoaderResult]) -> str:
     runs = format_count(min(len(result.runs) for result in ranked), "pair")
     return (
         f"From S3, {ranked[0].link}, feeding {ranked[0].consumer}; medians of {runs} with the "
-        "disk; = marks a tie."
+        f"disk{rank_legend(ranked)}."
     )
 
 

@@ -2,8 +2,7 @@
 
 The protocol: the supervisor makes a scratch folder, and the child appends one JSON object a line to
 the file `messages` in it. `{"progress": ...}` may come any number of times, and then one of
-`{"value": ...}` and `{"error": [code, message]}`. A child that ends with neither has crashed. One
-that has to wait for its turn makes the file `ready`, and goes on when the supervisor makes `go`.
+`{"value": ...}` and `{"error": [code, message]}`. A child that ends with neither has crashed.
 
 The child leads a process group of its own, and holds the reading end of a pipe whose writing end
 only the supervisor has. When the supervisor dies, even by `kill -9`, the group dies with it.
@@ -16,7 +15,6 @@ import signal
 import sys
 import tempfile
 import threading
-import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -26,7 +24,7 @@ from feedrate.errors import failure_code, summarise
 from feedrate.system.plain_data import to_data
 from feedrate.system.processes import kill_when_closed
 
-MESSAGES, READY, GO = "messages", "ready", "go"
+MESSAGES = "messages"
 LOGGED = "FEEDRATE_LOGGED"
 """Set for a child whose output goes to a log, where a traceback is welcome."""
 
@@ -57,12 +55,6 @@ def take_lifeline_from_input() -> int:
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)
     return lifeline
-
-
-def await_turn(scratch: Path) -> None:
-    (scratch / READY).touch()
-    while not (scratch / GO).exists():
-        time.sleep(0.05)
 
 
 def send(scratch: Path, kind: str, content: object) -> None:

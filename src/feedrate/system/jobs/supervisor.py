@@ -12,7 +12,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -39,9 +38,20 @@ def can_fork() -> bool:
 
 def run_forked(job: Callable[[], object], limits: JobLimits) -> Outcome:
     """Run a job in a copy of this process. Its memory is counted together with ours."""
+    with scratch_folder() as scratch:
+        return run_forked_in(scratch, job, limits)
+
+
+def run_forked_in(
+    scratch: Path,
+    job: Callable[[], object],
+    limits: JobLimits,
+    on_progress: Callable[[Any], None] = lambda _: None,
+) -> Outcome:
+    """As `run_forked`, with a scratch folder that the caller owns, and can send progress to."""
     child.flush_output()
     tree = _JobTree(limits, with_us=True)
-    with scratch_folder() as scratch, contextlib.ExitStack() as pipe:
+    with contextlib.ExitStack() as pipe:
         lifeline, held = os.pipe()
         pipe.callback(os.close, held)
 
@@ -53,7 +63,7 @@ def run_forked(job: Callable[[], object], limits: JobLimits) -> Outcome:
 
         pid = fork(in_child)
         os.close(lifeline)
-        return _supervise(_Fork(pid), tree, scratch, limits)
+        return _supervise(_Fork(pid), tree, scratch, limits, on_progress)
 
 
 def _lead_a_group() -> None:
@@ -77,20 +87,20 @@ def run_command(
     on_progress: Callable[[Any], None] = lambda _: None,
 ) -> Outcome:
     """Run a program that calls `child.serve`. Each progress message restarts the time limit."""
-    with start_command(command, request, limits, log=log, environ=environ) as started:
-        return started.finish(on_progress)
+    tree = _JobTree(limits, with_us=False)
+    with start_command(command, request, log, environ) as (process, scratch):
+        return _supervise(process, tree, scratch, limits, on_progress)
 
 
 @contextlib.contextmanager
 def start_command(
     command: Sequence[str],
     request: object,
-    limits: JobLimits,
-    *,
     log: Path,
     environ: Mapping[str, str],
-) -> Iterator["StartedJob"]:
-    """Start a supervised program. Its last argument is a scratch folder with `request.json`.
+    pass_fds: Sequence[int] = (),
+) -> Iterator[tuple["subprocess.Popen[bytes]", Path]]:
+    """Start a program, and yield it with its last argument: a scratch folder with `request.json`.
 
     Its standard input is the pipe whose closing kills it.
     """
@@ -103,34 +113,13 @@ def start_command(
             stderr=output,
             env={**environ, child.LOGGED: "1"},
             start_new_session=True,
+            pass_fds=pass_fds,
         ) as process:
             try:
-                yield StartedJob(process, scratch, limits)
+                yield process, scratch
             finally:
                 if process.poll() is None:
                     end_processes(process_tree(process.pid), group=process.pid)
-
-
-@dataclass(frozen=True)
-class StartedJob:
-    """A program that may get ready while others do, and then wait in `child.await_turn`."""
-
-    process: "subprocess.Popen[bytes]"
-    scratch: Path
-    limits: JobLimits
-
-    def await_ready(self) -> None:
-        """Wait until it is ready. If it fails first, `finish` will report that."""
-        deadline = time.monotonic() + self.limits.timeout_seconds
-        while not (self.scratch / child.READY).exists():
-            if self.process.poll() is not None or time.monotonic() > deadline:
-                return
-            time.sleep(POLL_SECONDS)
-
-    def finish(self, on_progress: Callable[[Any], None] = lambda _: None) -> Outcome:
-        tree = _JobTree(self.limits, with_us=False)
-        (self.scratch / child.GO).touch()
-        return _supervise(self.process, tree, self.scratch, self.limits, on_progress)
 
 
 class _Fork:
