@@ -61,7 +61,7 @@ class ShardSpans:
         return np.lexsort((offsets, shards))
 
     def groups(self, indices: Integers) -> Integers | None:
-        """Number the group of each sample, if reading it means reading its neighbours too."""
+        """Return the number of each sample's row group, if there are such."""
         return None
 
     def check(self, index: int, data: bytes) -> None:

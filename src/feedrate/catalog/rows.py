@@ -113,8 +113,8 @@ class Rows:
         """Return the order in which some rows, given in ascending order, are stored."""
         return np.arange(len(rows))
 
-    def groups(self, columns: Mapping[str, Feature], rows: Integers) -> Integers | None:
-        """Number the group of each row, if reading it means reading its neighbours too."""
+    def groups(self, rows: Integers) -> Integers | None:
+        """Return the number of each row's row group, if there are such."""
         return None
 
 

@@ -74,14 +74,6 @@ def check_callable(**functions: object) -> None:
             raise InputError(f"{name} must be callable, not a {type(function).__name__}.{hint}")
 
 
-def block_shuffle(
-    order: Integers, groups: Integers | None, block_size: int | None, seed: int, window: int
-) -> BlockShuffle:
-    """Make a dataset's sampler. Row groups are read whole, so blocks within them save nothing."""
-    usual = 16 if groups is None else 1
-    return BlockShuffle(order, usual if block_size is None else block_size, seed, groups, window)
-
-
 def unless_forwarded(getitems: GetItems) -> GetItems | None:
     """Return a dataset's `__getitems__`, or None if a wrapper that forwards attributes asks for it.
 
@@ -172,16 +164,15 @@ class CatalogDataset(Dataset[Any], BatchSource):
         """What the dataset and its workers have fetched so far, or None for an uncached disk."""
         return self._reader.counters.read() if self._reader.counters else None
 
-    def block_shuffle(
-        self, block_size: int | None = None, *, seed: int = 0, window: int = 4
+    def block_shuffle(self, block_size: int = 16, *, seed: int = 0, window: int = 4
     ) -> BlockShuffle:
         """Return a sampler that shuffles blocks of stored neighbours, each of which is one request.
 
-        It needs a pack, tar shards or a table, and gives each rank its own share. Where samples lie
-        in a table's compressed pages, it mixes a few row groups at a time.
+        It needs a pack, tar shards or a table, and gives each rank its own share. In a table it
+        mixes a few row groups at a time, so that a rank fetches only its own.
 
         Args:
-            block_size: The number of neighbours in a block: by default 16, or 1 in row groups.
+            block_size: The number of neighbours in a block.
             seed: The seed of the order, which must be the same on all ranks.
             window: The number of row groups that are mixed.
 
@@ -196,7 +187,7 @@ class CatalogDataset(Dataset[Any], BatchSource):
                 "a block shuffle needs a pack, shards or a table. A file is one request."
             )
         order, groups = spans.stored_order(self._rows), spans.groups(self._rows)
-        return block_shuffle(order, groups, block_size, seed, window)
+        return BlockShuffle(order, block_size, seed, groups, window)
 
     def read_ahead(self, keys: Sequence[int]) -> None:
         """Start to fetch those samples, if they are in an object store. See `BatchSource`."""

@@ -69,10 +69,6 @@ class ColumnReader:
         pieces = {Piece(column, group, WHOLE): start for group, start in enumerate(starts)}
         return (array for _, array in self._pieces.decode(pieces))
 
-    def is_read_in_pieces(self, column: ColumnPath) -> bool:
-        """Whether a value costs decoding its neighbours too, to judge by the first row group."""
-        return not (self._numbers(column) or self._plan(column, [0])[0])
-
     def _plan(
         self, column: ColumnPath, rows: Sequence[int]
     ) -> tuple[list[Cell], dict[Piece, list[int]]]:

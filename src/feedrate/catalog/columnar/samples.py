@@ -48,9 +48,8 @@ class TableCells(ShardSpans):
     def locate(self, storage: Storage, index: int, key: str) -> str:
         return self.table.place(self._table_rows([index])[0])
 
-    def groups(self, indices: Integers) -> Integers | None:
-        rows = np.array(self._table_rows(indices))
-        return self.table.groups({self.column: _ONLY_BYTES}, rows)
+    def groups(self, indices: Integers) -> Integers:
+        return self.table.groups(np.array(self._table_rows(indices)))
 
     def _table_rows(self, indices: Sequence[int] | Integers) -> list[int]:
         files, rows, _ = self.rows[indices].T

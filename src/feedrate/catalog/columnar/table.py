@@ -98,11 +98,8 @@ class ColumnarTable(Rows):
                 values = numbers_of(array).copy() if are_numbers else array.to_pylist()
             yield values
 
-    def groups(self, columns: Mapping[str, Feature], rows: Integers) -> Integers | None:
-        """Judge by the largest column. The others' pieces mostly stay in memory."""
-        largest = max(self._paths(columns), key=self.layout.row_bytes, default=None)
-        is_in_pieces = largest and self.columns.is_read_in_pieces(largest)
-        return self.layout.groups_of(rows) if is_in_pieces else None
+    def groups(self, rows: Integers) -> Integers:
+        return self.layout.groups_of(rows)
 
     def _features_of(self, file: TableFile) -> dict[str, Feature]:
         with naming_damage(lambda: self.storage.locate(file.key)):

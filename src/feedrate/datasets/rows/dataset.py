@@ -19,7 +19,6 @@ from feedrate.catalog.rows import Feature, StoredFile, as_list, content_of
 from feedrate.datasets.base import (
     GetItems,
     Location,
-    block_shuffle,
     check_callable,
     unless_forwarded,
 )
@@ -210,12 +209,13 @@ class Dataset(data.Dataset[Any], BatchSource):
     ) -> BlockShuffle:
         """Return a sampler whose order is cheaper to read than a full shuffle, and less random.
 
-        Where rows lie in compressed pages, it mixes a few row groups at a time, so that each is
-        fetched and decoded once. Otherwise it shuffles blocks of neighbours, each one request. It
-        gives each rank its own share.
+        It shuffles blocks of neighbours, each of which is one request. In Parquet and Arrow it
+        mixes a few row groups at a time, so that each is fetched and decoded once. It gives each
+        rank its own share.
 
         Args:
-            block_size: The number of neighbours in a block: by default 1 in row groups, or else 16.
+            block_size: The number of neighbours in a block. By default it is 16, or 1 in row groups
+                without media.
             seed: The seed of the order, which must be the same on all ranks.
             window: The number of row groups that are mixed. `buffer_size` should hold them.
 
@@ -226,8 +226,11 @@ class Dataset(data.Dataset[Any], BatchSource):
             ```
         """
         rows = np.arange(len(self)) if self._rows is None else self._rows
-        groups = self._source.groups(self._columns, rows)
-        return block_shuffle(self._source.stored_order(rows), groups, block_size, seed, window)
+        groups = self._source.groups(rows)
+        if block_size is None:
+            has_media = any(each.has_media for each in self._columns.values())
+            block_size = 16 if groups is None or has_media else 1
+        return BlockShuffle(self._source.stored_order(rows), block_size, seed, groups, window)
 
     @property
     def _name(self) -> str:
