@@ -1,7 +1,6 @@
 """The base of feedrate's datasets: which samples there are, their targets, and reading them."""
 
 import contextlib
-import logging
 import operator
 import os
 import sys
@@ -13,24 +12,21 @@ import torch
 from torch.utils.data import Dataset
 
 from feedrate.catalog.catalog import Catalog
-from feedrate.catalog.filtering import Where, select
+from feedrate.catalog.filtering import Where
 from feedrate.catalog.names import quoted
+from feedrate.catalog.opening import Location, open_samples
 from feedrate.catalog.request import Request
-from feedrate.catalog.sources import open_catalog
 from feedrate.catalog.targets import (
     Detections,
     Masks,
     Size,
-    Targets,
-    targets_of,
     warn_if_numbering_differs,
 )
-from feedrate.catalog.texts import Integers
 from feedrate.datasets import annotations
 from feedrate.datasets.caching import open_cache
 from feedrate.datasets.reading import SampleReader
 from feedrate.datasets.samplers import BlockShuffle
-from feedrate.errors import InputError, redact
+from feedrate.errors import InputError
 from feedrate.media.image import pillow
 from feedrate.protocols.batch_source import BatchSource
 from feedrate.report.text import printable
@@ -38,33 +34,7 @@ from feedrate.storage.location import StorageOptions, is_url
 from feedrate.storage.traffic import Traffic
 from feedrate.units import format_count
 
-Location = str | os.PathLike[str]
 GetItems = Callable[[Sequence[int]], list[Any]]
-
-
-def open_samples(
-    source: Location | Catalog | None,
-    request: Request,
-    where: Where | None,
-    *,
-    rescan: bool = False,
-    storage_options: StorageOptions | None = None,
-) -> tuple[Targets, Integers]:
-    """Return a source's targets, and the rows of its catalog that `where` keeps."""
-    if isinstance(source, Catalog):
-        catalog = source
-    elif isinstance(source, str | os.PathLike) and os.fspath(source):
-        catalog = open_catalog(source, request, rescan=rescan, storage_options=storage_options)
-    else:
-        raise InputError(f"source must be the path of a folder or a file: {source!r}")
-    targets = targets_of(catalog, request)
-    rows = select(targets, where)
-    targets = targets.restricted(rows)
-    if notes := " ".join([*catalog.notes, *targets.notes(is_filtered=bool(where))]):
-        name = os.fspath(source) if isinstance(source, os.PathLike) else source
-        name = name if isinstance(name, str) and not is_url(name) else catalog.source
-        logging.getLogger("feedrate").warning("%r: %s", name, printable(redact(notes)))
-    return targets, rows
 
 
 def check_callable(**functions: object) -> None:
@@ -164,7 +134,8 @@ class CatalogDataset(Dataset[Any], BatchSource):
         """What the dataset and its workers have fetched so far, or None for an uncached disk."""
         return self._reader.counters.read() if self._reader.counters else None
 
-    def block_shuffle(self, block_size: int = 16, *, seed: int = 0, window: int = 4
+    def block_shuffle(
+        self, block_size: int = 16, *, seed: int = 0, window: int = 4
     ) -> BlockShuffle:
         """Return a sampler that shuffles blocks of stored neighbours, each of which is one request.
 

@@ -5,8 +5,9 @@ from typing import Any, Unpack
 
 from feedrate.catalog.filtering import Where
 from feedrate.catalog.names import IMAGES, SampleFileTypes
+from feedrate.catalog.opening import Location
 from feedrate.catalog.request import Request, SourceOptions
-from feedrate.datasets.base import CatalogDataset, Location, check_callable
+from feedrate.datasets.base import CatalogDataset, check_callable
 from feedrate.errors import InputError
 from feedrate.storage.location import StorageOptions
 

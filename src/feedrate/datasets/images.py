@@ -14,15 +14,16 @@ from torchvision.transforms import Compose
 from feedrate.catalog.catalog import Catalog
 from feedrate.catalog.filtering import Where
 from feedrate.catalog.names import IMAGES
+from feedrate.catalog.opening import Location
 from feedrate.catalog.request import Request, SourceOptions
 from feedrate.catalog.targets import ClassNumbers, Detections, Masks, Size
 from feedrate.datasets import annotations
-from feedrate.datasets.base import CatalogDataset, Location, check_callable
+from feedrate.datasets.base import CatalogDataset, check_callable
 from feedrate.errors import InputError
 from feedrate.media import jit
 from feedrate.media.image.decoding import (
-    JPEG_MAGIC,
-    TILED_MAGIC,
+    JPEG_KERNELS,
+    TILED_KERNELS,
     kernels_for,
     open_image,
     predecode_small,
@@ -201,12 +202,13 @@ class ImageDataset(CatalogDataset):
 
     def _load_decoder(self, pipeline: Pipeline) -> None:
         """Load the kernels that the first file needs. A store's is not fetched just for that."""
-        file = TILED_MAGIC if self._catalog.origin.format == "pack" else JPEG_MAGIC
+        kernels, size = TILED_KERNELS if self._catalog.is_packed else JPEG_KERNELS, 0
         if len(self) and not (self.loader or is_url(self.root)):
             with contextlib.suppress(OSError, InputError):  # Loading the sample reports those.
-                (file,) = self._catalog.read_many([self._row(0)])
-        jit.load(*kernels_for(file), *([unfilter] if self._mask_reader else []))
-        if len(TILED_MAGIC) < len(file) <= _TINY_FILE_BYTES and self._batched_pipeline(pipeline):
+                file = self._catalog.read(self._row(0))
+                kernels, size = kernels_for(file), len(file)
+        jit.load(*kernels, *([unfilter] if self._mask_reader else []))
+        if 0 < size <= _TINY_FILE_BYTES and self._batched_pipeline(pipeline):
             jit.load(augment_batch)
 
     def fill_batch(self, keys: Sequence[int], allocate: Allocate) -> Any:

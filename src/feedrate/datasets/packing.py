@@ -18,11 +18,11 @@ from feedrate.catalog.catalog import Catalog, Provenance, ShardSpans
 from feedrate.catalog.columns import CodedColumn, Column, Lists, Numbers
 from feedrate.catalog.filtering import Where
 from feedrate.catalog.formats.pack import INDEX, is_pack, read_pack, shard_name
+from feedrate.catalog.opening import Location, open_samples
 from feedrate.catalog.request import Request, SourceOptions
 from feedrate.catalog.skipping import MAX_SKIPPED_SHARE, allowed_skips
 from feedrate.catalog.targets import Detections, Values, targets_of
 from feedrate.catalog.texts import Integers
-from feedrate.datasets.base import Location, open_samples
 from feedrate.datasets.shards import (
     PackJob,
     ShardReceipt,

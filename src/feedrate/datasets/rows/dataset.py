@@ -14,11 +14,11 @@ from torch.utils.data import default_collate
 
 from feedrate.catalog.filtering import Where
 from feedrate.catalog.names import LABEL_COLUMNS, named, quoted
+from feedrate.catalog.opening import Location
 from feedrate.catalog.request import Request
 from feedrate.catalog.rows import Feature, StoredFile, as_list, content_of
 from feedrate.datasets.base import (
     GetItems,
-    Location,
     check_callable,
     unless_forwarded,
 )

@@ -27,6 +27,8 @@ TILED_HEADER = struct.Struct("<4sBB")
 """The magic bytes, the EXIF orientation, and the number of MCUs in a tile."""
 RAW_HEADER = struct.Struct("<4sBII")
 """The magic bytes, the EXIF orientation, the height and the width."""
+JPEG_KERNELS = (huffman.unstuff, *decoder.KERNELS)
+TILED_KERNELS = (tiles.read_index, *decoder.KERNELS)
 
 _MIN_SKIPPED_ROWS = 16  # For fewer, stopping early costs more than it saves.
 _SMALL_PIXELS = 96 * 96  # An image is small up to this size.
@@ -50,8 +52,8 @@ def open_image(file: bytes, *, upright: bool = False) -> LazyImage:
 def kernels_for(file: bytes) -> tuple[Kernel, ...]:
     """Return the kernels that opening files like this one needs, to load before workers fork."""
     if file.startswith(TILED_MAGIC):
-        return (tiles.read_index, *decoder.KERNELS)
-    return (huffman.unstuff, *decoder.KERNELS) if file.startswith(JPEG_MAGIC) else ()
+        return TILED_KERNELS
+    return JPEG_KERNELS if file.startswith(JPEG_MAGIC) else ()
 
 
 def to_image_file(record: bytes) -> bytes:

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps, JpegImagePlugin
 from feedrate.errors import InputError
 from feedrate.media import jit
 from feedrate.media.image import pillow
-from feedrate.media.image.decoding import JPEG_MAGIC, kernels_for, open_image
+from feedrate.media.image.decoding import JPEG_KERNELS, open_image
 from feedrate.media.image.lazy import LazyImage, LossyOptions, PillowImage
 from feedrate.media.image.pillow import ImageDecodeError
 from feedrate.media.image.transforms import albumentations, structure, unfused
@@ -96,7 +96,7 @@ class FusedTransform:
             exif_transpose,
         )
         self._number = unfused.new_number()
-        jit.load(*kernels_for(JPEG_MAGIC), *structure.kernels_of(transform))
+        jit.load(*JPEG_KERNELS, *structure.kernels_of(transform))
 
     def __call__(self, source: Any = None, /, *targets: Any, **named: Any) -> Any:
         if named and not (albumentations.is_albumentations(self.transform) and source is None):

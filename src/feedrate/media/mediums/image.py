@@ -14,10 +14,11 @@ from feedrate.catalog.names import IMAGE_SUFFIXES
 from feedrate.media import jit
 from feedrate.media.image import pillow
 from feedrate.media.image.decoding import (
+    JPEG_KERNELS,
     JPEG_MAGIC,
     TILED_HEADER,
+    TILED_KERNELS,
     TILED_MAGIC,
-    kernels_for,
     open_image,
     to_image_file,
 )
@@ -77,8 +78,9 @@ class _Images(Medium):
     def prepare(self, transform: Transform | None) -> None:
         if transform is not None:
             structure.check_transform(transform)
-        kernels = (*kernels_for(JPEG_MAGIC), *kernels_for(TILED_MAGIC))
-        jit.load(*kernels, *structure.kernels_of(transform or Image.Image.resize))
+        # Without a transform of ours, whoever looks at the image will likely resize it.
+        steps = structure.kernels_of(Image.Image.resize if transform is None else transform)
+        jit.load(*JPEG_KERNELS, *TILED_KERNELS, *steps)
 
 
 class _NamedImage(LazyImage):
