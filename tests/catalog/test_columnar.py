@@ -198,6 +198,14 @@ def test_decoded_pages_stay_within_the_buffer(tmp_path):
     assert pa.total_allocated_bytes() - before < 300_000
 
 
+def test_decoding_a_large_page_for_each_row_is_warned_of_once(tmp_path, caplog):
+    path = write_parquet(tmp_path / "a.parquet", {"text": ["a" * 400_000] * 4}, row_group_size=2)
+    (table := opened(path)).columns.buffer_bytes = 1000
+    for row in [0, 2] * 5:
+        table.take({"text": Feature()}, [row])
+    assert caplog.text.count("block_shuffle") == 1
+
+
 def damaged_copies(data, count):
     random = np.random.default_rng(0)
     for _ in range(count):

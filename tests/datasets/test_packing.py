@@ -223,3 +223,8 @@ def test_a_newer_format_asks_for_an_upgrade():
     file[8] = stored.VERSION + 1
     with pytest.raises(bundle.BundleError, match="needs a newer feedrate"):
         stored.load(LocalStorage(""), bytes(file))
+
+
+def test_packing_imports_no_torch():
+    code = "import sys, feedrate.datasets.packing; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import os
 import pickle
 
 import numpy as np
@@ -99,8 +100,10 @@ def test_folders_shards_manifests_and_packs_give_images_and_their_columns(tmp_pa
     write(tmp_path / "list", {"a.csv": "image,label\n0.png,0\n1.png,1"} | images(2))
     metadata = json_lines({"file_name": f"{i}.png", "label": i} for i in range(2))
     write(tmp_path / "hf", {"metadata.jsonl": metadata} | images(2))
+    table = {"file_name": ["0.png", "1.png"], "label": [0, 1]}
+    write(write_parquet(tmp_path / "hf2/metadata.parquet", table).parent, images(2))
     feedrate.pack(tmp_path / "folders", tmp_path / "pack", progress=False)
-    for source in ("folders", "a.tar", "list/a.csv", "hf", "pack"):
+    for source in ("folders", "a.tar", "list/a.csv", "hf", "hf2", "pack"):
         rows = feedrate.Dataset(tmp_path / source)
         assert [(level(r), r.get("label", r.get("cls"))) for r in rows] == [(0, 0), (1, 1)], source
     rows = feedrate.Dataset(tmp_path / "pack", columns="path", where={"label": "dog"})
@@ -116,6 +119,15 @@ def test_a_manifests_paths_stay_text_on_request_and_if_they_name_no_media(tmp_pa
     assert feedrate.Dataset(tmp_path / "b.csv")[0] == {"path": "a.py", "url": "http://a/b.jpg"}
     with pytest.raises(InputError, match=r"line 2.*gone.jpg is missing"):
         feedrate.Dataset(tmp_path / "a.csv")
+
+
+def test_a_row_may_name_files_but_no_device(tmp_path):
+    write(tmp_path, {"in/0.png": image(7)})
+    path = write_parquet(tmp_path / "a.parquet", {"name": ["0.png"], "other": [os.devnull]})
+    rows = feedrate.Dataset(path, path_column="name", file_root=tmp_path / "in")
+    assert level(rows[0], "name") == 7
+    with pytest.raises(FileNotFoundError, match=r"'other' names .*a.parquet, row 0"):
+        feedrate.Dataset(path, media={"other": "file"})[0]
 
 
 @pytest.mark.parametrize("medium", ["Audio", "Video", "Pdf"])
@@ -315,3 +327,30 @@ def test_a_block_shuffle_mixes_a_few_row_groups_at_a_time(tmp_path):
     order = list(rows.block_shuffle(window=2))
     assert sorted(order) == list(range(100)) != order
     assert all(len({i // 10 for i in order[at : at + 20]}) == 2 for at in range(0, 100, 20))
+
+
+@pytest.mark.slow
+def test_what_datasets_writes_gives_the_rows_that_it_reads(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    datasets = pytest.importorskip("datasets")
+    files = [*photos(2), saved(picture(40, 30), exif=pillow.exif_with(8)), image(5)]
+    features = {
+        "image": datasets.Image(),
+        "views": [datasets.Image(mode="L")],
+        "label": datasets.ClassLabel(names=["owl", "fox"]),
+        "objects": {"box": [datasets.Value("float32")]},
+        "grid": datasets.Array2D((1, 2), "int32"),
+    }
+    records = [
+        {"image": f, "views": [f], "label": i % 2, "objects": {"box": [i]}, "grid": [[i, 1]]}
+        for i, f in enumerate(files)
+    ]
+    theirs = datasets.Dataset.from_list(records, datasets.Features(features))
+    theirs.to_parquet(tmp_path / "a.parquet")
+    datasets.DatasetDict(train=theirs).save_to_disk(tmp_path / "saved", num_shards={"train": 2})
+    for rows in (feedrate.Dataset(tmp_path / "a.parquet"), feedrate.Dataset(tmp_path / "saved")):
+        assert rows.classes == ["owl", "fox"]
+        for ours, expected in zip(rows, theirs, strict=True):
+            assert np.array_equal(ours.pop("image"), expected.pop("image"))
+            assert np.array_equal(ours.pop("views")[0], expected.pop("views")[0])
+            assert ours == expected

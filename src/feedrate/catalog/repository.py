@@ -32,6 +32,7 @@ SEPARATED = tuple(name + end for name in (".csv", ".tsv") for end in _COMPRESSED
 _MAGIC = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 _SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}[^/]*")
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "config.json", "state.json")
+_METADATA = ("metadata.parquet", "metadata.jsonl", "metadata.csv")  # They describe other files.
 _CARD = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---", re.DOTALL)
 _DEEPEST = 5  # Folders, in which to look for a first file.
 _MAX_PATTERNS = 100_000
@@ -97,9 +98,8 @@ class _Finder:
         has_a_table = self._has_a_table("") or bool(config and self._has_a_table(config))
         if "README.md" in files and (configs := self._card_configs(has_a_table)):
             return self._from_card(configs, config)
-        if not has_a_table:
+        if not (has_a_table and (keys := self._walk(""))):
             return None
-        keys = self._walk("")
         if not any(_SHARD.fullmatch(posixpath.basename(key)) for key in keys) and has_samples():
             return None
         tops = {key.partition("/")[0] for key in keys if _is_in_a_config(key)}
@@ -152,7 +152,7 @@ class _Finder:
         if not (has_a_table or any(suffix in front[1] for suffix in self._suffixes)):
             return {}
         try:
-            stated = yaml.load(front[1], getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+            stated = yaml.safe_load(front[1])
             return {_text(each["config_name"]): dict(each) for each in stated["configs"] or ()}
         except (yaml.YAMLError, ValueError, LookupError, TypeError, RecursionError):
             raise self._malformed_card() from None
@@ -224,7 +224,9 @@ class _Finder:
         except InputError:
             return []
         keys = self._storage.walk(folder, lambda inner: not _is_hidden(inner))
-        return sorted(filter(self._is_table, keys))
+        return sorted(
+            k for k in filter(self._is_table, keys) if posixpath.basename(k) not in _METADATA
+        )
 
     def _is_table(self, key: str) -> bool:
         is_data = not _is_hidden(key) and posixpath.basename(key) not in _NOT_DATA

@@ -1,5 +1,6 @@
 """The protocol of a source of rows, which `feedrate.Dataset` reads a column at a time."""
 
+import errno
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from feedrate.catalog.names import quoted
 from feedrate.catalog.texts import CHUNK, Integers
 from feedrate.errors import InputError
+from feedrate.storage.base import Storage
 from feedrate.storage.traffic import TrafficCounters
 
 Values = list[Any] | NDArray[Any]
@@ -68,6 +70,7 @@ class Rows:
 
     name: str
     """The source's path or URL."""
+    storage: Storage
     features: Mapping[str, Feature]
     """Each column that a row has by default, in order."""
     notes: tuple[str, ...] = ()
@@ -99,9 +102,9 @@ class Rows:
         """Name a row's file and its place in it, for an error message."""
         raise NotImplementedError
 
-    def read_file(self, row: int, path: str) -> bytes:
-        """Read a file that a row names."""
-        raise NotImplementedError
+    def key_of(self, path: str) -> str:
+        """Return the key in `storage` of a file that a row names."""
+        return path
 
     def scan(self, column: str) -> Iterator[Values]:
         """Yield all of a column's values, in order and in parts."""
@@ -132,7 +135,9 @@ def content_of(file: StoredFile, source: Rows, row: int, column: str) -> bytes:
             'or pass on_error="skip" to the loader.'
         )
     try:
-        return source.read_file(row, file.path)
+        if source.storage.size(key := source.key_of(file.path)) is None:  # A device has none.
+            raise FileNotFoundError(errno.ENOENT, "there is no such file")
+        return source.storage.read(key)
     except OSError as error:
         why = f"{column!r} names {file.path!r}, which cannot be read: {error.strerror}"
         raise type(error)(error.errno, why, source.place(row)) from None

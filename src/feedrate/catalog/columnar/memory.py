@@ -14,7 +14,7 @@ from feedrate.catalog.texts import Integers
 from feedrate.units import format_bytes
 
 _BYTES_PER_ENTRY = 2000
-_WASTEFUL_BYTES = 4_000_000  # Decoding this much for each row is slower than decoding a photo.
+_WASTEFUL_BYTES = 300_000  # Decoding this much for each row takes about as long as a photo does.
 
 
 class DecodedPieces:
@@ -50,8 +50,8 @@ class DecodedPieces:
         if not self._has_warned and self._evicted > 4 * self._limit and each > _WASTEFUL_BYTES:
             self._has_warned = True
             logging.getLogger("feedrate").warning(
-                "Each row makes this process decode about %s, since its pages are large and "
-                "compressed. Use sampler=dataset.block_shuffle(), or a larger buffer_size.",
+                "Each row makes this process decode about %s, since compressed pages are "
+                "decoded whole. Use sampler=dataset.block_shuffle(), or a larger buffer_size.",
                 format_bytes(each),
             )
 

@@ -84,9 +84,6 @@ class ColumnarTable(Rows):
     def place(self, row: int) -> str:
         return self.layout.place(row)
 
-    def read_file(self, row: int, path: str) -> bytes:
-        return self.storage.read(path)
-
     def scan(self, column: str) -> Iterator[Values]:
         self.feature(column)
         if column in self._partitions:

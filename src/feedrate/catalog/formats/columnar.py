@@ -51,6 +51,12 @@ def read(source: SourceFiles) -> Catalog | None:
     return replace(catalog, origin=origin).with_notes(*found.notes)
 
 
+def read_columnar_manifest(source: SourceFiles, key: str) -> Catalog:
+    from feedrate.catalog.columnar.opening import open_table
+
+    return manifest_catalog(source, key, _as_manifest(open_table(source.storage, [key]), source))
+
+
 def table_files(
     source: SourceFiles, suffixes: tuple[str, ...] = COLUMNAR_SUFFIXES, *, samples: int = _FEW
 ) -> TableFiles | None:

@@ -1,4 +1,4 @@
-"""Hugging Face's image and audio folders: `metadata.jsonl` or `metadata.csv` names each file."""
+"""Hugging Face's image and audio folders: a table such as `metadata.jsonl` names each file."""
 
 import contextlib
 import posixpath
@@ -11,13 +11,14 @@ from feedrate.catalog.catalog import Catalog
 from feedrate.catalog.cells import text_column
 from feedrate.catalog.columns import NULL, CodedColumn, concatenated
 from feedrate.catalog.formats.base import Example, Format, SourceFiles, join
+from feedrate.catalog.formats.columnar import read_columnar_manifest
 from feedrate.catalog.formats.folders import samples_under
 from feedrate.catalog.formats.manifest import read_manifest
 from feedrate.catalog.names import listed
 from feedrate.catalog.texts import Texts
 from feedrate.errors import InputError
 
-_NAMES = ("metadata.jsonl", "metadata.csv")
+_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 _HEAD = 65_536  # Bytes in which the header or the first record has to name `file_name`.
 
 
@@ -27,7 +28,10 @@ def read(source: SourceFiles) -> Catalog | None:
     split = source.split_folder
     if not (keys := _metadata_files(source, split)):
         return None
-    parts = [read_manifest(source, key) for key in keys]
+    parts = [
+        (read_columnar_manifest if key.endswith(".parquet") else read_manifest)(source, key)
+        for key in keys
+    ]
     catalog = _joined(parts) if parts[1:] else parts[0]
     if split and "/" not in keys[0]:  # One file at the top describes all splits.
         rows = np.flatnonzero([key.startswith(f"{split}/") for key in catalog.keys])
@@ -63,11 +67,16 @@ def _metadata_files(source: SourceFiles, split: str) -> list[str]:
 def _metadata_in(source: SourceFiles, folder: str) -> str | None:
     keys = [join(folder, name) for name in source.listing(folder).files if name in _NAMES]
     with contextlib.suppress(OSError):
-        heads = source.storage.read_ranges((key, 0, _HEAD) for key in keys)
+        heads = source.storage.read_ranges((key, _titles_at(source, key), _HEAD) for key in keys)
         keys = [k for k, head in zip(keys, heads, strict=True) if _names_files(head, source)]
     if keys[1:]:
         raise InputError(f"there are both {listed(keys)}. Give the one to use as the source.")
     return keys[0] if keys else None
+
+
+def _titles_at(source: SourceFiles, key: str) -> int:
+    """Return where a table names its columns, which Parquet does at its end."""
+    return max((source.storage.size(key) or 0) - _HEAD, 0) if key.endswith(".parquet") else 0
 
 
 def _names_files(head: bytes, source: SourceFiles) -> bool:

@@ -11,7 +11,7 @@ from feedrate.catalog.formats.base import SourceFiles
 from feedrate.catalog.formats.columnar import table_files
 from feedrate.catalog.formats.pack import INDEX
 from feedrate.catalog.jsonlines import NotOneRecordPerLine, index_lines
-from feedrate.catalog.names import IMAGES, SampleFileTypes
+from feedrate.catalog.names import SampleFileTypes
 from feedrate.catalog.repository import TableFiles
 from feedrate.catalog.request import Request
 from feedrate.catalog.rows import Rows
@@ -50,9 +50,10 @@ class Opener:
         request = replace(self.request, wanted=SampleFileTypes("media file", media))
         source = SourceFiles(storage, key, request, rescan=self.rescan)
         rows: Rows
-        if found := table_files(source):
+        is_manifest = request.path_column or request.file_root
+        if not is_manifest and (found := table_files(source)):
             rows = self._columnar(source, found)
-        elif found := self._text_files(source):
+        elif not is_manifest and (found := self._text_files(source)):
             rows = self._records(source, found)
         else:
             return self._samples(source)
@@ -77,7 +78,7 @@ class Opener:
 
     def _text_files(self, source: SourceFiles) -> TableFiles | None:
         """Find JSON or CSV files, unless they only describe other files."""
-        if source.key and (self.request.path_column or self._is_manifest(source)):
+        if source.key and self._is_manifest(source):
             return None
         if not source.key and INDEX in source.listing().files:
             return None
@@ -110,10 +111,8 @@ class Opener:
         medium = max(counts, key=counts.__getitem__)
         if catalog.is_packed or not counts[medium]:
             medium = "image" if catalog.is_packed else "file"
-        elif catalog.lines is None and (medium == "image" or counts[medium] < len(catalog)):
-            # Images have rules of their own, such as for masks and for files with no extension.
-            own = SampleFileTypes(f"{medium} file", self.suffixes[medium])
-            catalog = opened(IMAGES if medium == "image" else own)
+        elif catalog.lines is None and counts[medium] < len(catalog):
+            catalog = opened(SampleFileTypes(f"{medium} file", self.suffixes[medium]))
         return Samples(self._reader(catalog), medium), catalog.origin.split
 
     def _reader(self, catalog: Catalog) -> SampleReader:

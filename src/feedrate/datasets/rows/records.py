@@ -25,7 +25,7 @@ class _TextFiles(Rows):
     """Rows that each begin in a line of one of some files."""
 
     def __init__(self, storage: Storage, keys: Sequence[str], counts: Any, lines: Any) -> None:
-        self._storage, self._keys = storage, keys
+        self.storage, self._keys = storage, keys
         self._file_starts, self._lines = offsets_of(counts), lines
         self.name = storage.locate(keys[0])
 
@@ -34,10 +34,7 @@ class _TextFiles(Rows):
 
     def place(self, row: int) -> str:
         key = self._keys[int(self._file_starts.searchsorted(row, side="right")) - 1]
-        return f"{self._storage.locate(key)}, line {self._lines[row]}"
-
-    def read_file(self, row: int, path: str) -> bytes:
-        return self._storage.read(path)
+        return f"{self.storage.locate(key)}, line {self._lines[row]}"
 
 
 class JsonLines(_TextFiles):

@@ -1,5 +1,6 @@
 """The samples of a catalog as `Rows`: a column for each sample's file, and its other columns."""
 
+import posixpath
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ class Samples(Rows):
     def __init__(self, reader: SampleReader, medium: str) -> None:
         self._reader, self._catalog = reader, (catalog := reader.catalog)
         self.name, self.notes, self.counters = catalog.name, catalog.notes, reader.counters
+        self.storage = catalog.storage
         title = catalog.origin.path_column
         self._files = title if title and title != "file_name" and not catalog.spans else medium
         self._labels = self._stated_labels()
@@ -53,9 +55,8 @@ class Samples(Rows):
         path = self._catalog.locate(row)
         return path if self._catalog.lines is None else f"{path} ({self._catalog.place(row)})"
 
-    def read_file(self, row: int, path: str) -> bytes:
-        folder = self._catalog.origin.folder
-        return self._catalog.storage.read(f"{folder}/{path}" if folder and path[0] != "/" else path)
+    def key_of(self, path: str) -> str:
+        return posixpath.join(self._catalog.origin.folder, path)
 
     def stored_order(self, rows: Integers) -> Integers:
         spans = self._catalog.spans

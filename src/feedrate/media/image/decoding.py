@@ -27,8 +27,8 @@ TILED_HEADER = struct.Struct("<4sBB")
 """The magic bytes, the EXIF orientation, and the number of MCUs in a tile."""
 RAW_HEADER = struct.Struct("<4sBII")
 """The magic bytes, the EXIF orientation, the height and the width."""
-JPEG_KERNELS = (huffman.unstuff, *decoder.KERNELS)
-TILED_KERNELS = (tiles.read_index, *decoder.KERNELS)
+JPEG_KERNELS: tuple[Kernel, ...] = (huffman.unstuff, *decoder.KERNELS)
+TILED_KERNELS: tuple[Kernel, ...] = (tiles.read_index, *decoder.KERNELS)
 
 _MIN_SKIPPED_ROWS = 16  # For fewer, stopping early costs more than it saves.
 _SMALL_PIXELS = 96 * 96  # An image is small up to this size.

@@ -4,7 +4,6 @@ That of a colour JPEG is a `DeferredPillowImage`, so a crop decodes only its par
 """
 
 import contextlib
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from feedrate.media.image import pillow
 from feedrate.media.image.decoding import (
     JPEG_KERNELS,
     JPEG_MAGIC,
+    RAW_MAGIC,
     TILED_HEADER,
     TILED_KERNELS,
     TILED_MAGIC,
@@ -36,7 +36,7 @@ from feedrate.media.image.transforms.steps import registry
 from feedrate.media.mediums.base import MediaFile, Medium, Options, Transform
 from feedrate.protocols.joining import Allocate
 
-_METADATA = re.compile(rb"Exif|eXIf|EXIF|exif|Orientation")
+_METADATA = (b"Exif", b"eXIf", b"EXIF", b"exif", b"Orient")
 _TINY_FILE_BYTES = 16_384
 
 
@@ -120,7 +120,8 @@ def _may_be_turned(file: MediaFile, options: Options) -> bool:
         return False
     if (data := file.bytes).startswith(JPEG_MAGIC) and (header := read_header(data)):
         return any(data.find(word, 0, header.scan_offset) >= 0 for word in (b"Exif", b"Orient"))
-    return data.startswith(b"\x89FR") or bool(_METADATA.search(data))
+    is_record = data.startswith((TILED_MAGIC, RAW_MAGIC))
+    return is_record or any(word in data for word in _METADATA)
 
 
 @contextlib.contextmanager
