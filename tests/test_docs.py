@@ -18,6 +18,7 @@ import pytest
 import feedrate
 from layouts import image, table, tar, write
 from support import linux_only, write_classes, write_coco, write_image
+from tables import media_table, write_parquet
 
 pytestmark = [pytest.mark.docs, linux_only]
 ROOT = Path(__file__).parents[1]
@@ -62,6 +63,11 @@ def write_sources(folder):
     for shard in range(2):
         members = {f"{shard}.jpg": image(shard), f"{shard}.txt": "A bird."}
         write(folder / "captioned", {f"{shard:05}.tar": tar(members)})
+    files = [path.read_bytes() for path in sorted(folder.glob("photos/*/*"))[::4]]
+    for split in ("train", "test"):
+        flowers = media_table(files, classes=("daisy", "iris", "rose", "tulip"))
+        write_parquet(folder / f"flowers/data/{split}-00000-of-00001.parquet", flowers)
+    write_parquet(folder / "reviews.parquet", {"text": ["Fine.", "Poor."], "stars": [4, 1]})
     write_image(folder / "pets/images/0.jpg")
     write_image(folder / "pets/masks/0.png")
     (folder / "digits/seven").mkdir(parents=True)
