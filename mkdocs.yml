@@ -51,6 +51,7 @@ nav:
   - Training:
       - guides/loader.md
       - guides/images.md
+      - guides/tables.md
       - guides/transforms.md
       - guides/labels.md
       - guides/layouts.md
