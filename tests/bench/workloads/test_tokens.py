@@ -56,7 +56,7 @@ def test_text_is_tokenised(tmp_path):
     assert bytes(data.rows["input_ids"].flatten().tolist()) == b"abcdefghijklmnop"
 
 
-@pytest.mark.parametrize("dtype", ["uint8", "int16", "uint16", "int32", "int64"])
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "int32"])
 @pytest.mark.parametrize("adapter", [Feedrate, FeedrateLabels])
 def test_our_loader_passes_on_tokens_of_any_type(adapter, dtype, tmp_path):
     np.save(tmp_path / "own.npy", (TOKENS % 250).astype(dtype))

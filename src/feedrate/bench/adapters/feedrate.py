@@ -124,7 +124,10 @@ class Feedrate(Adapter[Any]):
     name = "feedrate"
     workloads: ClassVar[Sequence[str]] = ("dataset", "arrays")
     decoder = "feedrate's own"
-    modules = ("feedrate.datasets.images", "feedrate.loader.dataloader")
+    modules = (
+        *(f"feedrate.datasets.{each}" for each in ("images", "rows.dataset", "tokens.dataset")),
+        "feedrate.loader.dataloader",
+    )
     reads_remote = filters = splits_ranks = True
     token_outputs: ClassVar[Sequence[str]] = ("input_ids",)
 

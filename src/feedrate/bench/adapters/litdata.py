@@ -23,6 +23,7 @@ from feedrate.bench.adapter import (
 )
 
 Data = ImageWorkload | ArrayWorkload
+Options = dict[str, Any]
 
 _CHUNK_BYTES = 64_000_000  # As its docs advise.
 
@@ -126,7 +127,7 @@ class LitData(Adapter[Data]):
             else:
                 optimize(partial(records, data), data.shards(), item_loader=litdata.TokensLoader())
 
-    def reading(self, data: Data, settings: Settings) -> tuple[dict[str, Any], dict[str, Any]]:
+    def reading(self, data: Data, folder: Path, settings: Settings) -> tuple[Options, Options]:
         """Return the dataset's options and the loader's that depend on what is stored."""
         from litdata import TokensLoader
 
@@ -147,13 +148,11 @@ class LitData(Adapter[Data]):
         if data.remote and data.remote.endpoint.startswith("http://"):
             allow_http()
             settings["worker_init_fn"] = allow_http
-        of_dataset, of_loader = self.reading(data, settings)
-        dataset = litdata.StreamingDataset(
-            data.remote.url if data.remote else str(folder),
-            cache_dir=tempfile.mkdtemp() if data.remote else None,
-            seed=data.seed,
-            **of_dataset,
-        )
+        of_dataset, of_loader = self.reading(data, folder, settings)
+        place = {"input_dir": str(folder)}
+        if data.remote:
+            place = {"input_dir": data.remote.url, "cache_dir": tempfile.mkdtemp()}
+        dataset = litdata.StreamingDataset(seed=data.seed, **place | of_dataset)
         loader: Iterable[Any] = litdata.StreamingDataLoader(
             dataset.subset(data.kept()) if data.where else dataset,
             batch_size=data.batch_size,
@@ -175,10 +174,18 @@ class LitDataParquet(LitData):
 
         data.write_parquet(folder)
         litdata.index_parquet_dataset(str(folder), num_workers=1)
+        # It numbers the rows in the order in which the file system lists the files.
+        index = json.loads((path := folder / "index.json").read_text())
+        index["chunks"].sort(key=lambda chunk: chunk["filename"])
+        path.write_text(json.dumps(index))
 
-    def reading(self, data: Data, settings: Settings) -> tuple[dict[str, Any], dict[str, Any]]:
+    def reading(self, data: Data, folder: Path, settings: Settings) -> tuple[Options, Options]:
         from litdata.streaming.item_loader import ParquetLoader
 
         context = "spawn" if self.uses_processes(settings) else None  # It refuses to fork.
         of_loader = {"collate_fn": partial(load_rows, data), "multiprocessing_context": context}
-        return {"item_loader": ParquetLoader()}, of_loader
+        of_dataset = {"item_loader": ParquetLoader()}
+        if not data.remote:  # It follows no link out of its folder, so it is given the files' own.
+            files = next(folder.glob("*.parquet")).resolve().parent
+            of_dataset |= {"input_dir": str(files), "index_path": str(folder)}
+        return of_dataset, of_loader

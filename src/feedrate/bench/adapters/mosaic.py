@@ -67,6 +67,8 @@ class Mosaic(Adapter[Data]):
             batch_size=data.batch_size,
             shuffle=True,
             shuffle_seed=data.seed,
+            # Its threads get this far ahead and then sleep for 7 ms, which small samples outrun.
+            predownload=max(8 * data.batch_size, 4096) if isinstance(data, ArrayWorkload) else None,
         )
         if data.remote:
             # Forked workers would all talk over the one connection that fetched the index.
