@@ -147,7 +147,7 @@ def _is_conversion(path: Path) -> bool:
 KINDS = {
     "environments": FolderKind("peers that bench installed", is_complete),
     "converted": FolderKind("samples in each library's format", _is_conversion, "50GB"),
-    "data": FolderKind("generated and unpacked images, CIFAR-10", is_complete),
+    "data": FolderKind("samples that bench generated or copied", is_complete),
     "catalogs": FolderKind("lists of samples", _is_digest, "2GB"),
     "tokens": FolderKind("tokenised text, and how it is packed", _is_digest),
     "tunings": FolderKind("remembered tunings", _is_digest),

@@ -145,6 +145,7 @@ NUMBERS = {
 }
 OTHERS = {
     "text": ["a", "b", "c"],
+    "digest": [b"\x01" * 16, None, b"GIF8"],
     "gaps": [1, None, 3],
     "ragged": [[1], [2, 3], [4]],
     "holes": [[1.0], [None], [2.0]],
@@ -167,7 +168,7 @@ def test_a_table_that_cannot_be_ranked_says_why(tmp_path):
     parquet.write_table(pa.table(OTHERS), path := tmp_path / "own.parquet")
     with pytest.raises(InputError, match=r"no column of numbers without nulls.*--tokenizer"):
         opened(path)
-    with pytest.raises(InputError, match="has no column of images"):
+    with pytest.raises(InputError, match="it is not an image"):
         opened(path, size=32)
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(InputError, match=r"own.parquet.*before its footer"):
