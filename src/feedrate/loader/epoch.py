@@ -11,6 +11,7 @@ from typing import Any
 
 from feedrate.errors import RunError
 from feedrate.loader.autoscaler import Autoscaler
+from feedrate.loader.bursts import QUICK_SECONDS, Burst, suits_bursts
 from feedrate.loader.config import LoaderConfig
 from feedrate.loader.device import DeviceCopier, PendingCopy
 from feedrate.loader.jobs import BatchJob, BatchResult, NoBatch
@@ -53,8 +54,16 @@ class EpochRunner:
         self._good_keys: list[Any] = []
         self._substitutes: dict[int, int] = {}
         self._counted_position = -1
+        self._suits_bursts, self._is_quick = suits_bursts(config), False
+        self._burst, self._burst_size = Burst(), 1
 
     def next(self) -> Any:
+        if self._burst or (self._is_quick and self._begin_burst()):
+            delivered, batch = self._burst[0]
+            self._stats.batches += 1
+            self._order.commit_unscheduled(delivered)
+            del self._burst[0]  # As in `Scheduler.deliver`, Ctrl-C cannot strike after the commit.
+            return batch
         scheduler = self._scheduler
         while not self._is_over:
             try:
@@ -90,6 +99,13 @@ class EpochRunner:
                 return batch
         raise StopIteration
 
+    def _begin_burst(self) -> bool:
+        if self._is_over or not (burst := self._scheduler.next_burst()):
+            return False
+        self._record_period()
+        self._burst, self._burst_size = burst, len(burst)
+        return True
+
     def _finish(self) -> None:
         if self._stats.skipped and not self._stats.batches and not self._is_resumed:
             raise TooManySkipped("no sample of this epoch can be loaded.")
@@ -103,18 +119,24 @@ class EpochRunner:
         self._scheduler.clear()
         self._on_end(is_complete)
 
-    def _count(self, result: BatchResult) -> None:
-        scheduler, stats, now = self._scheduler, self._stats, time.perf_counter()
-        waited = scheduler.take_waited_seconds()
+    def _record_period(self) -> None:
+        """Record the time since the last call. Of a burst, the autoscaler hears as of one batch."""
+        stats, now = self._stats, time.perf_counter()
+        waited, batches = self._scheduler.take_waited_seconds(), self._burst_size
         if self._delivered_at is not None:
             period = now - self._delivered_at
             stats.seconds += period
             stats.waited_seconds += waited
+            self._is_quick = self._suits_bursts and period < QUICK_SECONDS * batches
             for sampler in self._adaptive_samplers:
                 sampler.record_step(period, waited)
             if self._autoscaler:
-                self._autoscaler.record_step(max(period - waited, 0.0), waited)
-        self._delivered_at = now
+                self._autoscaler.record_step(max(period - waited, 0.0) / batches, waited / batches)
+        self._delivered_at, self._burst_size = now, 1
+
+    def _count(self, result: BatchResult) -> None:
+        scheduler, stats = self._scheduler, self._stats
+        self._record_period()
         stats.batches += result.error is None and result.batch is not NoBatch.ALL_SKIPPED
         stats.workers, stats.prefetch, _ = scheduler.target
         stats.replaced_workers = scheduler.replaced_workers

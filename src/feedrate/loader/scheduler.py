@@ -12,9 +12,11 @@ from typing import Literal
 
 from feedrate.errors import RunError
 from feedrate.loader.autoscaler import Autoscaler, ScalingTarget
+from feedrate.loader.bursts import Burst, load_burst
 from feedrate.loader.config import LoaderConfig
 from feedrate.loader.jobs import BatchJob, BatchResult, NoBatch
 from feedrate.loader.order.epoch_order import EpochOrder
+from feedrate.loader.order.indexed import IndexedOrder
 from feedrate.loader.order.progress import Delivered
 from feedrate.loader.order.sampler_pass import SamplerError
 from feedrate.loader.placement import Placement
@@ -119,6 +121,21 @@ class Scheduler:
                 del self._pending[position], self._results[position]
             else:
                 return job, result
+
+    def next_burst(self) -> Burst | None:
+        """Load the next few batches together, if nothing else is under way or due."""
+        order, autoscaler = self._order, self._autoscaler
+        is_busy = self._pending or self._target.workers or self._pool.is_running
+        if is_busy or self._is_interrupted or (autoscaler and autoscaler.is_due):
+            return None
+        assert isinstance(order, IndexedOrder)
+        if not (self._inline and (loaded := load_burst(order, self._inline))):
+            return None
+        burst, cost = loaded
+        self._waited_seconds += cost.seconds * len(burst)
+        if autoscaler:
+            autoscaler.record_load(cost)
+        return burst
 
     def following(self, job: BatchJob) -> BatchResult | None:
         """Return the result that is due after this job's, if it has arrived."""

@@ -51,8 +51,13 @@ class BatchJoiner:
 def reordered(batch: Any, rows: NDArray[np.intp], allocate: Allocate) -> Any:
     """Return a batch that `BatchJoiner` has joined, with its samples in the order of `rows`."""
     if isinstance(batch, torch.Tensor):
+        if not (batch.is_cpu and batch.is_contiguous()):
+            return batch[rows]
+        # torch would start its threads for this, which takes milliseconds on a busy machine.
         into = allocate(batch.shape, batch.dtype)
-        return torch.index_select(batch, 0, torch.from_numpy(rows), out=into)
+        source, out = (t.view(len(rows), -1).view(torch.uint8).numpy() for t in (batch, into))
+        source.take(rows, axis=0, out=out, mode="clip")  # The default mode makes one more copy.
+        return into
     if isinstance(batch, MutableMapping):
         moved = copy.copy(batch)
         moved.update({name: reordered(each, rows, allocate) for name, each in batch.items()})

@@ -110,6 +110,11 @@ class EpochOrder(abc.ABC):
     def commit(self, delivered: Delivered) -> None:
         self._cursor.delivered = delivered
 
+    def commit_unscheduled(self, delivered: Delivered) -> None:
+        """Commit a batch of a burst, for which `after` was never called."""
+        self._progress.follow(self._cursor)
+        self._cursor.delivered = delivered
+
     def finish(self) -> None:
         self._cursor.finished = True
 

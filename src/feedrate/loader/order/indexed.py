@@ -32,10 +32,13 @@ class IndexedOrder(EpochOrder):
     ahead of the loop, however many of those are being loaded.
     """
 
+    _next: int
+
     def draw(self, pending: Collection[BatchJob]) -> BatchJob | None:
         delivered = self._cursor.delivered
         if not self._has_begun:
             self._begin_drawing()
+        self._next = max(self._next, delivered.position)  # A burst needs no jobs.
         while self._next in delivered.beyond:
             self._next += 1
         if not self._may_read(self._next) or (job := self.job(self._next)) is None:
@@ -54,6 +57,20 @@ class IndexedOrder(EpochOrder):
         if keys is END:
             return None
         return BatchJob(self.run, position, keys, self._seeds, self._worker_for(position))
+
+    def next_steps(self, count: int) -> list[Delivered]:
+        """Return what will have been delivered after each of the next batches of a computed order.
+
+        An epoch's last two batches are left out, since they may be short.
+        """
+        cursor, (position, beyond, _, workers) = self._cursor, self._cursor.delivered
+        stop = min(
+            position + count, (cursor.length or cursor.offset + len(self._config.sampler)) - 2
+        )
+        if beyond or workers or stop <= position:
+            return []
+        batches = self._keys.get_run(position - cursor.offset, stop - cursor.offset)
+        return [Delivered(done, beyond, keys) for done, keys in enumerate(batches, position + 1)]
 
     def rewind(self, placement: Placement) -> None:
         delivered = self._cursor.delivered

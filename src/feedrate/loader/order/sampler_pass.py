@@ -104,6 +104,19 @@ class SamplerPass:
             self._interrupted = False
         return END if self._end is not None and index >= self._end else self._batches[index]
 
+    def get_run(self, first: int, stop: int) -> list[Any]:
+        """Return the keys of some batches at once, and forget those before them.
+
+        They must lie after the first batch and before the last, where the sampler draws nothing.
+        """
+        self.get(first)
+        self._batches = {index: keys for index, keys in self._batches.items() if index >= first}
+        if stop > self.drawn and not self._interrupted:
+            self._interrupted = True
+            self._batches.update(zip(range(self.drawn, stop), self._iterator, strict=False))
+            self.drawn, self._interrupted = stop, False
+        return [self._batches[index] for index in range(first, min(stop, self.drawn))]
+
     def commit(self, index: int) -> None:
         """Let the draws for that batch take effect."""
         for name, state in self._effects.pop(index, {}).items():

@@ -7,13 +7,14 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
+from typing import Any
 
 import torch
 
 from feedrate.loader import rng
 from feedrate.loader.config import LoaderConfig
 from feedrate.loader.fetch.fetcher import Fetcher
-from feedrate.loader.fetch.gather import collates_by_default
+from feedrate.loader.fetch.gather import collates_by_default, fills_deterministically
 from feedrate.loader.fetch.naming import name_work
 from feedrate.loader.fetch.stream import StreamReader
 from feedrate.loader.jobs import BatchJob, BatchResult, WorkerProgress
@@ -39,13 +40,16 @@ class InlineWorker:
 
     def __init__(self, config: LoaderConfig, modes: TorchModes, *, copies: bool) -> None:
         self._config, self._modes = config, modes
-        self._arena = Arena.private() if config.auto else None
+        self._arena = (
+            Arena.private() if config.auto or fills_deterministically(config.spec) else None
+        )
         self._current_sample = [NO_SAMPLE]
         self._fetcher = Fetcher(config.spec, self._arena, self._current_sample)
         is_limited = config.auto and not self._fetcher.draws_nothing
         self._libraries = threadlimits.libraries() if is_limited else []
         self._copies = copies and not collates_by_default(config.spec)
-        self._size_bytes: int | None = None
+        self.batch_bytes: int | None = None
+        """The size of the first batch."""
         self._replay: _RewoundGlobals | None = None
         self._helper = _HelperThread() if config.timeout else None
         self._awaited: Future[BatchResult] | None = None
@@ -68,6 +72,15 @@ class InlineWorker:
         self._awaited = None
         return future.result()
 
+    def fill(self, keys: list[Any]) -> tuple[Any, BatchCost]:
+        """Return what a deterministic dataset fills for those keys, which is None if it fails."""
+        started, cpu = time.perf_counter(), time.thread_time()
+        batch = self._fetcher.fill(keys)
+        if self._arena:
+            self._arena.end_batch()
+        seconds = time.perf_counter() - started
+        return batch, BatchCost(seconds, time.thread_time() - cpu, 0.0, self.batch_bytes or 0)
+
     def _load(self, job: BatchJob) -> BatchResult:
         started, cpu = time.perf_counter(), time.thread_time()
         self._fetcher.refresh()
@@ -84,12 +97,12 @@ class InlineWorker:
                     result.batch = serialization.decode(serialization.encode(result.batch)[0])
         if self._arena:
             self._arena.end_batch()
-        if self._size_bytes is None:
-            self._size_bytes = count_bytes(result.batch)
+        if self.batch_bytes is None:
+            self.batch_bytes = count_bytes(result.batch)
         if self._config.pin:
             pin(result)
         seconds = time.perf_counter() - started
-        result.cost = BatchCost(seconds, time.thread_time() - cpu, 0.0, self._size_bytes)
+        result.cost = BatchCost(seconds, time.thread_time() - cpu, 0.0, self.batch_bytes)
         return result
 
     @contextlib.contextmanager

@@ -26,6 +26,7 @@ NUMBERS = types.Array(types.int64, 1, "C", readonly=True)
 TABLE = types.Array(types.int64, 2, "C", readonly=True)
 FLAGS = types.uint8[::1]
 _BATCH = types.int64[::1]
+_BLOCK = 64
 
 
 @functools.cache
@@ -64,19 +65,26 @@ def separate_documents(
     """
     following = 0
     for piece in pieces:
-        span = slice(piece[PLACE], piece[PLACE] + piece[COUNT])
-        run, flags, places, targets = tokens[span], starts[span], positions[span], labels[span]
+        place, end = piece[PLACE], piece[PLACE] + piece[COUNT]
         if piece[FILE] == PADDING:
-            for at in range(len(run)):
-                places[at], targets[at] = at, IGNORED
+            for at in range(place, end):
+                positions[at], labels[at] = at - place, IGNORED
             continue
-        if piece[PLACE] % length == 0:
+        if place % length == 0:
             following = 0
-        for at in range(len(run)):
-            token = run[at]
-            position = 0 if flags[at] else following
-            places[at] = position
-            targets[at] = IGNORED if position == 0 or token < 0 else token
-            if token < 0:
-                run[at] = token = ~token
-            following = 0 if token == end_token else position + 1
+        # Most blocks lie inside a document, and can be written many tokens at a time.
+        for first in range(place, end, _BLOCK):
+            block = range(np.uint64(first), np.uint64(min(first + _BLOCK, end)))
+            is_plain = following != 0
+            for at in block:
+                positions[at], labels[at] = following + np.int64(at) - first, tokens[at]
+                is_plain &= (starts[at] == 0) & (tokens[at] >= 0) & (tokens[at] != end_token)
+            if is_plain:
+                following += min(_BLOCK, end - first)
+                continue
+            for at in block:
+                token, position = tokens[at], 0 if starts[at] else following
+                positions[at] = position
+                labels[at] = IGNORED if position == 0 or token < 0 else token
+                tokens[at] = max(token, ~token)
+                following = 0 if tokens[at] == end_token else position + 1
