@@ -1,7 +1,9 @@
 """`TokenDataset` on text, and `pack_tokens`."""
 
+import bz2
 import gzip
 import json
+import lzma
 import os
 import subprocess
 import sys
@@ -14,15 +16,16 @@ import psutil
 import pyarrow
 import pytest
 from pyarrow import parquet
+from typer.testing import CliRunner
 
 import feedrate
 from corpora import END, by_letter, concatenated, items_of, parts_of, word_tokenizer
 from feedrate import TokenDataset
+from feedrate.cli import app
 from feedrate.datasets.tokens import encoding, texts, tokenizing
 from feedrate.errors import InputError, RunError
 from feedrate.media.text.fingerprint import fingerprint
 from support import alive, linux_only, needs_fork, wait_for
-from support import feedrate as command
 
 LINES = [f"Zeile {number} größer {'x' * (number % 7)}" for number in range(40)]
 EXPECTED = concatenated([[*by_letter(line), END] for line in LINES], 16)
@@ -46,6 +49,10 @@ def write_rows(path, **columns):
         return path
     rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
     return write(path, "\n".join(map(json.dumps, rows)))
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)))
 
 
 def zstd(text):
@@ -80,6 +87,9 @@ FILES = {
     "a.json.gz": gzip.compress(JSONL[:99].encode()) + gzip.compress(JSONL[99:].encode()),
     "a.jsonl.zst": zstd(JSONL[:99]) + zstd(JSONL[99:]),
     "list.json": json.dumps([{"text": line} for line in LINES], indent=1),
+    "a.txt.xz": lzma.compress(TEXT.encode()),
+    "a.jsonl.bz2": bz2.compress(JSONL.encode()),
+    "a.csv": "id,text\n" + "".join(f'0,"{line}"\n' for line in LINES),
     "no extension": JSONL,
 }
 
@@ -97,6 +107,33 @@ def test_every_form_of_text_gives_the_same_sequences(name, tmp_path):
 def test_a_document_can_span_lines(unit, expected, tmp_path):
     dataset = opened(write(tmp_path / "a.txt", "a\r\nb\n\n \nc\n"), documents=unit)
     assert items_of(dataset) == concatenated([[*by_letter(each), END] for each in expected], 16)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_where_chooses_rows(name, tmp_path):
+    path = write_rows(tmp_path / name, text=["a", "b", "c"], language=["en", "de", "en"])
+    for where, kept in [({"language": "en"}, "ac"), (lambda row: row["language"] == "de", "b")]:
+        assert items_of(opened(path, where=where)) == concatenated(
+            [[ord(k), END] for k in kept], 16
+        )
+
+
+def test_a_card_chooses_the_files_and_a_star_stays_in_its_folder(tmp_path):
+    card = "---\nconfigs:\n"
+    for name in ("default", "clean"):
+        (tmp_path / name).mkdir()
+        write_rows(tmp_path / name / "part.jsonl", text=[name])
+        card += f"- config_name: {name}\n  data_files: {name}/*\n"
+    write(tmp_path / "README.md", f"{card}---\n")
+    write_rows(tmp_path / "0.jsonl", text=["top"])
+
+    def text_of(source, **options):
+        return bytes(opened(source, **options)[0]["input_ids"].tolist()).strip(b"\1")
+
+    assert text_of(tmp_path) == b"default"
+    assert text_of(tmp_path, config="clean") == b"clean"
+    assert text_of(tmp_path / "*.jsonl") == text_of(tmp_path / "{0..0}.jsonl") == b"top"
+    assert text_of(tmp_path / "*/part.jsonl") == b"clean\1default"
 
 
 def test_documents_stay_apart_without_an_end_token_or_with_one_inside(tmp_path, caplog):
@@ -206,8 +243,8 @@ def test_ranks_that_ask_together_tokenise_once(tmp_path, encoded):
         datasets = list(ranks.map(partial(opened, cache_dir=tmp_path / "shared"), [path] * 3))
     assert len(encoded) == len(LINES)
     assert all(items_of(each) == EXPECTED for each in datasets)
-    assert "tokenised text" in command("cache", "list", "--dir", tmp_path / "shared").stdout
-    command("cache", "clear", "tokens", "--dir", tmp_path / "shared")
+    assert "tokenised text" in invoke("cache", "list", "--dir", tmp_path / "shared").output
+    invoke("cache", "clear", "tokens", "--dir", tmp_path / "shared")
     assert not list(tmp_path.rglob("*.bin"))
 
 
@@ -270,11 +307,12 @@ def test_a_kill_leaves_no_worker(method, tmp_path):
         ("a.txt", b"a\nb\xff\nc", {}, "line 2 is not UTF-8"),
         ("a.txt", "a\n🙂", {"dtype": "uint16"}, "line 2: the token 128,578 does not fit uint16"),
         ("a.txt", "a", {"tokenizer": None}, "line 1: this is text, which needs a tokenizer"),
-        ("a.txt", "a", {"prompt_column": "q"}, "is plain text, which has no column 'q'"),
+        ("a.txt", "a", {"prompt_column": "q"}, "line 1 has no column 'q'. It has: 'text'"),
+        ("a.csv", 'text\n"a\nb"\nc,d', {}, "line 4: bad CSV"),
         ("a.txt", "a\n" + "b" * 200_001, {}, "line 2: .* 200,000 characters at most"),
         ("a.txt", " \n", {}, "holds no documents"),
         ("a.dat", b"\5\0\6\0", {}, "is not text"),
-        ("a.parquet", b"PAR1 and no more", {}, r"cannot read .*a\.parquet"),
+        ("a.parquet", b"PAR1 and no more", {}, "before its footer"),
         ("a.parquet", {"body": ["a"]}, {}, "has no column 'text'. It has: 'body'"),
         ("a.parquet", {"text": ["a"] * 9 + [None]}, {}, "row 9: the column 'text' holds null"),
     ],
@@ -314,6 +352,7 @@ def test_a_pack_of_format_1_opens():
     assert items_of(TokenDataset(STORED, 8)) == expected
 
 
+@pytest.mark.slow
 def test_text_and_packs_are_read_from_a_store(tmp_path, bucket, encoded):
     (folder := tmp_path / "corpus").mkdir()
     write(folder / "a.jsonl.zst", FILES["a.jsonl.zst"])
@@ -337,8 +376,8 @@ def test_hugging_faces_tokenizers_cut_nothing_and_are_known_again(tmp_path, enco
     assert len(encoded) == 2
     assert items_of(opened(path, file)) == expected
     tokenizer.save_pretrained(tmp_path / "saved")
-    done = command("pack", path, tmp_path / "pack", "--tokenizer", tmp_path / "saved")
-    assert "20 tokens of 2 documents in 1 shard" in done.stdout, done.stderr
+    done = invoke("pack", path, tmp_path / "pack", "--tokenizer", tmp_path / "saved")
+    assert "20 tokens of 2 documents in 1 shard" in done.output, done.exception
     assert items_of(TokenDataset(tmp_path / "pack", 16, tokenizer)) == expected
     with pytest.raises(InputError, match="not from 0 to 3"):
         TokenDataset(tmp_path / "pack/*.bin", 16, word_tokenizer(["one"]))[0]
@@ -354,5 +393,4 @@ def test_hugging_faces_tokenizers_cut_nothing_and_are_known_again(tmp_path, enco
     ],
 )
 def test_the_command_refuses_options_of_the_other_medium(options, message):
-    done = command("pack", "a", "b", *options)
-    assert (done.returncode, message in done.stderr) == (2, True)
+    assert message in str(invoke("pack", "a", "b", *options).exception)

@@ -5,6 +5,7 @@ import pickle
 import struct
 from collections import Counter
 from itertools import chain
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -26,7 +27,8 @@ from corpora import (
 from feedrate import TokenDataset
 from feedrate.datasets.tokens import documents as finding
 from feedrate.datasets.tokens import packing, reading
-from feedrate.errors import InputError
+from feedrate.errors import InputError, Outage
+from support import wait_for
 
 TEXTS = documents(60)
 FLAT = {"dtype": "uint16", "end_token": END}
@@ -218,7 +220,7 @@ def overwrite(path, offset, content):
         (lambda p: None, {"end_token": 70_000}, "70,000 cannot be among"),
         (lambda p: None, {"packing": "best"}, "packing must be"),
         (lambda p: None, {"outputs": ["labels"]}, "outputs must have"),
-        (lambda p: None, {"prompt_column": "prompt"}, "has no column"),
+        (lambda p: None, {"prompt_column": "prompt"}, "has no columns"),
         (lambda p: None, {"split": "test"}, "no split 'test'"),
     ],
 )
@@ -252,11 +254,71 @@ def test_a_file_that_shrinks_while_open_is_an_error_and_no_crash(tmp_path, eithe
         dataset[5000]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("packed", ["concat", "fit"])
 def test_a_store_gives_what_the_disk_does(packed, tmp_path, bucket):
     megatron_shards(tmp_path / "tokens")
     url = bucket.upload(tmp_path / "tokens")
-    expected = items_of(TokenDataset(tmp_path / "tokens", 16, packing=packed))
-    for source in (url, [f"{url}/a", f"{url}/b.bin"]):
-        assert rows_of(feedrate.DataLoader(TokenDataset(source, 16, packing=packed), 8)) == expected
+    expected = items_of(TokenDataset(tmp_path / "tokens", 64, packing=packed))
+    for source, loader in [
+        (url, feedrate.DataLoader),
+        ([f"{url}/a", f"{url}/b.bin"], data.DataLoader),
+    ]:
+        assert rows_of(loader(TokenDataset(source, 64, packing=packed), 8)) == expected
     assert TokenDataset(f"{url}/b", 16).tokens == sum(map(len, TEXTS[25:]))
+
+
+def test_a_store_is_read_ahead_and_cached_and_an_outage_skips_nothing(tmp_path, bucket):
+    write_flat(tmp_path / "tokens/a.bin", TEXTS)
+    url, expected = bucket.upload(tmp_path / "tokens"), concatenated(TEXTS, 64)
+    dataset = TokenDataset(url, 64, cache_size="1MB", storage_options={"retry_for": 0}, **FLAT)
+    before = dataset.traffic.fetched_bytes
+    dataset.read_ahead([0, 1, 1])
+    wait_for(lambda: dataset.traffic.fetched_bytes == before + 256, 10)
+    assert rows_of(feedrate.DataLoader(dataset, 3, sampler=[1, 0, 1])) == [
+        expected[n] for n in (1, 0, 1)
+    ]
+    assert dataset.traffic.fetched_bytes == before + 256
+    assert rows_of(feedrate.DataLoader(dataset, 4)) == expected
+    fetched, uncached = (
+        dataset.traffic.fetched_bytes,
+        TokenDataset(url, 64, storage_options={"retry_for": 0}, **FLAT),
+    )
+    bucket.proxy.fail(1)
+    assert rows_of(feedrate.DataLoader(pickle.loads(pickle.dumps(dataset)), 4)) == expected
+    assert dataset.traffic.fetched_bytes == fetched
+    with pytest.raises(Outage, match=r"a\.bin"):
+        list(feedrate.DataLoader(uncached, 4, on_error="skip"))
+
+
+@pytest.mark.parametrize("workers", [0, "auto"])
+def test_bursts_on_two_threads_give_the_same_batches_and_states(workers, tmp_path, monkeypatch):
+    def build():
+        torch.manual_seed(0)
+        return feedrate.DataLoader(dataset, 2, shuffle=True, num_workers=workers)
+
+    def epoch(loader):
+        return [(rows_of([batch]), loader.state_dict()) for batch in loader]
+
+    dataset = TokenDataset(write_megatron(tmp_path / "a.bin", TEXTS, "int32"), 16)
+    monkeypatch.setattr("feedrate.loader.autoscaler._TICK_SECONDS", 60)
+    monkeypatch.setattr("feedrate.loader.epoch.QUICK_SECONDS", 0)
+    expected = epoch(build())
+    monkeypatch.setattr("feedrate.loader.epoch.QUICK_SECONDS", 60)
+    monkeypatch.setattr("feedrate.loader.bursts._MOST_BATCHES", 4)
+    monkeypatch.setattr("feedrate.datasets.tokens.dataset._WORTH_A_THREAD", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    with (
+        mock.patch.object(dataset, "_load", wraps=dataset._load) as load,
+        monkeypatch.context() as patch,
+    ):
+        patch.setattr(TokenDataset, "constant_attributes", dataset.constant_attributes | {"_load"})
+        assert epoch(loader := build()) == expected
+    assert load.call_count < 0.6 * len(expected) == 0.6 * loader.stats.batches
+    (loader := build()).load_state_dict(expected[4][1])
+    assert epoch(loader) == expected[5:]
+    assert {batch["labels"].untyped_storage().nbytes() for batch in build()} <= {128, 256}
+    overwrite(tmp_path / "a.bin", 4 * 16 * 21, b"\xff" * 4)
+    with pytest.warns(RuntimeWarning, match="sequence 21: token 336 "):
+        kept = rows_of(feedrate.DataLoader(dataset, 2, num_workers=workers, on_error="skip"))
+    assert kept == [item for at, item in enumerate(concatenated(TEXTS, 16, pad=0)) if at != 21]

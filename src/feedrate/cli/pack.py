@@ -89,12 +89,12 @@ def pack(
                 **(shared | of_images | source_options),
             )
         else:
-            split = source_options.pop("split")
-            unused = of_images | source_options | {"skip_bad": skip_bad, "where": where}
+            of_text |= {name: source_options.pop(name) for name in ("split", "config")}
+            unused = of_images | source_options | {"skip_bad": skip_bad}
             _refuse(given(unused), "is for images, and does not go with --tokenizer")
             from feedrate.datasets.tokens.packs import pack_tokens
 
-            done = pack_tokens(source, destination, tokenizer, split=split, **shared, **of_text)
+            done = pack_tokens(source, destination, tokenizer, where=wanted, **shared, **of_text)
     except KeyboardInterrupt:
         print("Interrupted. The same command goes on from here.", file=sys.stderr)
         raise typer.Exit(130) from None

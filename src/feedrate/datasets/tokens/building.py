@@ -7,7 +7,7 @@ from pathlib import Path
 
 import filelock
 
-from feedrate.errors import InputError
+from feedrate.errors import InputError, Outage
 from feedrate.report.progress import Progress
 from feedrate.storage.cache import CacheDirectory
 from feedrate.system import own_folder
@@ -59,5 +59,7 @@ def locked(folder: Path, is_done: Callable[[], bool]) -> Iterator[None]:
 def writing(folder: Path) -> Iterator[None]:
     try:
         yield
+    except Outage:
+        raise
     except OSError as error:
         raise InputError(f"cannot write {folder}: {error.strerror or error}.") from None

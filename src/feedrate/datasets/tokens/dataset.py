@@ -1,8 +1,9 @@
 """`feedrate.TokenDataset`."""
 
+import contextlib
 import operator
-from array import array
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
 import numpy as np
@@ -10,6 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
+from feedrate.catalog.filtering import Where
+from feedrate.datasets.base import GetItems, unless_forwarded
 from feedrate.datasets.ordering.permutation import permute
 from feedrate.datasets.tokens.building import CacheDir
 from feedrate.datasets.tokens.documents import Documents
@@ -19,16 +22,21 @@ from feedrate.datasets.tokens.packing import Concatenated, Fitted
 from feedrate.datasets.tokens.reading import TokenReader
 from feedrate.datasets.tokens.texts import Unit
 from feedrate.errors import InputError
-from feedrate.media.text.sequences import FILE, PLACE, Pieces, separate_documents
+from feedrate.media.text.sequences import FILE, PLACE, separate_documents
 from feedrate.protocols.batch_source import BatchSource
 from feedrate.protocols.joining import Allocate
 from feedrate.protocols.samplers import ComputedShuffle
 from feedrate.report.text import printable
 from feedrate.storage.location import StorageOptions
+from feedrate.storage.per_process import per_process
+from feedrate.storage.read_ahead import samples_ahead
+from feedrate.storage.remote import RemoteStorage
+from feedrate.storage.traffic import Traffic
 from feedrate.units import format_count, whole_number
 
 OUTPUTS = ("input_ids", "position_ids", "labels")
 MAX_LENGTH = 2**24
+_WORTH_A_THREAD = 2**18  # Numbers to write. Waking a thread takes as long as a third of these.
 
 
 class TokenDataset(Dataset[dict[str, torch.Tensor]], BatchSource, ComputedShuffle):
@@ -45,7 +53,7 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]], BatchSource, ComputedShuffl
     Args:
         source: A file, a folder, a pattern with `*`, or a list of those, as paths or URLs. Tokens
             are in Megatron's `.bin` and `.idx`, a flat `.bin`, `.npy` or a pack. Text is in text
-            files or JSON Lines, which may be compressed with gzip or zstd, or in Parquet.
+            files, JSON Lines or CSV, all of which may be compressed, or in Parquet or Arrow.
         length: The number of tokens in a sequence.
         tokenizer: A Hugging Face tokenizer or its name, or a function from a text to its tokens.
             For files of tokens, it gives the end token and the highest token that is valid.
@@ -60,8 +68,12 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]], BatchSource, ComputedShuffl
         mask_column: For a column of tokens, the column that has a 1 for each token with a label.
         documents: What a document is in a text file: a "line", a "paragraph" or the "file".
         outputs: The keys of an item, if fewer than all three are needed.
-        split: The split to read, by the files' names. By default, train.
-        cache_dir: Where to keep tokenised text. By default, feedrate's own folder.
+        where: The rows of text to keep: `{"language": ["en"]}`, or a predicate on a row's dict.
+        split: The split to read, by the files' names or the dataset's card. By default, train.
+        config: The configuration to read, in a Hugging Face repository that has several.
+        cache_dir: Where to keep tokenised text, and the sequences that were fetched from a store.
+            Without it, tokenised text goes into feedrate's own folder.
+        cache_size: The most that sequences from a store may take there, such as "50GB".
         storage_options: The options of the object store.
         workers: The number of processes that tokenise. By default there is one for each CPU.
         progress: Whether to report the progress of tokenising on standard error.
@@ -98,8 +110,11 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]], BatchSource, ComputedShuffl
         mask_column: str | None = None,
         documents: Unit = "line",
         outputs: Sequence[str] = OUTPUTS,
+        where: Where | None = None,
         split: str | None = None,
+        config: str | None = None,
         cache_dir: CacheDir = None,
+        cache_size: int | str | None = None,
         storage_options: StorageOptions | None = None,
         workers: int | None = None,
         progress: bool = True,
@@ -117,19 +132,24 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]], BatchSource, ComputedShuffl
             prompt_column=prompt_column,
             mask_column=mask_column,
             documents=documents,
+            where=where,
             split=split,
+            config=config,
             cache_dir=cache_dir,
             storage_options=storage_options,
             workers=workers,
             progress=progress,
         )
-        self._documents, self._reader = Documents(files, cache_dir), TokenReader(files)
+        self._documents = Documents(files, cache_dir)
         self._is_fitted = packing == "fit"
         self._packing = (
             Fitted(files, length, self._documents, cache_dir)
             if self._is_fitted
             else Concatenated(files, length)
         )
+        self._reader = TokenReader(files, self._packing, cache_dir, cache_size)
+        if self._reader.fetcher:
+            self.samples_ahead = samples_ahead(self._reader.fetcher.size_bytes)
         self._separates = files.has_masks or self._outputs != OUTPUTS[:1]
         self.tokens, self.end_token = files.tokens, files.end_token
         self.padding = 1 - files.tokens / (self._packing.sequences * length)
@@ -167,13 +187,30 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]], BatchSource, ComputedShuffl
         """Write those sequences straight into a batch. See `BatchSource`."""
         return self._load(keys[:], allocate)
 
+    def read_ahead(self, keys: Sequence[int]) -> None:
+        """Start to fetch those sequences, if they are in an object store. See `BatchSource`."""
+        self._request(keys, now=False)
+
+    @property
+    def traffic(self) -> Traffic | None:
+        """What the dataset and its workers have fetched so far, or None on a disk."""
+        storage = self._files.storage
+        return storage.counters.read() if isinstance(storage, RemoteStorage) else None
+
+    @property
+    def __getitems__(self) -> GetItems | None:
+        """The function with which a loader requests a batch's remote sequences concurrently."""
+        return unless_forwarded(self._get_concurrently) if self.samples_ahead else None
+
     def shuffled(self, positions: NDArray[np.int64], seed: int) -> NDArray[np.int64]:
         """Return the indices at those positions of the shuffle with that seed."""
         return permute(positions, len(self), seed % 2**62)
 
     def sample_path(self, key: int) -> str:
         """Return the path or URL of the file in which a sequence begins."""
-        return self._files.locate(self._files.files[self._pieces([self._row(key)])[0, FILE]])
+        return self._files.locate(
+            self._files.files[self._packing.pieces([self._row(key)])[0, FILE]]
+        )
 
     def _row(self, index: int) -> int:
         count = self._packing.sequences
@@ -181,24 +218,39 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]], BatchSource, ComputedShuffl
             raise IndexError(f"there is no sequence {index} among {count:,}.")
         return index % count
 
-    def _pieces(self, rows: Sequence[int]) -> Pieces:
-        return self._packing.pieces(np.frombuffer(array("q", rows), np.int64))
+    def _get_concurrently(self, indices: Sequence[int]) -> list[Any]:
+        self._request(indices, now=True)
+        return [self[index] for index in indices]
+
+    def _request(self, keys: Sequence[int], *, now: bool) -> None:
+        with contextlib.suppress(IndexError, TypeError):  # A subclass may have keys of its own.
+            if self._reader.fetcher:
+                self._reader.fetcher.request(list(map(self._row, keys)), now=now)
 
     def _load(self, rows: Sequence[int], allocate: Allocate) -> dict[str, torch.Tensor]:
-        pieces, shape = self._pieces(rows), (len(rows), self.length)
-        tokens = allocate(shape, torch.int64)
-        self._reader.read(pieces, ids := tokens.numpy().ravel())
-        if not self._separates:
-            return {"input_ids": tokens}
-        starts = np.zeros(ids.size, np.uint8)
-        if self._is_fitted:
-            starts[pieces[:, PLACE]] = 1
-        self._documents.flag_starts(pieces, starts)
-        positions, labels = allocate(shape, torch.int64), allocate(shape, torch.int64)
-        written = positions.numpy().ravel(), labels.numpy().ravel()
-        separate_documents(ids, pieces, starts, self.length, self._documents.end_token, *written)
-        batch = {"input_ids": tokens, "position_ids": positions, "labels": labels}
-        return batch if self._outputs == OUTPUTS else {name: batch[name] for name in self._outputs}
+        names = OUTPUTS if self._separates else OUTPUTS[:1]
+        batch = {name: allocate((len(rows), self.length), torch.int64) for name in names}
+        arrays, half = [each.numpy() for each in batch.values()], len(rows) // 2
+        # One core cannot use all of the memory's bandwidth. In a worker, torch has one thread.
+        if half * self.length * len(names) >= _WORTH_A_THREAD and torch.get_num_threads() > 1:
+            helper = per_process(self._reader, "helper", lambda: ThreadPoolExecutor(1))
+            rest = helper.submit(self._write, rows[half:], *(each[half:] for each in arrays))
+            self._write(rows[:half], *(each[:half] for each in arrays))
+            rest.result()
+        else:
+            self._write(rows, *arrays)
+        return batch if self._outputs == names else {name: batch[name] for name in self._outputs}
+
+    def _write(self, rows: Sequence[int], tokens: NDArray[np.int64], *others: Any) -> None:
+        """Write the tokens, and the positions and the labels if there are arrays for them."""
+        pieces = self._reader.read(rows, tokens := tokens.ravel())
+        if others:
+            starts = np.zeros(len(tokens), np.uint8)
+            if self._is_fitted:
+                starts[pieces[:, PLACE]] = 1
+            self._documents.flag_starts(pieces, starts)
+            end_token, written = self._documents.end_token, map(np.ravel, others)
+            separate_documents(tokens, pieces, starts, self.length, end_token, *written)
 
     def _describe_splits(self) -> str:
         return (

@@ -15,6 +15,7 @@ from feedrate.datasets.tokens.megatron import DocumentIndex
 from feedrate.media.text.sequences import FILE, PADDING, Pieces
 from feedrate.report.progress import Progress
 from feedrate.storage.local import LocalStorage
+from feedrate.storage.location import unpinned
 from feedrate.system.own_folder import digest
 
 _MOST_OPEN, _CONCURRENT = 128, 16
@@ -77,7 +78,9 @@ class Documents:
         storage, indexes = self._tokens.storage, self._indexes
         if isinstance(storage, LocalStorage) or not indexes:
             return [index.name for index in indexes]
-        name = digest("indexes", [(index.name, storage.stamp(index.key)) for index in indexes])
+        name = digest(
+            "indexes", [(unpinned(index.name), storage.stamp(index.key)) for index in indexes]
+        )
         folder = cached_folder(cache_dir, name, partial(self._fetch, indexes))
         return [str(folder / f"{number}.idx") for number in range(len(indexes))]
 

@@ -41,11 +41,9 @@ class Encoder:
         try:
             documents = self._documents(records)
         except Exception as error:
-            if len(records) == 1:
-                raise InputError(f"{place} {records[0].number:,}: {summarise(error)}") from error
-            for record in records:
+            for record in records if len(records) > 1 else ():
                 self.encode([record], place)
-            raise
+            raise InputError(f"{place} {records[0].number:,}: {summarise(error)}") from error
         sizes = np.array(list(map(len, documents)), np.int64)
         tokens = np.concatenate([np.empty(0, np.int64), *documents])
         end = self.end_token
@@ -64,9 +62,9 @@ class Encoder:
         return [self._ended(each) for each in documents if len(each)]
 
     def _tokens(self, values: list[Any]) -> list[Numbers]:
-        if not all(isinstance(each, list) for each in values):
-            return self._tokenised(self._texts(values, self.column))
-        return list(map(self._checked, values))
+        texts = self._texts([each for each in values if not isinstance(each, list)], self.column)
+        tokenised = iter(self._tokenised(texts) if texts else ())
+        return [self._checked(v) if isinstance(v, list) else next(tokenised) for v in values]
 
     def _texts(self, values: list[Any], column: str) -> list[str]:
         for value in values:

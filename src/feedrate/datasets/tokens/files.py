@@ -18,8 +18,10 @@ from numpy.typing import NDArray
 
 from feedrate.datasets.tokens import megatron
 from feedrate.datasets.tokens.megatron import DocumentIndex
-from feedrate.errors import InputError
+from feedrate.errors import InputError, Outage, redact
 from feedrate.storage.base import ByteRange, Storage, storage_error
+from feedrate.storage.location import unpinned
+from feedrate.system.own_folder import digest
 
 DTYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
 _HEAD_BYTES = 1024
@@ -80,6 +82,13 @@ class TokenFiles:
     @property
     def tokens(self) -> int:
         return int(self.starts[-1])
+
+    @cached_property
+    def versions(self) -> str:
+        """A digest that changes when any of the files does, or how it is read."""
+        keys = [key for each in self.files for key in (each.key, each.index and each.index.key)]
+        stamps = [(unpinned(self.storage.locate(k)), self.storage.stamp(k)) for k in keys if k]
+        return digest(stamps, self.dtype.name)
 
     def locate(self, file: TokenFile) -> str:
         return self.storage.locate(file.key)
@@ -142,11 +151,16 @@ def read_exactly(storage: Storage, ranges: Iterable[ByteRange]) -> Iterator[byte
         try:
             content = next(contents)
         except OSError as error:
-            message = f"cannot read {storage.locate(key)}: {error.strerror or error}."
-            raise storage_error(message, error) from None
+            raise unreadable(storage.locate(key), error) from None
         if len(content) != size:
             raise changed(storage.locate(key))
         yield content
+
+
+def unreadable(place: str, error: Exception) -> Exception:
+    """Return the error to raise. An outage keeps its type, so that no sample is skipped for it."""
+    message = f"cannot read {place}: {str(getattr(error, 'strerror', None) or error).rstrip('.')}."
+    return Outage(redact(message)) if isinstance(error, Outage) else storage_error(message, error)
 
 
 def changed(place: str) -> InputError:

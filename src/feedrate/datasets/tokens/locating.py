@@ -3,11 +3,19 @@
 import os
 import re
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from feedrate.catalog.names import choose_split, is_junk, listed, split_in
+from feedrate.catalog.names import (
+    COLUMNAR_SUFFIXES,
+    choose_split,
+    expand_ranges,
+    is_junk,
+    listed,
+    split_in,
+)
+from feedrate.catalog.repository import _glob as glob_pattern
+from feedrate.catalog.repository import find_tables
 from feedrate.errors import InputError
 from feedrate.storage.base import Storage
 from feedrate.storage.location import StorageOptions, is_url, open_location
@@ -16,13 +24,22 @@ Location = str | os.PathLike[str]
 Source = Location | Sequence[Location]
 
 MANIFEST = "tokens.json"
-_COMPRESSED = r"(\.(gz|gzip|zst|zstd))"
+_WILD = re.compile(r"\*|\{\d+\.\.")
+_COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz")
+
+
+def _packed_or_not(*suffixes: str) -> tuple[str, ...]:
+    return tuple(suffix + end for suffix in suffixes for end in ("", *_COMPRESSED))
+
+
 _KINDS = {
-    "tokens": re.compile(r"\.(bin|npy)$"),
-    "Parquet": re.compile(r"\.(parquet|pq)$"),
-    "JSON Lines": re.compile(rf"(\.(jsonl|ndjson){_COMPRESSED}?|\.json{_COMPRESSED})$"),
-    "text": re.compile(rf"\.(txt|text){_COMPRESSED}?$"),
-    "JSON": re.compile(r"\.json$"),
+    "tokens": (".bin", ".npy"),
+    "tables": COLUMNAR_SUFFIXES,
+    "JSON Lines": _packed_or_not(".jsonl", ".ndjson") + _packed_or_not(".json")[1:],
+    "text": _packed_or_not(".txt", ".text"),
+    "CSV": _packed_or_not(".csv"),
+    "TSV": _packed_or_not(".tsv"),
+    "JSON": (".json",),
 }
 """Of a folder that holds several kinds of file, only the first kind is read."""
 
@@ -36,15 +53,21 @@ class FoundFiles(NamedTuple):
 
 
 def kind_of(key: str) -> str | None:
-    return next((kind for kind, ending in _KINDS.items() if ending.search(key.lower())), None)
+    return next((kind for kind, ends in _KINDS.items() if key.lower().endswith(ends)), None)
 
 
-def find_files(source: Source, split: str | None, options: StorageOptions | None) -> FoundFiles:
-    """Resolve files, folders, patterns with `*` and Megatron's prefixes, or a list of those."""
-    places = _places(source)
-    storage, names = _open(places, options)
-    storage.prefetch_sizes(name for name in names if name and "*" not in name)
+def find_files(
+    source: Source, split: str | None, config: str | None, options: StorageOptions | None
+) -> FoundFiles:
+    """Resolve files, folders, patterns and Megatron's prefixes, or a list of those."""
+    storage, names = _open(_places(source), options)
     found = FoundFiles(storage, [], storage.locate(names[0] if len(names) == 1 else ""), [])
+    names = [each for name in names for each in expand_ranges(name) or [name]]
+    storage.prefetch_sizes(name for name in names if name and "*" not in name)
+    if names == [""] and (keys := _of_repository(storage, split, config, found.notes)):
+        return found._replace(keys=keys)
+    if config:
+        raise InputError(f"{found.name} has no configurations, so omit config=.")
     for name in names:
         found.keys.extend(_resolve(storage, name, split, found.notes))
     return found
@@ -60,16 +83,16 @@ def _places(source: Source) -> list[str]:
 def _open(places: list[str], options: StorageOptions | None) -> tuple[Storage, list[str]]:
     """Return one storage that holds all the places, and their keys in it."""
     paths = [each if "://" in each else _absolute(each) for each in places]
-    if len(paths) == 1 and "*" not in paths[0] and not _is_prefix(paths[0]):
+    if len(paths) == 1 and not _WILD.search(paths[0]) and not _is_prefix(paths[0]):
         storage, key = open_location(places[0], options)
         if key or not is_url(paths[0]) or _has_entries(storage):
             return storage, [key]
-    shared = os.path.commonprefix(paths).partition("*")[0]  # noqa: RUF071
+    shared = _WILD.split(os.path.commonprefix(paths))[0]  # noqa: RUF071
     root = shared[: shared.rfind("/") + 1]
-    if not root or root.endswith("://"):
+    if not root or root.endswith("://") or (root.startswith("hf://") and root.count("/") < 5):
         raise InputError(
-            f"{listed(places, 2)} must lie in one bucket or on this machine. To read from several "
-            "places, give each its own dataset, and pass those to feedrate.mix."
+            f"{listed(places, 2)} must lie in one bucket, one repository or one machine. To read "
+            "from several places, give each its own dataset, and mix those."
         )
     return open_location(root, options)[0], [path[len(root) :].rstrip("/") for path in paths]
 
@@ -89,12 +112,26 @@ def _has_entries(storage: Storage) -> bool:
         return False
 
 
+def _of_repository(
+    storage: Storage, split: str | None, config: str | None, notes: list[str]
+) -> list[str] | None:
+    """Choose among a folder's tables as `feedrate.Dataset` does, by its card if it has one."""
+    if storage.size(MANIFEST) is not None:
+        return None
+    passed_over: list[str] = []
+    kind = kind_of(_of_one_kind(storage, "", passed_over)[0]) or ""
+    if kind == "tokens" or (kind == "text" and storage.size("README.md") is None):
+        return None
+    if found := find_tables(storage, "", split=split, config=config, suffixes=_KINDS[kind]):
+        notes += [*passed_over, *found.notes]
+    return found.keys if found else None
+
+
 def _resolve(storage: Storage, name: str, split: str | None, notes: list[str]) -> list[str]:
     lead, place = name and f"{name}/", storage.locate(name)
     if "*" in name:
         folder = "/".join(takewhile(lambda part: "*" not in part, name.split("/")))
-        pattern = re.sub(r"([?\[])", r"[\1]", name).replace("**/", "*")  # Only `*` is special.
-        keys = [key for key in _files_under(storage, folder) if fnmatchcase(key, pattern)]
+        keys = list(filter(glob_pattern(name).fullmatch, _files_under(storage, folder)))
         if not (keys := list(dict.fromkeys(map(_data_file, keys)))):
             raise InputError(f"no file matches {place}.")
         return _of_split(keys, "", split, place, notes) if split else keys

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedrate.datasets.tokens.files import changed
-from feedrate.storage.base import storage_error
+from feedrate.datasets.tokens.files import changed, unreadable
 
 
 @dataclass
@@ -43,5 +42,5 @@ class MappedFile:
                     raise changed(self.path)
                 memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         except OSError as error:
-            raise storage_error(f"cannot read {self.path}: {error.strerror}.", error) from None
+            raise unreadable(self.path, error) from None
         return memory, np.frombuffer(memory, self.dtype, offset=self.offset)

@@ -3,17 +3,18 @@
 import logging
 from dataclasses import replace
 from functools import partial
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 
+from feedrate.catalog.filtering import Where
 from feedrate.catalog.names import listed
 from feedrate.datasets.tokens.building import CacheDir, cached_folder
 from feedrate.datasets.tokens.encoding import Encoder
 from feedrate.datasets.tokens.files import TokenFiles, inspect_files, parse_dtype
 from feedrate.datasets.tokens.locating import MANIFEST, FoundFiles, Source, find_files, kind_of
 from feedrate.datasets.tokens.stored import open_stored, read_manifest
-from feedrate.datasets.tokens.texts import Unit
+from feedrate.datasets.tokens.texts import Selection, Unit
 from feedrate.datasets.tokens.tokenizing import Corpus
 from feedrate.errors import InputError, redact
 from feedrate.media.text.tokenizer import Tokenizer
@@ -34,24 +35,28 @@ def open_tokens(
     prompt_column: str | None = None,
     mask_column: str | None = None,
     documents: Unit = "line",
+    where: Where | None = None,
     split: str | None = None,
+    config: str | None = None,
     cache_dir: CacheDir = None,
     storage_options: StorageOptions | None = None,
     workers: int | None = None,
     progress: bool = True,
 ) -> TokenFiles:
     """Open a source. `feedrate.TokenDataset` describes the arguments."""
-    found = find_files(source, split, storage_options)
+    found = find_files(source, split, config, storage_options)
     note(found.name, *found.notes)
     tokenizer = None if tokenizer is None else Tokenizer.of(tokenizer)
     if is_text(found, has_tokenizer=tokenizer is not None):
         encoder = make_encoder(tokenizer, column, dtype, end_token, prompt_column, mask_column)
-        corpus = make_corpus(found, encoder, documents, workers)
+        corpus = make_corpus(found, encoder, documents, where, workers)
         write = partial(corpus.write, workers=workers, progress=progress)
         storage = LocalStorage(str(cached_folder(cache_dir, corpus.manifest.plan, write)))
         return open_stored(storage, MANIFEST, read_manifest(storage, MANIFEST), found.name)
-    if prompt_column or mask_column:
-        raise InputError(f"{found.name} holds tokens, and has no column that could mask them.")
+    if prompt_column or mask_column or where:
+        raise InputError(
+            f"{found.name} holds tokens, and has no columns to mask or choose them by."
+        )
     end_token = None if end_token is None else whole_number(end_token, "end_token", 0)
     if any(key.rpartition("/")[2] == MANIFEST for key in found.keys):
         tokens = _open_pack(found, tokenizer, end_token)
@@ -100,14 +105,14 @@ def make_encoder(
     return Encoder(tokenizer, stored_as, end_token, column, prompt_column, mask_column)
 
 
-def make_corpus(found: FoundFiles, encoder: Encoder, unit: Unit, workers: int | None) -> Corpus:
-    if unit not in get_args(Unit):
-        raise InputError(f'documents must be "line", "paragraph" or "file": {unit!r}')
+def make_corpus(
+    found: FoundFiles, encoder: Encoder, unit: Unit, where: Where | None, workers: int | None
+) -> Corpus:
     if workers is not None and whole_number(workers, "workers", 1) > 1024:
         raise InputError(f"workers must be 1,024 at most: {workers}")
     if encoder.tokenizer and encoder.end_token is None:
         note(found.name, "No token marks the end of a document. To add one, pass end_token=.")
-    return Corpus(found, encoder, unit)
+    return Corpus(found, encoder, Selection(encoder.columns, unit, where))
 
 
 def note(name: str, *notes: str) -> None:

@@ -2,7 +2,8 @@
 
 import json
 import time
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -30,20 +31,31 @@ _WINDOW = 2**18
 """How many documents are packed together. A change would change every sequence."""
 
 
-class Concatenated:
-    """Cuts the run of all tokens into sequences. Only the last is padded."""
-
+class Packing:
+    name: str
+    """With the files, it decides what each sequence is."""
+    length: int
+    sequences: int
     split_documents = 0
 
+    def pieces(self, rows: Sequence[int]) -> Pieces:
+        """Return the pieces of a batch of those sequences, or raise IndexError."""
+        raise NotImplementedError
+
+
+class Concatenated(Packing):
+    """Cuts the run of all tokens into sequences. Only the last is padded."""
+
     def __init__(self, tokens: TokenFiles, length: int) -> None:
-        self._starts, self._length = tokens.starts, length
+        self._starts, self.length = tokens.starts, length
+        self.name = f"concat {length}"
         self.sequences = -(-tokens.tokens // length)
 
-    def pieces(self, rows: Numbers) -> Pieces:
-        return _pieces(_cut_run, len(rows) + 2, rows, self._length, self._starts)
+    def pieces(self, rows: Sequence[int]) -> Pieces:
+        return _pieces(_cut_run, len(rows) + 2, rows, self.length, self._starts)
 
 
-class Fitted:
+class Fitted(Packing):
     """Keeps each document whole where it fits. The plan is made once, and kept in the cache.
 
     A plan is two files of int64: the file, start and count of every piece, and the number of
@@ -58,20 +70,20 @@ class Fitted:
                 f'packing="fit" needs to know where the documents in {tokens.name} end. Pass '
                 "end_token=, or the tokenizer."
             )
-        keys = [key for each in tokens.files for key in (each.key, each.index and each.index.key)]
-        stamps = [(tokens.storage.locate(key), tokens.storage.stamp(key)) for key in keys if key]
-        name = digest("fit", _PLAN_VERSION, stamps, tokens.dtype.name, documents.end_token, length)
-        folder = cached_folder(cache_dir, name, partial(_write_plan, tokens, length, documents))
+        self.name = digest("fit", _PLAN_VERSION, tokens.versions, documents.end_token, length)
+        folder = cached_folder(
+            cache_dir, self.name, partial(_write_plan, tokens, length, documents)
+        )
         plan = _PlanSizes(**json.loads((folder / "sizes.json").read_text()))
-        self._length, self.sequences = length, plan.sequences
+        self.length, self.sequences = length, plan.sequences
         self.split_documents = plan.split_documents
         numbers = np.dtype(np.int64)
         self._pieces = MappedFile(str(folder / "pieces"), 24 * plan.pieces, numbers)
         self._firsts = MappedFile(str(folder / "sequences"), 8 * (plan.sequences + 1), numbers)
 
-    def pieces(self, rows: Numbers) -> Pieces:
+    def pieces(self, rows: Sequence[int]) -> Pieces:
         plan = self._firsts.array(), self._pieces.array()
-        return _pieces(_look_up, 8 * len(rows), rows, self._length, *plan)
+        return _pieces(_look_up, 8 * len(rows), rows, self.length, *plan)
 
 
 @helper(inline="always")
@@ -121,10 +133,11 @@ def _look_up(pieces: Any, rows: Any, length: int, firsts: Any, planned: Any) -> 
     return count
 
 
-def _pieces(write: Kernel, room: int, *arguments: Any) -> Pieces:
+def _pieces(write: Kernel, room: int, rows: Sequence[int], *layout: Any) -> Pieces:
     """Call a kernel that writes pieces, and call it again if they need more room than that."""
-    count = write(pieces := np.empty((room, 4), np.int64), *arguments)
-    return pieces[:count] if count <= room else _pieces(write, count, *arguments)
+    pieces = np.empty((room, 4), np.int64)
+    count = write(pieces, np.frombuffer(array("q", rows), np.int64), *layout)
+    return pieces[:count] if count <= room else _pieces(write, count, rows, *layout)
 
 
 @dataclass

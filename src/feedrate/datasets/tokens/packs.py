@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from feedrate.catalog.filtering import Where
 from feedrate.datasets.tokens.building import locked, writing
 from feedrate.datasets.tokens.locating import MANIFEST, Location, Source, find_files
 from feedrate.datasets.tokens.opening import is_text, make_corpus, make_encoder, note
@@ -56,7 +57,9 @@ def pack_tokens(
     prompt_column: str | None = None,
     mask_column: str | None = None,
     documents: Unit = "line",
+    where: Where | None = None,
     split: str | None = None,
+    config: str | None = None,
     shard_size: int | str = SHARD_BYTES,
     storage_options: StorageOptions | None = None,
     workers: int | None = None,
@@ -84,13 +87,13 @@ def pack_tokens(
         Path(destination).expanduser().resolve(),
         parse_bytes(shard_size, "shard_size"),
     )
-    found = find_files(source, split, storage_options)
+    found = find_files(source, split, config, storage_options)
     note(found.name, *found.notes)
     if not is_text(found, has_tokenizer=True):
         raise InputError(f"{found.name} holds tokens already. TokenDataset reads them in place.")
     tokenizer = None if tokenizer is None else Tokenizer.of(tokenizer)
     encoder = make_encoder(tokenizer, column, dtype, end_token, prompt_column, mask_column)
-    corpus = make_corpus(found, encoder, documents, workers)
+    corpus = make_corpus(found, encoder, documents, where, workers)
     plan = corpus.manifest.plan
     if not _finished(final, plan):
         with writing(final), locked(final, (final / MANIFEST).exists):

@@ -4,54 +4,103 @@ Files that fit in memory are mapped, which is the fastest. Others are read by ra
 a store: mapping them would cost page tables for all that was ever read, and a page fault each time.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from feedrate.catalog.catalog import Catalog, ShardSpans
+from feedrate.catalog.texts import Texts
+from feedrate.datasets.caching import open_cache
+from feedrate.datasets.tokens.building import CacheDir
+from feedrate.datasets.tokens.fetching import SequenceFetcher
 from feedrate.datasets.tokens.files import TokenFiles, read_exactly
 from feedrate.datasets.tokens.mapping import MappedFile
+from feedrate.datasets.tokens.opening import note
+from feedrate.datasets.tokens.packing import Packing
 from feedrate.errors import InputError
 from feedrate.media.text.sequences import COUNT, FILE, PADDING, START, Pieces, token_copier
+from feedrate.storage.base import ByteRange
+from feedrate.storage.cache import SampleCache
 from feedrate.storage.local import LocalStorage
+from feedrate.storage.remote import RemoteStorage
 from feedrate.system.machine import describe_machine
 
 _MOST_MAPPED_FILES = 64
 _ALWAYS_MAPPED_BYTES = 1_000_000_000
+_MOST_CACHED = 20_000_000  # Sequences. The cache needs 16 bytes of memory for each.
 
 
 class TokenReader:
-    def __init__(self, tokens: TokenFiles) -> None:
-        self._tokens, self._pad = tokens, tokens.end_token or 0
+    def __init__(
+        self,
+        tokens: TokenFiles,
+        packing: Packing,
+        cache_dir: CacheDir,
+        cache_size: int | str | None,
+    ) -> None:
+        self._tokens, self._packing, self._pad = tokens, packing, tokens.end_token or 0
         self._mapped = [
             MappedFile(tokens.locate(each), each.size_bytes, each.dtype, each.offset)
             for each in (tokens.files if _suits_mapping(tokens) else ())
         ]
         highest = (tokens.vocabulary_size or 2**32) - 1
         self._allowed = (~highest if tokens.has_masks else 0), highest
+        self.fetcher = None
+        if isinstance(tokens.storage, RemoteStorage):
+            is_asked = cache_dir is not None or cache_size is not None
+            cache = self._open_cache(cache_dir, cache_size) if is_asked else None
+            size = packing.length * tokens.dtype.itemsize
+            self.fetcher = SequenceFetcher(tokens.storage, self._ranges_of, size, cache)
 
-    def read(self, pieces: Pieces, batch: NDArray[np.int64]) -> None:
-        """Write the pieces into the batch, and check that they hold tokens."""
+    def read(self, rows: Sequence[int], batch: NDArray[np.int64]) -> Pieces:
+        """Write sequences into a flattened batch, check their tokens, and return their pieces."""
+        pieces = self._packing.pieces(rows)
         if len(self._mapped) == 1:
             runs: Any = [(self._mapped[0].array(), 0, pieces)]
         elif self._mapped:
             files = set(pieces[:, FILE].tolist()) - {PADDING}
             runs = [(self._mapped[file].array(), file, pieces) for file in files]
         else:
-            runs = [self._fetch(pieces)]
+            runs = [self._read_as_one_file(rows, pieces)]
         for tokens, file, table in runs:
             lowest, highest = token_copier(tokens.dtype)(tokens, file, table, self._pad, batch)
             if lowest < self._allowed[0] or not 0 <= highest <= self._allowed[1]:
                 raise self._bad_token_error(pieces)
+        return pieces
 
-    def _fetch(self, pieces: Pieces) -> tuple[NDArray[Any], int, Pieces]:
-        """Return the pieces' tokens as if they were one file, with its number and its pieces."""
+    def _read_as_one_file(self, rows: Sequence[int], pieces: Pieces) -> tuple[Any, int, Pieces]:
+        """Return the pieces' tokens one after another, and the pieces as they lie in those."""
         files, real = self._tokens.files, pieces[:, FILE] != PADDING
-        ranges = [files[file].byte_range(*span) for file, *span, _ in pieces[real].tolist()]
-        content = b"".join(read_exactly(self._tokens.storage, ranges))
+        if self.fetcher:
+            content = self.fetcher.read(rows)
+        else:
+            ranges = [files[file].byte_range(*span) for file, *span, _ in pieces[real].tolist()]
+            content = b"".join(read_exactly(self._tokens.storage, ranges))
         joined, counts = pieces.copy(), pieces[real, COUNT]
         joined[real, FILE], joined[real, START] = 0, counts.cumsum() - counts
         return np.frombuffer(content, self._tokens.dtype), 0, joined
+
+    def _ranges_of(self, rows: Sequence[int]) -> list[list[ByteRange]]:
+        ranges: list[list[ByteRange]] = [[] for _ in rows]
+        for file, start, count, place in self._packing.pieces(rows).tolist():
+            if file != PADDING:
+                span = self._tokens.files[file].byte_range(start, count)
+                ranges[place // self._packing.length].append(span)
+        return ranges
+
+    def _open_cache(self, cache_dir: CacheDir, cache_size: int | str | None) -> SampleCache | None:
+        """Cache whole sequences. Any of the files may be in one, so all count in its name."""
+        tokens, packing = self._tokens, self._packing
+        if packing.sequences > _MOST_CACHED:
+            note(tokens.name, f"Not caching it, as it has over {_MOST_CACHED:,} sequences.")
+            return None
+        table = np.zeros((packing.sequences, 3), np.int64)
+        table[:, 1], table[:, 2] = np.arange(len(table)), packing.length * tokens.dtype.itemsize
+        spans, kind = ShardSpans((tokens.files[0].key,), table), (tokens.versions, packing.name)
+        catalog = Catalog(tokens.storage, Texts.of(()), spans=spans, source=tokens.name, kind=kind)
+        return open_cache(catalog, cache_dir, cache_size)
 
     def _bad_token_error(self, pieces: Pieces) -> InputError:
         tokens, (lowest, highest) = self._tokens, self._allowed

@@ -1,30 +1,41 @@
-"""Reads the documents in files of text, JSON Lines and Parquet, from first to last.
+"""Reads the documents in files of text, JSON Lines, CSV, Parquet and Arrow, from first to last.
 
-A corpus may be compressed and far larger than memory, so this streams where `feedrate.Dataset`
-would index.
+A corpus may be compressed and far larger than memory, so lines are streamed where
+`feedrate.Dataset` would index them.
 """
 
+import bz2
 import codecs
 import contextlib
+import csv
+import gzip
 import io
 import json
-from collections.abc import Callable, Iterator
+import lzma
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, count, groupby
-from typing import Any, BinaryIO, Literal, NamedTuple
+from typing import Any, BinaryIO, Literal, NamedTuple, get_args
 
+from feedrate.catalog.filtering import Where, matcher, wanted_texts
+from feedrate.catalog.jsonlines import parse_record
 from feedrate.catalog.names import quoted
+from feedrate.catalog.rows import as_list
 from feedrate.catalog.tables.records import json_values
+from feedrate.catalog.tables.rows import large_cells
+from feedrate.datasets.tokens.files import unreadable
 from feedrate.datasets.tokens.locating import kind_of
 from feedrate.errors import InputError
-from feedrate.storage.base import Storage, storage_error
+from feedrate.storage.base import Storage
 
 MAX_CHARACTERS = 100_000_000
 """The longest line or document."""
-_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
-_ROWS_AT_ONCE = 256
+_TEXT = "text"
 
 Unit = Literal["line", "paragraph", "file"]
+_Lines = Iterator[tuple[int, str]]
+_Rows = Iterator[tuple[int, Any]]
 
 
 class Record(NamedTuple):
@@ -34,59 +45,111 @@ class Record(NamedTuple):
     """Its value in each of the columns that were asked for."""
 
 
-@dataclass(frozen=True)
-class TextFile:
-    """An open file's records. `share_read` returns how much of the file they have taken."""
-
-    name: str
-    noun: str
+class TextFile(NamedTuple):
+    place: str
+    """The file and what it counts in, such as "a.txt, line"."""
     records: Iterator[Record]
-    share_read: Callable[[], float]
+    share_read: Callable[[Record], float]
+    """Returns how much of the file has been read, given the latest record."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What to read of each file. A text file has one column, "text", and a row for each unit."""
+
+    columns: list[str]
+    unit: Unit
+    where: Where | None
+
+    def __post_init__(self) -> None:
+        if self.unit not in get_args(Unit):
+            raise InputError(f'documents must be "line", "paragraph" or "file": {self.unit!r}')
+        if not (isinstance(self.where, Mapping | None) or callable(self.where)):
+            raise InputError(
+                f'where must be like {{"language": ["en"]}}, or a function: {self.where!r}'
+            )
+
+    @property
+    def needed(self) -> list[str]:
+        return [*self.columns, *(self.where if isinstance(self.where, Mapping) else ())]
+
+    def records(self, rows: _Rows, place: str) -> Iterator[Record]:
+        where, needed = self.where, self.needed
+        wanted = where.items() if isinstance(where, Mapping) else ()
+        tests = {name: matcher(wanted_texts(name, values)) for name, values in wanted}
+        for number, row in rows:
+            if not isinstance(row, dict):
+                raise InputError(
+                    f'{place} {number:,}: expected an object such as {{"{needed[0]}": "..."}}, not '
+                    f"{json.dumps(row)[:40]}."
+                )
+            if (absent := next((name for name in needed if name not in row), None)) is not None:
+                raise InputError(
+                    f"{place} {number:,} has no column {absent!r}. It has: {quoted(row)}."
+                )
+            try:
+                is_kept = (
+                    where(row) if callable(where) else all(t(row[n]) for n, t in tests.items())
+                )
+            except Exception as error:
+                error.add_note(f"where= failed on {place} {number:,}")
+                raise
+            if is_kept:
+                yield Record(number, [row[name] for name in self.columns])
 
 
 @contextlib.contextmanager
-def open_text(storage: Storage, key: str, columns: list[str], unit: Unit) -> Iterator[TextFile]:
-    """Open a file. A text file has one column, whose values are its units."""
-    name, size = storage.locate(key), storage.size(key) or 1
-    with _reading(name):
-        file = storage.open(key)
-    with file:
-        with _reading(name):
-            head = file.read(4)
-            file.seek(0)
-        if is_parquet := head == b"PAR1" or kind_of(key) == "Parquet":
-            records = _parquet_records(file, name, columns)
-        else:
-            records = _line_records(_lines(file, head, name), name, kind_of(key), columns, unit)
-        noun = "row" if is_parquet else "line"
-        yield TextFile(name, noun, records, lambda: 1.0 if file.closed else file.tell() / size)
+def open_text(storage: Storage, key: str, selection: Selection) -> Iterator[TextFile]:
+    name, size, kind = storage.locate(key), storage.size(key) or 1, kind_of(key)
+    with contextlib.ExitStack() as stack:
+        try:
+            head = (
+                b""
+                if kind == "tables"
+                else (file := stack.enter_context(storage.open(key))).read(7)
+            )
+        except OSError as error:
+            raise unreadable(name, error) from None
+        if kind == "tables" or head.startswith((b"PAR1", b"ARROW1")):
+            yield _open_table(storage, key, selection)
+            return
+        file.seek(0)
+        rows, place = (
+            _rows_in(_lines(file, head, name), name, kind, selection.unit),
+            f"{name}, line",
+        )
+        records = selection.records(rows, place)
+        yield TextFile(place, records, lambda _: 1.0 if file.closed else file.tell() / size)
 
 
-def _parquet_records(file: BinaryIO, name: str, columns: list[str]) -> Iterator[Record]:
-    import pyarrow
-    from pyarrow import parquet
+def _open_table(storage: Storage, key: str, selection: Selection) -> TextFile:
+    from feedrate.catalog.columnar.opening import open_table  # It imports pyarrow.
 
-    row = 0
-    try:
-        table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        _check_columns(name, columns, table.schema_arrow.names)
-        wanted = list(dict.fromkeys(columns))
-        for batch in table.iter_batches(_ROWS_AT_ONCE, columns=wanted, use_threads=False):
-            for values in zip(*(batch[each].to_pylist() for each in columns), strict=True):
-                yield Record(row, list(values))
-                row += 1
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise _unreadable(f"{name}, row {row:,}", error) from None
+    table, place = open_table(storage, [key]), f"{storage.locate(key)}, row"
+    seen = [
+        n for n, each in table.features.items() if callable(selection.where) and not each.has_media
+    ]
+    names = list(dict.fromkeys(selection.needed + seen))
+    columns = [chain.from_iterable(map(as_list, table.scan(name))) for name in names]
+    rows = enumerate(dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
+    return TextFile(place, selection.records(rows, place), lambda last: last.number / len(table))
 
 
-def _lines(file: BinaryIO, head: bytes, name: str) -> Iterator[tuple[int, str]]:
-    """Yield the numbered lines of a file in UTF-8, or in UTF-16 with its byte order mark."""
-    stream: Any = file
-    if codec := next((codec for magic, codec in _CODECS.items() if head.startswith(magic)), None):
+def _decompressed(file: BinaryIO, head: bytes) -> Any:
+    if head.startswith(b"\x28\xb5\x2f\xfd"):
         import pyarrow
 
-        stream = io.BufferedReader(pyarrow.CompressedInputStream(file, codec))
-    number = 1
+        return io.BufferedReader(pyarrow.CompressedInputStream(file, "zstd"))
+    if head.startswith(b"BZh") and head[4:] == b"1AY":
+        return bz2.open(file)
+    if head.startswith(b"\xfd7zXZ"):
+        return lzma.open(file)
+    return gzip.open(file) if head.startswith(b"\x1f\x8b") else file
+
+
+def _lines(file: BinaryIO, head: bytes, name: str) -> _Lines:
+    """Yield the numbered lines of a file in UTF-8, or in UTF-16 with its byte order mark."""
+    stream, number = _decompressed(file, head), 1
     try:
         is_wide = stream.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         # With bad bytes escaped, they show in their own line and not as a block is decoded.
@@ -101,40 +164,47 @@ def _lines(file: BinaryIO, head: bytes, name: str) -> Iterator[tuple[int, str]]:
             yield number, line.removeprefix("\ufeff").removesuffix("\n")
     except UnicodeError:
         raise InputError(f"{name}, line {number:,} is not UTF-8. Save the file as UTF-8.") from None
-    except OSError as error:
-        raise _unreadable(f"{name}, line {number:,}", error) from None
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise unreadable(f"{name}, line {number:,}", error) from None
 
 
-def _line_records(
-    lines: Iterator[tuple[int, str]], name: str, kind: str | None, columns: list[str], unit: Unit
-) -> Iterator[Record]:
+def _rows_in(lines: _Lines, name: str, kind: str | None, unit: Unit) -> _Rows:
     if (first := next((each for each in lines if each[1].strip()), None)) is None:
         return
     lines, start = chain([first], lines), first[1].lstrip()
     if kind in ("JSON Lines", "JSON") or (kind is None and start.startswith('{"')):
-        is_list = start.startswith("[")
-        for number, value in _json_list(lines, name) if is_list else _json_lines(lines, name):
-            if not isinstance(value, dict):
-                raise InputError(
-                    f'{name}, line {number:,}: expected an object such as {{"{columns[0]}": '
-                    f'"..."}}, not {json.dumps(value)[:40]}.'
-                )
-            _check_columns(f"{name}, line {number:,}", columns, value)
-            yield Record(number, [value[column] for column in columns])
-    elif len(columns) > 1:
-        raise InputError(f"{name} is plain text, which has no column {columns[1]!r}.")
+        yield from _json_list(lines, name) if start.startswith("[") else _json_lines(lines, name)
     elif "\0" in start:
         raise InputError(f"{name} is not text. For a file of tokens, end its name with .bin.")
+    elif kind in ("CSV", "TSV"):
+        yield from _separated(lines, first[0], name, "," if kind == "CSV" else "\t")
     elif unit == "line":
-        yield from (Record(number, [line]) for number, line in lines if line.strip())
+        yield from ((number, {_TEXT: line}) for number, line in lines if line.strip())
     else:
         for has_text, run in groupby(lines, lambda each: unit == "file" or bool(each[1].strip())):
             if has_text:
                 number, text = _joined(run, name)
-                yield Record(number, [text])
+                yield number, {_TEXT: text}
 
 
-def _joined(lines: Iterator[tuple[int, str]], name: str) -> tuple[int, str]:
+def _separated(lines: _Lines, first: int, name: str, separator: str) -> _Rows:
+    reader = csv.reader((f"{line}\n" for _, line in lines), delimiter=separator, strict=True)
+    number, titles = first, None
+    with large_cells():
+        try:
+            for cells in reader:
+                if titles is None:
+                    titles = cells
+                elif any(cells):
+                    if len(cells) != len(titles):
+                        raise csv.Error(f"it has {len(cells)} cells, and the header {len(titles)}")
+                    yield number, dict(zip(titles, cells, strict=True))
+                number = first + reader.line_num
+        except csv.Error as error:
+            raise InputError(f"{name}, line {number:,}: bad CSV ({error}).") from None
+
+
+def _joined(lines: _Lines, name: str) -> tuple[int, str]:
     first, line = next(lines)
     text = io.StringIO()
     text.write(line)
@@ -145,17 +215,17 @@ def _joined(lines: Iterator[tuple[int, str]], name: str) -> tuple[int, str]:
     return first, text.getvalue()
 
 
-def _json_lines(lines: Iterator[tuple[int, str]], name: str) -> Iterator[tuple[int, Any]]:
+def _json_lines(lines: _Lines, name: str) -> _Rows:
     for number, line in lines:
         try:
             if line.strip():
-                yield number, json.loads(line)
+                yield number, parse_record(line)
         except (ValueError, RecursionError) as error:
             why = getattr(error, "msg", "it nests too deeply, or a number is too long")
             raise InputError(f"{name}, line {number:,}: bad JSON ({why}).") from None
 
 
-def _json_list(lines: Iterator[tuple[int, str]], name: str) -> Iterator[tuple[int, Any]]:
+def _json_list(lines: _Lines, name: str) -> _Rows:
     first, text = _joined(lines, name)
     inside = text.strip().removeprefix("[")
     if not inside.endswith("]"):
@@ -163,27 +233,8 @@ def _json_list(lines: Iterator[tuple[int, str]], name: str) -> Iterator[tuple[in
     return json_values("\n" * (first - 1) + inside[:-1], name)
 
 
-def _check_columns(place: str, columns: list[str], present: Any) -> None:
-    for column in columns:
-        if column not in present:
-            raise InputError(f"{place} has no column {column!r}. It has: {quoted(present)}.")
-
-
 def _too_long(name: str, line: int) -> InputError:
     return InputError(
         f"{name}, line {line:,}: a document or a JSON list can have {MAX_CHARACTERS:,} characters "
         "at most. Save it as JSON Lines, with a shorter document in each line."
     )
-
-
-def _unreadable(place: str, error: Exception) -> Exception:
-    why = str(getattr(error, "strerror", None) or error).rstrip(".")
-    return storage_error(f"cannot read {place}: {why}.", error)
-
-
-@contextlib.contextmanager
-def _reading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise _unreadable(name, error) from None

@@ -23,11 +23,13 @@ from feedrate.datasets.tokens import stored
 from feedrate.datasets.tokens.encoding import Encoded, Encoder
 from feedrate.datasets.tokens.locating import FoundFiles
 from feedrate.datasets.tokens.stored import Manifest, ShardWriter
-from feedrate.datasets.tokens.texts import Record, Unit, open_text
+from feedrate.datasets.tokens.texts import Record, Selection, open_text
 from feedrate.errors import InputError, RunError
+from feedrate.media.text.fingerprint import fingerprint
 from feedrate.media.text.tokenizer import PARALLELISM, on_one_thread
 from feedrate.report.progress import Progress
 from feedrate.storage.inventory import NO_VERSION
+from feedrate.storage.location import unpinned
 from feedrate.system import spawning
 from feedrate.system.machine import describe_machine
 from feedrate.system.own_folder import digest
@@ -53,7 +55,7 @@ class Corpus:
 
     found: FoundFiles
     encoder: Encoder
-    unit: Unit
+    selection: Selection
 
     @cached_property
     def manifest(self) -> Manifest:
@@ -62,7 +64,7 @@ class Corpus:
         # Before the tokenizer's first call, which may fill a cache inside it.
         definition = tokenizer and tokenizer.fingerprint()
         behaviour = tokenizer and tokenizer.behaviour()
-        options = (encoder.column, encoder.prompt_column, encoder.mask_column, self.unit)
+        options = fingerprint([vars(self.selection), encoder.prompt_column, encoder.mask_column])
         stored_as = (stored.FORMAT, encoder.dtype.name, encoder.end_token)
         return Manifest(
             plan=digest(self._versions(), definition, behaviour, options, stored_as),
@@ -98,7 +100,8 @@ class Corpus:
                 if storage.stamp(key) != stamp:
                     raise InputError(f"{storage.locate(key)} changed while it was being tokenised.")
             if not writer.state.manifest.tokens:
-                raise InputError(f"{self.found.name} holds no documents.")
+                matching = " that match where=" * bool(self.selection.where)
+                raise InputError(f"{self.found.name} holds no documents{matching}.")
             writer.finish()
 
     def _versions(self) -> list[Any]:
@@ -111,7 +114,7 @@ class Corpus:
                 with storage.open(key) as file:
                     while block := file.read(2**22):
                         content.update(block)
-            versions.append((storage.locate(key), tuple(stamp), content.hexdigest()))
+            versions.append((unpinned(storage.locate(key)), tuple(stamp), content.hexdigest()))
         return versions
 
     def _chunks(self, first_file: int, skipped: int) -> Iterator[_Chunk]:
@@ -119,13 +122,13 @@ class Corpus:
         sizes = np.array([storage.size(key) or 1 for key in keys])
         shares, before = sizes / sizes.sum(), (sizes.cumsum() - sizes) / sizes.sum()
         for file in range(first_file, len(keys)):
-            with open_text(storage, keys[file], self.encoder.columns, self.unit) as text:
+            with open_text(storage, keys[file], self.selection) as text:
                 end = skipped if file == first_file else 0
                 records = islice(text.records, end, None)
                 while some := _take_chunk(records):
                     end += len(some)
-                    share = float(before[file] + shares[file] * text.share_read())
-                    yield _Chunk(some, f"{text.name}, {text.noun}", file, end, share)
+                    share = float(before[file] + shares[file] * text.share_read(some[-1]))
+                    yield _Chunk(some, text.place, file, end, share)
 
 
 def _take_chunk(records: Iterator[Record]) -> list[Record]:

@@ -1,6 +1,8 @@
 """Puts the loaders of a transformers or TRL trainer on our engine."""
 
+import contextlib
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +10,8 @@ from torch.utils import data
 
 from feedrate.loader.integrations.accelerate import put_under
 from feedrate.loader.integrations.stock import adopt, can_adopt, make_auto
-from feedrate.loader.rng import derive_seed
+from feedrate.loader.rng import GLOBALS, derive_seed, preserved
+from feedrate.protocols.samplers import ComputedShuffle
 
 _METHODS = ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader")
 
@@ -19,10 +22,27 @@ def is_trainer(value: object) -> bool:
 
 def prepare_trainer(trainer: Any) -> None:
     """Replace what iterates a trainer's loaders. The trainer still builds and prepares each."""
+    if _joins_documents(trainer):
+        warnings.warn(
+            "the trainer's collator adds an attention_mask, so transformers will let the documents "
+            "of a packed sequence attend to each other. Pass "
+            "data_collator=transformers.default_data_collator.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
     for name in _METHODS:
         # The trainer saves no loader state, so a resumed run must find the same draws by itself.
         seed = derive_seed("trainer", trainer.args.seed) if name == _METHODS[0] else None
         setattr(trainer, name, _on_our_engine(getattr(trainer, name), seed))
+
+
+def _joins_documents(trainer: Any) -> bool:
+    """Return whether its collator undoes the packing of our tokens, as a tokenizer's does."""
+    if isinstance(dataset := getattr(trainer, "train_dataset", None), ComputedShuffle):
+        with contextlib.suppress(Exception), preserved(GLOBALS):  # Training will show what failed.
+            sample = dataset[0]  # type: ignore[index]
+            return "position_ids" in sample and "attention_mask" in trainer.data_collator([sample])
+    return False
 
 
 def _on_our_engine(get_loader: Callable[..., Any], seed: int | None) -> Callable[..., Any]:
