@@ -56,6 +56,7 @@ nav:
       - guides/labels.md
       - guides/layouts.md
       - guides/packs.md
+      - guides/tokens.md
       - guides/s3.md
       - guides/resuming.md
       - guides/frameworks.md
