@@ -3,9 +3,9 @@
     python benchmarks/first_epoch.py PHOTOS SMALL_IMAGES
 
 Each argument has class folders. Samples of them are stored in each format on an S3 server on
-loopback, 30 ms away, which does the counting. Each case begins with nothing cached, and has 2
-workers in each of 2 ranks. Nothing is decoded. To compare with another checkout, put its src/ on
-PYTHONPATH.
+loopback, 30 ms away at 1 Gbit/s, which does the counting. Each case begins with nothing cached, and
+has 2 workers in each of 2 ranks. Nothing is decoded. To compare with another checkout, put its src/
+on PYTHONPATH.
 """
 
 import argparse
@@ -16,15 +16,20 @@ import random
 import tarfile
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 from requests_cost import LOGIN
+from torch.utils.data import DistributedSampler
 
 import feedrate
 from feedrate.bench.result import Link
 from feedrate.bench.runner.s3.link import open_link
 
-SHARDS, RANKS, WORKERS, BATCH, LATENCY = 4, 2, 2, 64, 0.03
+SHARDS, RANKS, WORKERS, BATCH = 4, 2, 2, 64
+LINK = Link(0.03, 125e6)
 
 
 def write_tars(folder, samples, *, labels, index):
@@ -49,19 +54,35 @@ def write_tars(folder, samples, *, labels, index):
             path.with_suffix(".idx").write_text("\n".join([f"v1.2 {len(lines)}", *lines, ""]))
 
 
+def write_parquet(folder, samples, **options):
+    """Write files with an image and a label, in row groups of 100 as `datasets` makes them."""
+    for number in range(SHARDS):
+        files, labels = zip(*samples[number::SHARDS], strict=True)
+        images = [{"bytes": Path(file).read_bytes(), "path": Path(file).name} for file in files]
+        table = pa.table({"image": images, "label": labels})
+        pq.write_table(table, folder / f"part-{number}.parquet", row_group_size=100, **options)
+
+
+def write_pack(folder, samples):
+    with tempfile.TemporaryDirectory() as tars:
+        write_tars(Path(tars), samples, labels=True, index=False)
+        feedrate.pack(tars, folder, progress=False)
+
+
 WRITERS = {
-    "tar": lambda *given: write_tars(*given, labels=True, index=False),
-    "tar, DALI's index": lambda *given: write_tars(*given, labels=True, index=True),
-    "tar, DALI's index, no labels": lambda *given: write_tars(*given, labels=False, index=True),
+    "pack": write_pack,
+    "tar": partial(write_tars, labels=True, index=False),
+    "tar, DALI's index": partial(write_tars, labels=True, index=True),
+    "tar, DALI's index, no labels": partial(write_tars, labels=False, index=True),
+    "Parquet, uncompressed": partial(write_parquet, compression="none", use_dictionary=False),
+    "Parquet, Snappy": write_parquet,
 }
 
 
-def run_rank(rank, endpoint, in_blocks, together):
-    from torch.utils.data import DistributedSampler
-
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(RANKS))
+def run_rank(rank, cache, options, in_blocks, together):
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(RANKS), FEEDRATE_CACHE_DIR=cache)
     together.wait()
-    files = feedrate.FileDataset("s3://b/d", len, storage_options={"endpoint_url": endpoint})
+    files = feedrate.FileDataset("s3://b/d", len, storage_options=options)
     sampler = files.block_shuffle() if in_blocks else DistributedSampler(files, RANKS, rank)
     together.wait()
     together.wait()  # The opening has been counted.
@@ -70,15 +91,20 @@ def run_rank(rank, endpoint, in_blocks, together):
     together.wait()
 
 
-def measure(folder, *, in_blocks):
+def measure(folder, arguments, *, in_blocks):
     """Return the opening's seconds, and the counts after it and after the epoch."""
     context = multiprocessing.get_context("fork")
     together = context.Barrier(RANKS + 1, timeout=300)
     objects = {f"d/{path.name}": str(path) for path in folder.iterdir()}
-    with tempfile.TemporaryDirectory() as cache, open_link(Link(LATENCY), objects) as link:
-        os.environ["FEEDRATE_CACHE_DIR"] = cache
+    with tempfile.TemporaryDirectory() as cache, open_link(LINK, objects) as link:
+        options = {"endpoint_url": link.endpoint}
+        options |= {"temp_size": arguments.temp_size} if arguments.temp_size else {}
+        # Processes share nothing unless they have the same folder.
+        caches = [f"{cache}/{rank * arguments.apart}" for rank in range(RANKS)]
         ranks = [
-            context.Process(target=run_rank, args=(rank, link.endpoint, in_blocks, together))
+            context.Process(
+                target=run_rank, args=(rank, caches[rank], options, in_blocks, together)
+            )
             for rank in range(RANKS)
         ]
         for process in ranks:
@@ -94,20 +120,20 @@ def measure(folder, *, in_blocks):
         return seconds, opening, link.counts()
 
 
-def main(sources, count, cases):
+def main(arguments):
     os.environ.update(LOGIN)
     print("| source | stored as | opening | a full shuffle | a block shuffle |")
     print("| --- | --- | --- | --- | --- |")
-    for source in sources:
+    for source in arguments.sources:
         samples = list(feedrate.FileDataset(source, len).samples)
-        samples = random.Random(0).choices(samples, k=count)
-        for case in cases:
+        samples = random.Random(0).choices(samples, k=arguments.samples)
+        for case in arguments.case or WRITERS:
             with tempfile.TemporaryDirectory() as folder:
                 WRITERS[case](Path(folder), samples)
                 stored = sum(path.stat().st_size for path in Path(folder).iterdir())
                 cells = []
                 for in_blocks in (False, True):
-                    seconds, opening, total = measure(Path(folder), in_blocks=in_blocks)
+                    seconds, opening, total = measure(Path(folder), arguments, in_blocks=in_blocks)
                     spent = total.since(opening)
                     cells.append(f"{spent.size_bytes / stored:.0%} in {spent.requests:,}")
             first = f"{opening.size_bytes / stored:.1%} in {opening.requests:,}, {seconds:.1f} s"
@@ -118,7 +144,8 @@ def main(sources, count, cases):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sources", nargs="+")
-    parser.add_argument("--samples", type=int, default=4000)
+    parser.add_argument("--samples", type=int, default=2000)
     parser.add_argument("--case", action="append", choices=WRITERS)
-    arguments = parser.parse_args()
-    main(arguments.sources, arguments.samples, arguments.case or list(WRITERS))
+    parser.add_argument("--temp-size", help="as if the source outgrew the temporary folder")
+    parser.add_argument("--apart", action="store_true", help="as if each rank had its own machine")
+    main(parser.parse_args())

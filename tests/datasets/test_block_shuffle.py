@@ -3,6 +3,8 @@
 from itertools import islice, pairwise
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import feedrate
@@ -79,3 +81,28 @@ def test_no_byte_is_fetched_twice_by_workers_or_ranks(kind, hub, tmp_path, monke
     spans = sorted(tuple(map(int, each.range[6:].split("-"))) for each in hub.downloads)
     assert all(before[1] < after[0] for before, after in pairwise(spans))
     assert len(spans) < 40
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compression", ["none", "zstd"])
+def test_each_row_group_on_the_hub_is_fetched_once(compression, hub, tmp_path, monkeypatch):
+    """The ranks share nothing, as on two machines, and the table outgrows the temporary folder."""
+    values = [np.random.default_rng(n).bytes(5000) for n in range(320)]
+    (tmp_path / "up").mkdir()
+    for n in range(2):
+        table = pa.table({"blob": values[160 * n : 160 * (n + 1)]})
+        options = {"row_group_size": 20, "compression": compression, "use_dictionary": False}
+        pq.write_table(table, tmp_path / f"up/train-{n}.parquet", **options)
+    url, seen = hub.upload(tmp_path / "up", "data/").removesuffix("/data"), []
+    for rank in range(2):
+        monkeypatch.setenv("WORLD_SIZE", "2")
+        monkeypatch.setenv("RANK", str(rank))
+        monkeypatch.setenv("FEEDRATE_CACHE_DIR", str(tmp_path / str(rank)))
+        rows = feedrate.Dataset(url, storage_options={"temp_size": "1.2MB"})
+        sampler, opening = rows.block_shuffle(window=2), rows.traffic.fetched_bytes
+        for batch in feedrate.DataLoader(rows, 8, sampler=sampler, num_workers=2):
+            seen += batch["blob"]
+        assert opening < 70_000
+        assert rows.traffic.fetched_bytes - opening < 1.01 * 160 * 5000
+    assert sorted(seen) == sorted(values)
+    assert sorted(hub.resolves) == sorted(["data/train-0.parquet", "data/train-1.parquet"] * 2)

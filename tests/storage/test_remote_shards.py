@@ -100,7 +100,7 @@ def test_what_finds_no_room_is_fetched_again_and_said(hub, caplog):
     made = members(300, 3000)
     hub.push({"s.tar": tar(made)})
     files = opened(storage_options={"temp_size": "1.1MB"})
-    assert "found no room in the temporary folder" in caplog.text
+    assert caplog.text.count("more than the temporary folder can keep") == 1
     assert [data for data, _ in read_all(files)] == list(made.values())[::2]
 
 

@@ -38,10 +38,9 @@ def test_a_shared_range_is_one_request_for_all_threads_and_processes(start):
         futures = storage.fetch([("a", 2, 5)] * 4, shared=True)
         assert [each.result() for each in futures] == [b"23456"] * 4
 
-    assert not storage.holds_shared(("a", 2, 5))
+    assert storage.read_shared(("a", 2, 5), 1, 2) is None
     assert run(read, read, read) == [0] * 3
     assert [each.range for each in store.requests].count("bytes=2-6") == 1
-    assert storage.holds_shared(("a", 2, 5))
     assert storage.read_shared(("a", 2, 5), 1, 2) == b"34"
 
 
@@ -49,7 +48,7 @@ def test_with_no_temp_size_nothing_is_written(start, temp):
     storage = start("web").open(temp_size=0)
     assert storage.read_range("a", 2, 5, shared=True) == b"23456"
     assert storage.open("a", keep=True).read() == b"0123456789"
-    assert (storage.unkept_bytes, list(temp.glob("feedrate-shared-*"))) == (10, [])
+    assert not list(temp.glob("feedrate-shared-*"))
 
 
 def test_another_version_of_an_object_is_another_entry(start):

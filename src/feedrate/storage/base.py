@@ -31,7 +31,8 @@ class Storage(Protocol):
     def prefetch_sizes(self, keys: Iterable[str]) -> None:
         """Look up many keys at once, so that later calls to `size` and `stamp` are fast."""
 
-    def open(self, key: str) -> BinaryIO: ...
+    def open(self, key: str, *, keep: bool = False) -> BinaryIO:
+        """Open a file to read in order. With `keep`, reading its bytes again needs no request."""
 
     def read(self, key: str) -> bytes: ...
 

@@ -60,7 +60,7 @@ class LocalStorage:
     def prefetch_sizes(self, keys: Iterable[str]) -> None:
         """Do nothing, since a `stat` is cheap."""
 
-    def open(self, key: str) -> BinaryIO:
+    def open(self, key: str, *, keep: bool = False) -> BinaryIO:
         return open(self.locate(key), "rb")
 
     def read(self, key: str) -> bytes:

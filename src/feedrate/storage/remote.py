@@ -33,6 +33,10 @@ _MAX_REQUEST_BYTES = 4_000_000  # Past this, concurrent requests are faster than
 _BLOCK_BYTES, _BLOCKS_AHEAD = 2**20, 8
 _RETRY_SECONDS, _TEMP_BYTES = 60, 10_000_000_000
 _CHANGED = "it has changed since the dataset was opened. Open the dataset again"
+_NO_ROOM = (
+    "Opening %s reads more than the temporary folder can keep, so the rest will be fetched again. "
+    "To avoid that, raise the storage option temp_size, or set TMPDIR to a larger disk."
+)
 _PEEK_BYTES = 1_000_000  # This much more of a compressed object is enough to decode its start.
 
 
@@ -59,8 +63,7 @@ class RemoteStorage:
                 self.requests.make(repository.pin)
         self._shared = SharedFolder(self.locate(""), temp_bytes)
         self._opening = uuid.uuid4().hex
-        self.unkept_bytes = 0
-        """How much of what `open` was to keep has found no room."""
+        self._warns_when_full = bool(temp_bytes)
 
     def walk(
         self, prefix: str = "", enter: Callable[[str], bool] = lambda _: True
@@ -107,8 +110,6 @@ class RemoteStorage:
         return self.store.url(self._path(key))
 
     def open(self, key: str, *, keep: bool = False) -> BinaryIO:
-        """Open a file to read in order. With `keep`, later reads of its bytes need no request."""
-
         def start(number: int) -> Future[bytes]:
             return self._start([partial(self._read_block, key, number, keep)], urgent=False)[0]
 
@@ -135,10 +136,6 @@ class RemoteStorage:
         if not shared:
             return request()
         return self._shared.once(self._entry(path, stamp, offset, size), request)
-
-    def holds_shared(self, whole: ByteRange) -> bool:
-        """Whether some process has fetched a `shared` range that is still held, or is doing so."""
-        return self._shared.holds(self._entry(*self._find(whole[0]), *whole[1:]))
 
     def read_shared(self, whole: ByteRange, at: int, size: int) -> bytes | None:
         """Return `size` bytes from `at` bytes into a `shared` range, or None if it is not held."""
@@ -193,8 +190,9 @@ class RemoteStorage:
         if (data := self._shared.read(name)) is None:
             data = self.read_range(key, number * _BLOCK_BYTES, _BLOCK_BYTES)
             # Shuffled reads are as likely to need one block as another, so none is evicted.
-            if keep and not self._shared.write(name, data, evict=False):
-                self.unkept_bytes += len(data)
+            if keep and not self._shared.write(name, data, evict=False) and self._warns_when_full:
+                self._warns_when_full = False
+                logging.getLogger("feedrate").warning(_NO_ROOM, self.locate(""))
         return data
 
     def _from_kept_blocks(self, path: str, stamp: Stamp, start: int, end: int) -> bytes | None:

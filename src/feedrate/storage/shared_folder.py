@@ -11,6 +11,7 @@ after any failure of the disk, an entry counts as missing.
 import contextlib
 import multiprocessing.util
 import os
+import secrets
 import shutil
 import sys
 import tempfile
@@ -58,11 +59,6 @@ class SharedFolder:
                 file.seek(offset)
                 return file.read(size)
         return None
-
-    def holds(self, name: object) -> bool:
-        """Whether an entry is there, or some process is making it."""
-        path = f"{self._path}/{digest(name)}"
-        return self.is_usable and (os.path.exists(f"{path}.lock") or os.path.exists(path))
 
     def write(self, name: object, data: bytes, *, evict: bool) -> bool:
         """Store an entry and return whether it fits. With `evict`, the oldest ones make room."""
@@ -151,7 +147,8 @@ def _remove_if_unused(path: Path) -> None:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
             if os.path.samestat(os.fstat(descriptor), path.lstat()):
-                shutil.rmtree(path)
+                # Renamed first, since a thread or a worker may still be adding to it.
+                shutil.rmtree(path.rename(path.with_name(_PREFIX + secrets.token_hex(8))))
 
 
 def _is_private(path: Path) -> bool:

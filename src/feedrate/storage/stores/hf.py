@@ -4,8 +4,8 @@ The Hub limits how often a file may be resolved, and answers with a signed URL o
 URL is shared by a machine's workers and ranks until it is refused. The token goes to the Hub alone.
 
 huggingface_hub parses addresses and rate limits, and finds the token and the endpoint. The requests
-are those that it would make, but go over `Connections`: its own retry by sleeping, quote URLs in
-their errors, and resolve a file again for each range.
+are those that it would make, but go over `Connections`, because its client retries by itself,
+quotes URLs in errors, and resolves a file again for each range.
 """
 
 import errno
@@ -231,15 +231,15 @@ class HubStore:
             raise TransientError(f"the reply of {self._endpoint} is not the Hub's") from None
 
     def _ask_hub(self, method: str, target: str) -> tuple[Reply, Address]:
-        """Return the Hub's last reply, which is a success or a redirect to another host."""
+        """Return the Hub's last reply: a success, or a redirect to a file or another host."""
         address = Address(self._origin, self._root + target)
-        reply, address = self._follow(method, address, None, leave_hub=False)
+        reply, address = self._follow(method, address, None, to_the_end=False)
         if reply.status != 200 and reply.status not in REDIRECT_STATUSES:
             raise self._failure(reply)
         return reply, address
 
     def _follow(
-        self, method: str, address: Address, span: Span | None, *, leave_hub: bool = True
+        self, method: str, address: Address, span: Span | None, *, to_the_end: bool = True
     ) -> tuple[Reply, Address]:
         for _ in range(MAX_REDIRECTS):
             headers = {"User-Agent": f"feedrate/{__version__}"}
@@ -249,7 +249,8 @@ class HubStore:
             if reply.status not in REDIRECT_STATUSES:
                 return reply, address
             moved = redirected(address, reply.headers.get("location"))
-            if moved.origin != self._origin and not leave_hub:
+            leads_to_file = moved.origin != self._origin or reply.headers.get("x-linked-size")
+            if leads_to_file and not to_the_end:
                 return reply, address
             address = moved
         raise too_many_redirects()

@@ -27,7 +27,6 @@ from feedrate.storage.location import unpinned
 from feedrate.storage.remote import RemoteStorage
 from feedrate.storage.request_pool import RequestPool
 from feedrate.system.own_folder import cache_folder, cache_root, digest, mark_used, write_atomically
-from feedrate.units import format_bytes
 from feedrate.version import __version__
 
 _SHARDS_AT_ONCE = 32
@@ -69,14 +68,6 @@ class _RemoteScan:
             threads.map(lambda shard: self._find(shard, wait=True), left)
         finally:
             self._stop.set()
-        if unkept := self._storage.unkept_bytes:
-            _logger.warning(
-                "The shards under %s had to be read whole, and %s of them found no room in the "
-                "temporary folder. To fetch them only once, raise the storage option temp_size, or "
-                "set TMPDIR to a larger disk.",
-                self._storage.locate(""),
-                format_bytes(unkept),
-            )
         return (self._found.pop(shard) for shard in self._shards)
 
     def _find(self, shard: str, *, wait: bool) -> None:

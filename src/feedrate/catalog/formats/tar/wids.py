@@ -28,7 +28,7 @@ def listed_shards(source: SourceFiles) -> list[str]:
         return []
     text, _ = read_text(storage, source.key)
     try:
-        index = msgspec.json.decode(text, type=_Index)
+        index = msgspec.json.decode(text, type=_Index, strict=False)
     except (msgspec.DecodeError, RecursionError) as error:
         raise InputError(f"{place} is no wids index: {error}.") from None
     if index.datasets:
