@@ -29,7 +29,7 @@ from support import linux_only, needs_fork, new_children
 @pytest.fixture(autouse=True)
 def short_trials(monkeypatch):
     monkeypatch.setattr(auto, "_TRIAL_SECONDS", (0.1, 0.1))
-    monkeypatch.setattr(auto, "_MOST_ROUNDS", 2)
+    monkeypatch.setattr(auto, "_MOST_ROUNDS", 3)
     monkeypatch.setattr(race, "MOST_TRIALS", 6)
     monkeypatch.setattr(candidates, "most_workers", lambda _: 8)
     before = psutil.Process().children(recursive=True)

@@ -104,6 +104,12 @@ def test_settings_change_only_for_a_gain_that_was_shown(seed):
     assert found.settings == own.settings or (own.is_gain and own.interval[0] > 1)
 
 
+@pytest.mark.parametrize("trials", [6, 8])
+def test_a_tight_budget_goes_to_a_second_round_before_lesser_rivals(trials):
+    found = tune(trials=trials, speed=PLAIN.speed)
+    assert (found.comparisons[0].rounds >= 2, found.comparisons[0].is_gain) == (True, True)
+
+
 def test_a_remembered_tuning_holds_only_for_settings_that_it_has_beaten():
     found = tune(speed=PLAIN.speed)
     assert f"{found.comparisons[0].rounds} round" in repr(found)

@@ -173,8 +173,9 @@ def _confirm(
         for option, points in candidates.offers.items()
         if winner is not None and (best := race.best_of(_much_better(race, points, winner)))
     }
-    confirmation = Confirmation(trials, winner, [*candidates.baselines.values(), *offered.values()])
     own = candidates.baselines.get(OWN_SETTINGS)
+    rivals = [*([] if own is None else [own]), *offered.values(), *candidates.baselines.values()]
+    confirmation = Confirmation(trials, winner, rivals)
 
     def is_settled(rival: Settings) -> bool:
         if confirmation.rounds_of(rival) < _MOST_ROUNDS and not _is_settled(

@@ -159,13 +159,8 @@ class Confirmation:
         experiment, trials = self._experiment, self._trials
         for number, turns in experiment.rounds(rounds):
             for place, key in enumerate(turns):
-                # Time is kept for the leader, without whose trial a rival's says nothing.
                 leader, settings = experiment.running[0], self._settings[key]
-                kept = (
-                    trials.seconds_for(self._settings[leader])
-                    if leader in turns[place + 1 :]
-                    else 0
-                )
+                kept = self._seconds_to_keep(number, turns, place)
                 to_come = len(experiment.running) * min(rounds - number + 0.5, 2)
                 is_affordable = trials.affords(settings, keeping=kept)
                 trial = trials.take(settings, "confirm", to_come) if is_affordable else None
@@ -183,6 +178,15 @@ class Confirmation:
                     experiment.retire(key)
             if len(experiment.running) < 2:
                 return
+
+    def _seconds_to_keep(self, number: int, turns: list[str], place: int) -> float:
+        """Return the time for the later trials without which this one would say nothing."""
+        running = self._experiment.running
+        if number == 1 and place > 1:  # A lesser rival joins only if all get a second round.
+            needed = [key for key in turns[: place + 1] if key in running]
+        else:
+            needed = [key for key in turns[place + 1 :] if key == running[0]]
+        return sum(self._trials.seconds_for(self._settings[key]) for key in needed)
 
     def rounds_of(self, settings: Settings) -> int:
         return len(self._experiment.speeds(key_of(settings)))
