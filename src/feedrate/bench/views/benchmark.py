@@ -8,6 +8,7 @@ from rich.console import Group, RenderableType
 
 from feedrate.bench.result import FILTERED, WITH_RANKS, Benchmark, LoaderResult, Scenario
 from feedrate.bench.views import features, paper
+from feedrate.bench.views.fitting import FittedTable
 from feedrate.bench.views.legend import rank_legend
 from feedrate.bench.views.remote import by_link, link_line, remote_table
 from feedrate.measure.timing import Timing, format_settings
@@ -24,6 +25,7 @@ SCENARIOS: dict[Scenario, str] = {
     "filtered-ranks": "Filtered, on several ranks",
     "shuffle": "Shuffling",
 }
+_LESSER_COLUMNS = ("CPU a\nsample", "first\nbatch", "conversion", "interval")
 _ResultColumn = tuple[str, Callable[[LoaderResult], str]]
 
 
@@ -34,7 +36,8 @@ def show_benchmark(benchmark: Benchmark) -> RenderableType:
     ]
     for scenario in SCENARIOS:
         if ranked := benchmark.ranked(scenario):
-            parts += ["", plain(scenario_line(ranked)), ranking_table(benchmark, scenario)]
+            fitted = FittedTable(ranking_table(benchmark, scenario), _LESSER_COLUMNS)
+            parts += ["", plain(scenario_line(ranked)), fitted]
     for ranked in by_link(benchmark).values():
         parts += ["", plain(link_line(ranked)), remote_table(ranked)]
     for title, table in (*features.sections(benchmark), *paper.sections(benchmark)):
