@@ -139,6 +139,35 @@ def test_the_baseline_stays_unless_a_gain_is_shown():
     assert "Undecided against a: 0.81x" in why
 
 
+def test_nothing_is_recommended_if_the_baseline_is_not_ranked():
+    both = [result("a", [100] * 3), LoaderResult("yours", "wrong")]
+    name, why = recommend(both, Rules(baseline="yours"))
+    assert (name, "no gain was shown" in why) == (None, True)
+
+
+def test_a_rival_that_was_dropped_needs_runs_and_not_a_budget():
+    both = [result("a", [100] * 8), result("b", [70, 90, 95])]
+    assert "pass --runs " in recommend(both, RACED)[1]
+
+
+def test_a_restart_that_no_run_saw_needs_longer_runs_and_not_more():
+    def starting(name, seconds):
+        run = Run(timing(100, first_batch_seconds=seconds), "warm")
+        return LoaderResult(name, "ok", runs=(run,) * 5, samples=1200)
+
+    both, rules = [starting("a", 0.1), starting("b", 2)], Rules(1200, repeated_looks=True)
+    assert Contest(both, rules).needs_longer_runs("a", "b")
+    assert recommend(both, rules)[1].endswith("pass --run-time 4s.")
+
+
+def test_the_shared_ranks_of_a_file_without_undecided_pairs_are_no_ties():
+    old = [
+        replace(each, undecided_with=None)
+        for each in rank([result(n, [9] * 3) for n in "ab"], FIXED)
+    ]
+    assert [each.place(old) for each in old] == ["?1", "?1"]
+
+
 def test_noise_gets_one_note_and_a_page_cache_that_was_not_warm_another():
     assert list(cautions(rank([result("a", [100, 101, 99])], FIXED))) == []
     runs = (Run(timing(100, other_load=0.4), "warm"), Run(timing(60), "mixed"))

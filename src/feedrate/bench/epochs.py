@@ -11,6 +11,9 @@ from feedrate.bench.result import LoaderResult
 from feedrate.measure.rate import sustained_rate, whole_epoch_rate
 from feedrate.measure.timing import Timing
 
+BRIEF_EPOCH = 3
+"""Every run covers an epoch that takes at most so many times `--run-time`."""
+
 _UNSTEADY = 1.25
 
 

@@ -55,7 +55,7 @@ def _with(options: BenchOptions, **given: Any) -> BenchOptions:
         options={**options.workload.options, **given},
         timeout_seconds=options.timeout_seconds,
     )
-    return replace(options, workload=request, fresh=True)
+    return replace(options, workload=request, resumable=False)
 
 
 def _capture(address: str, loader: Any) -> LoaderFacts:

@@ -42,12 +42,19 @@ class Contest:
     def ratio(self, first: str, second: str) -> SpeedRatio:
         """How many times as fast `first` is. It holds with and without the unseen restarts."""
         if (first, second) not in self._ratios:
-            likely, *others = (
-                speed_ratio(ours, theirs, repeated_looks=self.rules.repeated_looks)
-                for ours, theirs in zip(self._speeds[first], self._speeds[second], strict=True)
-            )
+            likely, *others = self._readings(first, second)
             self._ratios[first, second] = likely.widened(others)
         return self._ratios[first, second]
+
+    def needs_longer_runs(self, first: str, second: str) -> bool:
+        """Whether only the unseen restarts leave a pair undecided, so more rounds cannot help."""
+        if not self.ratio(first, second).is_undecided:
+            return False
+        likely, *others = self._readings(first, second)
+        without_spread = [
+            replace(each, low=each.value, high=each.value) for each in (likely, *others)
+        ]
+        return not likely.is_undecided and without_spread[0].widened(without_spread).is_undecided
 
     def leaders(self) -> list[str]:
         """Return the loaders that no other has been shown to beat."""
@@ -67,6 +74,12 @@ class Contest:
             self._summarised(name, self.loaders.index(group[0]) + 1)
             for group in self._groups(self.loaders)
             for name in group
+        ]
+
+    def _readings(self, first: str, second: str) -> list[SpeedRatio]:
+        return [
+            speed_ratio(ours, theirs, repeated_looks=self.rules.repeated_looks)
+            for ours, theirs in zip(self._speeds[first], self._speeds[second], strict=True)
         ]
 
     def _epoch_samples(self, result: LoaderResult) -> int | None:

@@ -160,8 +160,11 @@ class LoaderResult:
     """The batches that it prefetches at its settings."""
     epoch_seconds: float | None = None
     """What one of the user's epochs would take, with its restart. It sets the local rank."""
-    undecided_with: tuple[str, ...] = ()
-    """Every loader with which neither a difference nor a tie was shown."""
+    undecided_with: tuple[str, ...] | None = None
+    """Every loader with which neither a difference nor a tie was shown.
+
+    A file that lacks it counted those under `ties_with`.
+    """
     gain: Estimate | None = None
     """How many times as fast it is as the baseline, or else as torch."""
 
@@ -185,7 +188,8 @@ class LoaderResult:
     def place(self, ranked: "list[LoaderResult]") -> str:
         """Format the rank. A shared one has "=" for a tie, and "?" if the order is undecided."""
         sharing = {other.loader for other in ranked if other.rank == self.rank} - {self.loader}
-        mark = "?" if sharing & set(self.undecided_with) else "=" if sharing else ""
+        undecided = sharing if self.undecided_with is None else sharing & set(self.undecided_with)
+        mark = "?" if undecided else "=" if sharing else ""
         return f"{mark}{self.rank}"
 
     def median(self, figure: Callable[[Timing], float | None]) -> float | None:

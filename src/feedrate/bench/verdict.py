@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 
+from feedrate.bench.epochs import BRIEF_EPOCH
 from feedrate.bench.ranking import Contest, Rules
 from feedrate.bench.result import LoaderResult
 from feedrate.measure.stats import SMALLEST_DIFFERENCE, SpeedRatio, rounds_to_settle
@@ -22,6 +23,8 @@ def recommend(
     contest = Contest([each for each in results if each.scenario == "local"], rules)
     if not contest.loaders:
         return None, "No loader could be ranked."
+    if rules.baseline and rules.baseline not in contest.results:
+        return None, "Your own loader could not be ranked, so no gain was shown. Change nothing."
     best = _choose(contest)
     headline = _headline(contest, best, tokens_per_sample)
     return best, "\n".join([headline, *_comparisons(contest, best), *_costs(contest.results[best])])
@@ -30,7 +33,7 @@ def recommend(
 def _choose(contest: Contest) -> str:
     """Of those about as fast as the leader, take the least trouble. Only a shown gain counts."""
     candidates = contest.leaders()
-    if (baseline := contest.rules.baseline) in contest.results:
+    if baseline := contest.rules.baseline:
         gains = [name for name in contest.loaders if contest.ratio(name, baseline).is_gain]
         candidates = gains or [baseline]
 
@@ -94,10 +97,17 @@ def _remedy(contest: Contest, best: str, undecided: list[str]) -> str:
     ratio, looks = contest.ratio(best, rival := undecided[0]), contest.rules.repeated_looks
     if not ratio.has_interval:
         return "More --runs would give one."
+    pair = [contest.results[name] for name in (best, rival)]
+    if contest.needs_longer_runs(best, rival):
+        epoch = max((each.samples or 0) / min(each.speeds) for each in pair)
+        option = f"--run-time {math.ceil(epoch / BRIEF_EPOCH)}s"
+        return (
+            f"It depends on the restart of an epoch, which longer runs would show: pass {option}."
+        )
     if (rounds := rounds_to_settle(ratio, repeated_looks=looks)) is None:
         return "Only a quieter machine would settle it."
     option = f"--runs {rounds}"
-    if looks:
+    if looks and len(pair[0].runs) == len(pair[1].runs):  # Or one would be dropped again.
         seconds = sum(
             (rounds if name in (best, *undecided) else len(result.runs))
             * (result.median(lambda timing: timing.total_seconds) or 0)

@@ -37,6 +37,8 @@ class BenchOptions:
     install: bool = False
     cold: bool = False
     fresh: bool = False
+    resumable: bool = True
+    """Whether unfinished results are kept in the cache. Those of the user's own code are not."""
     links: tuple[Link, ...] = ()
     """The emulated networks of the remote scenario. With none, that scenario is left out."""
     bucket: str | None = None

@@ -68,7 +68,8 @@ class Journal:
         if (started := time.monotonic()) < self._save_due:
             return
         benchmark = self.benchmark(complete=False)
-        write_atomically(self._file, to_json(benchmark))
+        if self._plan.options.resumable:
+            write_atomically(self._file, to_json(benchmark))
         self._on_result(benchmark)
         if (took := time.monotonic() - started) > _SLOW_SAVE_SECONDS:
             self._save_due = started + took / _SAVING_SHARE

@@ -8,7 +8,7 @@ import math
 import statistics
 from collections.abc import Iterable, Iterator, Mapping
 
-from feedrate.bench.epochs import restart_seconds, usual_restart
+from feedrate.bench.epochs import BRIEF_EPOCH, restart_seconds, usual_restart
 from feedrate.bench.ranking import Contest, Rules
 from feedrate.bench.result import LoaderResult, ResultKey
 from feedrate.bench.runner.plan import BenchOptions
@@ -23,7 +23,6 @@ USUAL_BUDGET_SECONDS, USUAL_BUDGET_ROUNDS = 30, 4
 """The default budget is the longer of these, with every loader in each of those rounds."""
 
 _TIGHT_GAIN = 1.15  # The verdict's gain is timed until its interval reaches no further from it.
-_BRIEF_EPOCH = 3  # In run times. To cut such an epoch short would save little.
 _SHORT_RUN_ERROR = 0.1
 
 
@@ -111,6 +110,8 @@ def _round_seconds(took: Iterable[list[float]]) -> float:
 def _open_pairs(contest: Contest) -> Iterator[tuple[str, str]]:
     for leader in (leaders := contest.leaders()):
         for rival in (name for name in contest.loaders if name != leader):
+            if contest.needs_longer_runs(leader, rival):
+                continue
             ratio = contest.ratio(leader, rival)
             is_headline = (leader, rival) == (leaders[0], contest.reference)
             if ratio.is_undecided or (is_headline and ratio.high > _TIGHT_GAIN * ratio.value):
@@ -131,7 +132,7 @@ def covers_epoch(
         fastest = max((trial.samples_per_second or 0 for trial in result.trials), default=0)
         return not fastest or timed_samples / fastest <= LONGEST_RUN * run_seconds
     speed = statistics.median(result.speeds)
-    if timed_samples / speed <= _BRIEF_EPOCH * run_seconds:
+    if timed_samples / speed <= BRIEF_EPOCH * run_seconds:
         return True
     whole = [run.timing for run in result.runs if restart_seconds(run.timing) is not None]
     if not whole:

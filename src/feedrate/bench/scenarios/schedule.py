@@ -43,7 +43,7 @@ class Schedule:
 
     def run(self) -> Benchmark:
         options = self._plan.options
-        if not options.fresh:
+        if options.resumable and not options.fresh:
             self._journal.resume()
         if options.paper:
             left = format_seconds(self._forecast.seconds_left())
