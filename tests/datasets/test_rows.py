@@ -69,6 +69,12 @@ def test_text_tables_give_their_values(name, content, tmp_path):
     assert [list(row.items()) for row in chosen] == [[("ok", False), ("n", -2)]]
 
 
+def test_the_cell_that_keeps_a_column_from_being_numbers_is_named(tmp_path, caplog):
+    rows = feedrate.Dataset(write(tmp_path, {"a.csv": "n\n1\n2\nabout 3\n"}))
+    assert rows[0] == {"n": "1"}
+    assert "a.csv, line 4 has 'about 3'" in caplog.text
+
+
 def test_a_key_that_only_a_late_record_has_is_a_column(tmp_path):
     path = write(tmp_path, {"a.jsonl": json_lines([{"a": 1}] * 2000 + [{"b": float("inf")}])})
     rows = feedrate.Dataset(path)
@@ -83,6 +89,7 @@ def test_a_key_that_only_a_late_record_has_is_a_column(tmp_path):
         ({"a.jsonl": "\n"}, "a.jsonl is empty"),
         ({"a.csv": "a,b\n1,2\n1,2,3\n"}, "a.csv, line 3: there are 3 values"),
         ({"a.csv": 'a,b\n1,"2\n'}, "a.csv, line 2: .*quotation mark"),
+        ({"a.csv": "Report,\na,b\n1,2\n"}, "a.csv, line 1: column 2 has values but no title"),
         ({"a.csv": "a,a\n1,2\n"}, "two columns called 'a'"),
         ({"a.csv": "a\n1\n", "b.csv": "b\n1\n"}, "b.csv, line 1: its columns are 'b'"),
         ({"a.csv.gz": gzip.compress(b"a\n1\n")[:-9]}, "cannot unpack a.csv.gz"),

@@ -50,6 +50,11 @@ def plain_table(text: str, name: str) -> tuple[dict[str, CodedColumn], NDArray[n
         if title in columns:
             raise InputError(f"{name} has two columns called {title!r}. Rename one of them.")
         if len((column := builder.finish()).spellings) or title:
+            if not title and number > 1:  # pandas and R give their first column, the index, none.
+                raise InputError(
+                    f"{name}, line {header[0]}: column {number} has values but no title. The first "
+                    "row must name the columns, so remove any row above it."
+                )
             columns[title or f"column{number}"] = column
     return columns, np.concatenate(lines), separator
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from feedrate.catalog.catalog import Catalog
-from feedrate.catalog.cells import typed
+from feedrate.catalog.cells import typed, why_no_numbers
 from feedrate.catalog.columns import concatenated
 from feedrate.catalog.jsonlines import check_keys, parse_record
 from feedrate.catalog.names import quoted
@@ -121,6 +121,11 @@ class SeparatedValues(_TextFiles):
             for name in parts[0]
         }
         self.features = dict.fromkeys(self._columns, Feature())
+        for name, column in self._columns.items():
+            if (row := why_no_numbers(column)) is not None:
+                self.notes += (
+                    f"{name!r} is text, since {self.place(row)} has {column[row]!r:.60}.",
+                )
         self._numbers = {
             name: np.array(column.dictionary()[:-1])[column.codes]
             for name, column in self._columns.items()
