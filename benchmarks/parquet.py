@@ -185,6 +185,7 @@ def s3(arguments, folder):
     print(f"A step of {step * 1e3:.0f} ms, {arguments.step_factor:g} times a local batch's time.")
     with open_link(Link(LATENCY), files) as link:
         options = {"endpoint_url": link.endpoint}
+        feedrate.Dataset("s3://b/d", storage_options=options | {"temp_size": 0})
         cases = {
             "local": (repository, step, None),
             "S3": ("s3://b/d", step, options),
@@ -234,11 +235,12 @@ def opening(arguments, folder):
 
 
 def tables(arguments, folder):
-    random, count = np.random.default_rng(0), 200_000
+    random, count = np.random.default_rng(0), 80_000
     words = np.array([f"w{number:x}" for number in range(30_000)])
+    texts = [" ".join(each) for each in random.choice(words, (count // 4, 200)).tolist()]
     columns = {
         "numbers": {f"x{at}": random.random(count, np.float32) for at in range(16)},
-        "text": {"text": [" ".join(random.choice(words, 200)) for _ in range(count // 4)]},
+        "text": {"text": texts},
     }
     for name, table in columns.items():
         size = len(next(iter(table.values())))
@@ -246,24 +248,18 @@ def tables(arguments, folder):
         datasets.Dataset.from_dict(table | {"label": np.arange(size)}).to_parquet(
             source / "a.parquet"
         )
+        quarter = feedrate.Dataset(source, buffer_size=pa.table(table).nbytes // 4)
+        mapped = partial(batch_of, converted(source, folder))
         loaders = {
-            "ours": feedrate.DataLoader(feedrate.Dataset(source), 512, shuffle=True),
-            "ours, in a buffer of a quarter": feedrate.DataLoader(
-                feedrate.Dataset(source, buffer_size=pa.table(table).nbytes // 4), 512, shuffle=True
-            ),
-            "datasets": torch.utils.data.DataLoader(
-                range(size),
-                512,
-                shuffle=True,
-                collate_fn=partial(batch_of, converted(source, folder)),
-            ),
+            "ours": feedrate.DataLoader(feedrate.Dataset(source), 512, True),
+            "ours, in a buffer of a quarter": feedrate.DataLoader(quarter, 512, True),
+            "datasets": torch.utils.data.DataLoader(range(size), 512, True, collate_fn=mapped),
         }
-        results = in_turns(
-            {n: partial(epoch_seconds, e) for n, e in loaders.items()}, arguments.rounds
-        )
-        for own in loaders:
+        runs = {own: partial(epoch_seconds, each) for own, each in loaders.items()}
+        results = in_turns(runs, arguments.rounds)
+        for own, seconds in results.items():
             speed, (gain, gains) = (
-                size / statistics.median(results[own]),
+                size / statistics.median(seconds),
                 ratio(results, "datasets", own),
             )
             print(f"{name}, {own}: {speed:,.0f} rows/s, {gain:.2f}x datasets ({gains})")

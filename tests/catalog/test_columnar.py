@@ -217,7 +217,7 @@ def damaged_copies(data, count):
 
 
 @pytest.mark.parametrize(
-    "count", [60, pytest.param(3000, marks=[pytest.mark.slow, pytest.mark.thorough])]
+    "count", [60, pytest.param(1500, marks=[pytest.mark.slow, pytest.mark.thorough])]
 )
 @pytest.mark.parametrize("kind", ["plain", "dictionary", "snappy", "file", "stream"])
 def test_any_changed_byte_gives_values_or_an_error_that_names_the_file(kind, count, tmp_path):

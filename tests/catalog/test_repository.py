@@ -94,6 +94,11 @@ def test_a_folder_of_save_to_disk_gives_only_the_files_that_it_lists(tmp_path):
         assert [row["image"].getpixel((0, 0))[0] for row in rows] == [10, 11]
 
 
+def test_the_pictures_of_a_card_are_no_samples(tmp_path):
+    write(tmp_path, {"README.md": "# Words", "logo.png": image(0), "train.jsonl": '{"a": 1}'})
+    assert list(feedrate.Dataset(tmp_path)) == [{"a": 1}]
+
+
 def test_folders_of_partitions_and_a_column_of_splits(tmp_path):
     write_parquet(tmp_path / "year=2024/a.parquet", {"split": ["train", "valid"]})
     write_parquet(tmp_path / "year=2025/a.parquet", {"split": ["valid"]})

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from feedrate.catalog.columnar.table import ColumnarTable
 
 
-_FEW = 8  # A repository may have some pictures for its card.
+CARD_PICTURES = 8
+"""A repository of tables may have this many pictures for its card."""
 
 
 def read(source: SourceFiles) -> Catalog | None:
@@ -58,7 +59,10 @@ def read_columnar_manifest(source: SourceFiles, key: str) -> Catalog:
 
 
 def table_files(
-    source: SourceFiles, suffixes: tuple[str, ...] = COLUMNAR_SUFFIXES, *, samples: int = _FEW
+    source: SourceFiles,
+    suffixes: tuple[str, ...] = COLUMNAR_SUFFIXES,
+    *,
+    samples: int = CARD_PICTURES,
 ) -> TableFiles | None:
     """Find a source's tables. A stray one in a folder with more than `samples` does not count."""
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from feedrate.catalog import repository
 from feedrate.catalog.catalog import Catalog, ShardSpans
 from feedrate.catalog.formats.base import SourceFiles
-from feedrate.catalog.formats.columnar import table_files
+from feedrate.catalog.formats.columnar import CARD_PICTURES, table_files
 from feedrate.catalog.formats.pack import INDEX
 from feedrate.catalog.jsonlines import NotOneRecordPerLine, index_lines
 from feedrate.catalog.names import SampleFileTypes
@@ -78,14 +78,17 @@ class Opener:
 
     def _text_files(self, source: SourceFiles) -> TableFiles | None:
         """Find JSON or CSV files, unless they only describe other files."""
-        if source.key and self._is_manifest(source):
-            return None
-        if not source.key and INDEX in source.listing().files:
+        files = [] if source.key else source.listing().files
+        if INDEX in files or (source.key and self._is_manifest(source)):
             return None
         wanted = SampleFileTypes("file", (*source.request.wanted.suffixes, ".tar"))
         source = replace(source, request=replace(source.request, wanted=wanted))
-        kinds = (repository.JSON, repository.SEPARATED)
-        return next(filter(None, (table_files(source, each, samples=0) for each in kinds)), None)
+        has_card = "README.md" in files and not any(name.endswith(".tar") for name in files)
+        for suffixes in (repository.JSON, repository.SEPARATED):
+            if found := table_files(source, suffixes, samples=CARD_PICTURES * has_card):
+                is_manifest = has_card and self._is_manifest(replace(source, key=found.keys[0]))
+                return None if is_manifest else found
+        return None
 
     def _records(self, source: SourceFiles, found: TableFiles) -> Rows:
         storage, keys = source.storage, found.keys
