@@ -146,9 +146,14 @@ def photos(arguments, folder):
     first = {name: epoch_seconds(each) for name, each in (loaders | peers).items()}
     for name in peers:
         print(f"{name}: {arguments.samples / first[name]:,.0f} samples/s in its first epoch")
-    best = min(peers, key=first.get)
-    runs = {n: partial(epoch_seconds, each) for n, each in (loaders | {best: peers[best]}).items()}
+    # Each decoder goes on with its better number of workers, and the rounds choose between them.
+    names = list(peers)
+    finalists = {
+        name: peers[name] for name in (min(names[a : a + 2], key=first.get) for a in (0, 2))
+    }
+    runs = {name: partial(epoch_seconds, each) for name, each in (loaders | finalists).items()}
     results, missed = in_turns(runs, arguments.rounds), False
+    best = min(finalists, key=lambda name: statistics.median(results[name]))
     print(f"{best}: {arguments.samples / statistics.median(results[best]):,.0f} samples/s")
     for name in ours:
         (gain, gains), (share, shares) = (ratio(results, n, name) for n in (best, "plain files"))

@@ -41,6 +41,7 @@ CONFIGS = ["en/train.parquet", "en/val.parquet", "fr/train/0.parquet"]
         (SHARDS, {}, SHARDS[2:4]),
         (SHARDS, {"split": "hard"}, SHARDS[4:]),
         (SHARDS, {"location": "data/test-*.parquet"}, [each[5:] for each in SHARDS[:2]]),
+        (["a-0.parquet", "a-1.txt"], {"location": "a-*"}, ["a-0.parquet"]),
         (["0.parquet", "1.parquet"], {"location": "{1..1}.parquet"}, ["1.parquet"]),
         (["train/0.parquet", "validation/0.parquet"], {"split": "val"}, ["validation/0.parquet"]),
         (["my_train_set.parquet", "my-test.parquet"], {}, ["my_train_set.parquet"]),
@@ -92,6 +93,12 @@ def test_a_folder_of_save_to_disk_gives_only_the_files_that_it_lists(tmp_path):
         write_arrow(tmp_path / split / "data-00000-of-00001.arrow", table, stream=True)
     for rows in (feedrate.Dataset(tmp_path, split="test"), feedrate.Dataset(tmp_path / "test")):
         assert [row["image"].getpixel((0, 0))[0] for row in rows] == [10, 11]
+
+
+def test_a_pattern_that_joins_splits_says_so(tmp_path):
+    write(tmp_path, {"train.parquet": "", "test.parquet": ""})
+    (note,) = find_tables(*open_location(f"{tmp_path}/*.parquet")).notes
+    assert "all splits: test, train" in note
 
 
 def test_the_pictures_of_a_card_are_no_samples(tmp_path):

@@ -128,6 +128,19 @@ def test_a_manifests_paths_stay_text_on_request_and_if_they_name_no_media(tmp_pa
         feedrate.Dataset(tmp_path / "a.csv")
 
 
+def test_a_shards_field_of_another_kind_is_chosen_by_path_column(tmp_path):
+    path = write(tmp_path, {"a.tar": tar({"1.txt": "Words.", "1.json": '{"n": 2}'})})
+    with pytest.raises(InputError, match='path_column="txt"'):
+        feedrate.Dataset(path)
+    (row,) = feedrate.Dataset(path, path_column="txt")
+    assert (row["txt"].bytes, row["n"]) == (b"Words.", 2)
+
+
+def test_where_finds_a_fraction_in_a_column_of_float32(tmp_path):
+    path = write_parquet(tmp_path / "a.parquet", {"f": pa.array([0.2, 0.1, None], pa.float32())})
+    assert list(feedrate.Dataset(path, where={"f": 0.1})) == [{"f": float(np.float32(0.1))}]
+
+
 def test_a_row_may_name_files_but_no_device(tmp_path):
     write(tmp_path, {"in/0.png": image(7)})
     path = write_parquet(tmp_path / "a.parquet", {"name": ["0.png"], "other": [os.devnull]})

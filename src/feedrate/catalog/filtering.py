@@ -1,5 +1,6 @@
 """Implements `where=`: chooses samples by their columns, without reading any file."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -15,6 +16,8 @@ from feedrate.catalog.texts import Integers
 from feedrate.errors import InputError, redact
 
 Where = Mapping[str, Any] | Callable[[dict[str, Any]], object]
+
+_FRACTION = re.compile(r"-?\d+\.\d+(e-\d+)?|-?\de-\d+")
 
 
 def select(targets: Targets, where: Where | None) -> Integers:
@@ -44,7 +47,10 @@ def rows_with(column: Column, wanted: Iterable[str]) -> NDArray[np.bool_]:
 
 def matcher(wanted: Iterable[str]) -> Callable[[Any], bool]:
     """Return a function that tells whether a value is wanted, or is a list with one that is."""
-    spellings = set(map(_spelling, wanted))
+    texts = list(wanted)
+    with np.errstate(over="ignore"):  # A column of float32 holds 0.1 as another number.
+        rounded = [_text(float(np.float32(each))) for each in texts if _FRACTION.fullmatch(each)]
+    spellings = set(map(_spelling, texts + rounded))
 
     def matches(value: Any) -> bool:
         items = value if isinstance(value, list) else [value]

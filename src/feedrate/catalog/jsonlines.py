@@ -16,7 +16,6 @@ from feedrate.catalog.request import TargetChoice
 from feedrate.catalog.texts import Texts
 from feedrate.errors import InputError
 from feedrate.storage.base import Storage, storage_error
-from feedrate.storage.remote import RemoteStorage
 from feedrate.units import format_bytes
 
 MAX_LINE_BYTES = 256_000_000
@@ -80,8 +79,7 @@ def _scan_file(
     names: dict[str, None],
 ) -> None:
     place, end, line_number, before = storage.locate(key), 0, 0, len(lines)
-    is_remote = isinstance(storage, RemoteStorage)
-    with storage.open(key, **{"keep": True} if is_remote else {}) as file:
+    with storage.open(key, keep=True) as file:
         while line := file.readline(MAX_LINE_BYTES):
             end, line_number = end + len(line), line_number + 1
             if len(line) == MAX_LINE_BYTES and len(lines) > before:

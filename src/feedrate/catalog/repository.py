@@ -68,7 +68,11 @@ def find_tables(
         return None
     if config:
         raise InputError(f"config= chooses among a folder's files, and {key} names them already.")
-    return finder.by_names(found) if split and any(map(_split_of, found)) else TableFiles(found)
+    splits = set(filter(None, map(_split_of, found)))
+    if split and splits:
+        return finder.by_names(found)
+    note = f"Using all splits: {listed(splits)}. Pass split= for one."
+    return TableFiles(found, notes=(note,) if len(splits) > 1 else ())
 
 
 class _Finder:
@@ -82,10 +86,11 @@ class _Finder:
     def named(self, key: str) -> list[str]:
         if self._storage.size(key) is not None:
             return [key] if self._is_table(key) or self._starts_as_table(key) else []
-        if not self._is_table(key):
-            return []
-        found = expand_ranges(key) or sorted(filter(_glob(key).fullmatch, self._listing("")[1]))
-        if not found:
+        found = expand_ranges(key) if self._is_table(key) else []
+        if not found and "*" in key:
+            names = filter(glob_pattern(key).fullmatch, self._listing("")[1])
+            found = sorted(filter(self._is_table, names))
+        if not found and self._is_table(key):
             raise InputError(f"there is no file or folder {self._storage.locate(key)}.")
         return found
 
@@ -176,7 +181,7 @@ class _Finder:
         patterns = [posixpath.normpath(posixpath.join(folder, each)) for each in splits[split]]
         starts = {posixpath.dirname(re.split(r"[*?\[]", each)[0]) for each in patterns}
         present = sorted({key for start in starts for key in self._walk(start)})
-        matches = {each: [*filter(_glob(each).fullmatch, present)] for each in patterns}
+        matches = {each: [*filter(glob_pattern(each).fullmatch, present)] for each in patterns}
         if not any(matches.values()) and not self._has_a_table(""):
             return None
         for pattern in (each for each, keys in matches.items() if not keys):
@@ -284,7 +289,7 @@ def _text(value: object) -> str:
     return str(value)
 
 
-def _glob(pattern: str) -> re.Pattern[str]:
+def glob_pattern(pattern: str) -> re.Pattern[str]:
     """Compile a pattern in which `*` stays within a folder, and `**` does not."""
     if pattern.count("*") > 8:  # Matching takes exponential time in their number.
         raise InputError(f"the pattern {pattern!r:.80} has more than 8 stars.")

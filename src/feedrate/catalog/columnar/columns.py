@@ -73,15 +73,10 @@ class ColumnReader:
         self, column: ColumnPath, rows: Sequence[int]
     ) -> tuple[list[Cell], dict[Piece, list[int]]]:
         """Return the cells to read by range, and the pieces to decode with their rows."""
-        cells, by_piece, distinct = [], dict[Piece, list[int]](), list(dict.fromkeys(rows))
-        is_indexed = column in self._ranged.first_slots
-        for row, (piece, chunk) in zip(
-            distinct, self._layout.pieces_of(column, distinct), strict=True
-        ):
-            if chunk.has_plain_values and is_indexed:
-                cells.append(Cell(piece, row))
-            else:
-                by_piece.setdefault(piece, []).append(row)
+        by_piece, cells = self._layout.pieces_of(column, list(dict.fromkeys(rows))), list[Cell]()
+        if column in self._ranged.first_slots:
+            for piece in [each for each in by_piece if self._layout.chunk(each).has_plain_values]:
+                cells += [Cell(piece, row) for row in by_piece.pop(piece)]
         return cells, by_piece
 
     def _pick(self, piece: Piece, array: pa.Array, rows: list[int], values: dict[int, Any]) -> None:

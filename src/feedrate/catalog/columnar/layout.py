@@ -68,16 +68,18 @@ class Layout:
         path = self.reader.storage.locate(self.files[number].key)
         return f"{path}, row {row - self.file_starts[number]}"
 
-    def pieces_of(self, column: ColumnPath, rows: Sequence[int]) -> list[tuple[Piece, Chunk]]:
-        groups, chunks, pieces = self.groups_of(rows), self._chunks(), []
+    def pieces_of(self, column: ColumnPath, rows: Sequence[int]) -> dict[Piece, list[int]]:
+        """Sort some rows into the pieces that hold them."""
+        first_rows = per_process(self, f"first rows of {column}", dict[int, Sequence[int]])
+        groups, found = self.groups_of(rows), dict[tuple[int, int], list[int]]()
         starts = self.group_starts[groups].tolist()
         for row, group, start in zip(rows, groups.tolist(), starts, strict=True):
-            if (chunk := chunks.get((column, group, False))) is None:
+            if group not in first_rows:
                 with self.naming(row, column):
-                    chunk = self.chunk(Piece(column, group, 0))
-            number = bisect_right(chunk.first_rows, row - start) - 1
-            pieces.append((Piece(column, group, number), chunk))
-        return pieces
+                    first_rows[group] = self.chunk(Piece(column, group, 0)).first_rows
+            number = bisect_right(first_rows[group], row - start) - 1
+            found.setdefault((group, number), []).append(row)
+        return {Piece(column, *place): own for place, own in found.items()}
 
     def chunk(self, piece: Piece) -> Chunk:
         column, group, number = piece

@@ -190,6 +190,8 @@ class Dataset(data.Dataset[Any], BatchSource):
             elif isinstance(values, np.ndarray) and transform is None and values.dtype != np.uint64:
                 batch[name] = allocate((len(rows),), _DTYPES[values.dtype.kind])
                 batch[name].numpy()[:] = values
+            elif transform is None and not feature.has_media:
+                batch[name] = default_collate(as_list(values))
             if batch.get(name) is None:
                 cells = zip(as_list(values), rows, strict=True)
                 batch[name] = default_collate([self._cell(name, *c, transform) for c in cells])

@@ -12,6 +12,7 @@ from feedrate.catalog.rows import Feature, Rows, StoredFile, Values
 from feedrate.catalog.targets import NO_LABEL
 from feedrate.catalog.texts import Integers
 from feedrate.datasets.reading import SampleReader
+from feedrate.errors import InputError
 
 
 class Samples(Rows):
@@ -25,7 +26,8 @@ class Samples(Rows):
         self.name, self.notes, self.counters = catalog.name, catalog.notes, reader.counters
         self.storage = catalog.storage
         title = catalog.origin.path_column
-        self._files = title if title and title != "file_name" and not catalog.spans else medium
+        is_named = title != "file_name" and (medium == "file" or not catalog.spans)
+        self._files = title.lower() if title and is_named else medium
         self._labels = self._stated_labels()
         features = {name: Feature() for name in catalog.columns if name != self._files}
         if labels := self._labels:
@@ -64,7 +66,12 @@ class Samples(Rows):
 
     def _title(self, column: str) -> str:
         is_files = column.lower() == self._files
-        return self._files if is_files else self._catalog.find_column(column)
+        try:
+            return self._files if is_files else self._catalog.find_column(column)
+        except InputError as error:
+            hint = " Shards give one field as files, which path_column= chooses."
+            is_tar = self._catalog.origin.format == "tar"
+            raise InputError(f"{error} Its files are {self._files!r}.{hint * is_tar}") from None
 
     def _take(self, title: str, feature: Feature, rows: Sequence[int]) -> Values:
         catalog, labels = self._catalog, self._labels

@@ -14,8 +14,7 @@ from feedrate.catalog.names import (
     listed,
     split_in,
 )
-from feedrate.catalog.repository import _glob as glob_pattern
-from feedrate.catalog.repository import find_tables
+from feedrate.catalog.repository import find_tables, glob_pattern
 from feedrate.errors import InputError
 from feedrate.storage.base import Storage
 from feedrate.storage.location import StorageOptions, is_url, open_location

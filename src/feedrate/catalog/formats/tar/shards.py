@@ -112,7 +112,8 @@ def _scan(source: SourceFiles, shards: Sequence[str], request: Request) -> Catal
         passed_over += archive.passed_over
     if not samples:
         field = f" with the field {request.path_column!r}" if request.path_column else ""
-        raise InputError(f"there is no {request.wanted.noun}{field} in {place}.")
+        hint = "" if field else ' To take a field of any kind, name it, as in path_column="txt".'
+        raise InputError(f"there is no {request.wanted.noun}{field} in {place}.{hint}")
 
     def spans(rows: Any) -> ShardSpans:
         return ShardSpans(tuple(shards), np.array(rows, np.int64), stamps=stamps)
