@@ -115,7 +115,7 @@ WRITER_OPTIONS = [
 ]
 
 
-@pytest.mark.parametrize("has_index", [False, True])
+@pytest.mark.parametrize("has_index", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("seed", "options"), [*enumerate(WRITER_OPTIONS)])
 def test_each_writer_option_gives_pyarrows_values(seed, options, has_index, tmp_path):
     options = {"row_group_size": 70, "write_page_index": has_index, **SMALL_PAGES} | options
