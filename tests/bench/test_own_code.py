@@ -91,6 +91,7 @@ print(sorted(each.loader for each in result.ranked()), result.workload.samples)
     assert printed == "['feedrate', 'yours'] 96\n"
 
 
+@pytest.mark.slow
 @pytest.mark.thorough
 def test_a_killed_benchmark_leaves_no_data_and_is_not_resumed(cache, monkeypatch):
     with tempfile.TemporaryDirectory() as temporary:
@@ -106,6 +107,7 @@ def test_a_killed_benchmark_leaves_no_data_and_is_not_resumed(cache, monkeypatch
         assert "Resumed" not in done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.thorough
 def test_a_transform_is_ranked_from_the_command():
     write_classes(Path("photos"))
@@ -148,6 +150,7 @@ def test_a_mistake_is_refused_before_the_users_code_runs(arguments, message):
     assert not os.path.exists("imports")
 
 
+@pytest.mark.slow
 @pytest.mark.thorough
 def test_bench_type_checks_as_a_function_and_as_a_package():
     Path("typed.py").write_text(

@@ -182,6 +182,12 @@ def test_workers_that_would_copy_a_generator_are_not_recommended(opened):
     assert codes(data, lambda form: adapter("torch").build(form, None, **settings)) == ["frozen"]
 
 
+def test_the_number_of_threads_is_no_difference(opened):
+    loader = DataLoader(range(8), 4, collate_fn=lambda _: torch.get_num_threads())
+    data = opened(loader)
+    assert codes(data, lambda form: form.new_loader(DataLoader, {"num_workers": 1})) == []
+
+
 def in_pairs(samples):
     return list(zip(samples[::2], samples[1::2], strict=True))
 
@@ -228,8 +234,8 @@ def test_each_kind_of_loader_is_verified_counted_and_pasted(opened, kind, sample
     [
         (Numbers(), (0, 1, 2), 60),
         (Numbers(sharded=False), (0, 1), 60),
-        (Numbers(None), (0, 1, 2), None),
-        (Numbers(None, sharded=False), (0, 1), None),
+        pytest.param(Numbers(None), (0, 1, 2), None, marks=pytest.mark.slow),
+        pytest.param(Numbers(None, sharded=False), (0, 1), None, marks=pytest.mark.slow),
     ],
 )
 def test_a_stream_gets_only_workers_that_keep_its_samples(opened, stream, counts, length):

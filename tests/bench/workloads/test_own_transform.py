@@ -81,6 +81,7 @@ def test_a_loader_that_runs_other_steps_is_caught(opened):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_ours_and_another_decoder_pass_on_several_views(opened):
     data = opened([tv.Compose([tv.Resize(size), tv.ToTensor()]) for size in ((16, 24), (8, 8))])
     for target in resolve_names(["feedrate", "torch-tv"]):

@@ -5,12 +5,15 @@ it leaves the dataset and each batch as it leaves the collate function, and send
 along with the batch. Random augmentation therefore hides neither a sample's key nor a later change.
 """
 
+import contextlib
 import pickle
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
+from threadpoolctl import threadpool_limits
 from torch.utils.data import DataLoader, Dataset
 
 from feedrate.bench.workloads.own.fingerprints import Fingerprint, digest_of, fingerprint
@@ -74,12 +77,25 @@ def read_epoch(
     """Return the notes of at most `most` batches, and whether the epoch ended there."""
     notes: list[Note] = []
     deadline = None
-    for delivered in loader:
-        if len(notes) == most or (deadline and time.monotonic() > deadline):
-            return notes, False
-        notes.append(_opened(delivered) if is_traced else Note(fingerprint(delivered)))
-        deadline = deadline or (seconds and time.monotonic() + seconds)
+    with _one_thread():
+        for delivered in loader:
+            if len(notes) == most or (deadline and time.monotonic() > deadline):
+                return notes, False
+            notes.append(_opened(delivered) if is_traced else Note(fingerprint(delivered)))
+            deadline = deadline or (seconds and time.monotonic() + seconds)
     return notes, True
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    """Compute as a worker does, since the rounding of a sum depends on the number of threads."""
+    before = torch.get_num_threads()
+    with threadpool_limits(1):
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
 
 
 def _opened(delivered: Any) -> Note:
