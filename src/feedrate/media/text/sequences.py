@@ -10,7 +10,10 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
 from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from feedrate.media.jit import Kernel, kernel
@@ -26,7 +29,7 @@ NUMBERS = types.Array(types.int64, 1, "C", readonly=True)
 TABLE = types.Array(types.int64, 2, "C", readonly=True)
 FLAGS = types.uint8[::1]
 _BATCH = types.int64[::1]
-_BLOCK = 64
+_BLOCK, _STRIDE = 64, 256
 
 
 @functools.cache
@@ -39,17 +42,38 @@ def token_copier(dtype: np.dtype[Any]) -> Kernel:
 def _copy_tokens(tokens: Any, file: int, pieces: Any, pad: int, batch: Any) -> tuple[int, int]:
     """Write the pieces of one file and the padding. Return bounds on the tokens that were read."""
     lowest = highest = tokens.dtype.type(0)
-    for piece in pieces:
+    for number, piece in enumerate(pieces):
         into = batch[piece[PLACE] : piece[PLACE] + piece[COUNT]]
         if piece[FILE] == PADDING:
             for at in range(len(into)):
                 into[at] = pad
         elif piece[FILE] == file:
             run = tokens[piece[START] : piece[START] + piece[COUNT]]
-            for at in range(len(run)):
-                into[at] = run[at]
+            # The processor cannot foresee where a shuffle goes next.
+            upcoming = pieces[min(number + 1, len(pieces) - 1), START]
+            for first in range(0, len(run), _STRIDE):
+                for at in range(first, first + _STRIDE, 64 // tokens.itemsize):
+                    _prefetch(tokens, upcoming + at)
+                for at in range(np.uint64(first), np.uint64(min(first + _STRIDE, len(run)))):
+                    into[at] = run[at]
+            for at in range(len(run)):  # Apart, this works on the narrow type.
                 lowest, highest = min(lowest, run[at]), max(highest, run[at])
     return np.int64(lowest), np.int64(highest)  # type: ignore[return-value]
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start to load an item into the processor's cache. An index out of range does no harm."""
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> None:
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(data, arguments[1:]), cgutils.voidptr_t)
+        options = [cgutils.int32_t(each) for each in (0, 3, 1)]  # To read, into all levels, data.
+        kind = ir.FunctionType(ir.VoidType(), [address.type, *(each.type for each in options)])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, *options])
+
+    return types.void(array, index), emit
 
 
 @kernel((_BATCH, TABLE, FLAGS, types.int64, types.int64, _BATCH, _BATCH))
