@@ -9,12 +9,13 @@ from feedrate.diagnosis.result import Advice, Cost, Diagnosis
 from feedrate.measure import throughput
 from feedrate.measure.costs import Costs
 from feedrate.measure.frameworks import as_arguments
-from feedrate.measure.stats import Estimate
+from feedrate.measure.stats import SMALLEST_DIFFERENCE, Estimate
 from feedrate.measure.timing import Settings
 
 LEAST_GAIN = 1.07
 _LOSS_WORTH_WORKERS = 0.04
 _LEAST_SURE_GAIN = 1.02
+_CPU_DRIFT = 0.1
 _PERSISTENCE = "Workers then miss what you change in the dataset between epochs"
 _STORAGE = "That takes storage which serves so many at once"
 # What a stage's time may be multiplied by, at best and at worst.
@@ -39,6 +40,16 @@ class SettingsChange:
 def is_sure(advice: Advice) -> bool:
     """Whether a prediction is a gain even at its worst. No other is promised without a trial."""
     return advice.interval is not None and advice.interval[0] >= _LEAST_SURE_GAIN
+
+
+def least_margin(costs: Costs) -> float:
+    """Return the ratio that a gain is uncertain by, however steady its timings were.
+
+    Short timings stand for whole epochs. And timings that are seconds apart cannot show how a
+    shared CPU's speed drifts over minutes, which moves a gain as far as the CPU bounds loading.
+    """
+    on_cpu = costs.cpu + costs.send + costs.receive
+    return 1 + SMALLEST_DIFFERENCE + _CPU_DRIFT * on_cpu / (on_cpu + costs.blocked or 1)
 
 
 def changes(breakdown: Breakdown, found: Diagnosis) -> list[SettingsChange]:
@@ -98,7 +109,8 @@ def _predict(breakdown: Breakdown, found: Diagnosis, costs: Costs, workers: int)
     low = measured / (period(varied(1), workers) + max(measured - now, 0))
     high = min(max(measured, now) / period(varied(0), workers), found.ceiling or math.inf)
     value = min(max(min(now, measured) / period(costs, workers), low), high)
-    return Estimate(value, min(low, value), high)
+    drifted = 1 + (value - 1) / least_margin(breakdown.costs)
+    return Estimate(value, min(low, value, drifted), high)
 
 
 def _best_workers(loader: LoaderFacts, costs: Costs, cpus: int, batches: float) -> int:

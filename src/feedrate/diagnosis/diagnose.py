@@ -23,11 +23,10 @@ from feedrate.diagnosis.result import Advice, Caching, Cost, Diagnosis
 from feedrate.diagnosis.watch import watched_by
 from feedrate.diagnosis.watcher import Watcher
 from feedrate.errors import InputError, RunError
-from feedrate.measure.costs import FINE_WAIT_SHARE, Costs, wait_share
+from feedrate.measure.costs import FINE_WAIT_SHARE, wait_share
 from feedrate.measure.experiment import Experiment
 from feedrate.measure.loop import TimingSpec, time_batches
 from feedrate.measure.session import Session, open_inspection, parse_step
-from feedrate.measure.stats import SMALLEST_DIFFERENCE
 from feedrate.measure.steps import EmulatedStep
 from feedrate.measure.timing import Timing, Trial
 from feedrate.measure.torch_loader import check_repeatable, name_of
@@ -43,7 +42,6 @@ from feedrate.units import format_seconds, parse_seconds
 _TRIAL_SECONDS = 1.0
 _SHORTEST_TRIAL = 0.3  # As a share of the usual one.
 _ROUNDS, _MOST_ROUNDS, _WIDEST_TIE = 4, 6, 1.2
-_CPU_DRIFT = 0.1
 _AS_IT_IS = -1  # The candidate that each remedy, known by its index, is compared with.
 
 
@@ -121,7 +119,9 @@ class _Diagnoser:
         experiment = self._compare(tried)
         if (found := self._explained(breakdown)).bottleneck == "none":
             return found
-        confirmed, notices = _confirmed_advice(tried, experiment, _least_margin(breakdown.costs))
+        confirmed, notices = _confirmed_advice(
+            tried, experiment, advice.least_margin(breakdown.costs)
+        )
         if not any(remedy.images and experiment.speeds(n) for n, remedy in enumerate(tried)):
             notices += verdict.fusing_notices(breakdown)
         others = statistics.median(_timing(each).other_load for each in self._own_trials)
@@ -251,16 +251,6 @@ class _Diagnoser:
         is_most = transfer * found.batches_per_second > (found.wait_share or 1) / 2
         bottleneck = "transfer" if is_most and found.bottleneck != "none" else found.bottleneck
         return replace(found, parts=(*found.parts, to_gpu), bottleneck=bottleneck)
-
-
-def _least_margin(costs: Costs) -> float:
-    """Return the ratio that a measured gain's interval reaches to each side, however steady it was.
-
-    Short trials stand for whole epochs. And rounds that are seconds apart cannot show how a shared
-    CPU's speed drifts over minutes, which moves the gain as far as loading is bound by the CPU.
-    """
-    on_cpu = costs.cpu + costs.send + costs.receive
-    return 1 + SMALLEST_DIFFERENCE + _CPU_DRIFT * on_cpu / (on_cpu + costs.blocked or 1)
 
 
 def _confirmed_advice(
