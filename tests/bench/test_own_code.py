@@ -31,7 +31,7 @@ class Slow(torch.utils.data.Dataset):
         return torch.rand(int(os.environ["SHORTEST"]) + neighbour.extra(index))
 
 def pad(samples):
-    return Batch(torch.nn.utils.rnn.pad_sequence(samples), [len(each) for each in samples])
+    return Batch(torch.nn.utils.rnn.pad_sequence(samples), [hash(str(len(s))) for s in samples])
 
 os.environ["SHORTEST"] = "300"
 with open("imports", "a") as imports:

@@ -17,6 +17,10 @@ class LoaderAdapter(Adapter[LoaderWorkload]):
     workloads = ("loader",)
     decoder = "your dataset's"
 
+    def unsupported(self, data: LoaderWorkload) -> str | None:
+        subclass = data.facts.subclass
+        return f"it would replace your {subclass}, and lose what that adds" if subclass else None
+
 
 class WrapperAdapter(LoaderAdapter):
     """Runs the user's loader through a class of `feedrate.bench.wrappers`."""
@@ -30,12 +34,18 @@ class WrapperAdapter(LoaderAdapter):
 
     def unsupported(self, data: LoaderWorkload) -> str | None:
         facts = data.facts
+        if reason := super().unsupported(data):
+            return reason
+        if facts.framework == "transformers":
+            return "the Trainer builds its own DataLoader, and this is none"
         if self.lists_keys and facts.is_stream:
             return "it shares work out by index, and an IterableDataset has none"
         if self.lists_keys and not (facts.has_length or data.epoch_length):
             return "it needs all of an epoch's keys at once, and the sampler may never end"
         if facts.is_stream and 0 not in data.safe_counts([0]):
             return "it reads a stream outside torch's workers, where this one gives other samples"
+        if data.findings.may_seed and not self._can_use_processes(data):
+            return "it could use only threads here, and loading seeds a generator that they share"
         return None
 
     def space(self, data: LoaderWorkload) -> Space:
@@ -43,9 +53,13 @@ class WrapperAdapter(LoaderAdapter):
         facts = data.facts
         counts = [1] if facts.has_open_file else self.worker_counts(data)
         threads: dict[str, list[Any]] = {"method": ["thread"], "num_workers": counts}
-        if facts.is_stream or (self.pickles_dataset and facts.handle):
-            return threads
-        return [threads, {**threads, "method": ["process"], **self.process_options(data)}]
+        processes = {**threads, "method": ["process"], **self.process_options(data)}
+        return [threads] * (not data.findings.may_seed) + [processes] * self._can_use_processes(
+            data
+        )
+
+    def _can_use_processes(self, data: LoaderWorkload) -> bool:
+        return not (data.facts.is_stream or (self.pickles_dataset and data.facts.handle))
 
     def process_options(self, data: LoaderWorkload) -> dict[str, list[Any]]:
         return {}

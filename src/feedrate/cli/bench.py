@@ -206,8 +206,6 @@ def bench(
         features=features,
         paper=preset == "paper",
     )
-    if options.run_seconds > options.timeout_seconds / 4:
-        raise InputError("--run-time may be a quarter of --timeout at most. Raise --timeout too.")
 
     def save_so_far(so_far: Benchmark) -> None:
         if json and (so_far.complete or json.is_file() or not json.exists()):

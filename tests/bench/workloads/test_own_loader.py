@@ -234,8 +234,7 @@ def test_each_kind_of_loader_is_verified_counted_and_pasted(opened, kind, sample
     [
         (Numbers(), (0, 1, 2), 60),
         (Numbers(sharded=False), (0, 1), 60),
-        pytest.param(Numbers(None), (0, 1, 2), None, marks=pytest.mark.slow),
-        pytest.param(Numbers(None, sharded=False), (0, 1), None, marks=pytest.mark.slow),
+        (Numbers(None, sharded=False), (0, 1), None),
     ],
 )
 def test_a_stream_gets_only_workers_that_keep_its_samples(opened, stream, counts, length):
@@ -251,6 +250,47 @@ def test_a_stream_that_is_cut_short_or_replayed_is_caught(opened):
     data = opened(DataLoader(Numbers(), 8))
     assert codes(data, lambda form: list(form.loader())) == ["frozen"]
     assert codes(data, lambda form: Cheat(form, lambda c: list(c.loader)[1:])) == ["missing"]
+
+
+class TwoShards(IterableDataset):
+    """Endless, and with one worker it never gives the odd numbers."""
+
+    def __iter__(self):
+        return itertools.count(worker.id if (worker := get_worker_info()) else 0, 2)
+
+
+def test_a_long_stream_keeps_its_own_workers(opened):
+    data = opened(DataLoader(TwoShards(), 8, num_workers=2))
+    assert data.findings.worker_counts == (2,)
+    assert "outside torch's workers" in adapter("spdl").unsupported(data)
+
+
+def test_a_subclass_gets_settings_and_is_not_replaced(opened):
+    class Scaling(DataLoader):
+        def __iter__(self):
+            return (batch / 255 for batch in super().__iter__())
+
+    data, names = opened(Scaling(range(9), 3)), {}
+    exec(snippet := adapter("torch").snippet(data, {"num_workers": 1}), names)
+    assert (names["settings"]["num_workers"], "Pass them to Scaling" in snippet) == (1, True)
+    for name in ("feedrate", "torchdata", "spdl", "grain", "ray"):
+        assert "would replace your Scaling" in adapter(name).unsupported(data)
+
+
+def seeds_each_batch(samples):
+    torch.manual_seed(random.getrandbits(32))
+    return torch.rand(len(samples))
+
+
+@pytest.mark.parametrize(
+    ("collate", "methods"), [(seeds_each_batch, {"process"}), (list, {"process", "thread"})]
+)
+def test_code_that_seeds_a_global_generator_gets_no_threads(opened, collate, methods):
+    data = opened(DataLoader(range(9), 3, collate_fn=collate, num_workers=1, worker_init_fn=abs))
+    points = points_of(adapter("spdl").space(data))
+    assert {point["method"] for point in points} == methods
+    assert "does not call your worker_init_fn" in adapter("spdl").snippet(data, points[0])
+    assert data.environ()["HOME"] == os.path.expanduser("~")
 
 
 class Handles(Dataset):
@@ -299,6 +339,7 @@ def test_advice_has_the_names_of_the_framework_and_of_the_wrapper(opened):
     settings, names = {"num_workers": 2, "prefetch_factor": 4, "persistent_workers": True}, {}
     exec(adapter("torch").snippet(data, settings), names)
     assert names["settings"] == {f"dataloader_{name}": value for name, value in settings.items()}
+    assert "Trainer" in adapter("spdl").unsupported(data)
 
     wrapped = replace(data, facts=replace(data.facts, framework="", holder=".inner"))
     names = {"loader": type("Prefetcher", (), {"inner": DataLoader(range(9), 3)})}

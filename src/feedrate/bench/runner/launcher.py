@@ -122,6 +122,7 @@ class JobLauncher:
             command = command if bucket or multi_node else [*offline_prefix(), *command]
             # It must also leave no files in the user's home.
             environ |= {"PYTHONUSERBASE": site.getuserbase(), "HOME": str(cache_folder("home"))}
+        environ |= self.data.environ() | _QUIET
         return Interpreter(tuple(command), frozenset((environ | self.info.environ).items()))
 
     def launch(

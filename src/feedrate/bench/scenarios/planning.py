@@ -29,6 +29,8 @@ def make_plan(
     """
     if options.runs and options.budget_seconds:
         raise InputError("--runs and --budget both say when the rounds end. Give one of them.")
+    if options.run_seconds > options.timeout_seconds / 4:
+        raise InputError("--run-time may be a quarter of --timeout at most. Raise --timeout too.")
     if options.cold and not pagecache.CAN_EVICT:
         raise InputError("--cold needs posix_fadvise, which this system lacks.")
     bucket = UserBucket(options.bucket) if options.bucket else None
@@ -105,7 +107,7 @@ def _short_epoch_notices(plan: Plan) -> Iterator[Notice]:
     data, remedy = plan.data, "Use more samples, or smaller batches."
     if len(data) < BATCHES_PER_CPU / 2 * data.cpus * data.batch_size:
         message = "An epoch has few batches for each CPU, so starting and ending it weigh heavily."
-        yield Notice("short-epoch", message, remedy)
+        yield Notice("short-epoch", message, "" if "loader" in data.kinds else remedy)
     kept = f"The filter keeps {format_count(plan.kept, 'sample')}"
     if plan.where and plan.ranks > 1 and "filtered-ranks" not in plan.scenarios:
         yield Notice("short-filter", f"{kept}, too few to split between the ranks.", remedy)

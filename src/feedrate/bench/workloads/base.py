@@ -230,6 +230,10 @@ class Workload(ABC):
         """Whether loading a sample needs the network, which peers otherwise go without."""
         return False
 
+    def environ(self) -> dict[str, str]:
+        """Return the variables that a loader's processes need. They are written to no file."""
+        return {}
+
     # The size of a batch.
 
     def batch_length(self, batch: Any) -> int:

@@ -45,9 +45,10 @@ class Load:
 
 
 class Wrapper:
-    """Stands in for a DataLoader, and passes on attributes such as `sampler`.
+    """Stands in for a DataLoader, and has its `dataset`, its samplers and its `batch_size`.
 
-    It gives the batches in the sampler's order. It does not call `worker_init_fn`.
+    It gives the batches in the sampler's order. It does not call `worker_init_fn`, has no state to
+    save, and is no DataLoader, so a framework does not split it over ranks.
     """
 
     def __init__(self, loader: DataLoader[Any]) -> None:
@@ -57,7 +58,7 @@ class Wrapper:
         return len(self.loader)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "loader":
+        if name not in ("dataset", "sampler", "batch_sampler", "batch_size"):
             raise AttributeError(name)
         return getattr(self.loader, name)
 

@@ -95,6 +95,9 @@ class ImageWorkload(ArrowWorkload):
         theirs = self.own.libraries if self.own else ["timm.data"] * self.recipe.needs_timm
         return [*(f"{__package__}.{each}" for each in ours), *theirs]
 
+    def environ(self) -> dict[str, str]:
+        return snapshot.environ(self.own.address) if self.own else {}
+
     def __len__(self) -> int:
         return len(self.samples)
 

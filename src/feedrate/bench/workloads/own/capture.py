@@ -1,6 +1,8 @@
 """Takes a user's loader, in the process that has it, for the processes of a benchmark."""
 
 from collections.abc import Iterator
+from itertools import takewhile
+from types import FunctionType
 from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, default_collate, default_convert
@@ -15,13 +17,14 @@ from feedrate.measure.user_loader import UserLoader
 from feedrate.notices import Notice
 
 _ENGINES = ("torch.", "torchdata.", "feedrate.")
+_REPLACEABLE = ("torch.", "feedrate.")
 _OPTIONS = ("worker_init_fn", "generator", "pin_memory", "multiprocessing_context", "timeout")
 """Each is false by default."""
 
 
 def capture(user: UserLoader, address: str) -> LoaderFacts:
     """Put a copy of the loader into a store. The loader itself is neither run nor changed."""
-    loader, notices = _without_subclass(user.plain())
+    loader, notices = _without_subclass(original := user.plain())
     if any(isinstance(each, Iterator) for each in (loader.sampler, loader.batch_sampler)):
         raise InputError(
             "the sampler can be read only once, and a benchmark needs many epochs. Give it an "
@@ -40,6 +43,8 @@ def capture(user: UserLoader, address: str) -> LoaderFacts:
         bare_batch_size=loader.batch_size if user.is_bare else None,
         holder="".join(f".{name}" for name in names) if all(names) else "",
         framework=user.framework,
+        subclass=type(original).__name__ if _adds_methods(type(original)) else "",
+        is_ours=type(loader).__module__.startswith("feedrate."),
         can_persist=loader.persistent_workers or is_fixed,
         libraries=saved.libraries,
         handle=saved.handle,
@@ -95,6 +100,13 @@ def _without_subclass(loader: DataLoader[Any]) -> tuple[DataLoader[Any], list[No
         if isinstance(each, Iterator) and name not in ("dataset", "sampler", "batch_sampler")
     }
     return clone(loader, engine, **running), [Notice("wrapper", message)] * bool(own)
+
+
+def _adds_methods(kind: type) -> bool:
+    """A subclass with only a constructor, which may choose a collate function, adds none."""
+    added = takewhile(lambda each: not each.__module__.startswith(_REPLACEABLE), kind.__mro__)
+    members = ((name, member) for each in added for name, member in vars(each).items())
+    return any(isinstance(member, FunctionType) and name != "__init__" for name, member in members)
 
 
 def _is_told_the_epoch(dataset: Any, depth: int = 0) -> bool:

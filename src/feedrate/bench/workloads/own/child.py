@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any, TypeVar
 
+from feedrate.bench.workloads.own import snapshot
 from feedrate.errors import InputError
 from feedrate.system.importing import load_target
 from feedrate.system.jobs import child
@@ -20,14 +21,14 @@ Result = TypeVar("Result")
 def call_in_child(
     function: str, arguments: dict[str, Any], result: type[Result], what: str, seconds: float
 ) -> Result:
-    """Call `module:name`. If it fails, the error says that `what` cannot be run, and why."""
+    """Call `module:name` on the store at the argument "address". An error names `what` failed."""
     (log := cache_folder("logs") / "your-code.log").write_bytes(b"")
     outcome = run_command(
         [sys.executable, "-P", "-m", __name__],
         {"function": function, "arguments": arguments},
         JobLimits(seconds),
         log=log,
-        environ=os.environ,
+        environ={**os.environ, **snapshot.environ(arguments["address"])},
     )
     if not outcome.ok:
         advice = "Raise --timeout if it is only slow. " * (outcome.code == "time-limit")

@@ -23,6 +23,9 @@ class LoaderFacts:
     holder: str
     """The attributes that lead to it from the user's object, such as ".loader"."""
     framework: str
+    subclass: str
+    """The name of its class, if that does more than a DataLoader, so that none can replace it."""
+    is_ours: bool
     can_persist: bool
     """Whether workers may stay across epochs."""
     libraries: tuple[str, ...]
@@ -47,6 +50,8 @@ class Findings:
     worker_counts: tuple[int, ...] | None
     """The only numbers of workers that give the user's samples. None stands for any."""
     uses_network: bool
+    may_seed: bool
+    """Whether loading may seed a global generator, which threads would share."""
     libraries: tuple[str, ...]
     content: str
     """A digest of what the first sample's fixed fields hold."""

@@ -24,13 +24,18 @@ from feedrate.system.spawning import unpicklable
 from feedrate.system.watchdog import free_memory_bytes
 from feedrate.units import format_bytes
 
-_NAME, _ORIGIN = "snapshot", "origin"
+_NAME, _ORIGIN, _ENVIRON = "snapshot", "origin", "environ"
 _COPIES = 16  # Each library holds one, beside the bytes that it came from.
 _OF_THE_LAUNCHER = re.compile(
     r"PYTHONPATH|FEEDRATE_HOOKS.*|TORCHELASTIC_.*|MASTER_.*|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)"
 )
 _SWITCHES = (("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"), ("PIL.Image", "MAX_IMAGE_PIXELS"))
 """Settings that scripts commonly make at their top."""
+_SETTERS = (
+    ("torch", "get_default_dtype", "set_default_dtype"),
+    ("torch.multiprocessing", "get_sharing_strategy", "set_sharing_strategy"),
+    ("cv2", "getNumThreads", "setNumThreads"),
+)
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,8 @@ def save(address: str, thing: Any, parts: dict[str, Any]) -> Snapshot:
             f"`{sys.executable} -m feedrate bench` instead."
         )
     buffer = _BoundedBuffer(free_memory_bytes() // _COPIES)
-    pickle.dump(_Surroundings.here(origin), buffer)
+    pickle.dump(surroundings := _Surroundings.here(origin), buffer)
+    store.put(address, _ENVIRON, pickle.dumps(surroundings.environ))
     pickler = _Pickler(buffer, origin.main_file)
     try:
         pickler.dump(thing)
@@ -81,6 +87,15 @@ def save(address: str, thing: Any, parts: dict[str, Any]) -> Snapshot:
         pickler.unregister()
     store.put(address, _NAME, buffer.getvalue())
     return Snapshot(tuple(sorted(pickler.libraries)), pickler.handle, pickler.has_open_file)
+
+
+def environ(address: str) -> dict[str, str]:
+    """Return the variables to start a process with, since a library may read them on import.
+
+    All get one hash seed, or a sample that depends on the order of a set would differ between them.
+    """
+    changed: dict[str, str] = pickle.loads(store.get(address, _ENVIRON))
+    return changed | {"PYTHONHASHSEED": "0"}
 
 
 @functools.cache
@@ -108,6 +123,8 @@ class _Surroundings:
     environ: dict[str, str]
     """What the program has set."""
     switches: dict[tuple[str, str], Any]
+    calls: dict[tuple[str, str], Any]
+    """The argument for each setter."""
 
     @classmethod
     def here(cls, origin: _Origin) -> "_Surroundings":
@@ -119,6 +136,11 @@ class _Surroundings:
             {
                 (module, name): getattr(sys.modules[module], name)
                 for module, name in _SWITCHES
+                if module in sys.modules
+            },
+            {
+                (module, setter): getattr(sys.modules[module], getter)()
+                for module, getter, setter in _SETTERS
                 if module in sys.modules
             },
         )
@@ -136,6 +158,8 @@ class _Surroundings:
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         for (module, name), value in self.switches.items():
             setattr(__import__(module, fromlist=[name]), name, value)
+        for (module, setter), value in self.calls.items():
+            getattr(__import__(module, fromlist=[setter]), setter)(value)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

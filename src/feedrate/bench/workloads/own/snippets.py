@@ -8,7 +8,7 @@ _NO_WORKERS: Settings = {"num_workers": 0, "prefetch_factor": None, "persistent_
 
 
 def for_torch(facts: LoaderFacts, settings: Settings) -> str:
-    if constructor := frameworks.constructor_of(facts.framework):
+    if constructor := frameworks.constructor_of(facts.framework) or facts.subclass:
         arguments = frameworks.as_arguments({**_NO_WORKERS, **settings}, facts.framework)
         lines = [f"settings = dict({arguments})", f"# Pass them to {constructor}, as **settings."]
         return "\n".join(lines + _on_persisting(facts, settings))
@@ -33,6 +33,8 @@ def for_wrapper(facts: LoaderFacts, wrapper: str, requires: str, settings: Setti
         lines = ["import torch", *lines, _new_loader(facts, "torch.utils.data.DataLoader", {})]
     name = _name(facts)
     arguments = ", ".join([name, *_written(settings)])
+    lines.append("# It is no DataLoader: Lightning and Accelerate would not split it over ranks.")
+    lines += ["# It does not call your worker_init_fn."] * ("worker_init_fn" in facts.arguments)
     return "\n".join([*lines, *_comments(facts, settings), f"{name} = {kind}({arguments})"])
 
 
@@ -55,7 +57,8 @@ def _name(facts: LoaderFacts) -> str:
 def _comments(facts: LoaderFacts, settings: Settings) -> list[str]:
     is_inside = facts.framework == "timm" and not facts.holder
     inside = "# Under timm's prefetcher, the DataLoader is its attribute `loader`."
-    return [inside] * is_inside + _on_persisting(facts, settings)
+    ours = "# This leaves out what feedrate.DataLoader added, such as `device` and `on_error`."
+    return [inside] * is_inside + [ours] * facts.is_ours + _on_persisting(facts, settings)
 
 
 def _on_persisting(facts: LoaderFacts, settings: Settings) -> list[str]:

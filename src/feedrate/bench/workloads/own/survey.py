@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import pickle
 import random
 import sys
@@ -10,18 +9,18 @@ import time
 from collections.abc import Iterable, Sized
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from torch.utils.data import BatchSampler, DataLoader
 
 from feedrate.bench.workloads.own import snapshot, store, tracing
 from feedrate.bench.workloads.own.capture import batch_count
 from feedrate.bench.workloads.own.facts import Findings
-from feedrate.bench.workloads.own.fingerprints import OPAQUE, digest_of
+from feedrate.bench.workloads.own.fingerprints import OPAQUE
 from feedrate.bench.workloads.own.verification import Epoch, IndexedRecord, StreamRecord
+from feedrate.bench.workloads.own.watching import watch, watching
 from feedrate.errors import InputError, is_library
 from feedrate.measure.batches import count_bytes
 from feedrate.measure.isolation import private_copy
@@ -30,6 +29,7 @@ from feedrate.measure.torch_loader import is_auto, is_stream, rebuild
 from feedrate.notices import Notice
 from feedrate.report.text import join_names
 from feedrate.system.own_folder import digest
+from feedrate.system.spawning import start_method
 from feedrate.units import format_count
 
 _TRACED_BATCHES, _TRACED_SIZE, _SLOW_SAMPLE_SECONDS = 8, 4, 0.03
@@ -58,13 +58,15 @@ def load_records(address: str) -> Records:
 def survey(address: str, cpus: int, has_open_file: bool) -> Findings:
     """Put the records into the store, and return the rest."""
     known = set(sys.modules)
-    loader: DataLoader[Any] = snapshot.restore(address)
-    libraries = _new_packages(known)
-    sys.addaudithook(_notice_connections)
-    torch.manual_seed(0)
-    random.seed(0)
-    np.random.seed(0)
-    records, findings = _survey_stream(loader, cpus) if is_stream(loader) else _survey_keys(loader)
+    with watching() as forget_imports:
+        loader: DataLoader[Any] = snapshot.restore(address)
+        libraries = _new_packages(known)
+        forget_imports()
+        torch.manual_seed(0)
+        random.seed(0)
+        np.random.seed(0)
+        found = _survey_stream(loader, cpus) if is_stream(loader) else _survey_keys(loader)
+    records, findings = found
     store.put(address, _RECORDS, pickle.dumps(records))
     if has_open_file and not is_stream(loader):
         message = "The dataset holds an open file, which forked workers would read at once."
@@ -104,6 +106,7 @@ def _survey_keys(loader: DataLoader[Any]) -> tuple[Records, Findings]:
         has_exact_length=is_exact,
         worker_counts=None,
         uses_network=_used_network(traced.epochs),
+        may_seed=_may_seed(loader, traced.epochs),
         libraries=(),
         content=digest(batch_count(loader), size, fixed),
         notices=(_unchecked_with_keys(traced, len(full)),),
@@ -147,7 +150,7 @@ def _record_traced(loader: DataLoader[Any], batches: list[Any]) -> IndexedRecord
     some = islice(cycle(batches), max(len(batches), _TRACED_BATCHES))
     twins = [keys for keys in some for _ in range(2)]
     schedule = tracing.Schedule([[*twins, last, last] for last in (batches[0], batches[-1])])
-    copy = tracing.traced(tracing.scheduled(_copy(loader), schedule), _watch)
+    copy = tracing.traced(tracing.scheduled(_copy(loader), schedule), watch)
     epochs = [_read(copy, due, is_traced=True) for due in schedule.each_epoch()]
     record = IndexedRecord(schedule.epochs, (epochs[0], epochs[1]), draws=False)
     states = [
@@ -227,8 +230,9 @@ def _survey_stream(loader: DataLoader[Any], cpus: int) -> tuple[Records, Finding
         has_exact_length=False,
         worker_counts=counts,
         uses_network=_used_network(own.epochs),
+        may_seed=_may_seed(loader, own.epochs),
         libraries=(),
-        content=digest(size, sorted(own.fields), own.is_whole and samples),
+        content=digest(type(loader.dataset).__name__, size, sorted(own.fields), own.content),
         notices=(_unchecked_in_stream(own, samples, counts, set(usual) - set(counts)),),
     )
     return Records(streams=tuple(records.values())), findings
@@ -237,7 +241,7 @@ def _survey_stream(loader: DataLoader[Any], cpus: int) -> tuple[Records, Finding
 def _record_stream(
     loader: DataLoader[Any], settings: dict[str, Any], most: int, seconds: float | None = None
 ) -> StreamRecord:
-    copy = tracing.traced(_copy(loader, settings), _watch)
+    copy = tracing.traced(_copy(loader, settings), watch)
     first, ended = tracing.read_epoch(copy, is_traced=True, most=most, seconds=seconds)
     most = 2 * len(first) + 64 if ended else len(first)
     second, ended_again = tracing.read_epoch(copy, is_traced=True, most=most)
@@ -246,6 +250,11 @@ def _record_stream(
 
 def _with_workers(loader: DataLoader[Any], count: int, own: StreamRecord) -> StreamRecord | None:
     """Record a stream with other workers than its own, if that is shown to keep its samples."""
+    is_one_reader = max(count, loader.num_workers) <= 1
+    # The start of an epoch cannot show that workers will lose samples later, or repeat them.
+    shards_itself = type(loader.dataset).__module__.startswith("datasets.")
+    if not (own.is_whole or is_one_reader or shards_itself):
+        return None
     batches = len(own.epochs[0]) + (count + 1) * own.is_whole
     try:
         other = _record_stream(loader, {"num_workers": count}, batches)
@@ -255,14 +264,8 @@ def _with_workers(loader: DataLoader[Any], count: int, own: StreamRecord) -> Str
         return None
     if own.is_whole:
         is_same = other.is_whole and own.has_fixed_length and not own.faults(other.epochs)
-    elif max(count, loader.num_workers) <= 1:
-        is_same = True
     else:
-        # A stream whose order does not depend on a seed would repeat itself at once, unless each
-        # worker has a share of its own.
-        is_same = len(other.epochs[0]) == batches >= 2 * count and (
-            min(own.distinct_share, other.distinct_share) > 0.9
-        )
+        is_same = not (is_one_reader and own.faults(other.epochs))
     return other if is_same else None
 
 
@@ -280,37 +283,18 @@ def _unchecked_in_stream(
         return Notice("unchecked", message)
     numbers = join_names([str(count) for count in sorted(refused)])
     message += f" Left out, as not shown to give the same samples: num_workers of {numbers}."
-    return Notice("unchecked", message, "`feedrate check` tells whether it is sharded.")
+    return Notice(
+        "unchecked", message, "If it is sharded, `feedrate tune --allow num_workers` tries them."
+    )
 
 
 # Both kinds.
 
 
-class _Watched(NamedTuple):
-    process: int
-    random_state: int
-    has_connected: bool
-
-
-_connections: list[None] = []
-
-
-def _notice_connections(event: str, arguments: tuple[Any, ...]) -> None:
-    if event == "socket.connect" and isinstance(arguments[1], tuple):  # And not a local path.
-        _connections[:] = [None]
-
-
-def _watch() -> _Watched:
-    """A library in C connects unnoticed by Python, so open connections are looked for too."""
-    state = (torch.get_rng_state(), np.random.get_state(), hash(random.getstate()))
-    has_connected = bool(_connections) or _has_open_connection(os.getpid())
-    return _Watched(os.getpid(), digest_of(state), has_connected)
-
-
-@functools.cache
-def _has_open_connection(pid: int) -> bool:
-    process: Any = psutil.Process(pid)
-    return bool((getattr(process, "net_connections", None) or process.connections)("inet"))
+def _may_seed(loader: DataLoader[Any], epochs: Iterable[Epoch]) -> bool:
+    """Only a forked worker is watched for that."""
+    is_unwatched = loader.num_workers > 0 and start_method(loader.multiprocessing_context) != "fork"
+    return is_unwatched or any(note.watched.has_seeded for epoch in epochs for note in epoch)
 
 
 def _used_network(epochs: Iterable[Epoch]) -> bool:

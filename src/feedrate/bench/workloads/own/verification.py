@@ -104,11 +104,12 @@ class StreamRecord:
     def fields(self) -> frozenset[str]:
         return frozenset(name for each in _samples(self.epochs[0]) for name in each)
 
-    @cached_property
-    def distinct_share(self) -> float:
-        """The share of an epoch's samples that their fixed fields tell apart."""
-        samples = _samples(self.epochs[0])
-        return len(_tally(samples, self.fixed_fields)) / len(samples)
+    @property
+    def content(self) -> list[str]:
+        """The fixed fields of the first sample, or of all if the order is not fixed."""
+        first, second = (_samples(epoch) for epoch in self.epochs)
+        is_ordered = _tally(first[:1], self.fixed_fields) == _tally(second[:1], self.fixed_fields)
+        return sorted(map(repr, _tally(first[:1] if is_ordered else first, self.fixed_fields)))
 
     @property
     def has_fixed_length(self) -> bool:

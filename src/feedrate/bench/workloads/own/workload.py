@@ -1,5 +1,6 @@
 """A user's own DataLoader as a workload: any dataset, with its own sampler and collate function."""
 
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -128,6 +129,10 @@ class LoaderWorkload(Workload):
     @property
     def uses_network(self) -> bool:
         return self.findings.uses_network
+
+    def environ(self) -> dict[str, str]:
+        """The dataset may open a file in the user's home, which peers otherwise do not see."""
+        return {"HOME": os.path.expanduser("~"), **snapshot.environ(self.address)}
 
     @cached_property
     def batch_bytes(self) -> int:
