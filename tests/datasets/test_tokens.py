@@ -302,9 +302,9 @@ def test_bursts_on_two_threads_give_the_same_batches_and_states(workers, tmp_pat
 
     dataset = TokenDataset(write_megatron(tmp_path / "a.bin", TEXTS, "int32"), 16)
     monkeypatch.setattr("feedrate.loader.autoscaler._TICK_SECONDS", 60)
-    monkeypatch.setattr("feedrate.loader.epoch.QUICK_SECONDS", 0)
+    monkeypatch.setattr("feedrate.loader.epoch.is_quick", lambda *_: False)
     expected = epoch(build())
-    monkeypatch.setattr("feedrate.loader.epoch.QUICK_SECONDS", 60)
+    monkeypatch.setattr("feedrate.loader.epoch.is_quick", lambda *_: True)
     monkeypatch.setattr("feedrate.loader.bursts._MOST_BATCHES", 4)
     monkeypatch.setattr("feedrate.datasets.tokens.dataset._WORTH_A_THREAD", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)

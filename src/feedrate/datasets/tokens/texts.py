@@ -194,8 +194,8 @@ def _separated(lines: _Lines, first: int, name: str, separator: str) -> _Rows:
         try:
             for cells in reader:
                 if titles is None:
-                    titles = cells
-                elif any(cells):
+                    titles = list(map(str.strip, cells))
+                elif any(map(str.strip, cells)):
                     if len(cells) != len(titles):
                         raise csv.Error(f"it has {len(cells)} cells, and the header {len(titles)}")
                     yield number, dict(zip(titles, cells, strict=True))
