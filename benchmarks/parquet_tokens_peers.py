@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from feedrate.bench.adapters import datasets, feedrate, lance, litdata
+from feedrate.bench.adapters import datasets, feedrate
 
 
 class WorkerForEachCPU:
@@ -18,14 +18,6 @@ class Datasets(WorkerForEachCPU, datasets.Datasets):
 
 class DatasetsStreaming(WorkerForEachCPU, datasets.DatasetsStreaming):
     name = "datasets-streaming"
-
-
-class Lance(WorkerForEachCPU, lance.Lance):
-    name = "lance"
-
-
-class LitDataParquet(WorkerForEachCPU, litdata.LitDataParquet):
-    name = "litdata-parquet"
 
 
 def decode_with_torchvision(data, rows):
