@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -61,6 +62,13 @@ def warm_up(modules: Sequence[str], rows: Any) -> Any:
     return rows
 
 
+def short_path_to(folder: str) -> str:
+    """A socket's path has 107 bytes at most, of which Ray takes 64. On Linux, /proc shortens it."""
+    if len(os.fsencode(folder)) <= 40 or sys.platform != "linux":
+        return folder
+    return f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_RDONLY)}"
+
+
 def start_cluster(cpus: int, modules: Sequence[str]) -> tuple[str, str]:
     """Start a local cluster. Return its address, and the home folder that has its token."""
     import ray.data
@@ -68,7 +76,8 @@ def start_cluster(cpus: int, modules: Sequence[str]) -> tuple[str, str]:
     # Without this file, it asks three clouds' metadata services where it runs, whatever is off.
     home = os.environ["HOME"] = tempfile.mkdtemp()
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-    started = ray.init("local", num_cpus=cpus, num_gpus=0, include_dashboard=False, _temp_dir=home)
+    temp = short_path_to(home)
+    started = ray.init("local", num_cpus=cpus, num_gpus=0, include_dashboard=False, _temp_dir=temp)
     # With its newer reader, Ray 2.61 had two thirds of the speed on 2 CPUs.
     ray.data.DataContext.get_current().use_datasource_v2 = False
     # The workers import torch as part of the set-up, and not in the middle of the first epoch.
