@@ -36,7 +36,7 @@ def batches_of(data: Data, folder: Path, indices: Any) -> Any:
     """Turn a MapDataset of indices into one of batches."""
     import grain
 
-    if isinstance(data, ArrayWorkload):  # Any sequence is a source, and this is the quickest.
+    if isinstance(data, ArrayWorkload):  # It gathers a whole batch from the mapped file.
         return indices.batch(data.batch_size, batch_fn=partial(load_rows, data))
     records = grain.sources.ArrayRecordDataSource(sorted(folder.glob("*.array_record")))
     samples = indices.map(records.__getitem__).map(partial(load_record, data))

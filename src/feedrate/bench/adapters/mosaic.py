@@ -26,6 +26,33 @@ def load_batch(data: Data, samples: list[dict[str, Any]]) -> Any:
     return data.collate([data.transform(data.decode(s["image"]), s["target"]) for s in samples])
 
 
+def stream(data: Data, folder: Path) -> Any:
+    import streaming
+
+    dataset = streaming.StreamingDataset(
+        remote=data.remote.url if data.remote else None,
+        local=tempfile.mkdtemp() if data.remote else str(folder),
+        batch_size=data.batch_size,
+        shuffle=True,
+        shuffle_seed=data.seed,
+        # Its threads get this far ahead and then sleep for 7 ms, which small samples outrun.
+        predownload=max(8 * data.batch_size, 4096) if isinstance(data, ArrayWorkload) else None,
+    )
+    if data.remote:
+        # Forked workers would all talk over the one connection that fetched the index.
+        dataset.streams[0]._downloader.clean_up()
+    return dataset
+
+
+def loader_options(data: Data, settings: dict[str, Any]) -> dict[str, Any]:
+    return settings | {
+        "batch_size": data.batch_size,
+        "collate_fn": partial(load_batch, data),
+        "pin_memory": data.gpu,
+        "persistent_workers": settings["num_workers"] > 0,
+    }
+
+
 @dataclass
 class MapStyleView:
     """It has no filter, but any sample can be asked for. This hides that it is also a stream."""
@@ -61,22 +88,17 @@ class Mosaic(Adapter[Data]):
         import streaming
         from torch.utils.data import DataLoader
 
-        dataset = streaming.StreamingDataset(
-            remote=data.remote.url if data.remote else None,
-            local=tempfile.mkdtemp() if data.remote else str(folder),
-            batch_size=data.batch_size,
-            shuffle=True,
-            shuffle_seed=data.seed,
-            # Its threads get this far ahead and then sleep for 7 ms, which small samples outrun.
-            predownload=max(8 * data.batch_size, 4096) if isinstance(data, ArrayWorkload) else None,
-        )
-        if data.remote:
-            # Forked workers would all talk over the one connection that fetched the index.
-            dataset.streams[0]._downloader.clean_up()
-        settings |= {"batch_size": data.batch_size, "collate_fn": partial(load_batch, data)}
-        settings |= {"pin_memory": data.gpu, "persistent_workers": settings["num_workers"] > 0}
-        if data.where:
-            indexed: Any = MapStyleView(dataset)
-            return DataLoader(indexed, sampler=data.sampler(), **settings)
-        loader: Iterable[Any] = streaming.StreamingDataLoader(dataset, **settings)
+        if isinstance(data, ArrayWorkload) and not data.remote:
+            indexed = streaming.LocalDataset(str(folder))  # A stream's threads cost 5 times this.
+        elif data.where:
+            indexed = MapStyleView(stream(data, folder))
+        else:
+            return self.build_resumable(data, folder, **settings)
+        return DataLoader(indexed, sampler=data.sampler(), **loader_options(data, settings))
+
+    def build_resumable(self, data: Data, folder: Path, **settings: Any) -> Iterable[Any]:
+        from streaming import StreamingDataLoader
+
+        options = loader_options(data, settings)
+        loader: Iterable[Any] = StreamingDataLoader(stream(data, folder), **options)
         return loader
