@@ -98,16 +98,7 @@ def one_benchmark(output: Path, machine: str) -> Results:
         here = Path(__file__).resolve()
         command = [sys.executable, "-m", "feedrate", "bench", "--fresh", "--json", str(output)]
         command += ["--loaders", f"torch,torch,{here}:Slowed,{here}:Halved"]
-        command += [
-            "--size",
-            "64",
-            "--batch-sizes",
-            "none",
-            "--run-time",
-            "0.5s",
-            "--budget",
-            "20s",
-        ]
+        command += ["--size", "64", "--run-time", "1s", "--batch-sizes", "none"]
         with busy_process() if machine == "busy" else contextlib.nullcontext():
             subprocess.run(command, check=True, capture_output=True)
     return {result["loader"]: result for result in json.loads(output.read_text())["results"]}

@@ -15,12 +15,12 @@ from support import epoch_timing, result, timing
 RULES = Rules(repeated_looks=True)
 
 
-def race(speeds, *, noise=0.05, seed=0, earlier=(), fails=None, **options):
+def race(speeds, *, noise=0.05, seed=0, earlier=(), fails=None, preparing=60, **options):
     """Return the contest after the rounds. Each run takes a second."""
     rng, drift = random.Random(seed), 1.0
     results = {(name, "local"): LoaderResult(name, "ok") for name in speeds}
     results |= {(each.loader, "local"): each for each in earlier}
-    rounds = Rounds(results, BenchOptions(**options), RULES)
+    rounds = Rounds(results, BenchOptions(**options), RULES, preparing)
     for key in rounds:
         drift *= rng.lognormvariate(0, noise / 2)
         run = Run(timing(speeds[key[0]] * drift * rng.lognormvariate(0, noise)), "warm")
@@ -57,6 +57,11 @@ def test_a_clear_loser_is_dropped_and_the_leaders_use_up_the_budget():
         "twin": 10,
         "slow": 3,
     }
+
+
+@pytest.mark.parametrize(("preparing", "each"), [(20, 30), (600, 15)])
+def test_the_default_budget_is_what_preparing_has_left(preparing, each):
+    assert runs(race({"a": 100, "twin": 100}, noise=0.3, preparing=preparing))["a"] == each
 
 
 def test_losers_are_not_told_from_each_other():

@@ -45,6 +45,12 @@ def test_too_few_rounds_give_no_interval_however_large_the_gap(rounds, looks):
     assert (ratio.has_interval, ratio.is_undecided) == (False, True)
 
 
+def test_three_rounds_that_agree_by_luck_do_not_part_twins():
+    one, twin = [3502, 3606, 3638], [3319, 3421, 3424]
+    assert speed_ratio(one, twin, repeated_looks=True).is_undecided
+    assert speed_ratio(one * 2, twin * 2, repeated_looks=True).differs
+
+
 def test_the_interval_of_two_rounds_is_students_alone():
     ratio = speed_ratio([100 * np.e**0.1, 100 * np.e**0.3], [100, 100])
     assert np.log([ratio.low, ratio.high]) == pytest.approx([0.2 - 1.2706, 0.2 + 1.2706])

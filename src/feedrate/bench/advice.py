@@ -16,7 +16,7 @@ def cautions(ranked: list[LoaderResult], epoch_samples: int | None = None) -> It
     """Yield the notes on a ranking, for a user whose epoch has `epoch_samples`."""
     timed = [result for result in ranked if result.rank]
     if noise := _noise(timed):
-        yield Notice("noisy", f"{noise} The intervals allow for that.")
+        yield Notice("noisy", noise)
     if unsteady := [
         result.loader
         for result in timed

@@ -106,6 +106,7 @@ def _remedy(contest: Contest, best: str, undecided: list[str]) -> str:
         )
     if (rounds := rounds_to_settle(ratio, repeated_looks=looks)) is None:
         return "Only a quieter machine would settle it."
+    rounds = rounds if rounds < 20 else 10 * math.ceil(rounds / 10)  # It is a rough forecast.
     option = f"--runs {rounds}"
     if looks and len(pair[0].runs) == len(pair[1].runs):  # Or one would be dropped again.
         seconds = sum(
@@ -116,7 +117,7 @@ def _remedy(contest: Contest, best: str, undecided: list[str]) -> str:
         # A quarter more is for starting and ending the runs.
         option = f"--budget {math.ceil(1.25 * seconds / 60)}min"
     what = "it" if len(undecided) == 1 else f"it for {rival}"
-    return f"About {rounds} rounds would settle {what}: pass {option}."
+    return f"At this spread, about {rounds} rounds would settle {what}: pass {option}."
 
 
 def _costs(result: LoaderResult) -> Iterator[str]:

@@ -54,7 +54,7 @@ def bench(
         Option(
             metavar="TIME",
             help="The time for the rounds, which end sooner if the leaders part. "
-            "By default 30s, or four rounds if that is longer.",
+            "By default 30s to 80s, or four rounds if that is longer.",
         ),
     ] = None,
     runs: Annotated[

@@ -11,6 +11,7 @@ FEWEST_LOOKS = 3
 """The rounds that give a first interval, if the result is looked at after every round."""
 MOST_ROUNDS = 1000
 
+_ENOUGH_LOOKS = 5
 _FALSE_ALARMS = 0.05
 _EFFECT_VARIANCE = 50  # It shapes the intervals of repeated looks: larger favours the early rounds.
 
@@ -106,8 +107,11 @@ def speed_ratio(
     # The medians are what a reader sees, so they must lie apart as well as the paired runs.
     medians = math.log(statistics.median(first[:n]) / statistics.median(second[:n]))
     is_large = min(abs(centre), abs(medians)) >= math.log1p(SMALLEST_DIFFERENCE)
+    # A few rounds can agree by luck, so they end a race only if their interval rules out a tie.
+    clearance = math.log1p(SMALLEST_DIFFERENCE) * (repeated_looks and n < _ENOUGH_LOOKS)
+    differs = is_large and abs(centre) - margin > clearance
     low, value, high = (math.exp(centre + side * margin) for side in (-1, 0, 1))
-    return SpeedRatio(value, low, high, differs=is_large and abs(centre) > margin, rounds=n)
+    return SpeedRatio(value, low, high, differs, rounds=n)
 
 
 def rounds_to_settle(ratio: SpeedRatio, *, repeated_looks: bool) -> int | None:

@@ -1,7 +1,8 @@
 """Forecasts how long the rest of a benchmark will take: by a guess at first, then from timings."""
 
+import math
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Literal
 
 from feedrate.bench.result import LoaderResult, PaperRun
@@ -15,8 +16,8 @@ from feedrate.measure.stats import FEWEST_LOOKS
 
 Activity = Literal["install", "prepare", "paper", "paper-model"]
 
-# On two CPUs. Peers install in 2 to 70 s, and the usual photos are prepared in 8 to 40 s.
-_FIRST_GUESS: dict[Activity, float] = {"install": 20, "prepare": 18, "paper": 3, "paper-model": 3}
+# On two CPUs. Peers install in 2 to 70 s, and preparing takes about 30 s on 200 MB of photos.
+_FIRST_GUESS: dict[Activity, float] = {"install": 20, "prepare": 12, "paper": 3, "paper-model": 3}
 _RUN_GUESS = 3  # In run times.
 
 
@@ -32,6 +33,9 @@ class Forecast:
     def record(self, activity: Activity, name: str, seconds: float) -> None:
         self._took[activity][name] = seconds
 
+    def seconds_spent(self, activity: Activity) -> float:
+        return sum(self._took[activity].values())
+
     def able(self) -> list[str]:
         """Return the loaders that are ranked, or still may be."""
         local = {name: self._journal.results.get((name, "local")) for name in self._startable}
@@ -46,7 +50,8 @@ class Forecast:
         """Return what the activity took for a loader, or else a mean of a guess and the others."""
         took, guess = self._took[activity], _FIRST_GUESS[activity]
         if activity == "prepare":
-            guess *= (1 + len(self._plan.scenarios)) / 2 * self._size
+            growth = 1 + math.sqrt((self._plan.facts.size_bytes or 1e8) / 1e8)
+            guess *= growth * (1 + len(self._plan.scenarios)) / 2
         elif activity == "paper-model":
             guess += paper.model_seconds(self._plan)
         return took.get(name) or statistics.fmean([guess, *took.values()])
@@ -56,19 +61,19 @@ class Forecast:
         plan, results, names = self._plan, self._journal.results, self.able()
         unprepared = [name for name in names if (name, "local") not in results]
         installs = len(self._to_install.intersection(names) - self._took["install"].keys())
-        preparing = installs * self.expected("install")
-        preparing += sum(self.expected("prepare") for n in unprepared if not self.is_repeat(n))
+        preparing = sum(self.expected("prepare") for n in unprepared if not self.is_repeat(n))
         runs = {
             (name, scenario): self._run_seconds(results.get((name, scenario)))
             for name in names
             for scenario in plan.scenarios
         }
-        timing = rounds.seconds_left(runs) if rounds else self._all_rounds(list(runs.values()))
+        timing = rounds.seconds_left(runs) if rounds else self._all_rounds(runs.values(), preparing)
         each = paper.most_runs(plan) * self.expected("paper")
         each += (plan.options.runs or 1) * self.expected("paper-model")
         done = sum(self.expected(activity_of(run)) for run in self._journal.paper_runs)
         protocol = max(len(names) * each - done, 0) if plan.options.paper else 0
-        return preparing + timing + protocol + self._remote_seconds()
+        installing = installs * self.expected("install")
+        return installing + preparing + timing + protocol + self._remote_seconds()
 
     def seconds_left_in_paper(self, due: Iterable[PaperRun]) -> float:
         """Forecast the rest once only these runs and the remote scenario are left."""
@@ -80,12 +85,13 @@ class Forecast:
         """The data's size, as a multiple of the most that the guesses hold for."""
         return max(1, self._plan.facts.size_bytes / 5e8)
 
-    def _all_rounds(self, runs: list[float]) -> float:
+    def _all_rounds(self, runs: Collection[float], still_preparing: float) -> float:
         options = self._plan.options
         owed = (options.runs or FEWEST_LOOKS) * sum(runs)
-        return (
-            owed if options.runs or len(runs) < 2 else max(owed, budget_seconds(options, sum(runs)))
-        )
+        if options.runs or len(runs) < 2:
+            return owed
+        preparing = self.seconds_spent("prepare") + still_preparing
+        return max(owed, budget_seconds(options, sum(runs), preparing))
 
     def _run_seconds(self, result: LoaderResult | None) -> float:
         """Forecast a first run from the best trial: its start, and an epoch if that is short."""
@@ -105,7 +111,7 @@ class Forecast:
         links, rounds = len(options.links), options.runs or remote.USUAL_RUNS
         # A remote run feeds a step for whole epochs, and takes about four times a local one's time.
         runs = 4 * self._run_seconds(None) * rounds * (links + bool(links))
-        return able * (2 * links * _FIRST_GUESS["prepare"] + runs)
+        return able * (2 * links * self.expected("prepare") + runs)
 
 
 def activity_of(run: PaperRun) -> Activity:

@@ -19,9 +19,8 @@ from feedrate.measure.rate import sustained_rate
 from feedrate.measure.stats import FEWEST_LOOKS, MOST_ROUNDS, SMALLEST_DIFFERENCE
 from feedrate.measure.timing import Timing
 
-USUAL_BUDGET_SECONDS, USUAL_BUDGET_ROUNDS = 30, 4
-"""The default budget is the longer of these, with every loader in each of those rounds."""
-
+_LEAST_SECONDS, _LEAST_ROUNDS = 30, 4
+_WITH_PREPARING_SECONDS = 80
 _TIGHT_GAIN = 1.15  # The verdict's gain is timed until its interval reaches no further from it.
 _SHORT_RUN_ERROR = 0.1
 
@@ -30,10 +29,15 @@ class Rounds:
     """Yields whose turn it is. The caller adds that run to `results`, and calls `record`."""
 
     def __init__(
-        self, results: Mapping[ResultKey, LoaderResult], options: BenchOptions, rules: Rules
+        self,
+        results: Mapping[ResultKey, LoaderResult],
+        options: BenchOptions,
+        rules: Rules,
+        preparing_seconds: float,
     ) -> None:
         """The rivals of a scenario should be next to each other in `results`."""
         self._results, self._options, self._rules = results, options, rules
+        self._preparing_seconds = preparing_seconds
         timed = {key: each for key, each in results.items() if each.status == "ok"}
         self._experiment = Experiment({key: each.speeds for key, each in timed.items()})
         self._took = {
@@ -62,7 +66,9 @@ class Rounds:
 
     @property
     def budget(self) -> float:
-        return budget_seconds(self._options, _round_seconds(self._took.values()))
+        return budget_seconds(
+            self._options, _round_seconds(self._took.values()), self._preparing_seconds
+        )
 
     def seconds_left(self, guesses: Mapping[ResultKey, float]) -> float:
         """Forecast the rest, if the open pairs stay open. `guesses` has a first run's time."""
@@ -73,7 +79,9 @@ class Rounds:
         )
         if self._options.runs or len(self._experiment.running) < 2:
             return owed
-        budget = budget_seconds(self._options, _round_seconds(took.values()))
+        budget = budget_seconds(
+            self._options, _round_seconds(took.values()), self._preparing_seconds
+        )
         return max(owed, budget - self.seconds_spent)
 
     def _seconds_for(self, turns: list[ResultKey]) -> float:
@@ -96,10 +104,10 @@ class Rounds:
             self._experiment.retire(key)
 
 
-def budget_seconds(options: BenchOptions, round_seconds: float) -> float:
-    """Return the time for the rounds, given that of a round with every loader."""
-    usual = max(USUAL_BUDGET_SECONDS, USUAL_BUDGET_ROUNDS * round_seconds)
-    return options.budget_seconds or usual
+def budget_seconds(options: BenchOptions, round_seconds: float, preparing_seconds: float) -> float:
+    """Return the time for the rounds. By default, a benchmark that was soon prepared has more."""
+    left = _WITH_PREPARING_SECONDS - preparing_seconds
+    return options.budget_seconds or max(_LEAST_SECONDS, _LEAST_ROUNDS * round_seconds, left)
 
 
 def _round_seconds(took: Iterable[list[float]]) -> float:

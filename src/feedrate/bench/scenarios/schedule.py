@@ -132,7 +132,7 @@ class Schedule:
         plan, options = self._plan, self._plan.options
         for key in sorted(self._results, key=lambda key: plan.scenarios.index(key[1])):
             self._results[key] = self._results.pop(key)  # A scenario's rivals run side by side.
-        rounds = Rounds(self._results, options, plan.rules)
+        rounds = Rounds(self._results, options, plan.rules, self._forecast.seconds_spent("prepare"))
         for key in rounds:
             result, started = self._results[key], time.monotonic()
             number = f"run {len(result.runs) + 1}" + f" of {options.runs}" * bool(options.runs)
