@@ -171,7 +171,9 @@ def cold_epoch(source, step, options):
     started = time.perf_counter()
     rows = feedrate.Dataset(source, {"image": STEPS}, storage_options=options)
     epoch_seconds(feedrate.DataLoader(rows, BATCH, shuffle=True, num_workers=CPUS), step)
-    return time.perf_counter() - started, rows.traffic
+    seconds = time.perf_counter() - started
+    print(f"{source}: {seconds:.2f} s", file=sys.stderr)
+    return seconds, rows.traffic
 
 
 def in_a_new_process(function, *arguments):
@@ -185,9 +187,7 @@ def s3(arguments, folder):
     stored = sum(map(os.path.getsize, files.values()))
     os.environ.update(LOGIN)
     feedrate.Dataset(repository, {"image": STEPS})[0]  # Imports and kernels are not timed.
-    alone, _ = in_a_new_process(cold_epoch, repository, 0, None)
-    step = arguments.step_factor * alone / (arguments.samples / BATCH)
-    print(f"A step of {step * 1e3:.0f} ms, {arguments.step_factor:g} times a local batch's time.")
+    step = arguments.step
     with open_link(Link(LATENCY), files) as link:
         options = {"endpoint_url": link.endpoint}
         feedrate.Dataset("s3://b/d", storage_options=options | {"temp_size": 0})
@@ -283,7 +283,7 @@ if __name__ == "__main__":
     parser.add_argument("photos", nargs="?")
     parser.add_argument("--samples", type=int, default=4000)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--step-factor", type=float, default=2)
+    parser.add_argument("--step", type=float, default=0.072, help="seconds; twice a local batch's")
     parser.add_argument("--folder", type=Path)
     given = parser.parse_args()
     if given.part in ("photos", "s3") and not given.photos:
