@@ -268,6 +268,7 @@ def test_a_store_gives_what_the_disk_does(packed, tmp_path, bucket):
     assert TokenDataset(f"{url}/b", 16).tokens == sum(map(len, TEXTS[25:]))
 
 
+@pytest.mark.slow
 def test_a_store_is_read_ahead_and_cached_and_an_outage_skips_nothing(tmp_path, bucket):
     write_flat(tmp_path / "tokens/a.bin", TEXTS)
     url, expected = bucket.upload(tmp_path / "tokens"), concatenated(TEXTS, 64)
@@ -302,9 +303,9 @@ def test_bursts_on_two_threads_give_the_same_batches_and_states(workers, tmp_pat
 
     dataset = TokenDataset(write_megatron(tmp_path / "a.bin", TEXTS, "int32"), 16)
     monkeypatch.setattr("feedrate.loader.autoscaler._TICK_SECONDS", 60)
-    monkeypatch.setattr("feedrate.loader.epoch.is_quick", lambda *_: False)
+    monkeypatch.setattr("feedrate.loader.epoch.QUICK_SECONDS", 0)
     expected = epoch(build())
-    monkeypatch.setattr("feedrate.loader.epoch.is_quick", lambda *_: True)
+    monkeypatch.setattr("feedrate.loader.epoch.QUICK_SECONDS", 60)
     monkeypatch.setattr("feedrate.loader.bursts._MOST_BATCHES", 4)
     monkeypatch.setattr("feedrate.datasets.tokens.dataset._WORTH_A_THREAD", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)

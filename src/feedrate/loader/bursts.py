@@ -20,7 +20,8 @@ from feedrate.loader.order.progress import Delivered
 from feedrate.loader.workers.inline import InlineWorker
 from feedrate.measure.costs import BatchCost
 
-_QUICK_STEP_SECONDS, _QUICK_LOAD_SECONDS = 5e-4, 2e-3
+QUICK_SECONDS = 5e-4
+"""Where a step and its batch take longer than this, a burst would save under a tenth."""
 _BURST_BYTES, _MOST_BATCHES = 2**23, 64  # It should stay in the processor's last cache.
 
 Burst = deque[tuple[Delivered, Any]]
@@ -31,11 +32,6 @@ def suits_bursts(config: LoaderConfig) -> bool:
     spec = config.spec
     is_plain = not (config.pin or config.device is not None or spec.probe or spec.samples_ahead)
     return is_plain and bool(ComputedSampler.of(config.sampler)) and fills_deterministically(spec)
-
-
-def is_quick(period: float, waited: float) -> bool:
-    """Return whether a burst would pay, given the time between two batches and the wait in it."""
-    return period - waited < _QUICK_STEP_SECONDS and waited < _QUICK_LOAD_SECONDS
 
 
 def load_burst(order: IndexedOrder, worker: InlineWorker) -> tuple[Burst, BatchCost] | None:

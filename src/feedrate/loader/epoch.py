@@ -11,7 +11,7 @@ from typing import Any
 
 from feedrate.errors import RunError
 from feedrate.loader.autoscaler import Autoscaler
-from feedrate.loader.bursts import Burst, is_quick, suits_bursts
+from feedrate.loader.bursts import QUICK_SECONDS, Burst, suits_bursts
 from feedrate.loader.config import LoaderConfig
 from feedrate.loader.device import DeviceCopier, PendingCopy
 from feedrate.loader.jobs import BatchJob, BatchResult, NoBatch
@@ -127,7 +127,7 @@ class EpochRunner:
             period = now - self._delivered_at
             stats.seconds += period
             stats.waited_seconds += waited
-            self._is_quick = self._suits_bursts and is_quick(period / batches, waited / batches)
+            self._is_quick = self._suits_bursts and period < QUICK_SECONDS * batches
             for sampler in self._adaptive_samplers:
                 sampler.record_step(period, waited)
             if self._autoscaler:

@@ -95,8 +95,7 @@ def _add(pieces: Any, count: int, file: int, start: int, size: int, place: int) 
     return count + 1
 
 
-# These two are so brief that handing the GIL to another thread would cost more than they do.
-@kernel((_NEW_TABLE, NUMBERS, types.int64, NUMBERS), nogil=False)
+@kernel((_NEW_TABLE, NUMBERS, types.int64, NUMBERS))
 def _cut_run(pieces: Any, rows: Any, length: int, starts: Any) -> int:
     count, files = 0, len(starts) - 1
     last = (starts[files] - 1) // length
@@ -118,7 +117,7 @@ def _cut_run(pieces: Any, rows: Any, length: int, starts: Any) -> int:
     return count
 
 
-@kernel((_NEW_TABLE, NUMBERS, types.int64, NUMBERS, NUMBERS), nogil=False, boundscheck=True)
+@kernel((_NEW_TABLE, NUMBERS, types.int64, NUMBERS, NUMBERS), boundscheck=True)
 def _look_up(pieces: Any, rows: Any, length: int, firsts: Any, planned: Any) -> int:
     count = 0
     for number in range(len(rows)):

@@ -29,7 +29,7 @@ Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 # A free block is given up when it has been of no use for this many batches and seconds.
 _IDLE_BATCHES, _IDLE_SECONDS = 32, 5.0
 _LIBC: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
-_CLOSE_ON_EXEC, _CACHE_LINE = 1, 64
+_CLOSE_ON_EXEC = 1
 
 
 class Lease:
@@ -89,19 +89,6 @@ class Arena:
         return cls(
             lambda _, size: torch.empty(size, dtype=torch.uint8, device="cpu").numpy(), 2**20
         )
-
-    @classmethod
-    def for_copies(cls) -> "Arena":
-        """Return a private arena for batches so cheap that a page fault costs more than its data.
-
-        It lends smaller blocks too, and gets them from NumPy, which asks for huge pages.
-        """
-
-        def make(_: int, size: int) -> Bytes:
-            memory = np.empty(size + _CACHE_LINE, np.uint8)
-            return memory[-memory.ctypes.data % _CACHE_LINE :][:size]
-
-        return cls(make, 2**17)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize

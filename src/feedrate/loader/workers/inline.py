@@ -40,9 +40,9 @@ class InlineWorker:
 
     def __init__(self, config: LoaderConfig, modes: TorchModes, *, copies: bool) -> None:
         self._config, self._modes = config, modes
-        self._arena = Arena.private() if config.auto else None
-        if fills_deterministically(config.spec):
-            self._arena = Arena.for_copies()
+        self._arena = (
+            Arena.private() if config.auto or fills_deterministically(config.spec) else None
+        )
         self._current_sample = [NO_SAMPLE]
         self._fetcher = Fetcher(config.spec, self._arena, self._current_sample)
         is_limited = config.auto and not self._fetcher.draws_nothing
