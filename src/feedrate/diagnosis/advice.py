@@ -48,7 +48,7 @@ def least_margin(costs: Costs) -> float:
     Short timings stand for whole epochs. And timings that are seconds apart cannot show how a
     shared CPU's speed drifts over minutes, which moves a gain as far as the CPU bounds loading.
     """
-    on_cpu = costs.cpu + costs.send + costs.receive
+    on_cpu: float = costs.cpu + costs.send + costs.receive
     return 1 + SMALLEST_DIFFERENCE + _CPU_DRIFT * on_cpu / (on_cpu + costs.blocked or 1)
 
 
