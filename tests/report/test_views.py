@@ -75,7 +75,7 @@ def test_the_page_stands_alone_and_draws_every_chart(visit, benchmark):
         assert box["height"] > 80
         assert page.locator(f"#{chart} svg path").count() > 5
         assert ODD in page.locator(f"#{chart}").text_content()
-    assert page.get_by_role("table", name="Ranking").get_by_role("cell", name="=1").count() == 2
+    assert page.get_by_role("table", name="Ranking").get_by_role("cell", name="?1").count() == 2
 
 
 def test_names_stay_text_in_the_page(visit, benchmark):

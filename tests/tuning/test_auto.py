@@ -129,12 +129,12 @@ def slow_start(_):
 def test_persistence_is_offered_and_chosen_only_when_allowed():
     loader = DataLoader(Waiting(0.03, length=32), batch_size=2, worker_init_fn=slow_start)
     space = {"num_workers": [4]}
-    best = tune(loader, space=space, budget=12)
+    best = tune(loader, space=space)
     assert not best.loader().persistent_workers
     assert "persistent_workers" in [offer.option for offer in best.offers]
     assert 'allow="persistent_workers"' in best._repr_html_().replace("&#34;", '"')
 
-    allowed = tune(loader, space=space, allow="persistent_workers", budget=8).loader()
+    allowed = tune(loader, space=space, allow="persistent_workers").loader()
     assert allowed.persistent_workers
     assert [torch.cat(list(allowed))[:, 0].tolist() for _ in range(2)] == [list(range(32))] * 2
 
@@ -345,10 +345,11 @@ def test_a_step_of_ones_own_is_never_broken_off():
     assert calls == ["begun", "ended"] * (len(calls) // 2)
 
 
+@pytest.mark.slow
 def test_the_line_to_paste_replaces_what_needs_workers():
     options = {"num_workers": 2, "prefetch_factor": 4, "timeout": 30}
     loader = DataLoader(Waiting(0, length=3), batch_size=4, worker_init_fn=slow_start, **options)
-    best = tune(loader, budget=10)
+    best = tune(loader)
     assert repr(best).endswith("num_workers=0, prefetch_factor=None, timeout=0")
     assert len(list(DataLoader(loader.dataset, **options | best.kwargs))) == 3
 

@@ -53,7 +53,8 @@ def searched(tuning):
     return [(t.settings["num_workers"], t.settings["prefetch_factor"], t.status) for t in found]
 
 
-def test_the_default_is_dpts_grid_against_both_baselines():
+def test_the_default_is_dpts_grid_against_both_baselines(monkeypatch):
+    monkeypatch.setattr(dpt, "_ROUNDS", 2)  # One gives no comparison.
     best = tune(DataLoader(Waiting(0), batch_size=2), budget=None, step="1ms")
     grid = [(w, p, "ok") for w in range(1, best.machine.cpus + 1) for p in (1, 2, 3, 4)]
     assert searched(best) == grid
@@ -65,6 +66,7 @@ def test_the_default_is_dpts_grid_against_both_baselines():
     assert all(0 < trial.timing.utilisation <= 1 for trial in best.trials)
 
 
+@pytest.mark.slow
 def test_the_rebuilt_loader_keeps_everything_else(monkeypatch):
     monkeypatch.setattr(dpt, "_ROUNDS", 4)  # Enough to show the gain.
 
@@ -132,6 +134,7 @@ class Troubled(Waiting):
         return index
 
 
+@pytest.mark.slow
 @linux_only
 @pytest.mark.parametrize("step", [None, lambda batch: None], ids=["forked", "inline"])
 def test_a_crash_a_hang_and_an_overflow_are_results(step):

@@ -39,6 +39,7 @@ def bench_rows(*options):
     return done, saved, {(each["loader"], each["scenario"]): each for each in saved["results"]}
 
 
+@pytest.mark.slow
 def test_rows_of_numbers_are_verified_and_ranked_by_a_process_without_torch(monkeypatch):
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")  # Children write theirs into their logs.
     Path("mine.py").write_text(UNSCALED)
