@@ -31,7 +31,7 @@ feedrate() {{
     case $1 in
         bench) shift
             case "$*" in *--loaders*) ;; *) set -- --loaders torch "$@" ;; esac
-            case "$*" in *.py:loader*|*" -- "*)
+            case "$*" in *.py:loader*|*.py:make_loader*|*" -- "*)
                 $run bench --run-time 0.2 --runs 1 "$@"; return ;;
             esac
             $run bench "$@" --run-time 0.2 --batch-size 16 --batch-sizes none \\

@@ -41,6 +41,12 @@ def tune(loader, **options):
     return feedrate.tune(loader, progress=False, **options)
 
 
+@pytest.fixture
+def usual_rounds(monkeypatch):
+    """An offer is made only if it is shown, and one disturbed round of three would hide it."""
+    monkeypatch.setattr(auto, "_MOST_ROUNDS", 5)
+
+
 def codes(tuning):
     return [notice.code for notice in tuning.notices]
 
@@ -126,6 +132,7 @@ def slow_start(_):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("usual_rounds")
 def test_persistence_is_offered_and_chosen_only_when_allowed():
     loader = DataLoader(Waiting(0.03, length=32), batch_size=2, worker_init_fn=slow_start)
     space = {"num_workers": [4]}
@@ -146,6 +153,7 @@ class Straggling(Waiting):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("usual_rounds")
 def test_unordered_delivery_is_offered_and_chosen_only_when_allowed(monkeypatch):
     monkeypatch.setattr(auto, "_TRIAL_SECONDS", (0.8, 0.8))  # Several stragglers in each.
     loader, space = DataLoader(Straggling()), {"num_workers": [8], "prefetch_factor": [1]}
@@ -163,6 +171,7 @@ class Stream(IterableDataset):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("usual_rounds")
 def test_an_iterables_worker_count_is_offered_and_chosen_only_when_allowed():
     loader = DataLoader(Stream(), batch_size=2)
     best = tune(loader)
