@@ -30,10 +30,11 @@ feedrate() {{
     local run="{shlex.quote(sys.executable)} -m feedrate"
     case $1 in
         bench) shift
-            case "$*" in *--loaders*) ;; *) set -- --loaders torch "$@" ;; esac
             case "$*" in *.py:loader*|*.py:make_loader*|*" -- "*)
+                case "$*" in *--loaders*) ;; *) set -- --loaders feedrate "$@" ;; esac
                 $run bench --run-time 0.2 --runs 1 "$@"; return ;;
             esac
+            case "$*" in *--loaders*) ;; *) set -- --loaders torch "$@" ;; esac
             $run bench "$@" --run-time 0.2 --batch-size 16 --batch-sizes none \\
                 --samples 160 --runs 1 ;;
         tune) shift
