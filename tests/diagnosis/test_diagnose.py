@@ -200,10 +200,11 @@ def test_waiting_that_the_model_does_not_explain_is_no_gain():
 
 
 @pytest.mark.parametrize("run", [{"cpu": 0.06}, {"wait": 0.2}])
-def test_a_prediction_has_an_interval_below_the_ceiling(run):
+def test_a_prediction_lies_below_the_ceiling_and_its_interval_within_the_drift(run):
     found = observed(16, 2, **run)[1]
     for each in found.advice[1:]:
-        assert 1 < each.interval[0] < each.gain <= each.interval[1] <= found.ceiling
+        assert 1 < each.interval[0] < each.gain < each.interval[1] < 1.15 * found.ceiling
+        assert each.gain <= found.ceiling
     assert ("storage" in found.advice[-1].caveat) == ("wait" in run)
 
 

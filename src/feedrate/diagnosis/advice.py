@@ -109,8 +109,10 @@ def _predict(breakdown: Breakdown, found: Diagnosis, costs: Costs, workers: int)
     low = measured / (period(varied(1), workers) + max(measured - now, 0))
     high = min(max(measured, now) / period(varied(0), workers), found.ceiling or math.inf)
     value = min(max(min(now, measured) / period(costs, workers), low), high)
-    drifted = 1 + (value - 1) / least_margin(breakdown.costs)
-    return Estimate(value, min(low, value, drifted), high)
+    # The present period drifts too, and the ceiling with it.
+    drift = least_margin(breakdown.costs)
+    drifted_low, drifted_high = 1 + (value - 1) / drift, 1 + (value - 1) * drift
+    return Estimate(value, min(low, value, drifted_low), max(high, drifted_high))
 
 
 def _best_workers(loader: LoaderFacts, costs: Costs, cpus: int, batches: float) -> int:
