@@ -125,7 +125,7 @@ def as_list(values: Values) -> list[Any]:
     return values if isinstance(values, list) else values.tolist()
 
 
-def content_of(file: StoredFile, source: Rows, row: int, column: str) -> bytes:
+def read_stored(file: StoredFile, source: Rows, row: int, column: str) -> bytes:
     """Return the bytes of a medium's value, or raise an error that names its row."""
     if file.content is not None:
         return file.content

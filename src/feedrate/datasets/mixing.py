@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset
 
-from feedrate.datasets.ordering.permutation import Numbers, permute
+from feedrate.catalog.texts import Integers
+from feedrate.datasets.ordering.permutation import permute
 from feedrate.datasets.ordering.schedule import MAX_LENGTH, Schedule
 from feedrate.errors import InputError
 from feedrate.protocols.batch_source import BatchSource, can_fill, tracked_like
@@ -131,7 +132,7 @@ class Mix(Dataset[Any], BatchSource, ComputedShuffle):
         (number,), (key,) = (each.tolist() for each in self._locate([index]))
         return number, key
 
-    def shuffled(self, positions: Numbers, seed: int) -> Numbers:
+    def shuffled(self, positions: Integers, seed: int) -> Integers:
         """Shuffle each pass over a dataset within its own positions. See `ComputedShuffle`."""
         sources, draws = self._schedule.draws_at(positions)
         places = self._permute_passes(sources, draws, _derive_seed(seed), among_drawn=True)
@@ -168,7 +169,7 @@ class Mix(Dataset[Any], BatchSource, ComputedShuffle):
         sources, keys = self._locate(indices)
         return list((self._firsts[sources] + keys).tolist())
 
-    def _locate(self, indices: Sequence[int]) -> tuple[Numbers, Numbers]:
+    def _locate(self, indices: Sequence[int]) -> tuple[Integers, Integers]:
         for index in (min(indices, default=0), max(indices, default=0)):
             if not -self._length <= operator.index(index) < self._length:
                 raise IndexError(f"there is no sample {index} among {self._length:,}.")
@@ -177,8 +178,8 @@ class Mix(Dataset[Any], BatchSource, ComputedShuffle):
         return sources, self._permute_passes(sources, draws, self._seed, among_drawn=False)
 
     def _permute_passes(
-        self, sources: Numbers, draws: Numbers, seed: int, *, among_drawn: bool
-    ) -> Numbers:
+        self, sources: Integers, draws: Integers, seed: int, *, among_drawn: bool
+    ) -> Integers:
         """Return each draw's place in its pass, after a permutation of each pass.
 
         With `among_drawn`, a last pass that is cut short keeps the places that it has.

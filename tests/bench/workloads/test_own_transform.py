@@ -29,10 +29,10 @@ STEPS = {
 
 @pytest.fixture
 def opened(request, monkeypatch, tmp_path):
-    """Open photos with a transform. The survey runs in this process, which is quicker."""
+    """Open photos with a transform. It is probed in this process, which is quicker."""
     monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
     monkeypatch.setattr(
-        workload, "call_in_child", lambda _, asked, *__: own_transform.survey(**asked)
+        workload, "call_in_child", lambda _, asked, *__: own_transform.probe_outputs(**asked)
     )
     options = BenchOptions(WorkloadRequest(str(write_classes(tmp_path / "photos")), 32, 32))
 

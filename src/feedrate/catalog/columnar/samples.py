@@ -16,7 +16,7 @@ from feedrate.catalog.columnar.table import ColumnarTable, holds_bytes
 from feedrate.catalog.columns import NULL, CodedColumn, Column, Kind, first_true
 from feedrate.catalog.names import IMAGES, LABEL_COLUMNS, named, plain, quoted
 from feedrate.catalog.request import Request, TargetChoice
-from feedrate.catalog.rows import Feature, StoredFile, Values, as_list, content_of
+from feedrate.catalog.rows import Feature, StoredFile, Values, as_list, read_stored
 from feedrate.catalog.texts import Integers, Texts
 from feedrate.errors import InputError
 from feedrate.storage.base import Storage
@@ -40,7 +40,7 @@ class TableCells(ShardSpans):
         cells = self.table.take({self.column: _ONLY_BYTES}, rows)[self.column]
         for row, cell in zip(rows, cells, strict=True):
             file = StoredFile.of(cell, self.table, row, self.column)
-            yield content_of(file, self.table, row, self.column)
+            yield read_stored(file, self.table, row, self.column)
 
     def read_ahead(self, indices: Sequence[int]) -> None:
         self.table.read_ahead({self.column: _ONLY_BYTES}, self._table_rows(indices))

@@ -9,16 +9,15 @@ from typing import Any
 
 import numpy as np
 from numba import types
-from numpy.typing import NDArray
 
+from feedrate.catalog.texts import Integers
 from feedrate.media.jit import helper, kernel
 
-Numbers = NDArray[np.int64]
-NUMBERS = types.Array(types.int64, 1, "A", readonly=True)
+_INTEGERS = types.Array(types.int64, 1, "A", readonly=True)
 _DOUBLE_ROUNDS, _LEAST_SIDE = 4, 8  # With less of either, small permutations are visibly biased.
 
 
-def permute(positions: Numbers, count: int | Numbers, seed: int | Numbers) -> Numbers:
+def permute(positions: Integers, count: int | Integers, seed: int | Integers) -> Integers:
     """Return the entries at those positions of a permutation of `range(count)`.
 
     The count and the seed are below 2**62. Either can be given for each position.
@@ -45,7 +44,7 @@ def _shifted(value: Any, side: Any, key: Any, number: Any) -> Any:
     return value - side if value >= side else value
 
 
-@kernel((NUMBERS, NUMBERS, NUMBERS, types.int64[::1]))
+@kernel((_INTEGERS, _INTEGERS, _INTEGERS, types.int64[::1]))
 def _permute(positions: Any, counts: Any, seeds: Any, entries: Any) -> None:
     count = height = width = 0
     for at, entry in enumerate(positions):

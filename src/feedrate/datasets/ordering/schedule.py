@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from feedrate.datasets.ordering.permutation import Numbers, scramble
+from feedrate.catalog.texts import Integers
+from feedrate.datasets.ordering.permutation import scramble
 from feedrate.media.jit import helper, kernel
 
 MAX_LENGTH = 2**48
@@ -38,13 +39,13 @@ class Schedule:
             nodes.append([few + many, smaller, larger, _NONE])
         self._tree, self._root, self._seed = np.array(nodes, np.int64), roots[0][1], seed
 
-    def draws_at(self, positions: Numbers) -> tuple[Numbers, Numbers]:
+    def draws_at(self, positions: Integers) -> tuple[Integers, Integers]:
         """Return each position's source, and the number of its draw from that source."""
         sources, draws = np.empty_like(positions), positions.copy()
         _descend(self._tree, self._root, self._seed, sources, draws)
         return sources, draws
 
-    def positions_of(self, sources: Numbers, draws: Numbers) -> Numbers:
+    def positions_of(self, sources: Integers, draws: Integers) -> Integers:
         """The inverse of `draws_at`."""
         _ascend(self._tree, self._seed, sources, positions := draws.copy())
         return positions

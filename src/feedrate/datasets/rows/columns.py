@@ -36,7 +36,7 @@ def checked_media(media: object) -> Mapping[str, str | None]:
     return media
 
 
-def features_of(
+def features_in_use(
     source: Rows, names: list[str] | None, media: Mapping[str, str | None], upright: bool | None
 ) -> dict[str, Feature]:
     """Return the feature of each column in use, as the caller's options change it."""

@@ -16,7 +16,7 @@ from feedrate.catalog.filtering import Where
 from feedrate.catalog.names import LABEL_COLUMNS, named, quoted
 from feedrate.catalog.opening import Location
 from feedrate.catalog.request import Request
-from feedrate.catalog.rows import Feature, StoredFile, as_list, content_of
+from feedrate.catalog.rows import Feature, StoredFile, as_list, read_stored
 from feedrate.datasets.base import (
     GetItems,
     check_callable,
@@ -26,7 +26,7 @@ from feedrate.datasets.rows.columns import (
     MEDIUMS,
     checked_media,
     column_names,
-    features_of,
+    features_in_use,
     medium_of,
 )
 from feedrate.datasets.rows.filtering import select_rows
@@ -129,7 +129,7 @@ class Dataset(data.Dataset[Any], BatchSource):
         )
         self._source, chosen_split = opener.open(os.fspath(source))
         self._split = chosen_split or split
-        self._columns = features_of(self._source, names, media, exif_transpose)
+        self._columns = features_in_use(self._source, names, media, exif_transpose)
         self._rows = select_rows(self._source, where, None if chosen_split else split)
         """The rows in use. For all it is None, so that a large table opens without an array."""
         self.samples_ahead = self._source.samples_ahead(self._columns)
@@ -303,7 +303,7 @@ class Dataset(data.Dataset[Any], BatchSource):
 
     def _file(self, name: str, value: Any, row: int) -> MediaFile:
         file = StoredFile.of(value, self._source, row, name)
-        content = content_of(file, self._source, row, name)
+        content = read_stored(file, self._source, row, name)
         return MediaFile(content, file.path, self._source.place(row))
 
 

@@ -6,16 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from feedrate.catalog.texts import Integers
 from feedrate.datasets.tokens.texts import Record
 from feedrate.errors import InputError, summarise
 from feedrate.media.text.tokenizer import Tokenizer
 
-Numbers = NDArray[np.int64]
-
 
 class Encoded(NamedTuple):
     tokens: NDArray[Any]
-    sizes: Numbers
+    sizes: Integers
     """Each document's number of tokens. Empty documents are left out."""
     is_delimited: bool
     """Whether the end token ends each document, and is nowhere else."""
@@ -50,7 +49,7 @@ class Encoder:
         is_delimited = end is not None and np.isin(tokens, (end, ~end)).sum() == len(sizes)
         return Encoded(tokens.astype(self.dtype), sizes, bool(is_delimited))
 
-    def _documents(self, records: list[Record]) -> list[Numbers]:
+    def _documents(self, records: list[Record]) -> list[Integers]:
         values = [record.values[0] for record in records]
         others = [record.values[-1] for record in records]
         if self.prompt_column:
@@ -61,7 +60,7 @@ class Encoder:
             documents = self._tokens(values)
         return [self._ended(each) for each in documents if len(each)]
 
-    def _tokens(self, values: list[Any]) -> list[Numbers]:
+    def _tokens(self, values: list[Any]) -> list[Integers]:
         texts = self._texts([each for each in values if not isinstance(each, list)], self.column)
         tokenised = iter(self._tokenised(texts) if texts else ())
         return [self._checked(v) if isinstance(v, list) else next(tokenised) for v in values]
@@ -73,13 +72,13 @@ class Encoder:
                 raise InputError(f"the column {column!r} holds {what}, where a text is needed.")
         return values
 
-    def _tokenised(self, texts: list[str]) -> list[Numbers]:
+    def _tokenised(self, texts: list[str]) -> list[Integers]:
         if self.tokenizer is None:
             raise InputError("this is text, which needs a tokenizer. Pass one as tokenizer=.")
         pairs = zip(texts, self.tokenizer.encode(texts), strict=True)
         return [self._checked(tokens if text else []) for text, tokens in pairs]
 
-    def _checked(self, tokens: Any) -> Numbers:
+    def _checked(self, tokens: Any) -> Integers:
         array = np.asarray(tokens)
         if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
             raise InputError(f"tokens must be a list of whole numbers, not {tokens!r:.60}.")
@@ -92,7 +91,7 @@ class Encoder:
             )
         return array.astype(np.int64)
 
-    def _with_prompts(self, prompts: list[Any], answers: list[Any]) -> list[Numbers]:
+    def _with_prompts(self, prompts: list[Any], answers: list[Any]) -> list[Integers]:
         """Mask the tokens that a whole document shares with its prompt alone.
 
         Tokenising an answer by itself would give it other tokens than it has in running text.
@@ -105,7 +104,7 @@ class Encoder:
             tokens[: is_shared.sum()] ^= -1
         return documents
 
-    def _with_mask(self, tokens: Numbers, mask: Any) -> Numbers:
+    def _with_mask(self, tokens: Integers, mask: Any) -> Integers:
         if not isinstance(mask, list) or len(mask) != len(tokens) or not set(mask) <= {0, 1}:
             raise InputError(
                 f"the column {self.mask_column!r} must hold a 0 or a 1 for each of the "
@@ -113,7 +112,7 @@ class Encoder:
             )
         return np.where(mask, tokens, ~tokens)
 
-    def _ended(self, tokens: Numbers) -> Numbers:
+    def _ended(self, tokens: Integers) -> Integers:
         """Append the end token if it is missing. It has a label if the token before it has."""
         if (end := self.end_token) is None or tokens[-1] in (end, ~end):
             return tokens

@@ -47,7 +47,7 @@ def open_tokens(
     found = find_files(source, split, config, storage_options)
     note(found.name, *found.notes)
     tokenizer = None if tokenizer is None else Tokenizer.of(tokenizer)
-    if is_text(found, has_tokenizer=tokenizer is not None):
+    if holds_text(found, has_tokenizer=tokenizer is not None):
         encoder = make_encoder(tokenizer, column, dtype, end_token, prompt_column, mask_column)
         corpus = make_corpus(found, encoder, documents, where, workers)
         write = partial(corpus.write, workers=workers, progress=progress)
@@ -67,7 +67,7 @@ def open_tokens(
     return tokens
 
 
-def is_text(found: FoundFiles, *, has_tokenizer: bool) -> bool:
+def holds_text(found: FoundFiles, *, has_tokenizer: bool) -> bool:
     def holds_tokens(key: str) -> bool:
         kind = kind_of(key) or ("text" if has_tokenizer else "tokens")
         return kind == "tokens" or key.rpartition("/")[2] == MANIFEST

@@ -11,8 +11,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 from numba import types
-from numpy.typing import NDArray
 
+from feedrate.catalog.texts import Integers
 from feedrate.datasets.tokens.building import CacheDir, cached_folder
 from feedrate.datasets.tokens.documents import Documents
 from feedrate.datasets.tokens.files import TokenFiles
@@ -24,7 +24,6 @@ from feedrate.media.text.sequences import COUNT, FILE, NUMBERS, PADDING, PLACE, 
 from feedrate.report.progress import Progress
 from feedrate.system.own_folder import digest
 
-Numbers = NDArray[np.int64]
 _NEW_TABLE = types.int64[:, ::1]
 _PLAN_VERSION = 1
 _WINDOW = 2**18
@@ -168,7 +167,7 @@ def _write_plan(tokens: TokenFiles, length: int, documents: Documents, folder: P
 
 def _parts(
     tokens: TokenFiles, length: int, documents: Documents, sizes: _PlanSizes
-) -> Iterator[Numbers]:
+) -> Iterator[Integers]:
     """Yield the file, start and count of each document, or of each part of one that is too long."""
     for file in range(len(tokens.files)):
         for bounds in documents.bounds(file):
@@ -180,7 +179,7 @@ def _parts(
             yield np.column_stack([np.full_like(starts, file), starts, counts])
 
 
-def _windows(tables: Iterator[Numbers]) -> Iterator[Numbers]:
+def _windows(tables: Iterator[Integers]) -> Iterator[Integers]:
     """Regroup rows so that the plan does not depend on how they were found."""
     held, count = [], 0
     for table in tables:
@@ -194,7 +193,7 @@ def _windows(tables: Iterator[Numbers]) -> Iterator[Numbers]:
 
 
 def _write_window(
-    window: Numbers, length: int, sizes: _PlanSizes, pieces: BinaryIO, sequences: BinaryIO
+    window: Integers, length: int, sizes: _PlanSizes, pieces: BinaryIO, sequences: BinaryIO
 ) -> None:
     order, ends = fit_documents(np.ascontiguousarray(window[:, COUNT]), length)
     files, starts, counts = window[order].T

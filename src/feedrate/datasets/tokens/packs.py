@@ -8,7 +8,7 @@ from typing import Any
 from feedrate.catalog.filtering import Where
 from feedrate.datasets.tokens.building import locked, writing
 from feedrate.datasets.tokens.locating import MANIFEST, Location, Source, find_files
-from feedrate.datasets.tokens.opening import is_text, make_corpus, make_encoder, note
+from feedrate.datasets.tokens.opening import holds_text, make_corpus, make_encoder, note
 from feedrate.datasets.tokens.stored import Manifest, read_manifest
 from feedrate.datasets.tokens.texts import Unit
 from feedrate.datasets.tokens.tokenizing import SHARD_BYTES
@@ -89,7 +89,7 @@ def pack_tokens(
     )
     found = find_files(source, split, config, storage_options)
     note(found.name, *found.notes)
-    if not is_text(found, has_tokenizer=True):
+    if not holds_text(found, has_tokenizer=True):
         raise InputError(f"{found.name} holds tokens already. TokenDataset reads them in place.")
     tokenizer = None if tokenizer is None else Tokenizer.of(tokenizer)
     encoder = make_encoder(tokenizer, column, dtype, end_token, prompt_column, mask_column)

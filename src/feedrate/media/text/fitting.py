@@ -4,17 +4,16 @@ from typing import Any
 
 import numpy as np
 from numba import types
-from numpy.typing import NDArray
 
+from feedrate.catalog.texts import Integers
 from feedrate.media.jit import kernel
 from feedrate.media.text.sequences import NUMBERS
 
-Numbers = NDArray[np.int64]
 _WRITTEN = types.int64[::1]
 _WORTH_SCATTERING = 0.003  # The share of sequences that it must save.
 
 
-def fit_documents(sizes: Numbers, length: int) -> tuple[Numbers, Numbers]:
+def fit_documents(sizes: Integers, length: int) -> tuple[Integers, Integers]:
     """Return the documents in their packed order, and where in it each sequence ends.
 
     Taking documents in their stored order makes a sequence two or three reads. Where they are
@@ -32,7 +31,7 @@ def fit_documents(sizes: Numbers, length: int) -> tuple[Numbers, Numbers]:
     return tighter[firsts.repeat(counts).argsort(kind="stable")], counts[firsts.argsort()].cumsum()
 
 
-def _fill_in_turn(sizes: Numbers, length: int) -> tuple[Numbers, Numbers]:
+def _fill_in_turn(sizes: Integers, length: int) -> tuple[Integers, Integers]:
     count = len(sizes)
     first_of_size, (next_of_size, order, ends) = (
         np.full(length + 1, count, np.int64),

@@ -67,7 +67,7 @@ def _plain(made: Any) -> torch.Tensor:
     return made.as_subclass(torch.Tensor)
 
 
-def survey(address: str, paths: list[str]) -> tuple[list[Output], list[Output], int]:
+def probe_outputs(address: str, paths: list[str]) -> tuple[list[Output], list[Output], int]:
     """Return its outputs for real images and for the generated ones, and the side of those."""
     transform = OwnTransform(address)
     real = [Image.open(path).convert("RGB") for path in paths]

@@ -320,7 +320,7 @@ class ImageWorkload(ArrowWorkload):
         address, libraries = request.options["transform"]
         paths = [self.path(index) for index in range(min(len(self), 8))]
         outputs, marked_outputs, side = call_in_child(
-            f"{__package__}.own_transform:survey",
+            f"{__package__}.own_transform:probe_outputs",
             {"address": address, "paths": paths},
             tuple[tuple[Output, ...], tuple[Output, ...], int],
             "your transform",
