@@ -1,6 +1,8 @@
 """Checks `diagnose` and `watch` against a plain training loop with a stopwatch.
 
 python benchmarks/diagnosis.py [accuracy] [predictions] [overhead] [--only TEXT,TEXT] [--busy]
+
+The part `names` is `accuracy` without the timing of the true gains, and takes half as long.
 """
 
 import argparse
@@ -106,7 +108,7 @@ def mostly_kept(promises: list[tuple[Any, float]]) -> bool:
     return kept >= 0.9 * len(promises)
 
 
-def accuracy(folder: Path, only: str) -> bool:
+def accuracy(folder: Path, only: str, *, times_gains: bool = True) -> bool:
     print("| pipeline | planted | named | waiting | true | advice | gain | true | s |")
     print("| --- | --- | --- | ---: | ---: | --- | ---: | ---: | ---: |")
     right, shares, gains, promises = [], [], [], []
@@ -120,7 +122,9 @@ def accuracy(folder: Path, only: str) -> bool:
         named = found.bottleneck + ("" if is_noted else f", without {each.notice}")
         shares.append(abs(found.wait_share - share))
         cells = []
-        for advice in (advice for advice in found.advice if advice.basis != "bound"):
+        for advice in (
+            advice for advice in found.advice if times_gains and advice.basis != "bound"
+        ):
             gain = true_gain(each, advice)
             gains.append(abs(advice.gain / gain - 1))
             cells.append((f"`{advice.change}`", promised(advice), f"{gain:.2f}x"))
@@ -135,6 +139,8 @@ def accuracy(folder: Path, only: str) -> bool:
         )
     print(f"\nNamed rightly: {sum(right)} of {len(right)}.")
     print(f"Waiting within 3 points: {sum(s <= 0.03 for s in shares)}, at worst {max(shares):.1%}.")
+    if not times_gains:
+        return all(right)
     print(f"Gains within 20%: {sum(g <= 0.2 for g in gains)} of {len(gains)}.")
     return (
         mostly_kept(promises)
@@ -142,6 +148,10 @@ def accuracy(folder: Path, only: str) -> bool:
         and max(shares) <= 0.03
         and max(gains, default=0) <= 0.2
     )
+
+
+def names(folder: Path, only: str) -> bool:
+    return accuracy(folder, only, times_gains=False)
 
 
 def predictions(folder: Path, only: str) -> bool:
@@ -197,7 +207,7 @@ def main() -> None:
     parser.add_argument("--busy", action="store_true", help="Run a busy process beside them.")
     options, met = parser.parse_args(), []
     warnings.filterwarnings("ignore", "This DataLoader will create")
-    for part in (accuracy, predictions):
+    for part in (accuracy, names, predictions):
         if part.__name__ in options.parts:
             with tempfile.TemporaryDirectory() as folder, busy_processes(int(options.busy)):
                 make_files(Path(folder))

@@ -67,6 +67,24 @@ class Memmap(data.Dataset):
         return {"input_ids": torch.from_numpy(self.rows.take(keys, axis=0).astype(np.int64))}
 
 
+class MemmapWithLabels(Memmap):
+    """It also keeps documents apart, in a few NumPy calls for the whole batch."""
+
+    counting = np.arange(BATCH_SIZE * LENGTH)
+
+    def __getitems__(self, keys: list[int]) -> dict[str, torch.Tensor]:
+        stored = self.rows.take(keys, axis=0)
+        is_first = np.ones(stored.shape, bool)
+        np.equal(stored[:, :-1], END, out=is_first[:, 1:])
+        firsts = np.flatnonzero(is_first)
+        positions = np.repeat(firsts, np.diff(firsts, append=stored.size))
+        np.subtract(self.counting[: stored.size], positions, out=positions)
+        tokens, labels = stored.astype(np.int64), stored.astype(np.int64)
+        labels.ravel()[firsts] = -100
+        batch = {"input_ids": tokens, "position_ids": positions, "labels": labels}
+        return {name: torch.from_numpy(each.reshape(stored.shape)) for name, each in batch.items()}
+
+
 def speed(folder: Path, rounds: str = "9") -> bool:
     random, path = np.random.default_rng(0), folder / "tokens.bin"
     tokens = random.integers(END, size=32_768 * LENGTH, dtype=np.uint16)
@@ -76,17 +94,20 @@ def speed(folder: Path, rounds: str = "9") -> bool:
     def opened(**options: object) -> feedrate.TokenDataset:
         return feedrate.TokenDataset(path, LENGTH, dtype="uint16", end_token=END, **options)
 
+    peers = {"np.memmap": Memmap(path), "np.memmap, with labels": MemmapWithLabels(path)}
     datasets = {
         "feedrate": opened(outputs=["input_ids"]),
-        "feedrate, with position_ids and labels": opened(),
+        "feedrate, with labels": opened(),
         "feedrate, a mix of two of those": feedrate.mix([opened(), opened()], [4, 1], 32_768),
     }
+    for name, tensor in peers["np.memmap, with labels"].__getitems__([7]).items():
+        assert tensor[0].equal(datasets["feedrate, with labels"][7][name])
     loaders = {
-        "np.memmap": data.DataLoader(Memmap(path), BATCH_SIZE, True, collate_fn=lambda b: b),
-        **{
-            n: feedrate.DataLoader(d, BATCH_SIZE, True, num_workers="auto")
-            for n, d in datasets.items()
-        },
+        name: data.DataLoader(each, BATCH_SIZE, True, collate_fn=lambda batch: batch)
+        for name, each in peers.items()
+    } | {
+        name: feedrate.DataLoader(each, BATCH_SIZE, True, num_workers="auto")
+        for name, each in datasets.items()
     }
 
     def tokens_per_second(name: str) -> float:
@@ -99,11 +120,14 @@ def speed(folder: Path, rounds: str = "9") -> bool:
     for _, turns in experiment.rounds(int(rounds)):
         for name in turns:
             experiment.record(name, tokens_per_second(name))
-    ratios = {name: experiment.ratio(name, "np.memmap") for name in loaders}
-    for name, ratio in ratios.items():
+    gains = []
+    for name in loaders:
+        peer = "np.memmap" if name in ("np.memmap", "feedrate") else "np.memmap, with labels"
+        ratio = experiment.ratio(name, peer)
+        gains += [ratio.value] * (name in ("feedrate", "feedrate, with labels"))
         rate = f"{experiment.median(name) / 1e6:6,.0f} million tokens/s"
-        print(f"{name:40}{rate}, {ratio.value:.2f}x ({ratio.low:.2f} to {ratio.high:.2f})")
-    return ratios["feedrate"].value >= LEAST_RATIO
+        print(f"{name:32}{rate}, {ratio.value:.2f}x {peer} ({ratio.low:.2f} to {ratio.high:.2f})")
+    return min(gains) >= LEAST_RATIO
 
 
 def scale(folder: Path, rounds: str = "3") -> bool:
