@@ -63,6 +63,10 @@ class RunError(_RedactedError, RuntimeError):
         self.code = code
 
 
+class DecodeError(Exception):
+    """A file cannot be decoded. The message is the cause, and the caller adds the sample."""
+
+
 class Outage(ConnectionError):
     """A store has failed for too long. That is no fault of a sample, so none is skipped for it."""
 

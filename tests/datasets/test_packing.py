@@ -15,8 +15,9 @@ from feedrate.bench.workloads.base import WorkloadRequest
 from feedrate.bench.workloads.images import ImageWorkload
 from feedrate.catalog import stored
 from feedrate.catalog.formats.pack import INDEX
-from feedrate.datasets import packing, shards
+from feedrate.datasets import packing
 from feedrate.errors import InputError
+from feedrate.media.image import encoding
 from feedrate.storage import bundle
 from feedrate.storage.base import Stamp
 from feedrate.storage.local import LocalStorage
@@ -134,7 +135,7 @@ def test_boxes_shrink_with_their_image(tmp_path):
 
 def test_nothing_is_overwritten_and_a_second_call_does_nothing(source, tmp_path, monkeypatch):
     made = feedrate.pack(source, tmp_path / "pack", **SMALL)
-    monkeypatch.setattr(shards, "encode", None)
+    monkeypatch.setattr(encoding, "encode", None)
     assert feedrate.pack(source, made, **SMALL) == made
     with pytest.raises(InputError, match="holds another pack"):
         feedrate.pack(source, made, max_side=50)
@@ -169,8 +170,8 @@ def test_a_killed_pack_is_invisible_and_goes_on(source, tmp_path, monkeypatch):
     )
     assert not (tmp_path / "pack").exists()
     write_image(source / "cat/9.jpg", (120, 100), seed=99)  # In the fourth shard.
-    encoded, encode = [], shards.encode
-    monkeypatch.setattr(shards, "encode", lambda *a, **k: encoded.append(1) or encode(*a, **k))
+    encoded, encode = [], encoding.encode
+    monkeypatch.setattr(encoding, "encode", lambda *a, **k: encoded.append(1) or encode(*a, **k))
     assert contents(feedrate.pack(source, tmp_path / "pack", **SMALL)) == contents(source)
     assert len(encoded) == 21 - 9
     assert sorted(os.listdir(tmp_path)) == ["pack", "pets"]

@@ -9,12 +9,12 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from feedrate.catalog.columns import CodedColumn, Column
+from feedrate.catalog.columns import CodedColumn, Column, Lists
 from feedrate.catalog.names import plain, quoted, unit_of
 from feedrate.catalog.request import TargetChoice
 from feedrate.catalog.texts import Integers, Texts
 from feedrate.errors import InputError
-from feedrate.storage.base import Stamp, Storage
+from feedrate.storage.base import ByteRange, Stamp, Storage
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,13 +41,16 @@ class ShardSpans:
         sums = [None] * len(rows) if self.checksums is None else self.checksums[indices].tolist()
         contents = storage.read_ranges([(self.shards[shard], at, size) for shard, at, size in rows])
         for data, (shard, _, size), checksum in zip(contents, rows, sums, strict=True):
-            # After the read, so that no change can fall between the two.
-            if self.stamps and storage.stamp(self.shards[shard]) != self.stamps[shard]:
-                raise OSError(
-                    errno.ESTALE,
-                    "the shard has changed since the dataset was opened. Open the dataset again",
-                )
+            self.check_stamp(storage, shard)
             yield _checked(data, size, checksum)
+
+    def check_stamp(self, storage: Storage, shard: int) -> None:
+        """Raise OSError if a shard has changed. Call it after a read, so that no change escapes."""
+        if self.stamps and storage.stamp(self.shards[shard]) != self.stamps[shard]:
+            raise OSError(
+                errno.ESTALE,
+                "the shard has changed since the dataset was opened. Open the dataset again",
+            )
 
     def read_ahead(self, indices: Sequence[int]) -> None:
         """Start to fetch samples that have no offsets."""
@@ -80,6 +83,18 @@ class ShardSpans:
     def take(self, indices: Integers) -> "ShardSpans":
         checksums = None if self.checksums is None else self.checksums[indices]
         return replace(self, rows=self.rows[indices], checksums=checksums)
+
+
+@dataclass(frozen=True, eq=False)
+class MediaRecords:
+    """What a pack of recordings or videos knows of its records, which samples may share."""
+
+    medium: str
+    index_version: int
+    indexes: Lists
+    """Each record's `Medium.index`."""
+    numbers: Integers
+    """Each sample's record."""
 
 
 @dataclass(frozen=True)
@@ -142,6 +157,8 @@ class Catalog:
     """The source's full path or URL, without any secret."""
     kind: tuple[str, ...] = ()
     """Which of the source's files were taken, such as their extensions. It names the cache."""
+    records: MediaRecords | None = None
+    """The records of a pack, unless they are images."""
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -150,6 +167,11 @@ class Catalog:
     def is_packed(self) -> bool:
         """Whether `read` gives a pack's records, and not files."""
         return self.spans is not None and self.spans.checksums is not None
+
+    @property
+    def packed_medium(self) -> str | None:
+        """The medium of a pack's records, or None for any other source."""
+        return self.records.medium if self.records else "image" if self.is_packed else None
 
     @property
     def name(self) -> str:
@@ -191,6 +213,24 @@ class Catalog:
             return self.spans.read(self.storage, indices)
         return map(self.storage.read, self.keys.some(indices))
 
+    def byte_range(self, index: int) -> ByteRange:
+        """Return where a sample's bytes lie."""
+        if self.spans:
+            return self.spans.of(index)
+        key = self.keys[index]
+        return key, 0, self.storage.stamp(key).size
+
+    def read_parts(self, index: int, parts: Sequence[tuple[int, int]]) -> Iterator[bytes]:
+        """Yield the bytes at each offset and size in a sample. A pack's checksum is not checked."""
+        key, start, _ = self.spans.of(index) if self.spans else (self.keys[index], 0, 0)
+        contents = self.storage.read_ranges([(key, start + at, size) for at, size in parts])
+        for data, (_, size) in zip(contents, parts, strict=True):
+            if self.spans:
+                self.spans.check_stamp(self.storage, self.spans.rows[index, 0])
+            if len(data) < size:
+                raise OSError(errno.EIO, "the file is cut short")
+            yield data
+
     def take(self, indices: Integers) -> "Catalog":
         """Select samples, in the given order. Dictionaries stay whole, and so do the classes."""
         return replace(
@@ -200,6 +240,7 @@ class Catalog:
             spans=self.spans and self.spans.take(indices),
             masks=self.masks and self.masks.take(indices),
             lines=None if self.lines is None else self.lines[indices],
+            records=self.records and replace(self.records, numbers=self.records.numbers[indices]),
         )
 
     def with_notes(self, *notes: str) -> "Catalog":

@@ -97,6 +97,23 @@ class Lists:
     offsets: Integers
     items: CodedColumn | Numbers
 
+    @classmethod
+    def of_arrays(cls, arrays: Sequence[Integers]) -> "Lists":
+        values = np.concatenate([np.empty(0, np.int64), *arrays])
+        return cls(offsets_of(map(len, arrays)), Numbers(values))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Lists"]) -> "Lists":
+        """Concatenate columns whose items are numbers."""
+        lengths = np.concatenate([np.diff(part.offsets) for part in parts])
+        return cls(offsets_of(lengths), Numbers(np.concatenate([part.values for part in parts])))
+
+    @property
+    def values(self) -> NDArray[Any]:
+        """All the items end to end, in a column whose items are numbers."""
+        assert isinstance(self.items, Numbers)
+        return self.items.array
+
     def __len__(self) -> int:
         return len(self.offsets) - 1
 

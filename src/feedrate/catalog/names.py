@@ -55,6 +55,8 @@ class SampleFileTypes(NamedTuple):
     """What messages call a sample, such as "image"."""
     suffixes: tuple[str, ...]
     """The extensions. If there are none, every file is a sample."""
+    medium: str = ""
+    """The one medium that they are, if they have to be one."""
 
     def names(self, key: str) -> bool:
         """Whether a key has one of the extensions."""
@@ -65,7 +67,7 @@ class SampleFileTypes(NamedTuple):
         return not self.suffixes or self.names(key)
 
 
-IMAGES = SampleFileTypes("image", IMAGE_SUFFIXES)
+IMAGES = SampleFileTypes("image", IMAGE_SUFFIXES, "image")
 
 
 def is_junk(key: str) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
-from feedrate.catalog.catalog import BoxInfo, Catalog, Provenance, ShardSpans
+from feedrate.catalog.catalog import BoxInfo, Catalog, MediaRecords, Provenance, ShardSpans
 from feedrate.catalog.cells import json_column
 from feedrate.catalog.columns import NULL, PARSERS, CodedColumn, Column, Kind, Lists, Numbers
 from feedrate.catalog.labels import whole_numbers
@@ -37,6 +37,8 @@ class _Facts(msgspec.Struct):
     notes: list[str]
     shards: list[str] | None
     shard_stamps: list[tuple[int, int, int]]
+    medium: str = "image"
+    index_version: int = 0
 
 
 class _FactsV1(msgspec.Struct):
@@ -65,7 +67,7 @@ def dump(catalog: Catalog, more: Mapping[str, Any]) -> bundle.Parts:
             arrays[f"array{number}"] = items.array
         kind = items.kind if isinstance(items, CodedColumn) else "array"
         columns.append({"name": name, "kind": kind, "is_list": items is not column})
-    facts = {
+    facts: dict[str, object] = {
         "columns": columns,
         "choice": asdict(catalog.choice),
         "objects": catalog.objects and asdict(catalog.objects),
@@ -74,6 +76,10 @@ def dump(catalog: Catalog, more: Mapping[str, Any]) -> bundle.Parts:
         "shards": catalog.spans and catalog.spans.shards,
         "shard_stamps": catalog.spans.stamps if catalog.spans else (),
     }
+    if records := catalog.records:
+        facts |= {"medium": records.medium, "index_version": records.index_version}
+        arrays |= {"indexes": records.indexes.values, "indexes.offsets": records.indexes.offsets}
+        arrays["records"] = records.numbers
     return bundle.to_parts({**facts, **more}, arrays, VERSION)
 
 
@@ -198,7 +204,15 @@ def _catalog(storage: Storage, facts: _Facts, reader: _ArrayReader) -> Catalog:
         lines=reader.array("lines", np.int32, (count,)) if "lines" in reader.arrays else None,
         origin=facts.origin,
         notes=tuple(facts.notes),
+        records=None if facts.medium == "image" else _records(reader, facts, count),
     )
+
+
+def _records(reader: _ArrayReader, facts: _Facts, count: int) -> MediaRecords:
+    values = reader.array("indexes", np.int64, (-1,))
+    indexes = Lists(reader.offsets("indexes.offsets", len(values)), Numbers(values))
+    numbers = reader.array("records", np.int64, (count,), (0, len(indexes)))
+    return MediaRecords(facts.medium, facts.index_version, indexes, numbers)
 
 
 def _column(reader: _ArrayReader, number: int, facts: _ColumnFacts, count: int) -> Column:

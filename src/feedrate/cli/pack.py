@@ -16,11 +16,15 @@ from feedrate.units import parse_bytes
 def pack(
     source: Annotated[
         str,
-        Argument(metavar="SOURCE", help="The path or URL of images, or of text with --tokenizer."),
+        Argument(metavar="SOURCE", help="The path or URL of the samples, or of text to tokenise."),
     ],
     destination: Annotated[
         str, Argument(metavar="DESTINATION", help="A folder that is new or empty.")
     ],
+    medium: Annotated[
+        Literal["image", "audio", "video"] | None,
+        Option(help="Which files to pack. By default, images if there are any."),
+    ] = None,
     where: WhereOption = None,
     max_side: Annotated[
         int | None, Option(min=1, max=65_500, metavar="PIXELS", help="Shrink larger images.")
@@ -61,11 +65,11 @@ def pack(
     *,
     source_options: Any,
 ) -> None:
-    """Write images or tokenised text in the form that feedrate reads fastest."""
+    """Write images, audio, video or tokenised text in the form that feedrate reads fastest."""
     shared: dict[str, Any] = {"workers": workers}
     if shard_size is not None:
         shared["shard_size"] = parse_bytes(shard_size, "--shard-size")
-    of_images = {"max_side": max_side, "raw": raw, "shuffle": shuffle}
+    of_media = {"medium": medium, "max_side": max_side, "raw": raw, "shuffle": shuffle}
     of_text = given(
         {
             "column": column,
@@ -80,18 +84,18 @@ def pack(
     try:
         if tokenizer is None:
             _refuse(of_text, "needs --tokenizer")
-            from feedrate.datasets.packing import pack as pack_images
+            from feedrate.datasets.packing import pack as pack_media
 
-            done: object = pack_images(
+            done: object = pack_media(
                 *(source, destination),
                 where=wanted,
                 on_error="skip" if skip_bad else "raise",
-                **(shared | of_images | source_options),
+                **(shared | of_media | source_options),
             )
         else:
             of_text |= {name: source_options.pop(name) for name in ("split", "config")}
-            unused = of_images | source_options | {"skip_bad": skip_bad}
-            _refuse(given(unused), "is for images, and does not go with --tokenizer")
+            unused = of_media | source_options | {"skip_bad": skip_bad}
+            _refuse(given(unused), "does not go with --tokenizer")
             from feedrate.datasets.tokens.packs import pack_tokens
 
             done = pack_tokens(source, destination, tokenizer, where=wanted, **shared, **of_text)

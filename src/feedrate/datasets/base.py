@@ -77,11 +77,12 @@ class CatalogDataset(Dataset[Any], BatchSource):
         cache_size: int | str | None,
         storage_options: StorageOptions | None,
         rescan: bool,
+        stacklevel: int = 3,
     ) -> None:
         self._targets, self._rows = open_samples(
             source, request, where, rescan=rescan, storage_options=storage_options
         )
-        warn_if_numbering_differs(self._targets, request, stacklevel=3)
+        warn_if_numbering_differs(self._targets, request, stacklevel)
         self._catalog = catalog = self._targets.catalog
         self._reader = SampleReader(catalog, open_cache(catalog, cache_dir, cache_size))
         masks = self._targets.files if isinstance(self._targets, Masks) else None
@@ -179,8 +180,12 @@ class CatalogDataset(Dataset[Any], BatchSource):
 
     def _request(self, keys: Sequence[int], *, now: bool) -> None:
         with contextlib.suppress(IndexError, TypeError):  # A subclass may have keys of its own.
+            rows = list(filter(self._is_read_whole, self._rows_of(keys)))
             for reader in filter(None, (self._reader, self._mask_reader)):
-                reader.read_ahead(self._rows_of(keys), now=now)
+                reader.read_ahead(rows, now=now)
+
+    def _is_read_whole(self, row: int) -> bool:
+        return True
 
     def _row(self, index: int) -> int:
         if not -len(self._rows) <= (index := operator.index(index)) < len(self._rows):

@@ -31,7 +31,7 @@ def open_cache(
     source = unpinned(catalog.source or catalog.storage.locate(""))
     try:
         cache = SampleCache(
-            directory, digest(source, catalog.kind), source, _sample_versions(catalog), limit
+            directory, digest(source, catalog.kind), source, sample_versions(catalog), limit
         )
         if cache.is_usable:
             return cache
@@ -51,7 +51,7 @@ def _is_folder_name(value: object) -> bool:
     return isinstance(value, str | os.PathLike) and bool(os.fspath(value)) and not is_url(value)
 
 
-def _sample_versions(catalog: Catalog) -> SampleVersions:
+def sample_versions(catalog: Catalog) -> SampleVersions:
     """Identify each sample by its key and its object's version, so that a stale copy misses."""
     spans = catalog.spans
     keys = spans.shards if spans else catalog.keys

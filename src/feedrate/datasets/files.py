@@ -1,18 +1,19 @@
 """`feedrate.FileDataset`."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Unpack
+from typing import Any, BinaryIO, Unpack
 
 from feedrate.catalog.filtering import Where
 from feedrate.catalog.names import IMAGES, SampleFileTypes
 from feedrate.catalog.opening import Location
-from feedrate.catalog.request import Request, SourceOptions
-from feedrate.datasets.base import CatalogDataset, check_callable
+from feedrate.catalog.request import SourceOptions
+from feedrate.datasets.base import check_callable
+from feedrate.datasets.media import MediaDataset
 from feedrate.errors import InputError
 from feedrate.storage.location import StorageOptions
 
 
-class FileDataset(CatalogDataset):
+class FileDataset(MediaDataset):
     """A dataset of `(decode(bytes), target)` pairs, for files of any kind.
 
     Args:
@@ -57,33 +58,24 @@ class FileDataset(CatalogDataset):
     ) -> None:
         if decode is None:
             raise InputError("decode must be callable. Pass `bytes` to get each file as it is.")
-        check_callable(decode=decode, transform=transform, transforms=transforms)
-        check_callable(target_transform=target_transform)
+        check_callable(decode=decode)
         endings = [extensions] if isinstance(extensions, str) else extensions or ()
         suffixes = tuple(f".{each.strip().lstrip('*.').lower()}" for each in endings)
         wanted = IMAGES if suffixes == IMAGES.suffixes else SampleFileTypes("file", suffixes)
         super().__init__(
             source,
-            Request.of(options, wanted),
+            wanted,
+            options,
+            transform=transform,
+            target_transform=target_transform,
+            transforms=transforms,
             where=where,
             cache_dir=cache_dir,
             cache_size=cache_size,
             storage_options=storage_options,
             rescan=rescan,
         )
-        self.decode, self.transform, self.target_transform = decode, transform, target_transform
-        self.transforms = transforms
+        self.decode = decode
 
-    def __getitem__(self, index: int) -> tuple[Any, Any]:
-        ((_, row, file),) = self._read_files([index])
-        file = self._reader.as_file(file)
-        try:
-            sample, target = self.decode(file), self._target(row)
-        except Exception as error:
-            error.add_note(f"while decoding sample {index} ({self._catalog.locate(row)!r})")
-            raise
-        if self.transforms:
-            sample, target = self.transforms(sample, target)
-        if self.transform:
-            sample = self.transform(sample)
-        return sample, self.target_transform(target) if self.target_transform else target
+    def _decode(self, row: int, file: BinaryIO) -> Any:
+        return self.decode(self._reader.as_file(file.read()))

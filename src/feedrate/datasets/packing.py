@@ -14,15 +14,16 @@ import xxhash
 
 from feedrate.catalog import stored
 from feedrate.catalog.boxes import size_columns
-from feedrate.catalog.catalog import Catalog, Provenance, ShardSpans
+from feedrate.catalog.catalog import Catalog, MediaRecords, Provenance, ShardSpans
 from feedrate.catalog.columns import CodedColumn, Column, Lists, Numbers
 from feedrate.catalog.filtering import Where
 from feedrate.catalog.formats.pack import INDEX, is_pack, read_pack, shard_name
-from feedrate.catalog.opening import Location, open_samples
+from feedrate.catalog.opening import Location
 from feedrate.catalog.request import Request, SourceOptions
 from feedrate.catalog.skipping import MAX_SKIPPED_SHARE, allowed_skips
 from feedrate.catalog.targets import Detections, Values, targets_of
 from feedrate.catalog.texts import Integers
+from feedrate.datasets.pack_jobs import plan_job
 from feedrate.datasets.shards import (
     PackJob,
     ShardReceipt,
@@ -31,6 +32,7 @@ from feedrate.datasets.shards import (
     write_shard,
 )
 from feedrate.errors import InputError, RunError
+from feedrate.media.image.encoding import ImagePacker
 from feedrate.report.progress import Progress
 from feedrate.storage import bundle
 from feedrate.storage.local import LocalStorage
@@ -61,15 +63,21 @@ class Pack:
     """The size of the files that were packed."""
     skipped: tuple[str, ...]
     """Each file that was left out, with the cause."""
+    medium: str = "image"
+    """What the samples are: "image", "audio" or "video"."""
+    summary: str = ""
+    """How recordings or videos were converted, and what that lost."""
 
     def __fspath__(self) -> str:
         return self.path
 
     def __str__(self) -> str:
+        tiled = f" ({self.tiled:,} tiled)" if self.medium == "image" else ""
         lines = [
-            f"{self.path}: {format_count(self.samples, 'sample')} ({self.tiled:,} tiled) in "
+            f"{self.path}: {format_count(self.samples, 'sample')}{tiled} in "
             f"{format_count(self.shards, 'shard')}, {format_bytes(self.size_bytes)} from "
-            f"{format_bytes(self.source_bytes)}."
+            f"{format_bytes(self.source_bytes)}.",
+            *filter(None, [self.summary]),
         ]
         return "\n".join(lines + [f"Skipped {each}." for each in self.skipped])
 
@@ -78,6 +86,7 @@ def pack(
     source: Location | Catalog,
     destination: Location,
     *,
+    medium: Literal["image", "audio", "video"] | None = None,
     where: Where | None = None,
     max_side: int | None = None,
     raw: bool = False,
@@ -89,13 +98,15 @@ def pack(
     progress: bool = True,
     **options: Unpack[SourceOptions],
 ) -> Pack:
-    """Write images into a few large shards, which `ImageDataset` reads faster than any other form.
+    """Write images, recordings or videos into a few large shards, which feedrate reads fastest.
 
     The same call goes on where an interrupted one stopped, and does nothing once it has finished.
 
     Args:
         source: Any source that `ImageDataset` takes, as a path or a URL.
         destination: A local folder that is new or empty.
+        medium: Which files to pack. By default it is the medium that a given option is for, or else
+            images if the source has any.
         where: The samples to pack: `{"label": ["dog", "truck"]}`, or a predicate on a dict of a
             sample's metadata.
         max_side: Shrink larger images to this many pixels. Without it, no pixel changes.
@@ -132,12 +143,18 @@ def pack(
         )
     shard_bytes, final = parse_bytes(shard_size, "shard_size"), Path(destination).expanduser()
     final = final.resolve()
-    targets, rows = open_samples(
-        source, Request.of(options), where, storage_options=storage_options
+    conversion = {"max_side": max_side, "raw": bool(raw)}
+    job = plan_job(
+        source,
+        Request.of(options),
+        where,
+        storage_options,
+        medium=medium,
+        conversion={name: v for name, v in conversion.items() if v is not None and v is not False},
+        shuffle=shuffle,
+        shard_bytes=shard_bytes,
     )
-    rows = np.random.default_rng(0).permutation(rows) if shuffle else rows
-    job = PackJob(targets, rows, max_side, bool(raw), shard_bytes)
-    plan = _plan_digest(job, b"".join(stored.dump(_subset_catalog(job, np.sort(rows)), {})))
+    plan = _plan_digest(job, b"".join(stored.dump(_subset_catalog(job, job.samples), {})))
     if done := _find_finished(final, plan) or _find_finished_version_1(final, job):
         return done
     _check_destination(final)
@@ -199,6 +216,7 @@ def _subset_catalog(job: PackJob, rows: Integers) -> Catalog:
             return replace(column, items=column.items.compacted())
         return column.compacted() if isinstance(column, CodedColumn) else column
 
+    has_segments = job.medium != "image" and catalog.lines is not None  # See `segments_of`.
     return Catalog(
         catalog.storage,
         catalog.keys,
@@ -206,7 +224,8 @@ def _subset_catalog(job: PackJob, rows: Integers) -> Catalog:
         choice,
         objects=catalog.objects if isinstance(job.targets, Detections | Values) else None,
         masks=catalog.masks and Catalog(catalog.storage, catalog.masks.keys),
-        origin=Provenance(split=catalog.origin.split),
+        lines=catalog.lines if has_segments else None,
+        origin=Provenance(name=catalog.origin.name * has_segments, split=catalog.origin.split),
     )
 
 
@@ -222,7 +241,7 @@ def _find_finished_version_1(folder: Path, job: PackJob) -> Pack | None:
         folder, _plan_digest(job, stored.source_of_first_version(index, job.catalog.spans))
     )
     packed = targets_of(read_pack(storage)[0], Request())
-    if done and packed.summary(np.arange(done.samples)) == job.targets.summary(np.sort(job.rows)):
+    if done and packed.summary(np.arange(done.samples)) == job.targets.summary(job.samples):
         return done
     return None
 
@@ -311,8 +330,8 @@ def _write_index(job: PackJob, folder: Path, plan: str, shards: list[ShardReceip
     checksums = np.concatenate([shard.checksums for shard in shards])
     numbers = np.repeat(np.arange(len(shards)), [len(shard.sizes) for shard in shards])
     offsets = np.concatenate([each.sizes.cumsum().reshape(-1, 2) - each.sizes for each in shards])
-    good = np.flatnonzero(sizes[:, 0])
-    good = good[job.rows[good].argsort(kind="stable")]
+    is_good = sizes[job.records, 0] > 0
+    good, indexes = job.records[is_good], Lists.joined([shard.indexes for shard in shards])
 
     def spans(part: int) -> ShardSpans:
         rows = np.stack([numbers, offsets[:, part], sizes[:, part]], axis=1)
@@ -320,21 +339,26 @@ def _write_index(job: PackJob, folder: Path, plan: str, shards: list[ShardReceip
             tuple(map(shard_name, range(len(shards)))), rows[good], checksums[good, part]
         )
 
-    catalog = _subset_catalog(job, job.rows[good])
+    catalog = _subset_catalog(job, job.samples[is_good])
     masks = catalog.masks and replace(catalog.masks, spans=spans(1))
     catalog = replace(catalog, spans=spans(0), masks=masks)
-    if job.max_side and catalog.objects:
-        catalog = _with_source_sizes(
-            catalog, np.concatenate([shard.source_sizes for shard in shards])[good]
-        )
+    packer, names = job.converter.packer, {name for shard in shards for name in shard.totals}
+    totals = {name: sum(shard.totals.get(name, 0) for shard in shards) for name in names}
+    if not isinstance(packer, ImagePacker):
+        records = MediaRecords(job.medium, job.index_version, indexes, good)
+        catalog = replace(catalog, records=records)
+    elif packer.max_side and catalog.objects:
+        catalog = _with_source_sizes(catalog, indexes.take(good).values.reshape(-1, 3)[:, :2])
     done = Pack(
         path="",
         samples=len(catalog),
-        tiled=sum(shard.tiled for shard in shards),
+        tiled=int(totals.get("tiled", 0)),
         shards=len(shards),
         size_bytes=int(sizes.sum()),
         source_bytes=sum(shard.source_bytes for shard in shards),
         skipped=tuple(problem for shard in shards for problem in shard.problems),
+        medium=job.medium,
+        summary=packer.summary(totals),
     )
     facts = {"plan": plan, "pack": to_data(done)}
     write_atomically(folder / INDEX, stored.dump(catalog, facts))

@@ -1,17 +1,21 @@
 """Reads samples' bytes from a disk, an object store or a cache, ahead of need where it can."""
 
+import io
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
+from typing import BinaryIO, cast
 
 from feedrate.catalog.catalog import Catalog
-from feedrate.storage.base import ByteRange
 from feedrate.storage.cache import SampleCache
+from feedrate.storage.lazy_file import LazyFile
 from feedrate.storage.per_process import per_process
 from feedrate.storage.read_ahead import ReadAheadBuffer, samples_ahead
 from feedrate.storage.remote import MAX_GAP_BYTES, RemoteStorage
 from feedrate.storage.traffic import TrafficCounters
+
+_LARGEST_WHOLE, _LARGEST_CACHED_WHOLE = 4_000_000, 64_000_000
 
 
 class SampleReader:
@@ -30,7 +34,7 @@ class SampleReader:
         """How many samples early `read_ahead` should be called."""
         if self._remote:
             some = range(0, len(catalog), len(catalog) // 100 + 1)
-            self.samples_ahead = samples_ahead(sum(self._range(row)[2] for row in some) / len(some))
+            self.samples_ahead = samples_ahead(sum(map(self.size, some)) / len(some))
             # A request that spanned another batch's sample would have that fetched twice.
             self._gap = spans.widest_empty_gap(MAX_GAP_BYTES) if spans and not self._cells else 0
 
@@ -40,7 +44,7 @@ class SampleReader:
             self._cells.read_ahead([row for row, hit in self._cached(rows).items() if hit is None])
         elif self._remote:
             start = partial(self._start, self._remote, urgent=now)
-            self._buffer().request(rows, lambda row: self._range(row)[2], start, now=now)
+            self._buffer().request(rows, self.size, start, now=now)
 
     def read(self, rows: Sequence[int]) -> Iterator[bytes]:
         if not self.counters:
@@ -66,17 +70,31 @@ class SampleReader:
 
     def as_file(self, sample: bytes) -> bytes:
         """Turn a pack's record back into an image file. Other samples are files already."""
-        if not self.catalog.is_packed:
+        if self.catalog.packed_medium != "image":
             return sample
         from feedrate.media.image.decoding import to_image_file
 
         return to_image_file(sample)
 
-    def _range(self, row: int) -> ByteRange:
-        if spans := self.catalog.spans:
-            return spans.of(row)
-        key = self.catalog.keys[row]
-        return key, 0, self.catalog.storage.stamp(key).size
+    def size(self, row: int) -> int:
+        """Return the size of a sample's file. In a table it is only the usual size."""
+        return self.catalog.byte_range(row)[2]
+
+    def is_read_in_parts(self, row: int) -> bool:
+        """Whether a file is too large to read whole for the sake of a part of it."""
+        largest = _LARGEST_CACHED_WHOLE if self.cache else _LARGEST_WHOLE
+        return not self._cells and self.size(row) > largest
+
+    def open(self, row: int) -> BinaryIO:
+        """Return a file that fetches only what is read from it. A table's cell comes whole."""
+        if self._cells or not (size := self.size(row)):  # A missing file has no size either.
+            return io.BytesIO(self.file(row))
+
+        def fetch(offset: int, count: int) -> bytes:
+            (data,) = self.catalog.read_parts(row, [(offset, count)])
+            return data
+
+        return cast(BinaryIO, LazyFile(size, fetch))
 
     def _buffer(self) -> ReadAheadBuffer[int]:
         return per_process(self, "held", ReadAheadBuffer[int])
@@ -90,7 +108,7 @@ class SampleReader:
         self, remote: RemoteStorage, rows: list[int], urgent: bool
     ) -> list[bytes | Future[bytes]]:
         cached = self._cached(rows)
-        missing = [self._range(row) for row in rows if cached[row] is None]
+        missing = [self.catalog.byte_range(row) for row in rows if cached[row] is None]
         futures = iter(remote.fetch(missing, gap=self._gap, urgent=urgent))
         return [next(futures) if hit is None else hit for hit in cached.values()]
 

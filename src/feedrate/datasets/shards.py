@@ -2,10 +2,10 @@
 
 import contextlib
 import os
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,21 +14,20 @@ import xxhash
 from numpy.typing import NDArray
 
 from feedrate.catalog.catalog import Catalog
+from feedrate.catalog.columns import Lists, Numbers
 from feedrate.catalog.formats.pack import shard_name
 from feedrate.catalog.targets import Detections, Targets
 from feedrate.catalog.texts import Integers
 from feedrate.datasets.reading import SampleReader
-from feedrate.errors import InputError, Outage, RunError
-from feedrate.media import jit
-from feedrate.media.image.decoding import TILED_MAGIC
-from feedrate.media.image.encoding import PackedImage, encode, encode_mask, kernels_for
-from feedrate.media.image.pillow import ImageDecodeError
+from feedrate.errors import DecodeError, InputError, Outage, RunError
+from feedrate.media.image.encoding import ImagePacker, encode_mask
+from feedrate.media.packer import PackedFile, Packer
 from feedrate.storage import bundle
 from feedrate.system.own_folder import write_atomically
 
 
 class EncodedSample(NamedTuple):
-    image: PackedImage
+    file: PackedFile
     mask: bytes
     source_bytes: int
 
@@ -37,14 +36,44 @@ EncodeOutcome = EncodedSample | str
 """A sample's records, or a message that says what is wrong with its files."""
 
 
+class _BadMask(DecodeError):
+    """The mask is at fault, and not its image."""
+
+
+@dataclass(frozen=True)
+class SampleConverter:
+    """Converts a sample's file, and its mask if it has one. It can be sent to another process."""
+
+    packer: Packer
+
+    def prepare(self) -> None:
+        self.packer.prepare()
+
+    def __call__(self, files: Sequence[bytes]) -> EncodedSample:
+        record, mask = self.packer.encode(files[0]), b""
+        if files[1:] and isinstance(self.packer, ImagePacker):
+            width, height, _ = record.index.tolist()
+            try:
+                mask = encode_mask(files[1], (width, height), self.packer.max_side)
+            except DecodeError as cause:
+                raise _BadMask(*cause.args) from None
+        return EncodedSample(record, mask, sum(map(len, files)))
+
+
 @dataclass(frozen=True)
 class PackJob:
-    """The samples to pack, in their stored order, and the options."""
+    """The samples to pack, and how."""
 
     targets: Targets
+    samples: Integers
+    """The rows that the pack will have, in ascending order."""
     rows: Integers
-    max_side: int | None
-    raw: bool
+    """The row that each record is made from, in the stored order."""
+    records: Integers
+    """Each sample's place in `rows`. Segments of one recording or video share a record."""
+    medium: str
+    index_version: int
+    converter: SampleConverter
     shard_bytes: int
 
     @property
@@ -53,59 +82,70 @@ class PackJob:
 
     @property
     def files(self) -> list[Catalog]:
-        """The catalog of the images, and that of the masks if there are any."""
+        """The catalog of the samples' files, and that of the masks if there are any."""
         return [self.catalog, *filter(None, [self.catalog.masks])]
 
     def digest(self, start: int, end: int) -> str:
         """Hash all that some records follow from, without reading their files."""
-        digest = xxhash.xxh3_128(ascii((self.max_side, self.raw)).encode())
+        digest = xxhash.xxh3_128(ascii(astuple(self.converter.packer)).encode())
         for row in self.rows[start:end].tolist():
             for catalog in self.files:
                 key, *span = catalog.spans.of(row) if catalog.spans else (catalog.keys[row],)
                 digest.update(ascii((key, span, tuple(catalog.storage.stamp(key)))).encode())
         return digest.hexdigest()
 
-    def load(self, row: int, readers: list[SampleReader]) -> EncodeOutcome:
-        reader = readers[0]
+    def load(
+        self,
+        row: int,
+        readers: list[SampleReader],
+        convert: Callable[[Sequence[bytes]], EncodedSample] | None = None,
+    ) -> EncodeOutcome:
+        """Read a row's files and convert them, by default in this thread."""
+        reader, files = readers[0], list[bytes]()
         try:
-            (file,) = reader.read([row])
-            image, mask, size = encode(file, self.max_side, raw=self.raw), b"", len(file)
-            self._check_size(row, image)
-            for reader in readers[1:]:
-                (file,) = reader.read([row])
-                mask, size = encode_mask(file, image.source_size, self.max_side), size + len(file)
-            return EncodedSample(image, mask, size)
+            for reader in readers:
+                files += reader.read([row])
+            sample = (convert or self.converter)(files)
+            self._check_size(row, sample.file.index)
+            return sample
         except Outage as error:
             raise RunError(f"cannot read {reader.catalog.locate(row)}: {error.strerror}.") from None
         except InputError as error:
             return str(error)
-        except (OSError, ImageDecodeError) as error:
-            return f"{reader.catalog.locate(row)!r}: {getattr(error, 'strerror', None) or error}"
+        except OSError as error:
+            return f"{reader.catalog.locate(row)!r}: {error.strerror or error}"
+        except DecodeError as cause:
+            return f"{self.files[isinstance(cause, _BadMask)].locate(row)!r}: {cause}"
 
-    def _check_size(self, row: int, image: PackedImage) -> None:
+    def _check_size(self, row: int, index: Integers) -> None:
         """Check that the boxes fit the image, because that no longer shows once it is shrunk."""
-        targets, size = self.targets, image.source_size
-        if isinstance(targets, Detections):
-            is_turned = image.orientation > 4 and targets.stated_size(row) == size[::-1]
-            targets.in_pixels(row, size[::-1] if is_turned else size)
+        if self.medium == "image" and isinstance(targets := self.targets, Detections):
+            width, height, orientation = index.tolist()
+            is_turned = orientation > 4 and targets.stated_size(row) == (height, width)
+            targets.in_pixels(row, (height, width) if is_turned else (width, height))
 
 
 @dataclass(frozen=True)
 class ShardReceipt:
     """What one finished shard holds.
 
-    The arrays have a row for each sample from `start` on, and a bad sample has size 0. `sizes` and
-    `checksums` have a column for the image's record, and one for the mask's.
+    The arrays have a row for each record from `start` on, and a bad file's has size 0. `sizes` and
+    `checksums` have a column for the sample's record, and one for the mask's.
     """
 
     start: int
     digest: str
-    tiled: int
+    totals: dict[str, float]
     source_bytes: int
     problems: list[str]
     sizes: Integers
     checksums: NDArray[np.uint64]
-    source_sizes: Integers
+    index_offsets: Integers
+    index_values: Integers
+
+    @property
+    def indexes(self) -> Lists:
+        return Lists(self.index_offsets, Numbers(self.index_values))
 
     @property
     def end(self) -> int:
@@ -144,7 +184,7 @@ def encoded_samples(job: PackJob, start: int, workers: int) -> Iterator[Iterator
         while ahead:
             yield ahead.popleft().result()
 
-    jit.load(*kernels_for(raw=job.raw))
+    job.converter.prepare()
     pool, readers = ThreadPoolExecutor(workers), list(map(SampleReader, job.files))
     try:
         yield results()
@@ -161,29 +201,33 @@ def write_shard(
     on_sample: Callable[[str | None], None],
 ) -> ShardReceipt:
     """Write one shard and its receipt. `on_sample` gets each sample's problem, or None."""
-    entries: list[tuple[Sequence[int], ...]] = []
-    facts: dict[str, Any] = {"start": start, "tiled": 0, "source_bytes": 0, "problems": []}
+    entries: list[tuple[Sequence[int], Sequence[int], Integers]] = []
+    totals = defaultdict[str, float](float)
+    facts: dict[str, Any] = {"start": start, "totals": totals, "source_bytes": 0, "problems": []}
     receipt_path(folder, number).unlink(missing_ok=True)
     with open(folder / shard_name(number), "wb") as file:
         while file.tell() < job.shard_bytes and (each := next(outcomes, None)):
             if isinstance(each, str):
                 facts["problems"].append(each)
-                entries.append(((0, 0),) * 3)
+                entries.append(((0, 0), (0, 0), np.empty(0, np.int64)))
             else:
-                records = each.image.data, each.mask
+                records = each.file.data, each.mask
                 file.writelines(records)
                 checksums = [*map(xxhash.xxh3_64_intdigest, records)]
-                entries.append(([*map(len, records)], checksums, each.image.source_size))
-                facts["tiled"] += each.image.data.startswith(TILED_MAGIC)
+                entries.append(([*map(len, records)], checksums, each.file.index))
+                for name, value in each.file.totals.items():
+                    totals[name] += float(value)
                 facts["source_bytes"] += each.source_bytes
             on_sample(each if isinstance(each, str) else None)
         file.flush()
         os.fsync(file.fileno())
     facts["digest"] = job.digest(start, start + len(entries))
-    kinds = {"sizes": np.int64, "checksums": np.uint64, "source_sizes": np.int64}
+    indexes = Lists.of_arrays([index for _, _, index in entries])
     arrays: dict[str, Any] = {
-        name: np.array(values, kinds[name])
-        for name, values in zip(kinds, zip(*entries, strict=True), strict=True)
+        "sizes": np.array([each[0] for each in entries], np.int64),
+        "checksums": np.array([each[1] for each in entries], np.uint64),
+        "index_offsets": indexes.offsets,
+        "index_values": indexes.values,
     }
     write_atomically(receipt_path(folder, number), bundle.to_bytes(facts, arrays))
     return ShardReceipt(**facts, **arrays)

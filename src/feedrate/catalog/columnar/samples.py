@@ -14,7 +14,7 @@ from feedrate.catalog.cells import text_column
 from feedrate.catalog.columnar.base import is_binary, is_file_struct, is_text
 from feedrate.catalog.columnar.table import ColumnarTable, holds_bytes
 from feedrate.catalog.columns import NULL, CodedColumn, Column, Kind, first_true
-from feedrate.catalog.names import IMAGES, LABEL_COLUMNS, named, plain, quoted
+from feedrate.catalog.names import LABEL_COLUMNS, named, plain, quoted
 from feedrate.catalog.request import Request, TargetChoice
 from feedrate.catalog.rows import Feature, StoredFile, Values, as_list, read_stored
 from feedrate.catalog.texts import Integers, Texts
@@ -86,8 +86,8 @@ def sample_column(table: ColumnarTable, request: Request) -> str | None:
         return next((name for name in found if plain(name) == plain(request.path_column)), None)
     found = [name for name in found if name.lower() != str(request.masks).lower()]
     media = {name: table.features[name].medium for name in found}
-    if request.wanted == IMAGES:
-        found = [name for name in found if media[name] in ("image", None)]
+    if request.wanted.medium:
+        found = [name for name in found if media[name] in (request.wanted.medium, None)]
     found = [name for name in found if media[name]] or found
     if found[1:]:
         raise InputError(

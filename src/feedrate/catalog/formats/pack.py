@@ -29,7 +29,13 @@ def is_pack(storage: Storage, *, of_images: bool = False) -> bool:
 def read(source: SourceFiles) -> Catalog | None:
     of_images = source.request.wanted == IMAGES
     if source.key == INDEX or (not source.key and is_pack(source.storage, of_images=of_images)):
-        return read_pack(source.storage)[0]
+        catalog = read_pack(source.storage)[0]
+        if source.request.wanted.medium not in ("", held := catalog.packed_medium):
+            raise InputError(
+                f"{source.storage.locate('')} is a pack of {held} files. Open it with "
+                f"feedrate.{str(held).title()}Dataset."
+            )
+        return catalog
     return None
 
 

@@ -113,7 +113,7 @@ class Opener:
         counts = {name: sum(endings[s] for s in own) for name, own in self.suffixes.items()}
         medium = max(counts, key=counts.__getitem__)
         if catalog.is_packed or not counts[medium]:
-            medium = "image" if catalog.is_packed else "file"
+            medium = catalog.packed_medium or "file"
         elif catalog.lines is None and counts[medium] < len(catalog):
             catalog = opened(SampleFileTypes(f"{medium} file", self.suffixes[medium]))
         return Samples(self._reader(catalog), medium), catalog.origin.split

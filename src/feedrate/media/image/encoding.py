@@ -3,16 +3,18 @@
 import contextlib
 import io
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
+from feedrate.media import jit
 from feedrate.media.image import decoding, pillow
 from feedrate.media.image.jpeg import decoder, huffman, tiles
 from feedrate.media.image.jpeg.header import read_header
 from feedrate.media.image.lazy import PixelArray
-from feedrate.media.jit import Kernel
+from feedrate.media.packer import PackedFile, Packer
 
 _QUALITY = 90
 
@@ -26,9 +28,22 @@ class PackedImage(NamedTuple):
     orientation: int
 
 
-def kernels_for(*, raw: bool) -> tuple[Kernel, ...]:
-    """Return the kernels that packing ordinary JPEGs needs."""
-    return (huffman.unstuff, *(decoder.KERNELS if raw else (huffman.fill_lookups, tiles.rewrite)))
+@dataclass(frozen=True)
+class ImagePacker(Packer):
+    """An image's index is its width and height before any shrinking, and its orientation."""
+
+    max_side: int | None = None
+    raw: bool = False
+
+    def prepare(self) -> None:
+        """Load the kernels that packing ordinary JPEGs needs."""
+        kernels = decoder.KERNELS if self.raw else (huffman.fill_lookups, tiles.rewrite)
+        jit.load(huffman.unstuff, *kernels)
+
+    def encode(self, file: bytes) -> PackedFile:
+        data, size, orientation = encode(file, self.max_side, raw=self.raw)
+        totals = {"tiled": data.startswith(decoding.TILED_MAGIC)}
+        return PackedFile(data, np.array([*size, orientation], np.int64), totals)
 
 
 def encode(file: bytes, max_side: int | None = None, *, raw: bool = False) -> PackedImage:

@@ -8,13 +8,15 @@ from contextlib import contextmanager
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from feedrate.errors import DecodeError
+
 MAX_PIXELS = 100_000_000
 _PILLOWS_DEFAULT = 1024**3 // 4 // 3
 ORIENTATION = ExifTags.Base.Orientation
 
 
-class ImageDecodeError(Exception):
-    """An image cannot be decoded. The message is the cause, and the caller adds the sample."""
+class ImageDecodeError(DecodeError):
+    """An image cannot be decoded."""
 
 
 def pixel_limit() -> float:

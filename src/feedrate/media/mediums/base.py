@@ -1,9 +1,17 @@
-"""The protocol of a medium: how a file's bytes become the value that a row holds."""
+"""The protocol of a medium: how a file's bytes become a row's value, an index and a record."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import io
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, BinaryIO
 
+import numpy as np
+
+from feedrate.catalog.names import SampleFileTypes
+from feedrate.catalog.texts import Integers
+from feedrate.errors import DecodeError, InputError
+from feedrate.media.packer import PackedFile, Packer
 from feedrate.protocols.joining import Allocate
 
 Transform = Callable[[Any], Any]
@@ -28,6 +36,14 @@ class MediaFile:
     place: str = field(default="", compare=False)
     """The source's file and row, which an error has to name."""
 
+    @contextlib.contextmanager
+    def naming(self, noun: str) -> Iterator[None]:
+        """Turn a `DecodeError` in the block into an error that names this file."""
+        try:
+            yield
+        except DecodeError as cause:
+            raise InputError(f"cannot decode the {noun} in {self.place}: {cause}.") from None
+
 
 @dataclass(frozen=True)
 class Medium:
@@ -42,6 +58,14 @@ class Medium:
     """The name in `media=`. Hugging Face's feature is the same word with a capital letter."""
     suffixes: tuple[str, ...] = ()
     """The extensions by which folders, shards and manifests are seen to hold it."""
+    index_version: int = 0
+    """The version of the layout that `index` gives. Stored indexes of another are made again."""
+    pack_options: tuple[str, ...] = ()
+    """The keywords of `pack` that `packer` takes."""
+
+    @property
+    def file_types(self) -> SampleFileTypes:
+        return SampleFileTypes(f"{self.name} file", self.suffixes, self.name)
 
     def open(self, file: MediaFile, options: Options) -> Any:
         return file
@@ -58,3 +82,24 @@ class Medium:
 
     def prepare(self, transform: Transform | None) -> None:
         """Check a column's transform, and load what forked workers should inherit."""
+
+    def index(self, file: BinaryIO) -> Integers:
+        """Return what is worth keeping with the catalog, such as a length, or raise `DecodeError`.
+
+        It reads as little as it can, since a store fetches only that.
+        """
+        return np.empty(0, np.int64)
+
+    def packer(self, options: Options) -> Packer:
+        """Return the packer for those of `pack_options` that were given."""
+        return _Unchanged(self)
+
+
+@dataclass(frozen=True)
+class _Unchanged(Packer):
+    medium: Medium
+
+    def encode(self, file: bytes) -> PackedFile:
+        if not file:
+            raise DecodeError("the file is empty")
+        return PackedFile(file, self.medium.index(io.BytesIO(file)))

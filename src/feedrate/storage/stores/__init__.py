@@ -1,11 +1,11 @@
 """One module for each kind of object store. A store makes one request a call, and never retries."""
 
 from collections.abc import Mapping
-from importlib import import_module
 from typing import Any
 
 from feedrate.errors import InputError
 from feedrate.storage.stores.base import Store
+from feedrate.system.extras import import_extra
 
 _MODULES = {
     **dict.fromkeys(("s3", "s3a"), "s3"),
@@ -26,12 +26,6 @@ def open_store(url: str, options: Mapping[str, Any], timeout: float) -> tuple[St
         )
     if not rest.partition("/")[0]:
         raise InputError(f"the address names no bucket or host after {scheme}://.")
-    try:
-        module = import_module(f"{__name__}.{name}")
-    except ImportError as error:
-        missing = error.name or "another package"
-        raise InputError(
-            f'{scheme}:// needs {missing}. Install it with: pip install "feedrate[{name}]"'
-        ) from None
+    module = import_extra(f"{__name__}.{name}", name, f"{scheme}://")
     opened: tuple[Store, str] = module.connect(scheme.lower(), rest, options, timeout)
     return opened
