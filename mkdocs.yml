@@ -57,6 +57,7 @@ nav:
       - guides/layouts.md
       - guides/packs.md
       - guides/tokens.md
+      - guides/speech.md
       - guides/s3.md
       - guides/resuming.md
       - guides/frameworks.md

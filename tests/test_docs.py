@@ -16,7 +16,8 @@ from pathlib import Path
 import pytest
 
 import feedrate
-from layouts import image, table, tar, write
+from layouts import image, json_lines, table, tar, write
+from recordings import recording
 from support import linux_only, write_classes, write_coco, write_image
 from tables import media_table, write_parquet
 
@@ -71,6 +72,8 @@ def write_sources(folder):
     write_parquet(folder / "reviews.parquet", {"text": ["Fine.", "Poor."], "stars": [4, 1]})
     write_image(folder / "pets/images/0.jpg")
     write_image(folder / "pets/masks/0.png")
+    said = [{"audio_filepath": "a.flac", "offset": i, "duration": 1, "text": "Hi."} for i in (0, 1)]
+    write(folder / "talks", {"a.flac": recording(2), "train.json": json_lines(said)})
     (folder / "digits/seven").mkdir(parents=True)
     with wave.open(str(folder / "digits/seven/0.wav"), "wb") as clip:
         clip.setparams((1, 2, 8000, 0, "NONE", ""))

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from layouts import write
+from recordings import recording
 from support import QUICK, feedrate, linux_only, torchrun, write_classes
 from tables import UNCOMPRESSED, media_table, write_parquet
 
@@ -49,6 +51,12 @@ def test_the_parquet_script_trains(flowers, monkeypatch):
     table = write_parquet(flowers.with_name("train.parquet"), media_table(files), **UNCOMPRESSED)
     monkeypatch.setenv("DATA", str(table))
     assert printed(sys.executable, EXAMPLES / "parquet_training.py").count("epoch") == 3
+
+
+def test_the_speech_script_trains(tmp_path, monkeypatch):
+    write(tmp_path, {f"{'ab'[i % 2]}/{i}.flac": recording(0.3 + i / 9, i) for i in range(24)})
+    monkeypatch.setenv("DATA", str(tmp_path))
+    assert printed(sys.executable, EXAMPLES / "speech_training.py").count("epoch") == 5
 
 
 def test_the_adapter_is_verified_with_a_filter(tmp_path):

@@ -15,10 +15,13 @@ if TYPE_CHECKING:
     from feedrate.bench.adapter import Adapter
     from feedrate.bench.api import bench
     from feedrate.checks.api import check
+    from feedrate.datasets.audio import AudioDataset
+    from feedrate.datasets.buckets import BucketSampler
     from feedrate.datasets.files import FileDataset
     from feedrate.datasets.images import ImageDataset
     from feedrate.datasets.mixing import mix
     from feedrate.datasets.packing import pack
+    from feedrate.datasets.padding import PadCollate
     from feedrate.datasets.reuse import ReuseSampler
     from feedrate.datasets.rows.dataset import Dataset
     from feedrate.datasets.tokens.dataset import TokenDataset
@@ -32,11 +35,14 @@ if TYPE_CHECKING:
     from feedrate.tuning.api import tune
 __all__ = [
     "Adapter",
+    "AudioDataset",
     "BatchSource",
+    "BucketSampler",
     "DataLoader",
     "Dataset",
     "FileDataset",
     "ImageDataset",
+    "PadCollate",
     "ReuseSampler",
     "TokenDataset",
     "bench",
@@ -53,11 +59,14 @@ __all__ = [
 
 _MODULES = {
     "Adapter": "feedrate.bench.adapter",
+    "AudioDataset": "feedrate.datasets.audio",
     "BatchSource": "feedrate.protocols.batch_source",
+    "BucketSampler": "feedrate.datasets.buckets",
     "DataLoader": "feedrate.loader.dataloader",
     "Dataset": "feedrate.datasets.rows.dataset",
     "FileDataset": "feedrate.datasets.files",
     "ImageDataset": "feedrate.datasets.images",
+    "PadCollate": "feedrate.datasets.padding",
     "ReuseSampler": "feedrate.datasets.reuse",
     "TokenDataset": "feedrate.datasets.tokens.dataset",
     "check": "feedrate.checks.api",

@@ -220,6 +220,12 @@ class Catalog:
         key = self.keys[index]
         return key, 0, self.storage.stamp(key).size
 
+    def first_with_same_file(self, indices: Integers) -> Integers:
+        """For each of some samples, return the position of the first of them that has its file."""
+        files = map(self.spans.of if self.spans else self.keys.__getitem__, indices.tolist())
+        firsts: dict[object, int] = {}
+        return np.fromiter((firsts.setdefault(file, at) for at, file in enumerate(files)), np.int64)
+
     def read_parts(self, index: int, parts: Sequence[tuple[int, int]]) -> Iterator[bytes]:
         """Yield the bytes at each offset and size in a sample. A pack's checksum is not checked."""
         key, start, _ = self.spans.of(index) if self.spans else (self.keys[index], 0, 0)

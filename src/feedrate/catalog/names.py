@@ -68,6 +68,12 @@ class SampleFileTypes(NamedTuple):
 
 
 IMAGES = SampleFileTypes("image", IMAGE_SUFFIXES, "image")
+AUDIO = SampleFileTypes(
+    "audio file",
+    (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".aac", ".aiff", ".aif", ".sph"),
+    "audio",
+)
+VIDEOS = SampleFileTypes("video file", (".mp4", ".mkv", ".webm", ".avi", ".mov"), "video")
 
 
 def is_junk(key: str) -> bool:

@@ -32,6 +32,12 @@ def pack(
     raw: Annotated[
         bool, Option("--raw", help="Store decoded pixels: faster, and several times as large.")
     ] = False,
+    pcm: Annotated[
+        bool, Option("--pcm", help="Store recordings decoded: faster, larger and lossless.")
+    ] = False,
+    sample_rate: Annotated[
+        int | None, Option(min=1, metavar="HZ", help="Resample that PCM.")
+    ] = None,
     shuffle: Annotated[
         bool, Option("--shuffle", help="Store samples in a random order, for a block shuffle.")
     ] = False,
@@ -70,6 +76,7 @@ def pack(
     if shard_size is not None:
         shared["shard_size"] = parse_bytes(shard_size, "--shard-size")
     of_media = {"medium": medium, "max_side": max_side, "raw": raw, "shuffle": shuffle}
+    of_media |= {"pcm": pcm, "sample_rate": sample_rate}
     of_text = given(
         {
             "column": column,

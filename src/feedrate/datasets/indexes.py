@@ -103,12 +103,17 @@ class FileIndexes:
                     yield some[sound], Lists.of_arrays([x for x in made if x is not None])
 
     def _try(self, row: int) -> Integers | None:
+        file = None
         try:
-            return self._medium.index(self._reader.open(row))
+            return self._medium.index(file := self._reader.open(row))
         except Outage as error:
             place = self._reader.catalog.locate(row)
             raise RunError(f"cannot read {place}: {error.strerror}.") from None
-        except (DecodeError, InputError, OSError):
+        except InputError:
+            if file is not None:  # Such as a missing extra, where no file is at fault.
+                raise
+            return None
+        except (DecodeError, OSError):
             return None
 
     def _load(self) -> tuple[Identities, Lists]:

@@ -48,6 +48,7 @@ class MediaDataset(CatalogDataset):
             rescan=rescan,
             stacklevel=4,
         )
+        self._reader.cache_each_file_once()
         self.transform, self.target_transform = transform, target_transform
         self.transforms = transforms
 

@@ -90,6 +90,8 @@ def pack(
     where: Where | None = None,
     max_side: int | None = None,
     raw: bool = False,
+    pcm: bool = False,
+    sample_rate: int | None = None,
     shuffle: bool = False,
     shard_size: int | str = "256MB",
     workers: int | None = None,
@@ -111,6 +113,9 @@ def pack(
             sample's metadata.
         max_side: Shrink larger images to this many pixels. Without it, no pixel changes.
         raw: Whether to store decoded pixels, which are several times as large.
+        pcm: Whether to store recordings decoded, which changes no sample. Without it, they are
+            stored as they are.
+        sample_rate: The rate to resample that PCM to.
         shuffle: Whether to store the samples in a random order, for a block shuffle. Their indices
             stay the same.
         shard_size: The size at which a shard is closed.
@@ -143,7 +148,8 @@ def pack(
         )
     shard_bytes, final = parse_bytes(shard_size, "shard_size"), Path(destination).expanduser()
     final = final.resolve()
-    conversion = {"max_side": max_side, "raw": bool(raw)}
+    conversion = {"max_side": max_side, "raw": bool(raw), "pcm": bool(pcm)}
+    conversion |= {"sample_rate": sample_rate}
     job = plan_job(
         source,
         Request.of(options),

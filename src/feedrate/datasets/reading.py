@@ -7,7 +7,10 @@ from concurrent.futures import Future
 from functools import partial
 from typing import BinaryIO, cast
 
+import numpy as np
+
 from feedrate.catalog.catalog import Catalog
+from feedrate.catalog.texts import Integers
 from feedrate.storage.cache import SampleCache
 from feedrate.storage.lazy_file import LazyFile
 from feedrate.storage.per_process import per_process
@@ -30,6 +33,8 @@ class SampleReader:
         self.counters = (
             self._remote.counters if self._remote else TrafficCounters() if cache else None
         )
+        self._slots: Integers | None = None
+        """The row under which each row is cached, if that may be another."""
         self.samples_ahead = 0
         """How many samples early `read_ahead` should be called."""
         if self._remote:
@@ -37,6 +42,11 @@ class SampleReader:
             self.samples_ahead = samples_ahead(sum(map(self.size, some)) / len(some))
             # A request that spanned another batch's sample would have that fetched twice.
             self._gap = spans.widest_empty_gap(MAX_GAP_BYTES) if spans and not self._cells else 0
+
+    def cache_each_file_once(self) -> None:
+        """Let rows that name one file, such as its segments, share one entry of the cache."""
+        if self.cache and self.catalog.lines is not None:
+            self._slots = self.catalog.first_with_same_file(np.arange(len(self.catalog)))
 
     def read_ahead(self, rows: Sequence[int], *, now: bool = False) -> None:
         """Request rows from the store. Without `now`, stop where the buffer is full."""
@@ -100,9 +110,12 @@ class SampleReader:
         return per_process(self, "held", ReadAheadBuffer[int])
 
     def _cached(self, rows: Sequence[int]) -> dict[int, bytes | None]:
-        return dict(
-            zip(rows, self.cache.get(rows) if self.cache else [None] * len(rows), strict=True)
-        )
+        if not self.cache:
+            return dict.fromkeys(rows)
+        return dict(zip(rows, self.cache.get([*map(self._slot, rows)]), strict=True))
+
+    def _slot(self, row: int) -> int:
+        return row if self._slots is None else int(self._slots[row])
 
     def _start(
         self, remote: RemoteStorage, rows: list[int], urgent: bool
@@ -128,7 +141,7 @@ class SampleReader:
                 sample = content
             else:
                 sample = next(unrequested) if content is None else self._arrived(row, content)
-                missed |= {row: sample} if self.cache else {}
+                missed |= {self._slot(row): sample} if self.cache else {}
             if self.cache and missed and left == 1:
                 self.cache.put(missed)
             waited = time.perf_counter() - started

@@ -47,8 +47,8 @@ _DTYPES = {"b": torch.bool, "i": torch.int64, "u": torch.int64, "f": torch.float
 class Dataset(data.Dataset[Any], BatchSource):
     """A dataset of dicts, with a key for each column. Any row can be read at once, in place.
 
-    An image is a Pillow image that is decoded only as far as it is looked at. A recording or a
-    video is a `MediaFile`, with its `bytes` and its `path`.
+    An image is a Pillow image that is decoded only as far as it is looked at. A recording
+    has `read()`. Any other file is a `MediaFile`, with its `bytes` and its `path`.
 
     Args:
         source: Parquet, Arrow, JSON Lines or CSV: a file, a pattern such as `train-*.parquet`, a

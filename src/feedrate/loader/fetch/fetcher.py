@@ -32,6 +32,7 @@ from feedrate.loader.transport import serialization
 from feedrate.loader.transport.buffers import Arena
 from feedrate.loader.transport.collate import BufferCollator
 from feedrate.protocols.batch_source import NO_SAMPLE, BatchSource, TrackedKeys, can_fill
+from feedrate.protocols.collating import InPlaceCollate
 from feedrate.torch_internals import set_worker_seed
 
 _UNSEEDED = object()
@@ -63,6 +64,7 @@ class Fetcher:
         self._spec, self._arena, self._current_sample = spec, arena, current_sample
         self._collates_by_default = collates_by_default(spec)
         self._collator = BufferCollator(arena) if arena and self._collates_by_default else None
+        self._in_place = InPlaceCollate.of(spec.collate) if spec.batched else None
         self._allocate = arena.empty if arena else _allocate
         self._stateful = state_holder(spec.dataset) if has_own_copy else None
         self._generators: OwnedGenerators | None = None
@@ -329,6 +331,8 @@ class Fetcher:
         try:
             if self._collator:
                 return self._collator.collate(samples)
+            if self._in_place:
+                return self._in_place.collate(samples, self._allocate)
             return self._spec.collate(samples if self._spec.batched else samples[0])
         except Exception as error:
             annotate(error, f"while collating {name()}.")
