@@ -4,7 +4,7 @@
     python benchmarks/speech.py soak FOLDER [CLIPS]    memory and open files over 20,000 clips
 
 FOLDER has some real recordings, in any format. `speed` cuts 500 utterances of 2 to 16 s from them,
-as FLAC at 16 kHz. `feedrate bench --workload speech` ranks the other peers.
+as FLAC at 16 kHz. `benchmarks/video_speech.sh` ranks the other peers.
 """
 
 import os

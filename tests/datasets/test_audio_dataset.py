@@ -53,6 +53,7 @@ def as_tar(folder):
 
 def as_parquet(folder):
     table = media_table(list(FILES.values()), [i // 4 for i in range(8)], medium="Audio")
+    table = table.set_column(0, "audio", [[{"bytes": FILES[n], "path": n} for n in NAMES]])
     return write_parquet(folder.parent / "a.parquet", table, **UNCOMPRESSED)
 
 
@@ -188,8 +189,10 @@ def test_mixed_rates_are_an_error_until_a_rate_is_given(tmp_path):
 
 
 def test_a_resampled_pack_gives_what_resampling_its_source_does(folder, tmp_path):
-    done = support.feedrate("pack", folder, tmp_path / "pack", "--pcm", "--sample-rate", 8000)
-    assert "as PCM at 8,000 Hz" in done.stdout, done.stderr
+    assert (
+        "at 8,000 Hz"
+        in feedrate.pack(folder, tmp_path / "pack", pcm=True, sample_rate=8000).summary
+    )
     packed = feedrate.AudioDataset(tmp_path / "pack")
     assert torch.equal(packed[2][0], feedrate.AudioDataset(folder, sample_rate=8000)[2][0])
     with pytest.raises(InputError, match=r"pack of audio files.*AudioDataset"):
@@ -200,9 +203,7 @@ def test_a_resampled_pack_gives_what_resampling_its_source_does(folder, tmp_path
 
 
 def test_a_stored_pack_of_audio_opens():
-    dataset = feedrate.AudioDataset(
-        Path(__file__).parents[1] / "formats/pack-2/audio", target="text"
-    )
+    dataset = feedrate.AudioDataset(Path(__file__).parents[1] / "formats/pack-2/audio")
     assert (dataset.sample_rate, dataset.durations.tolist()) == (8000, [0.001, 0.0005])
     assert [(x * 2**15).tolist() for x, _ in dataset] == [[[*range(8)]], [[*range(8, 12)]]]
     assert dataset.targets == ["one", "two"]

@@ -32,6 +32,7 @@ LABEL_COLUMNS = (
     {"labels", "class", "category", "target"},
     {"classname", "labelname", "categoryname", "classid", "labelid", "categoryid", "classindex"},
 )
+TRANSCRIPT_COLUMNS = ({"text"}, {"sentence", "transcript", "transcription"}, {"txt", "caption"})
 _JUNK = {
     *("__macosx", "__pycache__", "$recycle.bin", "system volume information", "@eadir"),
     *("thumbs.db", "desktop.ini"),

@@ -44,6 +44,10 @@ def stated_durations(catalog: Catalog) -> Seconds:
     return np.where((values > 0) & np.isfinite(values), values, np.nan)
 
 
+def describes_time(title: str) -> bool:
+    return bool(named([title], (*_STARTS, *_ENDS, *_DURATIONS)))
+
+
 def _seconds(catalog: Catalog, names: tuple[set[str], ...]) -> Seconds | None:
     if not (titles := named(catalog.columns, names)):
         return None

@@ -31,8 +31,20 @@ from feedrate.catalog.labels import (
     whole_numbers,
     with_background_class,
 )
-from feedrate.catalog.names import IMAGES, label_column, listed, plain, quoted
+from feedrate.catalog.names import (
+    AUDIO,
+    IMAGES,
+    LABEL_COLUMNS,
+    TRANSCRIPT_COLUMNS,
+    VIDEOS,
+    label_column,
+    listed,
+    named,
+    plain,
+    quoted,
+)
 from feedrate.catalog.request import Request, TargetChoice
+from feedrate.catalog.segments import describes_time
 from feedrate.catalog.texts import Integers
 from feedrate.errors import InputError
 
@@ -258,12 +270,15 @@ class Detections(Targets):
 def targets_of(catalog: Catalog, request: Request) -> Targets:
     """Choose the kind of target, from the caller's options and the catalog's columns."""
     choice = _merged(catalog, request.choice)
+    is_timed = request.wanted.medium in (AUDIO.medium, VIDEOS.medium)
+    if is_timed and choice == TargetChoice() and not named(catalog.columns, LABEL_COLUMNS):
+        choice = TargetChoice(target=next(iter(named(catalog.columns, TRANSCRIPT_COLUMNS)), None))
     if choice.target:  # Any labels are only for `classes` and `where`.
         return _values(catalog, choice, _labels(catalog, choice) if choice.label else None)
     if catalog.masks and not request.choice.label:  # A pack has both, and its reader may choose.
         classes = request.choice.classes or (None if choice.label else choice.classes)
         return Masks(catalog, TargetChoice(classes=classes), None, catalog.masks)
-    if not (title := choice.label or _label_column(catalog)):
+    if not (title := choice.label or _label_column(catalog, is_timed)):
         return ClassNumbers(catalog, choice, None)
     labels = _labels(catalog, replace(choice, label=title))
     objects = None if request.boxes is False else catalog.objects
@@ -322,7 +337,7 @@ def _merged(catalog: Catalog, asked: TargetChoice) -> TargetChoice:
     return TargetChoice(stated.label, separator, None, classes)
 
 
-def _label_column(catalog: Catalog) -> str | None:
+def _label_column(catalog: Catalog, is_timed: bool) -> str | None:
     titles = [title for title in catalog.columns if title != catalog.origin.path_column]
     found = label_column(titles, catalog.name)
     if found and (cell := _no_class_in(catalog.columns[found], found)):
@@ -334,6 +349,7 @@ def _label_column(catalog: Catalog) -> str | None:
     # A shard's fields are metadata that came with it, but a manifest was written for its columns.
     is_manifest = catalog.origin.path_column and not catalog.spans
     others = unused_columns(catalog) if is_manifest and not found else []
+    others = [title for title in others if not (is_timed and describes_time(title))]
     if set(others) - _MADE_BY_FORMATS:
         raise InputError(
             f"{catalog.name} has no column called label. Its columns are {quoted(others)}. Pass "

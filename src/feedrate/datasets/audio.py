@@ -48,7 +48,7 @@ class AudioDataset(MediaDataset):
         mono: Whether to average the channels.
         segments: Whether a manifest's `offset` and `duration`, or its `start` and `end`, give the
             part of the file that is the recording. They are in seconds.
-        target_transform: Gets the target, which by default is a class number.
+        target_transform: Gets the target: by default a class number, or else the transcript.
         where: The samples to keep: `{"speaker": [19, 26]}`, or a predicate on a dict of a sample's
             metadata.
         cache_dir: A folder to keep files in, for later epochs and jobs.
@@ -137,7 +137,7 @@ class AudioDataset(MediaDataset):
         else:
             starts, ends = np.zeros(len(rows)), stated_durations(self._catalog)[rows]
         ends[np.isnan(ends)] = self._read_durations(rows[np.isnan(ends)])
-        return np.clip(ends - starts - self._offset, 0, self.duration)
+        return np.asarray(np.clip(ends - starts - self._offset, 0, self.duration))
 
     def fill_batch(self, keys: Sequence[int], allocate: Allocate) -> Any:
         """Decode each segment of one duration straight into its row. See `BatchSource`."""
@@ -218,7 +218,7 @@ class AudioDataset(MediaDataset):
                 format_count(len(bad), "recording"),
                 redact(self._catalog.locate(bad[0])),
             )
-        return lengths / np.maximum(rates, 1)
+        return np.asarray(lengths / np.maximum(rates, 1))
 
     def _check_rates(self, rows: Integers, rates: Integers, shared: int) -> None:
         if (at := first_true((rates != shared) & (rates > 0))) is not None:

@@ -14,7 +14,6 @@ from feedrate.catalog.opening import Location, open_samples
 from feedrate.catalog.request import Request
 from feedrate.datasets.shards import PackJob, SampleConverter
 from feedrate.errors import InputError
-from feedrate.media import mediums
 from feedrate.media.image.encoding import ImagePacker
 from feedrate.media.packer import Packer
 from feedrate.storage.location import StorageOptions
@@ -68,6 +67,8 @@ def plan_job(
 
 def _others() -> dict[str, "Medium"]:
     """Return the mediums other than images. They import torch, which packing images does not."""
+    from feedrate.media import mediums
+
     return {name: each for name, each in mediums.discover().items() if name != "image"}
 
 

@@ -8,6 +8,7 @@ import contextlib
 import io
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
+from itertools import chain
 from typing import Any, BinaryIO
 
 import av
@@ -28,7 +29,7 @@ from feedrate.media.audio.base import (
 _CONTAINERS = "mp3,ogg,mov,aac,flac,wav,w64,aiff,au,caf,nistsphere,matroska,asf,amr,wv"
 _RAW_CONTAINERS = ("wav", "w64", "aiff", "nistsphere")
 _DTYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
-_LEAD_SECONDS = {"mp3": 1.0, "opus": 2.0}
+_LEAD_SECONDS = {"mp3": 1.0, "opus": 1.5}
 """How early a decode begins. An MP3 frame may borrow bits from many before it."""
 _MAX_MP3_SIDE_BYTES = 4 + 2 + 32
 _AAC_FROM_START_SECONDS = 60
@@ -105,7 +106,7 @@ class FfmpegDecoder(AudioDecoder):
         return stated if surplus in (0, 128) else None  # More than a tag may be another recording.
 
     def _decode_whole(self) -> int:
-        parts, length = [], 0
+        parts, length = list[NDArray[Any]](), 0
         for frame in self._container.decode(self._stream):
             if not parts:  # Only a frame shows that HE-AAC has twice the rate, or is stereo.
                 self.header = AudioHeader(frame.sample_rate, frame.layout.nb_channels, 0)
@@ -127,10 +128,9 @@ class FfmpegDecoder(AudioDecoder):
         self._container.seek(origin + int(first / stream.time_base / rate), stream=stream)
         frames = self._container.decode(stream)
         for frame in frames:
-            # The first few may be trimmed or lack a time, as if they began the file.
-            if frame.pts is not None and (at := self._samples(frame.pts - origin)) >= first:
-                yield at, frame
-                yield from _counted(frames, at + frame.samples)
+            # Only the first time is used. Opus holds samples back, which later times do not show.
+            if frame.pts is not None:
+                yield from _counted(chain([frame], frames), self._samples(frame.pts - origin))
 
     def _values(self, frame: Any) -> NDArray[Any]:
         if (frame.sample_rate, frame.layout.nb_channels) != self.header[:2]:

@@ -1,13 +1,14 @@
 """Decodes with libsndfile, which seeks to the sample in FLAC and in Vorbis."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import soundfile
 
 from feedrate.errors import DecodeError
-from feedrate.media.audio.base import AudioDecoder, AudioHeader, Samples
+from feedrate.media.audio.base import AudioDecoder, AudioHeader, Samples, check_size
 
 
 class _CallbackFile:
@@ -26,8 +27,11 @@ class _CallbackFile:
 
 
 class SndfileDecoder(AudioDecoder):
-    def __init__(self, file: BinaryIO) -> None:
+    """It seeks no further than the sample `last_seek`, and decodes its way on from there."""
+
+    def __init__(self, file: BinaryIO, last_seek: int = sys.maxsize) -> None:
         file.seek(0)
+        self._last_seek = last_seek
         self._file = _CallbackFile(file)
         with self._explaining():
             self._sound = sound = soundfile.SoundFile(self._file)
@@ -35,8 +39,9 @@ class SndfileDecoder(AudioDecoder):
 
     def decode(self, start: int, out: Samples) -> None:
         with self._explaining():
-            self._sound.seek(start)
-            values = self._sound.read(out.shape[1], "float32", always_2d=True)
+            self._sound.seek(first := min(start, self._last_seek))
+            check_size(len(out), count := start - first + out.shape[1])
+            values = self._sound.read(count, "float32", always_2d=True)[start - first :]
         if values.shape != out.T.shape:
             raise self.cut_short()
         out[...] = values.T
