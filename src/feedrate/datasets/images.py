@@ -213,6 +213,13 @@ class ImageDataset(CatalogDataset):
 
     def fill_batch(self, keys: Sequence[int], allocate: Allocate) -> Any:
         """Decode and transform each image straight into its row of a batch. See `BatchSource`."""
+        return self._fill(keys, allocate, compact=False)
+
+    def fill_compact(self, keys: Sequence[int], allocate: Allocate) -> Any:
+        """Leave the images as uint8, if all the steps on floats are fused. See `BatchSource`."""
+        return self._fill(keys, allocate, compact=True)
+
+    def _fill(self, keys: Sequence[int], allocate: Allocate, compact: bool) -> Any:
         if self.loader:
             return None
         pipeline, files = self._pipeline(), self._read_files(keys)
@@ -224,11 +231,13 @@ class ImageDataset(CatalogDataset):
         ):
             read += files
             _, rows, contents = zip(*read, strict=True)
-            if (images := batched.run(contents, allocate)) is not None:
+            if (images := batched.run(contents, allocate, compact)) is not None:
                 assert isinstance(self._targets, ClassNumbers)
                 return [images, torch.from_numpy(self._targets.of_rows(rows))]
         views, targets = structure.views_of(self.transform), []
-        batches = [BatchWriter(len(keys), allocate, self.channels_last) for _ in views or [None]]
+        batches = [
+            BatchWriter(len(keys), allocate, self.channels_last, compact) for _ in views or [None]
+        ]
         opened = self._open_files(chain(read, files))
         for image, target in self._transform_each(keys, opened, pipeline, batches):
             for batch, view in zip(batches, image if views else [image], strict=True):

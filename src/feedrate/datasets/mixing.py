@@ -147,6 +147,9 @@ class Mix(Dataset[Any], BatchSource, ComputedShuffle):
     def fill_batch(self, keys: Sequence[int], allocate: Allocate) -> Any:
         return self._source.fill_batch(tracked_like(keys, self._joined_keys(keys[:])), allocate)
 
+    def fill_compact(self, keys: Sequence[int], allocate: Allocate) -> Any:
+        return self._source.fill_compact(tracked_like(keys, self._joined_keys(keys[:])), allocate)
+
     def read_ahead(self, keys: Sequence[int]) -> None:
         self._source.read_ahead(self._joined_keys(keys))
 

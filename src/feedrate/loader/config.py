@@ -26,6 +26,8 @@ class FetchSpec:
     skip_errors: bool
     probe: Around | None = None
     """The profiler that wraps each batch, while the loader is watched."""
+    compact: bool = False
+    """Whether batches may hold a `Compact`, which whoever set this has to expand."""
 
     @property
     def is_stream(self) -> bool:

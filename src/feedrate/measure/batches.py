@@ -1,9 +1,13 @@
-"""Counts the samples and the bytes of a batch of unknown structure."""
+"""Counts and converts what is in a batch of unknown structure."""
 
-from collections.abc import Iterator, Mapping, Sized
+import copy
+import dataclasses
+import operator
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sized
 from typing import Any
 
 _MAX_DEPTH = 16
+_SCALARS = frozenset({int, float, str, bytes, bool, type(None)})
 
 
 def count_samples(batch: Any) -> int:
@@ -61,3 +65,42 @@ def arrays_in(batch: Any, depth: int = 0) -> Iterator[Any]:
             batch, depth = getattr(batch, "__dict__", ()), max(depth, _MAX_DEPTH - 3)
         for item in batch.values() if isinstance(batch, Mapping) else batch:
             yield from arrays_in(item, depth + 1)
+
+
+def map_batch(batch: Any, convert: Callable[[Any], Any], is_leaf: Callable[[Any], bool]) -> Any:
+    """Convert each leaf in a nest of tuples, lists, mappings and dataclasses.
+
+    A container in which something changes is copied, and keeps its type unless it is a mapping that
+    cannot be changed. Any other object stays as it is.
+    """
+    if type(batch) in _SCALARS:
+        return batch
+    if is_leaf(batch):
+        return convert(batch)
+    if isinstance(batch, list | tuple):
+        old = list(batch)
+    elif isinstance(batch, Mapping):
+        old = list(batch.values())
+    elif dataclasses.is_dataclass(type(batch)):
+        old = [getattr(batch, field.name, None) for field in dataclasses.fields(batch)]
+    else:
+        return batch
+    new = [map_batch(each, convert, is_leaf) for each in old]
+    return batch if all(map(operator.is_, new, old)) else _refilled(batch, new)
+
+
+def _refilled(container: Any, values: list[Any]) -> Any:
+    if isinstance(container, list | tuple):
+        kind = type(container)
+        return kind(*values) if hasattr(kind, "_fields") else kind(values)
+    if isinstance(container, MutableMapping):
+        twin = copy.copy(container)
+        for name, value in zip(list(container), values, strict=True):
+            twin[name] = value
+        return twin
+    if isinstance(container, Mapping):
+        return dict(zip(container, values, strict=True))
+    twin = copy.copy(container)
+    for field, value in zip(dataclasses.fields(container), values, strict=True):
+        object.__setattr__(twin, field.name, value)
+    return twin

@@ -35,6 +35,7 @@ class BatchSource:
        source, because it may map its keys to others.
     3. **Overriding `__getitem__` or `__getitems__` turns an inherited `fill_batch` off**, just as
        overriding `__eq__` turns `__hash__` off. Override `fill_batch` too in order to keep it.
+       Overriding any of the three turns an inherited `fill_compact` off.
     4. **`read_ahead` is only a hint.** A key may be loaded without having been announced, and may
        be announced and never loaded.
 
@@ -82,8 +83,10 @@ class BatchSource:
         super().__init_subclass__(**options)
         if _overrides_loading(cls):
             cls.fill_batch = BatchSource.fill_batch  # type: ignore[method-assign]
-        if _changes_loading(cls):
+        if _has_later_fill(cls, "is_deterministic"):
             cls.is_deterministic = False
+        if _has_later_fill(cls, "fill_compact"):
+            cls.fill_compact = BatchSource.fill_compact  # type: ignore[method-assign]
 
     @staticmethod
     def of(dataset: object) -> "BatchSource":
@@ -134,6 +137,26 @@ class BatchSource:
         """
         return None
 
+    def fill_compact(self, keys: Sequence[Any], allocate: Allocate) -> Any:
+        """Do as `fill_batch` does, for a batch that has still to reach a GPU or cross a network.
+
+        feedrate's datasets then leave images and clips as uint8, inside objects that the loader
+        turns into the same floats on arrival. A wrapper that only maps keys can pass this call on.
+        One that looks into the batch must not. By default it calls `fill_batch`.
+
+        Args:
+            keys: The batch's keys.
+            allocate: As for `fill_batch`.
+
+        Example:
+            ```python
+            def fill_compact(self, keys, allocate):
+                inner = [key // self.times for key in keys]
+                return feedrate.BatchSource.of(self.dataset).fill_compact(inner, allocate)
+            ```
+        """
+        return self.fill_batch(keys, allocate)
+
     def read_ahead(self, keys: Sequence[Any]) -> None:
         """Start to fetch the samples of a later batch, and return at once.
 
@@ -173,10 +196,16 @@ def _overrides_loading(kind: type) -> bool:
     return False
 
 
-def _changes_loading(kind: type) -> bool:
-    """Return whether a class has a later `fill_batch` than its `is_deterministic`."""
-    names = ("is_deterministic", "fill_batch")
-    return next(name for base in kind.__mro__ for name in names if name in vars(base)) != names[0]
+def _has_later_fill(kind: type, member: str) -> bool:
+    """Return whether a class has a later `fill_batch` than its definition of a member."""
+    names = (member, "fill_batch")
+    return next(name for base in kind.__mro__ for name in names if name in vars(base)) != member
+
+
+def fill(dataset: object, keys: Sequence[Any], allocate: Allocate, compact: bool) -> Any:
+    """Call `fill_compact` or `fill_batch` on any dataset's batch source."""
+    source = BatchSource.of(dataset)
+    return (source.fill_compact if compact else source.fill_batch)(keys, allocate)
 
 
 class TrackedKeys(list[Any]):
@@ -212,6 +241,15 @@ class _WrapperSource(BatchSource):
     def __init__(self, wrapper: Any) -> None:
         self._wrapper = wrapper
 
+    def fill_batch(self, keys: Sequence[Any], allocate: Allocate) -> Any:
+        return self._fill(keys, allocate, compact=False)
+
+    def fill_compact(self, keys: Sequence[Any], allocate: Allocate) -> Any:
+        return self._fill(keys, allocate, compact=True)
+
+    def _fill(self, keys: Sequence[Any], allocate: Allocate, compact: bool) -> Any:
+        raise NotImplementedError
+
     @cached_property
     def samples_ahead(self) -> int:  # type: ignore[override]
         return max((each.samples_ahead for each in _sources_in(self._wrapper)), default=0)
@@ -228,9 +266,9 @@ class _SubsetSource(_WrapperSource):
     def is_deterministic(self) -> bool:  # type: ignore[override]
         return BatchSource.of(self._wrapper.dataset).is_deterministic
 
-    def fill_batch(self, keys: Sequence[Any], allocate: Allocate) -> Any:
+    def _fill(self, keys: Sequence[Any], allocate: Allocate, compact: bool) -> Any:
         inner = tracked_like(keys, self._inner_keys(keys))
-        return BatchSource.of(self._wrapper.dataset).fill_batch(inner, allocate)
+        return fill(self._wrapper.dataset, inner, allocate, compact)
 
     def read_ahead(self, keys: Sequence[Any]) -> None:
         BatchSource.of(self._wrapper.dataset).read_ahead(self._inner_keys(keys))
@@ -254,20 +292,20 @@ class _ConcatSource(_WrapperSource):
     def is_deterministic(self) -> bool:  # type: ignore[override]
         return all(BatchSource.of(part).is_deterministic for part in self._wrapper.datasets)
 
-    def fill_batch(self, keys: Sequence[Any], allocate: Allocate) -> Any:
+    def _fill(self, keys: Sequence[Any], allocate: Allocate, compact: bool) -> Any:
         located = list(map(self._locate, keys[:]))
         numbers = [number for number, _ in located]
         parts = [self._wrapper.datasets[number] for number in set(numbers)]
         if not all(map(can_fill, parts)):
             return None
         if numbers == sorted(numbers) or not all(BatchSource.of(p).is_deterministic for p in parts):
-            return self._fill_runs(keys, located, allocate)
+            return self._fill_runs(keys, located, allocate, compact)
         rows = sorted(range(len(located)), key=numbers.__getitem__)
-        batch = self._fill_runs((), [located[row] for row in rows], allocate)
+        batch = self._fill_runs((), [located[row] for row in rows], allocate, compact)
         return None if batch is None else reordered(batch, np.argsort(rows), allocate)
 
     def _fill_runs(
-        self, keys: Sequence[Any], located: list[tuple[int, Any]], allocate: Allocate
+        self, keys: Sequence[Any], located: list[tuple[int, Any]], allocate: Allocate, compact: bool
     ) -> Any:
         parts = self._wrapper.datasets
         runs = [
@@ -276,13 +314,13 @@ class _ConcatSource(_WrapperSource):
         ]
         if len(runs) == 1:
             part, inner = runs[0]
-            return BatchSource.of(part).fill_batch(tracked_like(keys, inner), allocate)
+            return fill(part, tracked_like(keys, inner), allocate, compact)
         draws = not all(BatchSource.of(part).is_deterministic for part, _ in runs)
         before = draws and (torch.get_rng_state(), np.random.get_state(), random.getstate())
         joiner = BatchJoiner(len(located), allocate)
         for part, inner in runs:
             tracked = tracked_like(keys, inner, start=joiner.rows)
-            piece = BatchSource.of(part).fill_batch(tracked, joiner.allocator(len(inner)))
+            piece = fill(part, tracked, joiner.allocator(len(inner)), compact)
             if piece is None:
                 if not joiner.rows:
                     return None

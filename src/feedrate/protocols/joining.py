@@ -2,15 +2,15 @@
 
 import copy
 import itertools
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
-"""Returns an uninitialised tensor of a shape and a dtype."""
+from feedrate.protocols.compact import Allocate as Allocate
+from feedrate.protocols.compact import Compact, expand_batch
 
 
 class PiecesDiffer(Exception):
@@ -50,6 +50,8 @@ class BatchJoiner:
 
 def reordered(batch: Any, rows: NDArray[np.intp], allocate: Allocate) -> Any:
     """Return a batch that `BatchJoiner` has joined, with its samples in the order of `rows`."""
+    if isinstance(batch, Compact):
+        batch = batch.expand()
     if isinstance(batch, torch.Tensor):
         if not (batch.is_cpu and batch.is_contiguous()):
             return batch[rows]
@@ -70,7 +72,11 @@ def reordered(batch: Any, rows: NDArray[np.intp], allocate: Allocate) -> Any:
 
 def _join(pieces: Sequence[Any]) -> Any:
     first = pieces[0]
-    if any(type(each) is not type(first) for each in pieces):
+    are_alike = all(type(each) is type(first) for each in pieces)
+    if any(isinstance(each, Compact) for each in pieces):
+        compact = first.join(pieces, _join_tensors) if are_alike else None
+        return compact or _join(expand_batch(pieces))
+    if not are_alike:
         raise PiecesDiffer
     if isinstance(first, torch.Tensor):
         return _join_tensors(pieces)

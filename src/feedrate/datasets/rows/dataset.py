@@ -174,6 +174,13 @@ class Dataset(data.Dataset[Any], BatchSource):
 
     def fill_batch(self, keys: Sequence[int], allocate: Allocate) -> Any:
         """Gather numbers, and transform images, straight into a batch. See `BatchSource`."""
+        return self._fill(keys, allocate, compact=False)
+
+    def fill_compact(self, keys: Sequence[int], allocate: Allocate) -> Any:
+        """Leave images as uint8, if all the steps on floats are fused. See `BatchSource`."""
+        return self._fill(keys, allocate, compact=True)
+
+    def _fill(self, keys: Sequence[int], allocate: Allocate, compact: bool) -> Any:
         transforms = {} if self.transform is None else self.transform
         # With several transforms, going by columns would reorder their random draws.
         if not isinstance(transforms, Mapping) or len(transforms) > 1:
@@ -184,9 +191,9 @@ class Dataset(data.Dataset[Any], BatchSource):
             if feature.medium and transform is not None:
                 cells = zip(values, rows, strict=True)
                 files = tracked_like(keys, [self._file(name, *cell) for cell in cells])
-                batch[name] = medium_of(feature).fill_batch(
-                    files, feature.options, transform, allocate
-                )
+                medium = medium_of(feature)
+                fill = medium.fill_compact if compact else medium.fill_batch
+                batch[name] = fill(files, feature.options, transform, allocate)
             elif isinstance(values, np.ndarray) and transform is None and values.dtype != np.uint64:
                 batch[name] = allocate((len(rows),), _DTYPES[values.dtype.kind])
                 batch[name].numpy()[:] = values

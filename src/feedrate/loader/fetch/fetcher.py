@@ -31,7 +31,7 @@ from feedrate.loader.subsets import unwrap
 from feedrate.loader.transport import serialization
 from feedrate.loader.transport.buffers import Arena
 from feedrate.loader.transport.collate import BufferCollator
-from feedrate.protocols.batch_source import NO_SAMPLE, BatchSource, TrackedKeys, can_fill
+from feedrate.protocols.batch_source import NO_SAMPLE, TrackedKeys, can_fill, fill
 from feedrate.protocols.collating import InPlaceCollate
 from feedrate.torch_internals import set_worker_seed
 
@@ -209,7 +209,7 @@ class Fetcher:
         """Return the batch that the dataset fills itself, or None if it declines or fails."""
         try:
             self._keys_in_fill = tracked = TrackedKeys(keys, self._reach)
-            return BatchSource.of(self._spec.dataset).fill_batch(tracked, self._allocate)
+            return fill(self._spec.dataset, tracked, self._allocate, self._spec.compact)
         except Exception:
             return None  # Loading sample by sample will find the one that is to blame.
         finally:

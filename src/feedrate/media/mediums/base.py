@@ -80,6 +80,12 @@ class Medium:
         """Return the collated `transformed` values without a copy, or None to have that done."""
         return None
 
+    def fill_compact(
+        self, files: Sequence[MediaFile], options: Options, transform: Transform, allocate: Allocate
+    ) -> Any:
+        """Do as `fill_batch` does, but perhaps return a `Compact` in place of a tensor."""
+        return self.fill_batch(files, options, transform, allocate)
+
     def prepare(self, transform: Transform | None) -> None:
         """Check a column's transform, and load what forked workers should inherit."""
 

@@ -61,19 +61,12 @@ class _Images(Medium):
     def fill_batch(
         self, files: Sequence[MediaFile], options: Options, transform: Transform, allocate: Allocate
     ) -> Any:
-        if structure.views_of(transform):
-            return None
-        pipeline = Pipeline(transform)
-        if len(files[0].bytes) <= _TINY_FILE_BYTES and (batched := BatchedPipeline.of(pipeline)):
-            some = files[:]  # A loop over `files` itself would report progress.
-            are_plain = not (options.get("mode") or any(_may_be_turned(f, options) for f in some))
-            images = batched.run([file.bytes for file in some], allocate) if are_plain else None
-            if images is not None:
-                return images
-        batch = BatchWriter(len(files), allocate, channels_last=False)
-        for file in files:
-            batch.add(_run(pipeline, file, options, [batch]))
-        return batch.finish()
+        return _fill(files, options, transform, allocate, compact=False)
+
+    def fill_compact(
+        self, files: Sequence[MediaFile], options: Options, transform: Transform, allocate: Allocate
+    ) -> Any:
+        return _fill(files, options, transform, allocate, compact=True)
 
     def prepare(self, transform: Transform | None) -> None:
         if transform is not None:
@@ -97,6 +90,28 @@ class _NamedImage(LazyImage):
     def metadata(self) -> dict[Any, Any]:
         with _naming(self._file):
             return self._inner.metadata()
+
+
+def _fill(
+    files: Sequence[MediaFile],
+    options: Options,
+    transform: Transform,
+    allocate: Allocate,
+    compact: bool,
+) -> Any:
+    if structure.views_of(transform):
+        return None
+    pipeline = Pipeline(transform)
+    if len(files[0].bytes) <= _TINY_FILE_BYTES and (batched := BatchedPipeline.of(pipeline)):
+        some = files[:]  # A loop over `files` itself would report progress.
+        if not (options.get("mode") or any(_may_be_turned(file, options) for file in some)):
+            images = batched.run([file.bytes for file in some], allocate, compact)
+            if images is not None:
+                return images
+    batch = BatchWriter(len(files), allocate, channels_last=False, compact=compact)
+    for file in files:
+        batch.add(_run(pipeline, file, options, [batch]))
+    return batch.finish()
 
 
 def _run(pipeline: Pipeline, file: MediaFile, options: Options, batch: Sequence[Any]) -> Any:

@@ -17,7 +17,7 @@ def _check_window(pixels: Any, top: int, left: int, height: int, width: int, out
         raise IndexError
 
 
-@helper(_nrt=False, fastmath={"contract"})
+@helper(_nrt=False)
 def _planar_row(line: Any, red: Any, green: Any, blue: Any, flip: bool, affine: Any) -> None:
     r, g, b, dr, dg, db = affine[0], affine[1], affine[2], affine[3], affine[4], affine[5]
     last = np.uint64(len(red) - 1)
@@ -33,7 +33,7 @@ def _planar_row(line: Any, red: Any, green: Any, blue: Any, flip: bool, affine: 
             blue[x] = np.float32(line[3 * x + 2]) * b + db
 
 
-@helper(_nrt=False, fastmath={"contract"})
+@helper(_nrt=False)
 def _interleaved_row(line: Any, out: Any, flip: bool, affine: Any) -> None:
     r, g, b, dr, dg, db = affine[0], affine[1], affine[2], affine[3], affine[4], affine[5]
     width = len(line) // 3
@@ -59,7 +59,8 @@ def write_image(
 ) -> None:
     """Write a window of `pixels` to the flat array `out`.
 
-    `affine` holds a factor for each channel, followed by an offset for each.
+    `affine` holds a factor for each channel, followed by an offset for each. The product is rounded
+    before the sum, so a level has one value on any processor and in any part of a loop.
     """
     _check_window(pixels, top, left, height, width, out)
     source, plane = pixels.reshape(pixels.shape[0], 3 * pixels.shape[1]), height * width
@@ -101,3 +102,21 @@ def write_looked_up(
             at, to = 3 * (first + (width - 1 - x if flip_columns else x)), (y * width + x) * step
             for channel in range(3):
                 out[index(to + channel * plane)] = table[channel, levels[index(at + channel)]]
+
+
+@kernel(types.void(PIXELS, types.float32[:, ::1], types.float32[:, :, ::1]))
+def look_up_levels(levels: Any, table: Any, out: Any) -> None:
+    """Look up `levels`, of any number x 3 channels x any length, in a `table` of 3 by 256."""
+    count, channels, length = levels.shape
+    if channels != 3 or table.shape != (3, 256) or out.shape != levels.shape:
+        raise IndexError
+    if length == 1:
+        for at in range(count):
+            for channel in range(3):
+                out[at, channel, 0] = table[channel, levels[at, channel, 0]]
+        return
+    for at in range(count):
+        for channel in range(3):
+            run, values, floats = levels[at, channel], table[channel], out[at, channel]
+            for x in range(length):
+                floats[x] = values[run[x]]

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from feedrate.media.image.compact import CompactImages
 from feedrate.media.image.decoding import decode_batch
 from feedrate.media.image.kernels.augment_batch import (
     CROP,
@@ -25,7 +26,7 @@ from feedrate.media.image.kernels.augment_batch import (
 )
 from feedrate.media.image.lazy import ArrayImage, PixelArray
 from feedrate.media.image.transforms.batch_writer import allocate_images
-from feedrate.media.image.transforms.pending import PendingImage
+from feedrate.media.image.transforms.pending import PendingImage, level_values
 from feedrate.media.image.transforms.pipeline import Pipeline
 from feedrate.media.image.transforms.steps.base import BatchedOp
 from feedrate.media.image.transforms.structure import leaves, views_of
@@ -63,7 +64,9 @@ class BatchedPipeline:
             return None
         return cls(ops, pending, pipeline.channels_last) if _can_replay_torch_rng() else None
 
-    def run(self, files: Sequence[bytes], allocate: Allocate) -> torch.Tensor | None:
+    def run(
+        self, files: Sequence[bytes], allocate: Allocate, compact: bool = False
+    ) -> torch.Tensor | CompactImages | None:
         """Return the batch, or None, with nothing drawn, if these files must go one by one."""
         if (images := decode_batch(files)) is None:
             return None
@@ -73,17 +76,20 @@ class BatchedPipeline:
                 images, size = _padded(images, *op.padding), op.numbers[:2]
         if size[0] > images.shape[1] or size[1] > images.shape[2]:
             return None
+        # Erasing so small an image on a device takes longer than copying its floats does.
+        compact &= self.pending.dtype is torch.float32 and all(op.kind != ERASE for op in self.ops)
+        written = self.pending.levels() if compact else self.pending
         batch, flat = allocate_images(
-            allocate, len(files), (size[0], size[1], self.pending.dtype), self.channels_last
+            allocate, len(files), (size[0], size[1], written.dtype), self.channels_last
         )
         table = np.array([(op.kind, *op.numbers, *[0] * 8)[:9] for op in self.ops], float)
         words = _peek_rng_words(torch.default_generator, self._max_words_per_image() * len(files))
-        options = self.channels_last, self.pending.affine
+        options = self.channels_last, written.affine
         used = augment_batch(images, table.reshape(-1, 9), words, *size, *options, flat)
         if used < 0:
             return None
         torch.empty(used, dtype=torch.float32, device="cpu").uniform_()
-        return batch
+        return CompactImages.of(batch, level_values(self.pending.affine)) if compact else batch
 
     def _max_words_per_image(self) -> int:
         return sum(_MAX_WORDS_TO_ERASE if op.kind == ERASE else 2 for op in self.ops)

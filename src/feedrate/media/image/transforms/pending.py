@@ -131,6 +131,12 @@ class PendingImage:
         self.write(pixels.reshape(-1), channels_last=True)
         return pixels
 
+    def levels(self) -> "PendingImage":
+        """Return the image as it is before it is scaled and erased."""
+        twin = self.copy()
+        twin.affine, twin.erased = IDENTITY, ()
+        return twin
+
     def write(self, out: NDArray[Any], channels_last: bool) -> None:
         """Apply everything that is pending, into a flat array of `dtype`."""
         top, left, height, width, affine = self.top, self.left, self.height, self.width, self.affine
@@ -193,3 +199,8 @@ class PendingImage:
         self._depth += 1
         if self._depth % _MAX_DEPTH == 0:
             source.patch(0, 0, self.height, self.width)
+
+
+def level_values(affine: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Return the float that `write_image` makes of each of the 3 channels' 256 levels."""
+    return np.arange(256, dtype=np.float32) * affine[:3, None] + affine[3:, None]

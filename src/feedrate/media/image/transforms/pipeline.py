@@ -92,7 +92,8 @@ class _Sample:
     def finish(self) -> Any:
         if not (pending := self.pending):
             return self.value
-        row = self._batch.write(pending) if self._batch and pending.form != "pillow" else None
+        batch = self._batch if pending.form != "pillow" else None
+        row = batch.write_finished(pending) if batch else None
         return pending.materialize(self._pipeline.channels_last) if row is None else row
 
     def finish_views(self, views: Sequence[Any], batches: Sequence[BatchWriter]) -> list[Any]:
