@@ -58,6 +58,7 @@ nav:
       - guides/packs.md
       - guides/tokens.md
       - guides/speech.md
+      - guides/video.md
       - guides/s3.md
       - guides/resuming.md
       - guides/frameworks.md

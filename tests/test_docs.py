@@ -20,6 +20,7 @@ from layouts import image, json_lines, table, tar, write
 from recordings import recording
 from support import linux_only, write_classes, write_coco, write_image
 from tables import media_table, write_parquet
+from videos import video
 
 pytestmark = [pytest.mark.docs, linux_only]
 ROOT = Path(__file__).parents[1]
@@ -74,6 +75,7 @@ def write_sources(folder):
     write_image(folder / "pets/masks/0.png")
     said = [{"audio_filepath": "a.flac", "offset": i, "duration": 1, "text": "Hi."} for i in (0, 1)]
     write(folder / "talks", {"a.flac": recording(2), "train.json": json_lines(said)})
+    write(folder / "actions", dict.fromkeys(["run/0.mp4", "swim/0.mp4"], video(30, size=(16, 16))))
     (folder / "digits/seven").mkdir(parents=True)
     with wave.open(str(folder / "digits/seven/0.wav"), "wb") as clip:
         clip.setparams((1, 2, 8000, 0, "NONE", ""))

@@ -11,6 +11,7 @@ from layouts import write
 from recordings import recording
 from support import QUICK, feedrate, linux_only, torchrun, write_classes
 from tables import UNCOMPRESSED, media_table, write_parquet
+from videos import video
 
 pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -57,6 +58,13 @@ def test_the_speech_script_trains(tmp_path, monkeypatch):
     write(tmp_path, {f"{'ab'[i % 2]}/{i}.flac": recording(0.3 + i / 9, i) for i in range(24)})
     monkeypatch.setenv("DATA", str(tmp_path))
     assert printed(sys.executable, EXAMPLES / "speech_training.py").count("epoch") == 5
+
+
+def test_the_video_script_trains_and_scores(tmp_path, monkeypatch):
+    write(tmp_path, {f"{'ab'[i % 2]}/{i}.mp4": video(20 + 3 * i, seed=i) for i in range(8)})
+    monkeypatch.setenv("DATA", str(tmp_path))
+    said = printed(sys.executable, EXAMPLES / "video_training.py")
+    assert (said.count("epoch"), said.count("accuracy")) == (3, 1)
 
 
 def test_the_adapter_is_verified_with_a_filter(tmp_path):

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from feedrate.datasets.rows.dataset import Dataset
     from feedrate.datasets.tokens.dataset import TokenDataset
     from feedrate.datasets.tokens.packs import pack_tokens
+    from feedrate.datasets.videos import VideoDataset
     from feedrate.diagnosis.diagnose import diagnose
     from feedrate.diagnosis.watch import watch
     from feedrate.loader.dataloader import DataLoader
@@ -45,6 +46,7 @@ __all__ = [
     "PadCollate",
     "ReuseSampler",
     "TokenDataset",
+    "VideoDataset",
     "bench",
     "check",
     "diagnose",
@@ -69,6 +71,7 @@ _MODULES = {
     "PadCollate": "feedrate.datasets.padding",
     "ReuseSampler": "feedrate.datasets.reuse",
     "TokenDataset": "feedrate.datasets.tokens.dataset",
+    "VideoDataset": "feedrate.datasets.videos",
     "check": "feedrate.checks.api",
     "diagnose": "feedrate.diagnosis.diagnose",
     "fuse": "feedrate.media.image.fuse",

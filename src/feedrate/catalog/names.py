@@ -74,7 +74,14 @@ AUDIO = SampleFileTypes(
     (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".aac", ".aiff", ".aif", ".sph"),
     "audio",
 )
-VIDEOS = SampleFileTypes("video file", (".mp4", ".mkv", ".webm", ".avi", ".mov"), "video")
+VIDEOS = SampleFileTypes(
+    "video file",
+    (
+        *(".mp4", ".mkv", ".webm", ".avi", ".mov", ".m4v", ".3gp"),
+        *(".flv", ".mpg", ".mpeg", ".m2ts", ".ogv", ".wmv"),
+    ),
+    "video",
+)
 
 
 def is_junk(key: str) -> bool:

@@ -38,6 +38,18 @@ def pack(
     sample_rate: Annotated[
         int | None, Option(min=1, metavar="HZ", help="Resample that PCM.")
     ] = None,
+    reencode: Annotated[
+        bool, Option("--reencode", help="Encode videos again: much faster to load, and lossy.")
+    ] = False,
+    short_side: Annotated[
+        int | None, Option(metavar="PIXELS", help="Their largest shorter side. By default, 256.")
+    ] = None,
+    keyframe_interval: Annotated[
+        int | None, Option(metavar="FRAMES", help="Their keyframes' spacing. By default, 16.")
+    ] = None,
+    crf: Annotated[
+        int | None, Option(metavar="N", help="Their loss, from 0 to 51. By default, 23.")
+    ] = None,
     shuffle: Annotated[
         bool, Option("--shuffle", help="Store samples in a random order, for a block shuffle.")
     ] = False,
@@ -76,7 +88,8 @@ def pack(
     if shard_size is not None:
         shared["shard_size"] = parse_bytes(shard_size, "--shard-size")
     of_media = {"medium": medium, "max_side": max_side, "raw": raw, "shuffle": shuffle}
-    of_media |= {"pcm": pcm, "sample_rate": sample_rate}
+    of_media |= {"pcm": pcm, "sample_rate": sample_rate, "reencode": reencode, "crf": crf}
+    of_media |= {"short_side": short_side, "keyframe_interval": keyframe_interval}
     of_text = given(
         {
             "column": column,

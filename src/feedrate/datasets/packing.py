@@ -92,6 +92,10 @@ def pack(
     raw: bool = False,
     pcm: bool = False,
     sample_rate: int | None = None,
+    reencode: bool = False,
+    short_side: int | None = None,
+    keyframe_interval: int | None = None,
+    crf: int | None = None,
     shuffle: bool = False,
     shard_size: int | str = "256MB",
     workers: int | None = None,
@@ -116,6 +120,11 @@ def pack(
         pcm: Whether to store recordings decoded, which changes no sample. Without it, they are
             stored as they are.
         sample_rate: The rate to resample that PCM to.
+        reencode: Whether to encode videos again, smaller and with frequent keyframes. That is
+            lossy, and several times as fast to load. Without it, they are stored as they are.
+        short_side: The most pixels on the shorter side of such a video, 256 by default.
+        keyframe_interval: The frames from one of its keyframes to the next, 16 by default.
+        crf: Its quality, as x264 counts it: from 0 for no loss to 51, and 23 by default.
         shuffle: Whether to store the samples in a random order, for a block shuffle. Their indices
             stay the same.
         shard_size: The size at which a shard is closed.
@@ -149,7 +158,8 @@ def pack(
     shard_bytes, final = parse_bytes(shard_size, "shard_size"), Path(destination).expanduser()
     final = final.resolve()
     conversion = {"max_side": max_side, "raw": bool(raw), "pcm": bool(pcm)}
-    conversion |= {"sample_rate": sample_rate}
+    conversion |= {"sample_rate": sample_rate, "reencode": bool(reencode), "crf": crf}
+    conversion |= {"short_side": short_side, "keyframe_interval": keyframe_interval}
     job = plan_job(
         source,
         Request.of(options),

@@ -47,8 +47,8 @@ _DTYPES = {"b": torch.bool, "i": torch.int64, "u": torch.int64, "f": torch.float
 class Dataset(data.Dataset[Any], BatchSource):
     """A dataset of dicts, with a key for each column. Any row can be read at once, in place.
 
-    An image is a Pillow image that is decoded only as far as it is looked at. A recording
-    has `read()`. Any other file is a `MediaFile`, with its `bytes` and its `path`.
+    An image is a Pillow image that is decoded only as far as it is looked at. A recording has
+    `read()`, and a video `frames()`. Any other file is a `MediaFile`, with its `bytes` and `path`.
 
     Args:
         source: Parquet, Arrow, JSON Lines or CSV: a file, a pattern such as `train-*.parquet`, a
@@ -309,6 +309,8 @@ class Dataset(data.Dataset[Any], BatchSource):
         return value
 
     def _file(self, name: str, value: Any, row: int) -> MediaFile:
+        if isinstance(value, MediaFile):
+            return value
         file = StoredFile.of(value, self._source, row, name)
         content = read_stored(file, self._source, row, name)
         return MediaFile(content, file.path, self._source.place(row))

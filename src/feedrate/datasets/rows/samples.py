@@ -2,6 +2,7 @@
 
 import posixpath
 from collections.abc import Mapping, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,13 @@ from feedrate.catalog.labels import UNKNOWN, Labels, read_labels, whole_numbers
 from feedrate.catalog.rows import Feature, Rows, StoredFile, Values
 from feedrate.catalog.targets import NO_LABEL
 from feedrate.catalog.texts import Integers
+from feedrate.datasets.indexes import FileIndexes
 from feedrate.datasets.reading import SampleReader
 from feedrate.errors import InputError
+from feedrate.media.mediums import video
+from feedrate.storage.per_process import per_process
+
+_KEPT_INDEXES = 1024  # That of an hour's video has some hundred kB.
 
 
 class Samples(Rows):
@@ -46,7 +52,7 @@ class Samples(Rows):
 
     def read_ahead(self, columns: Mapping[str, Feature], rows: Sequence[int]) -> None:
         if any(feature.medium for feature in columns.values()):
-            self._reader.read_ahead(rows)
+            self._reader.read_ahead([row for row in rows if not self._is_large_video(row)])
 
     def samples_ahead(self, columns: Mapping[str, Feature]) -> int:
         return self._reader.samples_ahead * any(
@@ -75,6 +81,10 @@ class Samples(Rows):
 
     def _take(self, title: str, feature: Feature, rows: Sequence[int]) -> Values:
         catalog, labels = self._catalog, self._labels
+        if title == self._files and feature.medium == "video":
+            large = {row: self._large_video(row) for row in rows if self._is_large_video(row)}
+            small = iter(self._read([row for row in rows if row not in large], as_files=True))
+            return [large[row] if row in large else next(small) for row in rows]
         if title == self._files and feature.medium:
             return self._read(rows, as_files=feature.medium != "image")
         if labels and title == labels.title:
@@ -95,6 +105,20 @@ class Samples(Rows):
         except OSError as error:
             raise type(error)(error.errno, error.strerror, self.place(rows[len(files)])) from None
         return files
+
+    def _is_large_video(self, row: int) -> bool:
+        return self.features[self._files].medium == "video" and self._reader.is_read_in_parts(row)
+
+    def _large_video(self, row: int) -> video.LargeVideoFile:
+        reader, path = self._reader, self._catalog.locate(row)
+        index_of = per_process(
+            self,
+            "indexes",
+            lambda: lru_cache(_KEPT_INDEXES)(FileIndexes(reader, video.MEDIUM).__getitem__),
+        )
+        return video.LargeVideoFile(
+            partial(reader.open, row), partial(index_of, row), path, self.place(row)
+        )
 
     def _stated_labels(self) -> Labels | None:
         """Return the labels, if the source itself numbers them."""

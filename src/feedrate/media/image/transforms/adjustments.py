@@ -75,6 +75,10 @@ def posterize(image: PendingImage, bits: int) -> None:
 
 def autocontrast(image: PendingImage, arithmetic: int) -> None:
     """Stretch each channel, so that its levels run from 0 to 255."""
+    image.for_each_frame(lambda frame: _stretch(frame, arithmetic))
+
+
+def _stretch(image: PendingImage, arithmetic: int) -> None:
     is_used = color.histogram(image.pixels()) > 0
     low, high = is_used.argmax(1)[:, None], 255 - is_used[:, ::-1].argmax(1)[:, None]
     table: NDArray[np.generic]
@@ -90,6 +94,10 @@ def autocontrast(image: PendingImage, arithmetic: int) -> None:
 
 def equalize(image: PendingImage) -> None:
     """Spread each channel's levels evenly. The pixels of its highest level do not count."""
+    image.for_each_frame(_spread)
+
+
+def _spread(image: PendingImage) -> None:
     counts = color.histogram(image.pixels())
     below = counts.cumsum(1) - counts
     step = np.where(counts > 0, below, 0).max(1, keepdims=True) // 255

@@ -45,6 +45,10 @@ def to_pending(value: Any, lossy: LossyOptions) -> PendingImage | None:
 
 def call_on(pending: PendingImage, function: Callable[[Any], Any]) -> None:
     """Apply a library's own function, which returns an RGB image of the kind that it is given."""
+    pending.for_each_frame(lambda frame: _call_on_one(frame, function))
+
+
+def _call_on_one(pending: PendingImage, function: Callable[[Any], Any]) -> None:
     is_pillow = pending.form == "pillow"
     value = DeferredPillowImage.of(pending.copy()) if is_pillow else pending.materialize(False)
     if (result := to_pending(function(value), pending.lossy)) is None:

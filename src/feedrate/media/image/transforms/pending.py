@@ -60,7 +60,7 @@ class PendingImage:
         self.lossy, self._origin = lossy, source
 
     def copy(self) -> "PendingImage":
-        twin = object.__new__(PendingImage)
+        twin = object.__new__(type(self))
         twin.__dict__ = self.__dict__.copy()
         return twin
 
@@ -74,6 +74,10 @@ class PendingImage:
     @property
     def dtype(self) -> torch.dtype:
         return torch.uint8 if self.affine is IDENTITY else torch.float32
+
+    def for_each_frame(self, edit: Callable[["PendingImage"], None]) -> None:
+        """Make an edit that reads the pixels. A video's clip makes it to each of its frames."""
+        edit(self)
 
     def crop(self, top: int, left: int, height: int, width: int) -> None:
         self.top += self.height - top - height if self.flip_rows else top

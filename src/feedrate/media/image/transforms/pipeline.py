@@ -49,8 +49,8 @@ class Pipeline:
     ) -> tuple[Any, ...]:
         """Return the transformed image, followed by the targets.
 
-        `source` is a `LazyImage`, or an image that a transform can take. Each view is written into
-        its one of `batches` if it fits there.
+        `source` is a `LazyImage`, a `PendingImage`, or an image that a transform can take. Each
+        view is written into its one of `batches` if it fits there.
         """
         started, views = time.perf_counter(), views_of(self.transform)
         sample = _Sample(self, source, targets, None if views or not batches else batches[0])
@@ -80,6 +80,8 @@ class _Sample:
         self.value: Any = source
         if isinstance(source, LazyImage):
             self.pending, self.value = PendingImage(CachedImage(source), pipeline.lossy), None
+        elif isinstance(source, PendingImage):
+            self.pending, self.value = source, None
 
     def apply(self, transform: Any, *, joint: bool, depth: int = 0) -> None:
         step = self._pipeline.find(transform, joint) if depth < MAX_DEPTH else None
