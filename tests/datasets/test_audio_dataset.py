@@ -227,6 +227,27 @@ def test_random_segments_are_parts_of_the_whole_and_the_same_under_both_loaders(
     assert [x.shape[1] / 16_000 for x, _ in unpadded] == unpadded.durations.tolist()
 
 
+def spelled(label):
+    return [label] * (1 + label)
+
+
+@pytest.mark.parametrize("options", [{}, {"duration": 0.9, "pad": False, "sample_rate": 8000}])
+def test_decoding_into_a_padded_batch_gives_what_padding_the_samples_does(
+    folder, monkeypatch, options
+):
+    dataset = feedrate.AudioDataset(folder, target_transform=spelled, **options)
+    subset, collate = (
+        torch.utils.data.Subset(dataset, [7, 0, 2, 5]),
+        feedrate.PadCollate({1: -1}, multiple=7),
+    )
+    torch.manual_seed(0)
+    (expected,) = torch.utils.data.DataLoader(subset, 4, collate_fn=collate)
+    monkeypatch.setattr(dataset, "_decode", None)
+    torch.manual_seed(0)
+    (found,) = feedrate.DataLoader(subset, 4, collate_fn=collate)
+    assert [each.tolist() for each in found] == [each.tolist() for each in expected]
+
+
 def test_transforms_and_mono_apply(tmp_path):
     write(tmp_path, {"a/0.flac": (file := recording(0.2, channels=2)), "a/1.flac": recording(0.2)})
     dataset = feedrate.AudioDataset(tmp_path, torch.neg, mono=True, target_transform=str)

@@ -101,6 +101,7 @@ def test_ranks_that_start_after_the_sampler_was_made_share_the_samples(monkeypat
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 @linux_only
 def test_two_ranks_share_each_epoch_under_accelerate_and_lightning(tmp_path):
     script = """

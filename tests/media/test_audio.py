@@ -30,6 +30,10 @@ def opened(file):
 def check_segments(file, random, count=4):
     audio, (whole, rate) = opened(file), decode(file)
     length = round(audio.duration * rate)
+    if (
+        b"OpusHead" in file[:64] and 0 < length - whole.shape[1] < 64
+    ):  # FFmpeg's decoder keeps them.
+        whole = np.pad(whole, [(0, 0), (0, length - whole.shape[1])])
     # FFmpeg may leave in the padding of an M4A file's last frame, which its header leaves out.
     assert 0 <= whole.shape[1] - length < (1024 if file[4:8] == b"ftyp" else 1)
     whole = whole[:, :length]

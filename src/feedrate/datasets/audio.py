@@ -1,9 +1,10 @@
 """`feedrate.AudioDataset`."""
 
+import contextlib
 import logging
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, BinaryIO, Literal, Unpack
+from typing import Any, BinaryIO, Literal, NamedTuple, Unpack
 
 import numpy as np
 import torch
@@ -29,6 +30,12 @@ from feedrate.units import format_count
 
 _RATES_LOOKED_AT = 8
 _MAX_OVERRUN_SECONDS = 0.5  # Manifests round their times, and tools differ on an MP3's length.
+
+
+class PaddedWaveforms(NamedTuple):
+    waveforms: torch.Tensor
+    lengths: list[int]
+    targets: list[Any]
 
 
 class AudioDataset(MediaDataset):
@@ -141,20 +148,31 @@ class AudioDataset(MediaDataset):
 
     def fill_batch(self, keys: Sequence[int], allocate: Allocate) -> Any:
         """Decode each segment of one duration straight into its row. See `BatchSource`."""
-        if self.transform or self.transforms or not (self.duration and self.pad):
+        filled = self.fill_padded(keys, allocate) if self.duration and self.pad else None
+        return filled and [filled.waveforms, default_collate(filled.targets)]
+
+    def fill_padded(
+        self, keys: Sequence[int], allocate: Allocate, multiple: int = 1
+    ) -> PaddedWaveforms | None:
+        """Decode samples into the rows of a silent batch, unless a transform has to see them.
+
+        The headers come first, since the batch is as long as its longest sample.
+        """
+        if self.transform or self.transforms:
             return None
-        batch, targets = None, []
-        for at, (index, row, file) in enumerate(self._open(keys)):
-            with self._naming(index), open_audio(file) as decoder:
-                waveform, span, length = self._choose(row, decoder)
-                if batch is None:
-                    batch = allocate((len(keys), waveform.channels, length), torch.float32)
-                if waveform.channels != batch.shape[1]:
-                    raise DecodeError("it has other channels than the batch. Pass mono=True")
-                _read_padded(waveform, span, batch[at].numpy())
-            target = self._target(row)
-            targets.append(self.target_transform(target) if self.target_transform else target)
-        return [batch, default_collate(targets)]
+        with contextlib.ExitStack() as decoders:
+            chosen, targets = [], []
+            for _, row, file in self._open(keys):
+                chosen.append(self._choose(row, decoders.enter_context(open_audio(file))))
+                target = self._target(row)
+                targets.append(self.target_transform(target) if self.target_transform else target)
+            (channels,) = {waveform.channels for waveform, _, _ in chosen}
+            longest = max(lengths := [length for _, _, length in chosen])
+            check_size(len(keys) * channels, longest)
+            batch = allocate((len(keys), channels, longest + -longest % multiple), torch.float32)
+            for _, (waveform, span, _), out in zip(keys, chosen, batch.numpy(), strict=True):
+                _read_padded(waveform, span, out)
+        return PaddedWaveforms(batch, lengths, targets)
 
     @property
     def _offset(self) -> float:

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import Subset, default_collate
 
+from feedrate.datasets.audio import AudioDataset
 from feedrate.datasets.samplers import whole_number
 from feedrate.errors import InputError
+from feedrate.protocols.batch_source import loads_like, tracked_like
 from feedrate.protocols.collating import InPlaceCollate
 from feedrate.protocols.joining import Allocate
 
@@ -18,7 +20,7 @@ class PadCollate(InPlaceCollate):
 
     A sequence is a tensor or an array with a dimension, or a list of numbers. Other fields are
     collated as torch does. Under `feedrate.DataLoader`, each sequence is written straight into the
-    memory that the training loop gets.
+    memory that the training loop gets, and an `AudioDataset` with no transform decodes there.
 
     | a sample | its batch |
     | --- | --- |
@@ -66,14 +68,41 @@ class PadCollate(InPlaceCollate):
             raise InputError(f"value names {unknown.pop()!r}, but the fields are {list(names)}.")
         fields, lengths = {}, {}
         for name in names:
-            if _is_sequence(values := [each[name] for each in samples]):
-                fields[name], lengths[name] = self._padded(name, _tensors(values), allocate)
-            else:
-                fields[name] = default_collate(values)
+            fields[name], own = self._field(name, [each[name] for each in samples], allocate)
+            lengths |= {name: own[0]} if own else {}
         if isinstance(first, Mapping):
             added = {f"{name}_lengths": each for name, each in lengths.items()}
             return fields | {name: each for name, each in added.items() if name not in fields}
         return [*fields.values(), *lengths.values()]
+
+    def fill_batch(self, dataset: Any, keys: Sequence[Any], allocate: Allocate) -> Any:
+        """Have an `AudioDataset` decode into the padded batch, so that nothing is copied."""
+        while loads_like(dataset, Subset):
+            keys = tracked_like(keys, [dataset.indices[key] for key in keys[:]])
+            dataset = dataset.dataset
+        named = self.value.keys() if isinstance(self.value, Mapping) else set()
+        is_plain = self.dim in (-1, 1) and self._value(0) == 0 and named <= {0, 1}
+        if not (
+            is_plain and isinstance(dataset, AudioDataset) and loads_like(dataset, AudioDataset)
+        ):
+            return None
+        if (filled := dataset.fill_padded(keys, allocate, self.multiple)) is None:
+            return None
+        targets, target_lengths = self._field(1, filled.targets, allocate)
+        lengths = torch.tensor(filled.lengths, device="cpu")
+        return [filled.waveforms, targets, lengths, *target_lengths]
+
+    def _field(
+        self, name: str | int, values: list[Any], allocate: Allocate
+    ) -> tuple[Any, list[torch.Tensor]]:
+        """Return a field's batch, and a list that has its lengths if it was padded."""
+        if not _is_sequence(values):
+            return default_collate(values), []
+        batch, lengths = self._padded(name, _tensors(values), allocate)
+        return batch, [lengths]
+
+    def _value(self, name: str | int) -> float:
+        return self.value.get(name, 0) if isinstance(self.value, Mapping) else self.value
 
     def _padded(
         self, name: str | int, tensors: list[torch.Tensor], allocate: Allocate
@@ -91,12 +120,11 @@ class PadCollate(InPlaceCollate):
                 )
         lengths = [each.shape[dim] for each in tensors]
         shape = (len(tensors), *before, max(lengths) + -max(lengths) % self.multiple, *after)
-        value = self.value.get(name, 0) if isinstance(self.value, Mapping) else self.value
         batch = allocate(shape, first.dtype) if first.is_cpu else first.new_empty(shape)
         for at, (each, length) in enumerate(zip(tensors, lengths, strict=True)):
             row = batch[at]
             row.narrow(dim, 0, length).copy_(each)
-            row.narrow(dim, length, shape[dim + 1] - length).fill_(value)
+            row.narrow(dim, length, shape[dim + 1] - length).fill_(self._value(name))
         return batch, torch.tensor(lengths, device="cpu")
 
 

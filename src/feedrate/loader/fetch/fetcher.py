@@ -7,8 +7,8 @@ For indexed data, `Fetcher._load_keys` takes the first of these ways that applie
 3. its `__getitems__`, and then `collate_fn`;
 4. its `__getitem__` for each key, and then `collate_fn`.
 
-The first two need the default `collate_fn`. For a stream, `Fetcher._load_stream` takes the next
-samples from a `StreamReader`.
+The first two need the default `collate_fn`. One of feedrate's own may fill the batch in their
+place. For a stream, `Fetcher._load_stream` takes the next samples from a `StreamReader`.
 """
 
 import contextlib
@@ -73,7 +73,7 @@ class Fetcher:
         self._is_stream = spec.is_stream
         self._stream: StreamReader | None = None
         self._gather = Gather.of(spec)
-        self._fills = self._collates_by_default and can_fill(spec.dataset)
+        self._fills = bool(self._in_place) or (self._collates_by_default and can_fill(spec.dataset))
         self._fills_unseeded = fills_deterministically(spec)
         self._keys_in_fill: Sequence[Any] = ()
 
@@ -209,6 +209,8 @@ class Fetcher:
         """Return the batch that the dataset fills itself, or None if it declines or fails."""
         try:
             self._keys_in_fill = tracked = TrackedKeys(keys, self._reach)
+            if self._in_place:
+                return self._in_place.fill_batch(self._spec.dataset, tracked, self._allocate)
             return fill(self._spec.dataset, tracked, self._allocate, self._spec.compact)
         except Exception:
             return None  # Loading sample by sample will find the one that is to blame.

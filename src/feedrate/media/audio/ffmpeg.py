@@ -31,6 +31,8 @@ _RAW_CONTAINERS = ("wav", "w64", "aiff", "nistsphere")
 _DTYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
 _LEAD_SECONDS = {"mp3": 1.0, "opus": 1.5}
 """How early a decode begins. An MP3 frame may borrow bits from many before it."""
+_OPUS_DELAY = 64
+"""FFmpeg's decoder may never give this many of the last samples of speech. They are silence."""
 _MAX_MP3_SIDE_BYTES = 4 + 2 + 32
 _AAC_FROM_START_SECONDS = 60
 """An AAC decoder makes up noise where the encoder asks for it, from a generator that runs on from
@@ -61,7 +63,9 @@ class FfmpegDecoder(AudioDecoder):
                 write_samples(values, out[:, done : done + values.shape[1]])
                 if (done := done + values.shape[1]) == out.shape[1]:
                     return
-        raise self.cut_short()
+        if self._codec != "opus" or start + done + _OPUS_DELAY < self.header.length:
+            raise self.cut_short()
+        out[:, done:] = 0
 
     def close(self) -> None:
         self._container.close()
@@ -150,16 +154,19 @@ def decode_flac(info: bytes, frames: bytes, out: Samples) -> bool:
     codec: Any = av.CodecContext.create("flac", "r")
     codec.extradata, codec.thread_count = info, 1
     codec.options = {"err_detect": "crccheck+explode"}
-    packet, joined = av.Packet(len(frames)), av.AudioFifo()  # FFmpeg pads a packet of its own.
+    packet = av.Packet(len(frames))  # Only a packet of FFmpeg's own has the padding that it needs.
     try:
         packet.update(frames)
-        for frame in codec.decode(packet):
-            joined.write(frame)
+        decoded = codec.decode(packet)
+        dtype, channels = _DTYPES[codec.format.name], codec.channels
+        values = np.concatenate(
+            [np.frombuffer(frame.planes[0], dtype, frame.samples * channels) for frame in decoded]
+        )
     except (av.FFmpegError, ValueError):
         return False
-    if joined.samples != out.shape[1] or (values := _values(joined.read())).shape != out.shape:
+    if (channels, len(values)) != (len(out), out.size):
         return False
-    write_samples(values, out)
+    write_samples(values.reshape(-1, channels).T, out)
     return True
 
 
