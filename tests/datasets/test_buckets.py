@@ -55,7 +55,7 @@ def test_each_epoch_has_other_full_batches_with_little_padding():
     longest = np.array([LENGTHS[batch].max() for batch in first])
     assert abs(np.corrcoef(longest, range(len(first)))[0, 1]) < 0.4
     padded = longest @ [*map(len, first)]
-    assert 1 - LENGTHS.sum() / padded == pytest.approx(sampler.padding, abs=0.005)
+    assert 1 - LENGTHS.sum() / padded == pytest.approx(sampler.padding)
     assert sampler.padding < 0.05
     assert padded > 0.85 * 2000 * len(first)
     sampler.set_epoch(0)

@@ -83,8 +83,8 @@ class BucketSampler(SeededSampler):
 
     @property
     def padding(self) -> float:
-        """The share of an epoch's padded batches that is padding."""
-        order = self._order(np.random.default_rng(self.seed))
+        """The share of the first epoch's padded batches that is padding."""
+        order = self._order(np.random.default_rng([self.seed, 1]))
         longest = np.maximum.reduceat(self._lengths[order], self._counts.cumsum() - self._counts)
         padded = longest @ self._counts
         return float(1 - self._lengths.sum() / padded) if padded else 0.0
