@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS ?= test_adapters
 
-.PHONY: bench docs test test-docs test-forkserver test-slow test-thorough test-minio test-peers test-oldest lint
+.PHONY: bench docs test test-docs test-forkserver test-gpu test-slow test-thorough test-minio test-peers test-oldest lint
 
 bench: .venv/.installed
 	$(BIN)/feedrate bench --install --loaders feedrate,feedrate-packed,torch,torch-tv,webdataset \
@@ -16,6 +16,11 @@ test: .venv/.developing
 # The loader's tests again, with the start method that is the default from Python 3.14 on.
 test-forkserver: .venv/.developing
 	FEEDRATE_TEST_FORKSERVER=1 $(BIN)/pytest -q -n 2 --dist worksteal tests/loader
+
+# The tests that need a GPU, and a short benchmark. Without one, the benchmark uses a stand-in.
+test-gpu: .venv/.developing
+	$(BIN)/pytest -q -m gpu
+	$(BIN)/python benchmarks/gpu.py
 
 # Training under DDP, Lightning, Accelerate and the Trainer, a short soak, and the longest others.
 test-slow: .venv/.frameworks

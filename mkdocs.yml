@@ -50,6 +50,7 @@ nav:
       - guides/ranking-parquet-and-tokens.md
   - Training:
       - guides/loader.md
+      - guides/gpu.md
       - guides/images.md
       - guides/tables.md
       - guides/transforms.md

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 import stores
+from feedrate.system.gpus import gpu_names
 from hf_hub import running_hub
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -31,6 +32,8 @@ _LONG_LIMITS = {"peers": 3600, "thorough": 1800, "slow": 900}  # Peers are insta
 
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.get_closest_marker("gpu") and not gpu_names():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         if limits := [
             limit for mark, limit in _LONG_LIMITS.items() if item.get_closest_marker(mark)
         ]:

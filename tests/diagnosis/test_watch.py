@@ -158,17 +158,6 @@ def test_a_forgotten_set_epoch_is_noticed(told):
     assert [notice.code for notice in watched.diagnosis().notices] == ["stale-epoch"] * (not told)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_queued_gpu_work_is_not_charged_to_the_loader():
-    watched = feedrate.watch(data.DataLoader(Noisy(0.0002), 4))
-    torch.zeros(1, device="cuda")
-    for _ in watched:
-        torch.cuda._sleep(50_000_000)
-    torch.cuda.synchronize()
-    figures = watched.figures()
-    assert figures["waited_seconds"] < figures["step_seconds"]
-
-
 def test_a_loop_that_starts_an_iterator_for_each_step():
     watched = feedrate.watch(torch.utils.data.DataLoader(range(9)))
     assert "no batch yet" in str(watched.diagnosis())

@@ -279,10 +279,7 @@ def test_what_a_gather_cannot_do_is_left_to_the_dataset():
         next(batches)
 
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_batches_move_to_the_device_and_keep_their_types(device, workers):
     dataset = Of(12, lambda index: OrderedDict(pair=Pair(filled(index), index), name="a"))
@@ -294,7 +291,7 @@ def test_batches_move_to_the_device_and_keep_their_types(device, workers):
         assert [b["pair"].left[0, -1].item() for b in batches] == list(range(0, 12, 2))
 
 
-@needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("workers", [0, 2, "auto"])
 def test_batches_are_pinned(workers):
     loader = feedrate.DataLoader(Of(6, filled), 2, num_workers=workers, pin_memory=True)

@@ -9,6 +9,7 @@ import torch
 
 from feedrate.errors import RunError
 from feedrate.measure.batches import count_samples
+from feedrate.measure.device import DeviceTimer
 from feedrate.measure.loop import TimingSpec, time_batches
 from feedrate.measure.steps import EmulatedStep, Lockstep
 
@@ -124,5 +125,7 @@ def test_waiting_for_other_ranks_is_no_part_of_the_step(monkeypatch):
     step = Lockstep(taking(0.02), all_agree=taking(0.05))
     monkeypatch.setattr("feedrate.measure.loop.ResourceUsage.other_load_since", lambda *_: 0)
     with step.job():
-        timing = time_batches(lambda: [[0]] * 20, TimingSpec(1), step=step)
+        timing = time_batches(
+            lambda: [[0]] * 20, TimingSpec(1), step=step, device=DeviceTimer(moves=False)
+        )
     assert timing.step_seconds == pytest.approx(0.02)

@@ -44,7 +44,7 @@ def test_a_notebooks_class_and_a_lambda_reach_spawned_workers(tmp_path, monkeypa
     assert "cannot send Waiting and &lt;lambda&gt;" in shown
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_after_cuda_has_started():
     weights = torch.ones(8, device="cuda")
     loader = DataLoader(TensorDataset(torch.ones(4096, 8)), 64)

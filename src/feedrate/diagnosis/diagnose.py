@@ -157,7 +157,8 @@ class _Diagnoser:
         def job() -> str:
             watcher = Watcher(name_of(loader), every_batch=True)
             watched = watched_by(for_trial(loader, {}, caller), watcher)
-            time_batches(lambda: watched, spec, step=runner.make_step())
+            timer = runner.device_timer() if session.own_step else None
+            time_batches(lambda: watched, spec, step=runner.make_step(), device=timer)
             return b64encode(pickle.dumps(watcher.observe())).decode()
 
         outcome = runner.guarded(job, max(self._seconds_left(), 1))

@@ -16,11 +16,12 @@ import psutil
 from torch.utils.data import DataLoader, DistributedSampler
 
 from feedrate.diagnosis import observation
-from feedrate.diagnosis.gpu_overlap import GpuOverlap
+from feedrate.diagnosis.gpu_overlap import GpuOverlap, Wait, WaitKind
 from feedrate.diagnosis.observation import FOLDER, ConsumerTotals, LoaderFacts, Observation
 from feedrate.diagnosis.profiler import Profiler
 from feedrate.loader import dataloader
 from feedrate.loader.order import samplers
+from feedrate.measure import cuda
 from feedrate.measure.call_site import CallSite
 from feedrate.measure.contents import sample_rate_of
 from feedrate.measure.costs import wait_share
@@ -44,7 +45,10 @@ class Watcher:
         self.seen = Observation(LoaderFacts(name))
         self.seen.is_evaluation = bool(site and site.is_evaluation)
         self._callers = site.modules if site else frozenset()
-        self.spans = self.seen.work.tracks["training"] = deque(maxlen=_SPANS)
+        self._spans = self.seen.work.tracks["training"] = deque(maxlen=_SPANS)
+        self._recent = deque[tuple[float, float]](maxlen=2 * _RECENT_STEPS)
+        """The seconds of waiting, and of steps, that were added last."""
+        self.overlap = GpuOverlap()
         self._every_batch, self._owner = every_batch, os.getpid()
         self._shared = None if every_batch else os.environ.get(FOLDER)
         keeping = contextlib.ExitStack()
@@ -109,12 +113,34 @@ class Watcher:
         self.seen.stale_epoch |= bool(told) and told == self._epochs_told
         self._epochs_told = told
 
+    def add_step(self, start: float, seconds: float) -> None:
+        self.seen.totals.steps += 1
+        self.seen.totals.step_seconds += seconds
+        self._recent.append((0, seconds))
+        self._spans.append(("step", start, seconds))
+
+    def add_waits(self) -> None:
+        """Count the waits whose cost is known. Time in which the GPU worked on is a step's."""
+        totals = self.seen.totals
+        for (kind, epoch, start, seconds), idle in self.overlap.settled():
+            covered = seconds - idle  # Less than none, if the GPU went on to wait for the copy.
+            totals.waited_seconds += idle
+            totals.step_seconds += covered
+            if kind != "wait":
+                totals.epoch_change_seconds += idle
+                totals.first_start_seconds += idle * (epoch == 1)
+            self._recent.append((idle, covered))
+            if covered > 0:
+                self._spans.append(("step", start, covered))
+            self._spans.append((kind, start + covered, idle))
+
     def figures(self) -> dict[str, float]:
-        totals, recent = self.seen.totals, list(self.spans)[-2 * _RECENT_STEPS :]
-        waited = sum(seconds for name, _, seconds in recent if name != "step")
+        self.add_waits()
+        totals, recent = self.seen.totals, list(self._recent)
+        waited, stepped = sum(each[0] for each in recent), sum(each[1] for each in recent)
         return {
             "wait_share": totals.wait_share or 0.0,
-            "recent_wait_share": wait_share(waited, sum(span[2] for span in recent) - waited),
+            "recent_wait_share": wait_share(waited, max(stepped, 0)),
             "waited_seconds": totals.waited_seconds,
             "step_seconds": totals.step_seconds,
             "batches": totals.batches,
@@ -132,6 +158,7 @@ class Watcher:
             observation.save(self.seen, self._folder / "seen")
 
     def _gather(self) -> None:
+        self.add_waits()
         self.probe.save()
         self.seen.traffic = None if self._traffic_source is None else self._traffic_source.traffic
 
@@ -148,7 +175,7 @@ class TimedIterator(LoaderIterator):
     """Stands in for a loader's iterator. Lightning looks for that base class."""
 
     def __init__(self, watcher: Watcher, loader: Any, begin: Callable[[], Iterator[Any]]) -> None:
-        self._watcher, self._loader, self._overlap = watcher, loader, GpuOverlap()
+        self._watcher, self._loader = watcher, loader
         self._left_at: float | None = None
         self._cpu, self._is_first, self._is_over = 0.0, True, False
         watcher.seen.totals.epochs += 1
@@ -156,8 +183,9 @@ class TimedIterator(LoaderIterator):
         if len(watcher.first_batches) == 2:  # So the loop is around `next(iter(loader))`.
             self._left_at, self._cpu = watcher.first_batches.pop()
             self._end_step(start)
+        asked = watcher.overlap.mark()
         self._inner = begin()
-        self._wait(start, time.perf_counter(), "start")
+        self._wait("start", start, time.perf_counter(), asked)
         watcher.time_sampler(self._inner)
 
     def __next__(self) -> Any:
@@ -166,24 +194,21 @@ class TimedIterator(LoaderIterator):
         if self._left_at is not None:
             watcher.first_batches.clear()
             self._end_step(start)
-        self._overlap.ask()
+        asked = watcher.overlap.mark()
         try:
             batch = next(self._inner)
         except StopIteration:
             if not self._is_over:
                 self._is_over = True
-                self._wait(start, time.perf_counter(), "end")
+                self._wait("end", start, time.perf_counter(), asked)
                 watcher.finish_epoch(self._loader)
             raise
         end = time.perf_counter()
         totals.batches += 1
-        self._wait(start, end, "start" if self._is_first else "wait")
+        self._wait("start" if self._is_first else "wait", start, end, asked)
         # "auto" may make some batches in workers and others here.
         if not self._is_first and watcher.probe.batches_made_here() == made:
             totals.receive_seconds += time.thread_time() - cpu
-        overlapped = self._overlap.receive(end - start)
-        totals.waited_seconds -= overlapped
-        totals.step_seconds += overlapped
         if end >= watcher.save_at:
             watcher.seen.loader = _with_workers_now(watcher.seen.loader, self._loader)
             watcher.save()
@@ -202,20 +227,14 @@ class TimedIterator(LoaderIterator):
 
     def _end_step(self, now: float) -> None:
         assert self._left_at is not None
-        totals = self._watcher.seen.totals
-        totals.steps += 1
-        totals.step_seconds += now - self._left_at
-        totals.step_cpu_seconds += time.process_time() - self._cpu
-        self._watcher.spans.append(("step", self._left_at, now - self._left_at))
+        self._watcher.seen.totals.step_cpu_seconds += time.process_time() - self._cpu
+        self._watcher.add_step(self._left_at, now - self._left_at)
         self._left_at = None
 
-    def _wait(self, start: float, end: float, name: str) -> None:
-        totals = self._watcher.seen.totals
-        totals.waited_seconds += end - start
-        if name != "wait":
-            totals.epoch_change_seconds += end - start
-            totals.first_start_seconds += (end - start) * (totals.epochs == 1)
-        self._watcher.spans.append((name, start, end - start))
+    def _wait(self, kind: WaitKind, start: float, end: float, asked: cuda.Event | None) -> None:
+        watcher = self._watcher
+        watcher.overlap.add(Wait(kind, watcher.seen.totals.epochs, start, end - start), asked)
+        watcher.add_waits()
 
 
 class _TimedKeys:

@@ -16,9 +16,10 @@ from feedrate.loader.order import checkpoint, samplers
 from feedrate.loader.stats import LoaderStats
 from feedrate.loader.subsets import unwrap
 from feedrate.loader.workers.pinning import can_pin
+from feedrate.measure import cuda
 from feedrate.measure.torch_loader import clone, is_stream
 from feedrate.torch_internals import LoaderIterator, reported_length
-from feedrate.units import parse_bytes
+from feedrate.units import format_count, parse_bytes
 
 Sample = TypeVar("Sample", covariant=True)
 
@@ -66,7 +67,8 @@ class DataLoader(data.DataLoader[Sample]):
         max_memory: The memory that "auto" keeps this process and its workers under, such as "8GB".
         worker_method: "thread" makes the workers threads, for work that releases the GIL. Their
             random draws are not repeatable.
-        device: The device to move each batch to, ahead of the step.
+        device: The device to move each batch to, ahead of the step. For a GPU, batches are pinned
+            and copied on a stream of their own, and fused images are normalised there.
         on_error: "skip" leaves out the samples that cannot be loaded.
         max_skipped: How many samples an epoch may skip. One more is an error.
         sampler_ahead: With "auto", how many batches a sampler of your own runs ahead of the loop.
@@ -322,6 +324,7 @@ class DataLoader(data.DataLoader[Sample]):
             drop_last=self.drop_last,
             skip_errors=self.on_error == "skip",
             probe=getattr(self, "_probe", None),
+            compact=device is not None and device.type == "cuda",
         )
         return LoaderConfig(
             spec,
@@ -379,6 +382,9 @@ def _device(value: Any) -> torch.device | None:
         device = None if value is None else torch.device(value)
     except (RuntimeError, TypeError) as error:
         raise InputError(f"device={value!r} names no device: {error}") from None
-    if device is not None and device.type == "cuda" and not torch.cuda.is_available():
-        raise InputError(f"device={value!r} needs a GPU, and torch finds none.")
-    return device
+    if device is None or device.type != "cuda":
+        return device
+    if (device.index or 0) >= (count := cuda.device_count()):
+        found = f"only {format_count(count, 'GPU')}" if count else "none"
+        raise InputError(f"device={value!r} needs that GPU, and torch finds {found}.")
+    return cuda.current_device() if device.index is None else device

@@ -13,7 +13,7 @@ from feedrate.errors import RunError
 from feedrate.loader.autoscaler import Autoscaler
 from feedrate.loader.bursts import QUICK_SECONDS, Burst, suits_bursts
 from feedrate.loader.config import LoaderConfig
-from feedrate.loader.device import DeviceCopier, PendingCopy
+from feedrate.loader.device import PendingCopy, finish_copy, start_copy
 from feedrate.loader.jobs import BatchJob, BatchResult, NoBatch
 from feedrate.loader.order import samplers
 from feedrate.loader.order.epoch_order import EpochOrder
@@ -47,7 +47,7 @@ class EpochRunner:
         self._stats = stats
         self._config, self._order, self._scheduler = config, order, scheduler
         self._autoscaler, self._on_end = autoscaler, on_end
-        self._copier = DeviceCopier(config.device) if config.device is not None else None
+        self._device = config.device
         self._is_over, self._is_resumed = False, order.is_midway
         self._delivered_at: float | None = None
         self._adaptive_samplers = samplers.adaptive_layers(config.sampler)
@@ -76,7 +76,7 @@ class EpochRunner:
                     continue
                 delivered = self._order.after(job, result)
                 scheduler.fill(delivering=True)
-                batch = self._on_device(job, result) if self._copier else result.batch
+                batch = self._on_device(job, result) if self._device else result.batch
                 self._count(result)
                 scheduler.deliver(job.position, delivered)
             except TimedOut:
@@ -149,12 +149,12 @@ class EpochRunner:
 
     def _on_device(self, job: BatchJob, result: BatchResult) -> Any:
         """Return this batch on the device, and start to copy the next one there."""
-        assert self._copier
+        assert self._device
         for each in (result, self._scheduler.following(job)):
             if each and each.error is None and type(each.batch) not in (PendingCopy, NoBatch):
-                each.batch = self._copier.start(each.batch)
+                each.batch = start_copy(each.batch, self._device)
         is_pending = type(result.batch) is PendingCopy
-        return self._copier.finish(result.batch) if is_pending else result.batch
+        return finish_copy(result.batch, self._device) if is_pending else result.batch
 
     def _sends_substitute(self, job: BatchJob, result: BatchResult) -> bool:
         """Count the skipped samples, and return whether other keys were sent for an empty batch.

@@ -1,10 +1,12 @@
 """What the scheduler asks of a worker, and what it gets back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple
 
 from feedrate.loader.rng import Seeds
+from feedrate.loader.transport.buffers import Bytes
 from feedrate.measure.costs import BatchCost
 
 
@@ -55,3 +57,5 @@ class BatchResult:
     """The worker's progress, including this batch."""
     cost: BatchCost | None = None
     worker: int = 0
+    shared: Sequence[tuple[Bytes, int]] = ()
+    """The shared block and the offset of each of the batch's large buffers."""

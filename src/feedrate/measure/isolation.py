@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from feedrate.measure import cuda
 from feedrate.system.forking import unshare_file_positions
 
 Thing = TypeVar("Thing")
@@ -32,9 +33,8 @@ _SHARED = (torch.Tensor, np.ndarray, torch.nn.Module, type, types.FunctionType, 
 @contextlib.contextmanager
 def random_state_kept() -> Iterator[None]:
     python, numpy = random.getstate(), np.random.get_state()
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     try:
-        with torch.random.fork_rng(devices=list(devices)):
+        with torch.random.fork_rng(devices=list(range(len(cuda.generators())))):
             yield
     finally:
         random.setstate(python)

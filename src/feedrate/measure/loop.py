@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import psutil
@@ -12,7 +13,7 @@ import psutil
 from feedrate.errors import RunError
 from feedrate.measure.batches import count_samples
 from feedrate.measure.rate import sustained_rate
-from feedrate.measure.steps import EnoughSteps, Lockstep, Step
+from feedrate.measure.steps import EnoughSteps, Step
 from feedrate.measure.timing import Timing
 from feedrate.system.processes import process_tree
 from feedrate.system.usage import ResourceUsage, memory_bytes
@@ -84,14 +85,20 @@ def time_batches(
     log = _Log([psutil.Process(os.getppid())] if forked else [])
     _draw(log, loader, spec, device.consumer(step) if device else step, count)
     del loader
+    before_steps: list[float] = []  # Moving the batch, and waiting for the other ranks.
+    if device:  # The host's clock would show only how soon each step was queued.
+        timed = device.finish()
+        log.arrivals[: len(timed)] = [each.arrived for each in timed]
+        log.arrivals = list(accumulate(log.arrivals, max))  # A last batch may have had no step.
+        log.steps = [each.ended - each.arrived for each in timed]
+        before_steps = [each.ready - each.arrived for each in timed]
     finished = time.perf_counter()
 
     first, last = log.counters
     arrivals = tuple(round(at - started, 7) for at in log.arrivals)
     step_ends = [at + took for at, took in zip(log.arrivals, log.steps, strict=False)]
     stepping = step_ends[-1] - step_ends[0] if step_ends else 0
-    busy = sum(log.steps[1:]) - (sum(device.transfers[1:]) if device else 0)
-    busy -= sum(step.vote_seconds[1:]) if isinstance(step, Lockstep) else 0
+    busy = sum(log.steps[1:]) - sum(before_steps[1:])
     has_steps = step is not None and len(log.steps) > 1
     return Timing(
         samples_per_second=sustained_rate(
@@ -111,7 +118,7 @@ def time_batches(
         later_disk_read_bytes=last.disk_read_since(first),
         other_load=last.other_load_since(before),
         peak_memory_bytes=log.memory_bytes,
-        device=device.use(stepping) if device else None,
+        device=device.use(timed) if device else None,
         step_seconds=busy / (len(log.steps) - 1) if has_steps else None,
     )
 

@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from feedrate.errors import InputError
+from feedrate.measure import cuda
 from feedrate.measure.isolation import random_state_kept
 from feedrate.measure.steps import EmulatedStep, Lockstep, Step
 from feedrate.measure.trials import LoaderUnderTest, TrialRunner
 from feedrate.report.progress import Progress
 from feedrate.system.jobs.outcome import JobLimits
+from feedrate.system.jobs.supervisor import can_fork
 from feedrate.system.machine import Machine, describe_machine
 from feedrate.system.ranks import Ranks, rendezvous
 from feedrate.units import parse_seconds
@@ -37,6 +39,16 @@ class Session:
         return _is_own(self.step)
 
     @property
+    def can_pin(self) -> bool:
+        """Whether a trial may pin batches, for which torch starts CUDA on the current device."""
+        return self._forks_with_gpu or cuda.device_in_use() == cuda.current_device()
+
+    @property
+    def _forks_with_gpu(self) -> bool:
+        """Whether trials run in forks, where starting CUDA does not touch the user's process."""
+        return bool(self.machine.gpus) and not self.own_step and can_fork()
+
+    @property
     def seconds_spent(self) -> float:
         return time.monotonic() - self.started
 
@@ -51,7 +63,7 @@ class Session:
             self.limits,
             lambda: self.step,
             own_step=self.own_step,
-            gpu=bool(self.machine.gpus),
+            gpu=self._forks_with_gpu or cuda.device_in_use() is not None,
             local_ranks=self.machine.local_ranks,
             ranks=self.ranks,
         )
@@ -79,6 +91,7 @@ def open_session(
     progress: bool,
 ) -> Iterator[Session]:
     """Meet the other ranks, and restore the caller's random state afterwards."""
+    machine = describe_machine()  # Naming the GPUs takes seconds, which the budget is spared.
     started = time.monotonic()
     with (
         random_state_kept(),
@@ -90,7 +103,7 @@ def open_session(
         warnings.filterwarnings("ignore", "This DataLoader will create")
         if ranks.size > 1 or ranks.notices:
             started = time.monotonic()  # The wait for other ranks is not charged to the budget.
-        yield Session(describe_machine(), ranks, step, limits, budget, started, shown)
+        yield Session(machine, ranks, step, limits, budget, started, shown)
 
 
 def open_inspection(

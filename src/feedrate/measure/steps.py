@@ -38,21 +38,19 @@ class Lockstep:
     def __init__(self, step: Step, all_agree: Callable[[bool], bool]) -> None:
         self._step, self._all_agree = step, all_agree
         self._agreed = False
-        self.vote_seconds: list[float] = []
-        """For each step of this job. That time is spent waiting for another rank's batch."""
 
-    def __call__(self, batch: Any) -> None:
+    def __call__(self, batch: Any, on_agreed: Callable[[], None] = lambda: None) -> None:
+        """`on_agreed` ends the vote, whose time is spent waiting for another rank's batch."""
         with uninterrupted():
-            started = time.perf_counter()
             self._agreed = self._agreed and self._all_agree(True)
             if not self._agreed:
                 raise EnoughSteps("another rank has stopped", code="other-rank")
-            self.vote_seconds.append(time.perf_counter() - started)
+            on_agreed()
             self._step(batch)
 
     @contextlib.contextmanager
     def job(self) -> Iterator[None]:
-        self._agreed, self.vote_seconds = True, []
+        self._agreed = True
         yield
         if self._agreed:
             self._all_agree(False)

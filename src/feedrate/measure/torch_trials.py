@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import signal
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -61,7 +62,13 @@ def under_test(loader: DataLoader[Any], sample_bytes: float = 0) -> LoaderUnderT
         batch_scale=lambda settings: settings.get("batch_size", own_size) / own_size,
         count=lambda batch: count(batch),
         score=lambda timing, settings: epoch_rate(timing, batches(settings)),
+        gpu=_named_gpu(loader),
     )
+
+
+def _named_gpu(loader: DataLoader[Any]) -> torch.device | None:
+    named = re.fullmatch(r"(?:cuda:)?(\d+)", str(vars(loader).get("device")))
+    return torch.device("cuda", int(named[1])) if named else None
 
 
 def for_trial(loader: DataLoader[Any], settings: Settings, caller: int) -> DataLoader[Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from feedrate.measure import cuda
 from feedrate.measure.batches import count_samples
 from feedrate.measure.device import DeviceTimer
 from feedrate.measure.loop import TimingSpec, time_batches
@@ -39,6 +40,8 @@ class LoaderUnderTest:
     """The size of its batches, as a multiple of the size that an emulated step is for."""
     count: Callable[[Any], int] = count_samples
     score: Callable[[Timing, Settings], float] = lambda timing, _: timing.samples_per_second
+    gpu: torch.device | None = None
+    """The GPU to which it moves its batches, if it names one."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class TrialRunner:
     own_step: bool = False
     """Whether the step is the user's own, and so has to run in this process."""
     gpu: bool = False
+    """Whether to move each batch to a GPU. The user's own step does that itself."""
     job_context: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
     """Entered for each guarded job."""
     local_ranks: int = 1
@@ -107,10 +111,16 @@ class TrialRunner:
             lambda: self.loader.build(settings),
             spec,
             step=step,
-            device=DeviceTimer(pass_moved=not self.own_step) if self.gpu else None,
+            device=self.device_timer(),
             count=self.loader.count,
             forked=forked,
         )
+
+    def device_timer(self) -> DeviceTimer | None:
+        """Call this where the trial runs, since it may start CUDA."""
+        if self.own_step:
+            return DeviceTimer(moves=False)
+        return DeviceTimer(moves=True, device=self.loader.gpu) if self.gpu else None
 
     def _run_here(self, settings: Settings, spec: TimingSpec, max_seconds: float) -> Trial:
         if reason := self.shm_refusal(settings):
@@ -120,8 +130,8 @@ class TrialRunner:
         queue, workers = self.loader.queue(settings), self.loader.workers(settings)
         spec, forked = replace(spec, queue=queue, workers=workers, max_seconds=longest), self.forks
         outcome = self.guarded(lambda: self.time(settings, spec, forked=forked), max_seconds)
-        if outcome.code == "device-memory" and torch.cuda.is_initialized():
-            torch.cuda.empty_cache()  # What the step had taken would otherwise stay reserved.
+        if outcome.code == "device-memory":
+            cuda.free_cached_memory()  # What the step had taken would otherwise stay reserved.
         if (timing := timing_of(outcome)) is None:
             return Trial.failed(settings, outcome.code or "exception", outcome.reason)
         return Trial(settings, "ok", timing, samples_per_second=self.loader.score(timing, settings))

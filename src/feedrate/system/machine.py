@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import platform
 import shutil
-import subprocess
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from feedrate.system.cgroup import ControlGroups, Limit
+from feedrate.system.gpus import gpu_count, gpu_names
 from feedrate.version import __version__
 
 SHM = Path("/dev/shm")
@@ -55,7 +55,7 @@ def tightest(limits: tuple[Limit, ...]) -> Limit:
 def describe_machine(
     root: Path = Path("/"), environ: Mapping[str, str] = os.environ, *, with_gpus: bool = True
 ) -> Machine:
-    """Describe this machine as this process sees it. `with_gpus` starts CUDA, to get names."""
+    """Describe this machine as this process sees it. `with_gpus` may take seconds, to get names."""
     groups = ControlGroups(root)
     ranks = local_ranks(environ)
     cpu_limits = (
@@ -79,7 +79,7 @@ def describe_machine(
         memory_bytes=int(tightest(memory_limits).value / ranks),
         shm_bytes=shutil.disk_usage(SHM).total if SHM.is_dir() else None,
         open_files=_open_files(),
-        gpus=_gpus() if with_gpus else (),
+        gpus=gpu_names() if with_gpus else (),
         versions={
             "python": platform.python_version(),
             "feedrate": __version__,
@@ -133,7 +133,6 @@ def process_group_size() -> int:
 
 def _unstated_local_ranks(environ: Mapping[str, str]) -> int:
     """Lightning's launcher and `mp.spawn` start a rank for each device, and do not say how many."""
-    torch = sys.modules.get("torch")
     world = process_group_size() or _count(environ, "WORLD_SIZE")
     if world <= 1 or not ("LOCAL_RANK" in environ or multiprocessing.parent_process()):
         return 1
@@ -141,7 +140,7 @@ def _unstated_local_ranks(environ: Mapping[str, str]) -> int:
     if address in ("localhost", "::1") or address.startswith("127."):
         return world
     per_node = world // (_count(environ, "NODE_RANK") + 1)
-    gpus = torch.cuda.device_count() if torch else 0  # This does not start CUDA.
+    gpus = gpu_count()
     return max(min(per_node, gpus or per_node), _count(environ, "LOCAL_RANK") + 1)
 
 
@@ -179,24 +178,3 @@ def _open_files() -> int | None:
 
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return None if limit == resource.RLIM_INFINITY else limit
-
-
-def _gpus() -> tuple[str, ...]:
-    """Name the GPUs that torch can use. If torch is not imported yet, a child process asks."""
-    if torch := sys.modules.get("torch"):
-        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-        return tuple(torch.cuda.get_device_name(index) for index in range(count))
-    if not (shutil.which("nvidia-smi") or shutil.which("rocm-smi")):
-        return ()
-    script = (
-        "from torch import cuda\n"
-        "for index in range(cuda.device_count() if cuda.is_available() else 0):\n"
-        "    print(cuda.get_device_name(index))"
-    )
-    try:
-        asked = subprocess.run(
-            [sys.executable, "-P", "-c", script], capture_output=True, text=True, timeout=120
-        )
-    except subprocess.TimeoutExpired:
-        return ()
-    return tuple(asked.stdout.splitlines())

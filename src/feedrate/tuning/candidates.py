@@ -185,6 +185,7 @@ class CandidateBuilder:
     options: SearchOptions
     machine: Machine
     own_step: bool
+    can_pin: bool = False
 
     def without_profile(self, *, with_workers: bool) -> Candidates:
         """Without a profile, only the baselines and the user's own space are safe to try."""
@@ -240,7 +241,7 @@ class CandidateBuilder:
             for each in points
             if each["num_workers"] and count in (None, each["num_workers"])
         ]
-        if self.machine.gpus:
+        if self.can_pin:
             points += [each | {"pin_memory": not self.loader.pin_memory} for each in points]
         return points
 

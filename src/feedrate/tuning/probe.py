@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 from feedrate.measure.batches import arrays_in
 from feedrate.measure.contents import Contents, contents_of, sample_rate_of
 from feedrate.measure.costs import thread_queued_seconds
+from feedrate.measure.device import time_step
 from feedrate.measure.loop import TimingSpec, time_batches
 from feedrate.measure.sample_counter import sample_counter
 from feedrate.measure.session import Session
@@ -238,10 +239,4 @@ def _time_first_draw(loader: DataLoader[Any]) -> float:
 def _time_step(step: Step | None, batch: Any) -> tuple[float, float]:
     if step is None or isinstance(step, EmulatedStep):
         return (step.seconds if step else 0), 0
-    for _ in range(2):  # The first is a warm-up.
-        begun = _Clocks.read()
-        step(batch)
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-    ended = _Clocks.read()
-    return ended.wall - begun.wall, ended.cpu - begun.cpu
+    return time_step(step, batch)

@@ -32,6 +32,7 @@ from feedrate.tuning.result import Tuning
 from feedrate.tuning.signature import DatasetSignature, describe_source, probe_signature
 
 _SIGNATURE_SECONDS = 10
+_TRANSIENT_NOTICES = {"no-profile", "predicted", "alone", "not-pinned"}
 # A folder's name digests this repr, so the type's name is a part of the format.
 _KeyOptions = namedtuple("Wishes", "space allow batch_sizes")  # type: ignore[name-match]
 
@@ -69,7 +70,7 @@ class TuningStore:
             return [Notice("not-remembered", f"{message}: {self._probed.reason}")]
         codes = {notice.code for notice in tuning.notices}
         statuses = {trial.status for trial in tuning.trials if trial.stage == "search"}
-        if statuses & {"failed", "timeout"} or codes & {"no-profile", "predicted", "alone"}:
+        if statuses & {"failed", "timeout"} or codes & _TRANSIENT_NOTICES:
             return []
         key = self._key_with_budget if codes & {"budget", "unconfirmed", "undecided"} else self._key
         try:

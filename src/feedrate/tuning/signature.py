@@ -17,6 +17,7 @@ import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
 from feedrate.measure.batches import count_bytes
+from feedrate.measure.device import time_step
 from feedrate.measure.torch_loader import batch_size_of, is_stream
 
 _SAMPLES = 12
@@ -53,18 +54,15 @@ def probe_signature(loader: Any, step: Callable[[Any], object] | None) -> Datase
 
     batches = [collate(first), collate(second)]
     batch_bytes = count_bytes(batches[0].value)
-    steps = (
-        [_timed(partial(step, collate((first * size)[:size]).value)) for _ in range(2)]
-        if step is not None
-        else []
-    )
     return DatasetSignature(
         sample_bytes=batch_bytes / (len(first) if batched else size),
         sample_seconds=statistics.fmean(
             min(a.seconds, b.seconds) for a, b in zip(first, second, strict=False)
         ),
         collate_seconds=min(each.seconds for each in batches),
-        step_seconds=min((each.seconds for each in steps), default=0),
+        step_seconds=time_step(step, collate((first * size)[:size]).value)[0]
+        if step is not None
+        else 0,
     )
 
 

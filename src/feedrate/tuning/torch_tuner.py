@@ -81,7 +81,7 @@ def _probe_and_race(
 ) -> Tuning:
     machine, free = session.machine, FreeResources.of(session)
     profile = profile_loader(loader, signature, session, free.memory_bytes)
-    builder = CandidateBuilder(loader, options, machine, session.own_step)
+    builder = CandidateBuilder(loader, options, machine, session.own_step, session.can_pin)
     if isinstance(profile, Outcome):
         candidates = builder.without_profile(
             with_workers=profile.code not in ("shm", "memory-limit")
@@ -98,6 +98,10 @@ def _probe_and_race(
             gpu=bool(machine.gpus),
         )
         candidates, notices = builder.within(ResourceLimits(free, prior))
+    if machine.gpus and not builder.can_pin:
+        message = "pin_memory was not tried, since it would start CUDA on the current device."
+        remedy = "Tune once your model is on the GPU, after torch.cuda.set_device."
+        notices.append(Notice("not-pinned", message, remedy))
     if not candidates.choices:
         raise RunError(
             f"none of the settings that may be chosen fit. {notices[0] if notices else ''}"

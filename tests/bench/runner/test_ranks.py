@@ -7,7 +7,7 @@ from support import alive, linux_only
 # As with Ray: the first rank starts a server, and a rank that loses it exits at once.
 WITH_A_SERVER = """
 import multiprocessing, os, subprocess, threading, time
-import psutil
+import psutil, torch
 from feedrate.bench.runner.protocol import RankGroup
 from feedrate.system.ranks import process_group_ranks
 from feedrate.bench.runner.ranks import run_on_ranks
@@ -18,6 +18,7 @@ def depend_on(server):
     os._exit(1)
 
 def job(rank):
+    assert not torch.cuda._is_in_bad_fork(), "the launcher has touched CUDA"
     worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
     worker.start()
     own = None if rank else subprocess.Popen(["sleep", "600"]).pid

@@ -1,4 +1,7 @@
-"""NVIDIA DALI on the CPU: a graph of native operators, whose decoder reads only what is cropped."""
+"""NVIDIA DALI: a graph of native operators, whose decoder reads only what is cropped.
+
+Beside a GPU, tuning chooses whether it decodes and transforms there ("mixed") or on the CPU.
+"""
 
 import contextlib
 import random
@@ -89,9 +92,10 @@ def blur(image: Any) -> Any:
     """On a CPU, two passes of `filter` take a quarter of the time of `gaussian_blur`."""
     from nvidia.dali import fn, math, types
 
-    reach = round(3 * BLUR_SIGMAS[1])
+    reach, sigma = round(3 * BLUR_SIGMAS[1]), fn.random.uniform(range=BLUR_SIGMAS)
+    if image.device == "gpu":
+        return fn.gaussian_blur(image, sigma=sigma, window_size=2 * reach + 1)
     offsets = types.Constant(np.arange(-reach, reach + 1, dtype=np.float32), device="cpu")
-    sigma = fn.random.uniform(range=BLUR_SIGMAS)
     weights = math.exp(offsets * offsets / (-2 * sigma * sigma))
     weights = weights / fn.reductions.sum(weights)
     across, down = fn.reshape(weights, shape=(1, -1)), fn.reshape(weights, shape=(-1, 1))
@@ -115,7 +119,7 @@ def rand_augment(image: Any, size: int) -> Any:
 
     @augmentation(mag_range=(0, 0.9), randomly_negate=True)  # type: ignore[untyped-decorator]
     def contrast(data: Any, change: Any) -> Any:
-        """The same as its own, which is written for a GPU and is five times slower here."""
+        """The same as its own, which is written for a GPU and is five times slower on a CPU."""
         centre = fn.reductions.mean(grey(data))
         return fn.contrast(data, contrast=1 + change, contrast_center=centre)
 
@@ -125,7 +129,7 @@ def rand_augment(image: Any, size: int) -> Any:
         *(shift.augmentation((0, 150 / 331 * size)) for shift in shifts),
         *(ops.brightness, ops.color, ops.sharpness, ops.auto_contrast, ops.equalize),
         ops.posterize.augmentation((8, 4)),
-        contrast,
+        ops.contrast if image.device == "gpu" else contrast,
         augmentation(lambda data, _: solarise(data, 179), name="solarize"),
     ]
     warping = {"fill_value": 0, "interp_type": types.INTERP_NN}
@@ -169,7 +173,12 @@ def augment(image: Any, view: View, fill: list[float]) -> Any:
 
 
 def graph(
-    data: ImageWorkload, reader: Any, mask_reader: Any, order_seed: int, dont_use_mmap: bool
+    data: ImageWorkload,
+    reader: Any,
+    mask_reader: Any,
+    order_seed: int,
+    dont_use_mmap: bool,
+    decoder: str,
 ) -> tuple[Any, ...]:
     """The indices and the views; then the masks, or for detection each window and flip."""
     from nvidia.dali import fn, types
@@ -186,10 +195,11 @@ def graph(
     }
     file, index = reader(**reading)
     as_stored = {"adjust_orientation": False}  # No other decoder here turns an image by its EXIF.
+    decoding = as_stored | {"device": decoder}
     resizing = {"interp_type": interpolation(recipe), "antialias": True}
     normalise = partial(fn.crop_mirror_normalize, mean=mean, std=std)
     if recipe.has_several_views:
-        whole, views = fn.decoders.image(file, **as_stored), []
+        whole, views = fn.decoders.image(file, **decoding), []
         for view in recipe.views:
             size = (view.size, view.size)
             image = fn.random_resized_crop(whole, size=size, random_area=view.scale, **resizing)
@@ -205,22 +215,22 @@ def graph(
             "start": fn.cast(start, dtype=types.INT32),
             "shape": fn.cast(extent, dtype=types.INT32),
         }
-        image = crop(file, **window)
+        image = crop(file, device=decoder, **window)
         mask = crop(mask_reader(**reading)[0], output_type=types.GRAY, **window)
         mask = fn.resize(mask, size=size, interp_type=types.INTERP_NN, antialias=False)
         rest = [fn.flip(mask, horizontal=flip)]
     elif recipe.crop == "random-resized":
-        image = fn.decoders.image_random_crop(file, **as_stored)
+        image = fn.decoders.image_random_crop(file, **decoding)
     elif recipe.crop == "centre":
         side = fn.reductions.min(shape) * (recipe.size / recipe.shorter_side) + 0.5
-        image = fn.decoders.image_crop(file, crop_h=side, crop_w=side, **as_stored)
+        image = fn.decoders.image_crop(file, crop_h=side, crop_w=side, **decoding)
     elif recipe.crop == "around-boxes":
         corners = fn.stack(*window_around_boxes(data, index, shape[::-1]))
         pixels = fn.cast(corners, dtype=types.INT32)
-        image = fn.decoders.image_slice(file, start=pixels[0], end=pixels[1], **as_stored)
+        image = fn.decoders.image_slice(file, start=pixels[0], end=pixels[1], **decoding)
         rest = [corners, flip]
     else:
-        image = fn.decoders.image(file, **as_stored)
+        image = fn.decoders.image(file, **decoding)
     if recipe.crop != "none":
         image = fn.resize(image, size=size, **resizing)
     if recipe.views:
@@ -229,6 +239,15 @@ def graph(
         corner = fn.random.uniform(values=list(range(recipe.size - recipe.cutout + 1)), shape=2)
         image = fn.erase(image, anchor=corner, shape=(recipe.cutout,) * 2, fill_value=mean)
     return index, normalise(image, mirror=flip), *rest
+
+
+def as_array(output: Any) -> Any:
+    """Share a batch as an array, or on a GPU as a tensor. DLPack orders the two streams."""
+    from nvidia.dali.tensors import TensorListGPU
+    from torch.utils.dlpack import from_dlpack
+
+    share: Any = from_dlpack if isinstance(output, TensorListGPU) else np.from_dlpack
+    return share(output.as_tensor())
 
 
 class DALILoader:
@@ -251,7 +270,7 @@ class DALILoader:
         data, pipeline, self._in_epoch = self._data, self._pipeline, True
         for left in range(self._share - self._done, 0, -data.batch_size):
             outputs = pipeline.run()
-            indices, *arrays = (np.from_dlpack(out.as_tensor())[:left] for out in outputs)
+            indices, *arrays = (as_array(out)[:left] for out in outputs)
             self._done += len(indices)
             yield self._batch(indices[:, 0].tolist(), arrays)
         self._done, self._in_epoch = 0, False
@@ -259,14 +278,14 @@ class DALILoader:
     def _batch(self, indices: list[int], arrays: list[Any]) -> Any:
         import torch
 
-        data, images = self._data, torch.from_numpy(arrays[0])
+        data, images = self._data, torch.as_tensor(arrays[0])
         if data.task == "detection":
             return images, [
                 follow_window(data, *each) for each in zip(indices, *arrays[1:], strict=True)
             ]
         if data.task == "segmentation":
             return images, torch.from_numpy(arrays[1][..., 0])
-        views = list(map(torch.from_numpy, arrays)) if data.recipe.has_several_views else images
+        views = list(map(torch.as_tensor, arrays)) if data.recipe.has_several_views else images
         return views, torch.from_numpy(self._labels[indices])
 
     def state_dict(self) -> dict[str, Any]:
@@ -296,6 +315,7 @@ class DALI(Adapter[ImageWorkload]):
             "concurrency": ["BACKEND", "FULL"],
             "dont_use_mmap": [True] if data.remote else [False, True],
             "prefetch_queue_depth": [2],
+            **({"decoder": ["mixed", "cpu"]} if data.gpu else {}),
         }
 
     def queue(self, data: ImageWorkload, settings: Settings) -> int:
@@ -312,6 +332,7 @@ class DALI(Adapter[ImageWorkload]):
                 data.decode(data.read(i)).save(folder / f"{i:09}", "BMP")
 
     def build(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
+        import torch
         from nvidia.dali import fn
         from nvidia.dali.pipeline import OperatorConcurrency, pipeline_def
 
@@ -326,10 +347,11 @@ class DALI(Adapter[ImageWorkload]):
             masks = [data.mask_path(i) for i in kept if data.recipe.has_masks]
             mask_reader = partial(fn.readers.file, files=masks)
         settings["concurrency"] = OperatorConcurrency[settings["concurrency"]]
+        on_gpu = settings.setdefault("decoder", "cpu") == "mixed"
         define = pipeline_def(
             graph,
             batch_size=data.batch_size,
-            device_id=None,
+            device_id=torch.cuda.current_device() if on_gpu else None,
             enable_conditionals=bool(data.recipe.views),
         )
         return DALILoader(data, partial(define, data, reader, mask_reader, **settings), len(kept))

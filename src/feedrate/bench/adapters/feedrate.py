@@ -172,7 +172,7 @@ class Feedrate(Adapter[Any]):
             sampler=split,
             num_workers=(workers := settings.get("num_workers", "auto")),
             collate_fn=collate,
-            pin_memory=data.gpu,
+            device="cuda" if data.gpu else None,
             persistent_workers=workers != 0,
         )
         if isinstance(data, ArrayWorkload) and data.parquet:

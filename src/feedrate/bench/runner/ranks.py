@@ -16,6 +16,7 @@ import torch
 
 from feedrate.bench.runner.protocol import RankGroup
 from feedrate.errors import RunError, summarise
+from feedrate.measure import cuda
 from feedrate.measure.timing import Timing
 from feedrate.system.forking import stop_openmp_threads
 from feedrate.system.jobs.supervisor import can_fork
@@ -35,6 +36,8 @@ def run_on_ranks(group: RankGroup, job: Callable[[int], Value], *, gpu: bool) ->
     if on_loopback and sys.platform != "win32":
         for backend in ("GLOO", "NCCL"):
             os.environ[f"{backend}_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    # Given None for this, it asks torch whether there is a GPU, after which no fork can use one.
+    unset: dict[str, Any] = {"numa_options": False} if hasattr(LaunchConfig, "numa_options") else {}
     config = LaunchConfig(
         min_nodes=group.nodes,
         max_nodes=group.nodes,
@@ -46,7 +49,9 @@ def run_on_ranks(group: RankGroup, job: Callable[[int], Value], *, gpu: bool) ->
         local_addr="127.0.0.1" if on_loopback else None,
         max_restarts=0,
         start_method="fork" if can_fork() else "spawn",  # A fork has imported torch already.
+        **unset,
     )
+    vars(config).update(dict.fromkeys(unset))
     stop_openmp_threads()
     try:
         answers = elastic_launch(config, _rank)(cloudpickle.dumps(job), gpu)
@@ -71,7 +76,7 @@ def _rank(pickled: bytes, gpu: bool) -> tuple[list[Any], list[int]]:
     """Return all ranks' values, and the processes that this rank leaves for the launcher to end."""
     try:
         if gpu:
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+            cuda.set_device(torch.device("cuda", int(os.environ["LOCAL_RANK"])))
         multiprocessing.set_start_method(None, force=True)  # Workers start as in any script.
         torch.set_num_threads(
             max(torch.get_num_threads() // int(os.environ["LOCAL_WORLD_SIZE"]), 1)

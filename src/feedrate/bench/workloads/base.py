@@ -174,7 +174,7 @@ class Workload(ABC):
     # The benchmark sets these, for each scenario and each rank.
     cpus: int = 1
     gpu: bool = False
-    """Whether batches go on to a GPU, so that a loader should pin them."""
+    """Whether batches go on to a GPU, so that a loader should pin them or deliver them there."""
     shard_count: int = 8
     remote: RemoteLocation | None = None
     where: tuple[int, ...] = ()

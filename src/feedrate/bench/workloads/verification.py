@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from feedrate.bench.result import Fault
 from feedrate.bench.workloads.base import Workload
 from feedrate.errors import RunError
+from feedrate.measure.batches import map_batch
 
 SampleIds = NDArray[np.int64]
 """The indices of samples, in the order of their delivery."""
@@ -73,6 +74,10 @@ def checked_epoch(loader: Iterable[Any], data: Workload) -> Iterator[Any]:
     """Yield the batches of one epoch, checking each. A library may overwrite one with the next."""
     samples = short = 0
     for batch in loader:
+        if data.gpu:
+            batch = map_batch(
+                batch, lambda each: each.cpu(), lambda x: getattr(x, "is_cuda", False)
+            )
         data.check_batch(batch)
         if not 0 < (length := data.batch_length(batch)) <= data.batch_size:
             raise BadBatchError("shape", f"a batch holds {length} samples, not {data.batch_size}")

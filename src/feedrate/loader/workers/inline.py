@@ -23,9 +23,10 @@ from feedrate.loader.transport import serialization
 from feedrate.loader.transport.buffers import Arena
 from feedrate.loader.workers import threadlimits
 from feedrate.loader.workers.isolation import TorchModes
-from feedrate.loader.workers.pinning import pin
+from feedrate.loader.workers.pinning import choose_pin
 from feedrate.loader.workers.protocol import TimedOut
 from feedrate.loader.workers.server import stack_of
+from feedrate.measure import cuda
 from feedrate.measure.batches import count_bytes
 from feedrate.measure.costs import BatchCost
 from feedrate.protocols.batch_source import NO_SAMPLE
@@ -44,6 +45,7 @@ class InlineWorker:
             Arena.private() if config.auto or fills_deterministically(config.spec) else None
         )
         self._current_sample = [NO_SAMPLE]
+        self._pin = choose_pin(config.pin, config.device)
         self._fetcher = Fetcher(config.spec, self._arena, self._current_sample)
         is_limited = config.auto and not self._fetcher.draws_nothing
         self._libraries = threadlimits.libraries() if is_limited else []
@@ -99,8 +101,7 @@ class InlineWorker:
             self._arena.end_batch()
         if self.batch_bytes is None:
             self.batch_bytes = count_bytes(result.batch)
-        if self._config.pin:
-            pin(result)
+        self._pin(result)
         seconds = time.perf_counter() - started
         result.cost = BatchCost(seconds, time.thread_time() - cpu, 0.0, self.batch_bytes)
         return result
@@ -108,7 +109,7 @@ class InlineWorker:
     @contextlib.contextmanager
     def _isolated(self, seeds: Seeds, position: int) -> Iterator[None]:
         """Leave every generator as it was, since `torch.manual_seed` in a sample sets the GPUs'."""
-        gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+        gpus = cuda.generators()
         refs = GLOBALS | self._fetcher.generators(seeds).refs()
         refs |= {f"cuda:{index}": rng.state_ref(each) for index, each in enumerate(gpus)}
         with rng.preserved(refs), threadlimits.limited(self._libraries), self._modes.applied():
@@ -153,7 +154,7 @@ class _HelperThread:
 
     def __init__(self) -> None:
         self._tasks: queue.SimpleQueue[_HelperTask | None] = queue.SimpleQueue()
-        device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        device = cuda.current_device() if cuda.is_started() else None
         self.thread = threading.Thread(target=_work, args=(self._tasks, device), daemon=True)
         self.thread.start()
         weakref.finalize(self, self._tasks.put, None)
@@ -163,9 +164,9 @@ class _HelperThread:
         return future
 
 
-def _work(tasks: "queue.SimpleQueue[_HelperTask | None]", device: int | None) -> None:
-    if device is not None:
-        torch.cuda.set_device(device)
+def _work(tasks: "queue.SimpleQueue[_HelperTask | None]", device: torch.device | None) -> None:
+    if device and device.index:  # A thread begins with GPU 0, and setting that makes a context.
+        cuda.set_device(device)
     while task := tasks.get():
         try:
             task[1].set_result(task[0]())

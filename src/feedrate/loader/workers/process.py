@@ -81,6 +81,7 @@ class ProcessWorker:
             return None
         _, payload, places, given_up, cost, progress = message
         buffers = [self._borrow(*place) for place in places]
+        shared = [(self._blocks[number], offset) for number, offset, _ in places]
         for number in given_up:
             del self._blocks[number]
         try:
@@ -88,7 +89,9 @@ class ProcessWorker:
         except Exception as error:
             return BatchResult(error=error)
         error_of_worker = failure and failure.rebuild(self.name)
-        return BatchResult(batch, error_of_worker, skipped, progress, BatchCost(*cost))
+        return BatchResult(
+            batch, error_of_worker, skipped, progress, BatchCost(*cost), shared=shared
+        )
 
     def sample(self) -> int:
         return int(self._current_sample[0])

@@ -18,6 +18,7 @@ from typing import Any
 import psutil
 
 from feedrate.system.forking import fork
+from feedrate.system.gpus import has_touched_cuda
 from feedrate.system.jobs import child
 from feedrate.system.jobs.outcome import JobLimits, Outcome
 from feedrate.system.processes import end_processes, is_forkserver, process_tree
@@ -31,7 +32,7 @@ def can_fork() -> bool:
         return False
     if threading.current_thread() is not threading.main_thread():
         return False
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+    if has_touched_cuda():
         return False
     return not any(map(is_forkserver, psutil.Process().children()))
 
