@@ -208,7 +208,7 @@ def pipelines(folder: Path) -> list[Planted]:
         Planted(
             "a filter of one's own", "transform", 0.02, loader(images("small", Mosaic(), crop))
         ),
-        Planted("spectrograms", "transform", 0.005, loader(Clips(clip.getvalue()), workers=1)),
+        Planted("spectrograms", "features", 0.005, loader(Clips(clip.getvalue()), workers=1)),
         Planted("NumPy by hand", "transform", 0.01, loader(Made(warped))),
         Planted(
             "a quadratic collate",

@@ -13,7 +13,17 @@ from feedrate.report.views import Printable
 from feedrate.storage.traffic import Traffic
 from feedrate.system.machine import Machine
 
-Stage = Literal["read", "decode", "transform", "tokenize", "collate", "transfer", "other"]
+Stage = Literal[
+    "read",
+    "decode",
+    "resample",
+    "features",
+    "transform",
+    "tokenize",
+    "collate",
+    "transfer",
+    "other",
+]
 Bottleneck = Literal["none", "startup", "first-batch", Stage]
 
 

@@ -19,9 +19,18 @@ from feedrate.system.stacks import locals_of
 _ROLES = {
     "stack": r"feedrate\.loader\.transport\.(collate|buffers)\b|torch\..*:collate_tensor_fn",
     "collate": r"torch\.utils\.data\._utils\.collate\b|feedrate\.loader\.fetch\.fetcher:_collate",
+    "resample": r"(soxr|resampy|samplerate|julius\.resample|lhotse\.augmentation\.resample)\b|"
+    r"(torchaudio|librosa|scipy\.signal)\b.*:(resample|Resample\.)",
+    "features": r"librosa\.(feature|core\.spectrum)|torch\.functional:stft|"
+    r"torchaudio\.(compliance|.*:(Mel|[ML]FCC|[Ss]pectrogram|[Aa]mplitude))|"
+    r"transformers\.(audio_utils:(?!load)|models\.\w+\.feature_extraction_)|"
+    r"scipy\.signal\._(spectral_py|short_time_fft)|whisper\.audio:log_mel|"
+    r"(lhotse\.features\.(kaldi|fbank|mfcc|whisper)|kaldifeat|nnAudio|python_speech_features)",
     "decode": r"PIL\.(ImageFile|\w+Plugin)\b|PIL\.Image:open|torchvision\.io|"
     r"feedrate\.media\.image\.(decoding|pillow|jpeg)|"
-    r"scipy\.io|torchaudio(\._backend|\.io|:load)|librosa\.core\.audio:.*load|"
+    r"feedrate\.media\.(audio|video\.(?!clips))|"
+    r"scipy\.io|torchaudio(\._backend|\._torchcodec|\.io|:load)|librosa\.core\.audio:.*load|"
+    r"(lhotse\.audio|spdl\.io|audioread|pydub|datasets\.features\.(audio|video))\b|"
     r"(soundfile|wave|json|pickle|gzip|bz2|lzma|imageio|av|decord|torchcodec|tifffile|pydicom|"
     r"nibabel|csv|xml|yaml|msgpack|simplejpeg|turbojpeg|zstandard)\b",
     "read": r"feedrate\.(storage|catalog|datasets\.reading|loader\.fetch\.gather)|"
@@ -37,11 +46,15 @@ _ROLES = {
     "numeric": r"(numpy|scipy|skimage|librosa|cv2|PIL|torchaudio|torch(?!\.utils\.data))\b",
 }
 _HINTS: dict[Stage, str] = {
-    "decode": r"decod|imread|imdecod|loads\b|decompress|pars[ei]|unpickl|deseriali|inflat",
-    "transform": r"transform|aug|preprocess|resiz|crop|flip|normali|i?r?fft|stft|spectro|mel\b|"
-    r"resampl|jitter|blur|rotat|warp|tfms?\b",
+    "decode": r"decod|imread|imdecod|loads\b|decompress|pars[ei]|unpickl|deseriali|inflat|demux|"
+    r"reformat|to (ndarray|rgb)\b",
+    "resample": r"resampl",
+    "features": r"stft|spectr(um|ogram)|(log ?)?mel\b|melspec|fbank|filter ?bank|mfcc",
+    "transform": r"transform|aug|preprocess|resiz|crop|flip|normali|i?r?fft|spectro|"
+    r"jitter|blur|rotat|warp|tfms?\b",
     "read": r"p?read|open|seek|fetch|download|recv|urlopen|load\b|loader|query|execute",
 }
+_OF_SIGNALS: tuple[Stage, ...] = ("resample", "features")
 _WRAPPERS = re.compile(
     r"Compose|Sequential|Lambda|RandomApply|RandomChoice|RandomOrder|OneOf|SomeOf|StandardTransform"
 )
@@ -82,6 +95,8 @@ def site_of(frames: Sequence[FrameType], *, waiting: bool, in_worker: bool) -> S
             role == "user" and _tokenizes(code, text)
         ):
             stage, part = "tokenize", ""
+        elif role in _OF_SIGNALS:  # A collate function may do these too.
+            stage, part = role, part if role == stage and part else module.split(".")[0]
         elif role == "stack":
             # In a worker, stacking is the copy into shared memory.
             stage, part = "transfer" if in_worker else "collate", ""
@@ -91,21 +106,20 @@ def site_of(frames: Sequence[FrameType], *, waiting: bool, in_worker: bool) -> S
             stage, part = "collate", ""
         elif role in ("decode", "read"):
             stage, part = "read" if waiting or role == "read" else "decode", module.split(".")[0]
-        elif stage == "transform" and part:
+        elif (stage in _OF_SIGNALS and role != "user") or (stage == "transform" and part):
             continue
         elif role == "transform" or (role == "numeric" and stage in (None, "transform")):
             stage, part = "transform", _step_name(frame, module)
         elif role == "user":
             name = _step_name(frame, module)
             own = _hint(name, waiting)
-            if (own or stage) == "transform":
+            hint = _hint(_calls(text), waiting) or own
+            if (own or stage) == "transform" and hint not in _OF_SIGNALS:
                 stage, part = "transform", name
-            elif hint := _hint(_calls(text), waiting) or own:
+            elif hint:
                 stage, part = hint, ""
     if stage is None:
-        stage = (
-            "read" if waiting else "transform" if own_frame and _computes(own_frame) else "other"
-        )
+        stage = "read" if waiting else _computing(own_frame) if own_frame else "other"
     part = part or ("fused steps" if _is_fused(frames, stage) else "")
     return Site(stage, part, line, _is_fusable(frames, stage))
 
@@ -119,8 +133,9 @@ def first_argument(frame: FrameType, place: int = 0) -> Any:
 def _role(code: CodeType, module: str) -> str | None:
     if is_users_code(code.co_filename, module):
         return "user"
-    name = f"{module}:{code.co_name}"
-    return next((role for role, pattern in _ROLES.items() if re.match(pattern, name)), None)
+    names = f"{module}:{code.co_name}", f"{module}:{code.co_qualname}"
+    found = (role for role, pattern in _ROLES.items() if any(re.match(pattern, n) for n in names))
+    return next(found, None)
 
 
 @functools.lru_cache(4096)
@@ -151,11 +166,13 @@ def _step_name(frame: FrameType, module: str) -> str:
     return "" if _WRAPPERS.fullmatch(name) or module.startswith("feedrate.") else name.strip("<>")
 
 
-def _computes(frame: FrameType) -> bool:
-    """Whether its line calls a numerical library, or works on an array."""
+def _computing(frame: FrameType) -> Stage:
+    """A line computes if it calls a numerical library, or works on an array."""
     text, local = _text(frame.f_code.co_filename, frame.f_lineno), locals_of(frame)
     kinds = (type(local.get(name)) for name in re.findall(r"\w+", text))
-    return bool(_NUMERIC_CALL.search(text)) or any(hasattr(kind, "__array__") for kind in kinds)
+    if not (_NUMERIC_CALL.search(text) or any(hasattr(kind, "__array__") for kind in kinds)):
+        return "other"
+    return "features" if _hint(text, False) == "features" else "transform"
 
 
 @functools.lru_cache(4096)

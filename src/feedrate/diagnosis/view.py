@@ -62,6 +62,8 @@ def verdict(found: Diagnosis) -> str:
         "first-batch": "each epoch's first batch.",
         "read": "reading.",
         "decode": "decoding.",
+        "resample": "resampling.",
+        "features": "computing features.",
         "transform": "transforms.",
         "tokenize": "tokenising.",
         "collate": "collating.",
