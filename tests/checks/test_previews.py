@@ -104,7 +104,10 @@ def test_targets_that_a_crop_left_behind_are_pointed_out():
         (torch.full((64, 100), float("nan")), 1),
         ((GREY, {"boxes": torch.zeros(0, 4), "masks": torch.zeros(0, 40, 80)}), 1),
         ({"input_ids": list(range(500)), "text": "long " * 500}, 0),
-        ((torch.rand(1, 16_000), None), 0),
+        ((torch.rand(1, 16_000), None), 1),
+        ((np.full((8000, 2), -300, np.int16), torch.zeros(16, 9, 9, 3).byte()), 4),
+        ({"audio": torch.full((4000,), float("inf")), "video": torch.rand(3, 16, 9, 9)}, 4),
+        ({"input_ids": np.arange(4000, dtype=np.int16), "embedding": torch.rand(768)}, 0),
     ],
 )
 def test_samples_of_every_kind(sample, pictures):
@@ -113,6 +116,18 @@ def test_samples_of_every_kind(sample, pictures):
     assert all(name != "cannot be shown" and len(words) < 310 for name, words in made.fields)
 
 
+def test_a_waveform_is_plotted_a_channel_to_a_row():
+    stereo = torch.zeros(2, 24_000)
+    stereo[1, 12_000:] = 0.5 * torch.arange(12_000.0).sin()
+    (made,) = Previewer(1, sample_rate=16_000).take([(stereo, 3)], batched=True)
+    assert dict(made.fields)["[0]"] == "float32 [2, 24000], 1.50 s at 16,000 Hz, peak 0.5"
+    is_drawn = pixels(*made.pictures)[..., 0] < 128
+    assert [is_drawn[10, 200], is_drawn[66, 20], is_drawn[66, 200]] == [False, False, True]
+    assert dict(preview(torch.zeros(8000)).fields)["sample"].endswith("silent")
+
+
 def test_what_a_dataset_has_batched_itself_is_taken_apart():
     made = Previewer(3).take([(torch.rand(8, 3, 9, 9), np.arange(8))], batched=False)
     assert [dict(each.fields)["[1]"] for each in made] == ["0", "1", "2"]
+    made = Previewer(2).take([(torch.rand(8, 16, 3, 9, 9), np.arange(8))], batched=False)
+    assert [len(each.pictures) for each in made] == [3, 3]

@@ -22,11 +22,13 @@ from feedrate.checks import dataset_state, labels
 from feedrate.checks.digests import BOX_NAMES, LABEL_NAMES
 from feedrate.checks.result import Box, Picture, Preview
 from feedrate.errors import summarise
+from feedrate.measure.contents import sample_rate_of
 
 Array = NDArray[Any]
 
 _SIDE, _LEAST_SIDE = 224, 8
 _MOST_PARTS, _MOST_PICTURES, _MOST_BOXES, _FRAMES, _LONGEST_TEXT = 16, 6, 100, 3, 300
+_LEAST_WAVEFORM, _CHANNEL_HEIGHT = 2000, 56
 _CLASS_NAMES = (*LABEL_NAMES, "class_labels", "category", "category_id")
 _COLORS = np.array(
     [
@@ -48,6 +50,7 @@ class Previewer:
     classes: dict[int, str] = field(default_factory=dict)
     normalization: tuple[Array, Array] | None = None
     """The mean and the deviation to undo."""
+    sample_rate: int | None = None
 
     @classmethod
     def of(cls, dataset: Any, count: int) -> "Previewer":
@@ -56,7 +59,7 @@ class Previewer:
             with contextlib.suppress(Exception):
                 if type(step).__name__ == "Normalize":
                     found = np.asarray(step.mean, float), np.asarray(step.std, float)
-        return cls(count, labels.class_names(dataset), found)
+        return cls(count, labels.class_names(dataset), found, sample_rate_of(dataset))
 
     def take(self, samples: list[Any], *, batched: bool) -> list[Preview]:
         if self.left and samples and not batched:
@@ -74,6 +77,7 @@ class Previewer:
     def _draw(self, parts: dict[str, Any]) -> Preview:
         words = {name: self._describe(name, value) for name, value in parts.items()}
         images: list[Array] = []
+        waveforms: list[Picture] = []
         mask: Array | None = None
         boxes: tuple[Box, ...] = ()
         arrays = {name: _array(value) for name, value in parts.items()}
@@ -85,6 +89,9 @@ class Previewer:
             if size and (levels := _mask_levels(name, parts[name], array, size)) is not None:
                 mask = levels if mask is None else mask
                 words[name] += _describe_mask(array, levels, size)
+            elif (channels := _channels(array)) is not None:
+                waveforms.append(_picture(_plot(channels), None, ()))
+                words[name] += self._describe_waveform(channels)
             elif frames := _frames(array):
                 images += [self._to_rgb(frame) for frame in frames]
                 words[name] += f", from {array.min():.3g} to {array.max():.3g}"
@@ -95,7 +102,7 @@ class Previewer:
                 words[name] += note
         pictures = [_picture(image, None, ()) for image in images[1:_MOST_PICTURES]]
         first = [_picture(images[0], mask, boxes)] if images else []
-        return Preview((*first, *pictures), tuple(words.items()))
+        return Preview((*first, *pictures, *waveforms)[:_MOST_PICTURES], tuple(words.items()))
 
     def _describe(self, name: str, value: Any) -> str:
         if isinstance(value, str):
@@ -114,6 +121,11 @@ class Previewer:
         if isinstance(value, Integral) and _last(name) in (*_CLASS_NAMES, "[1]"):
             return f"{value} ({self.classes[int(value)]})" if value in self.classes else str(value)
         return _SHORT.repr(value)
+
+    def _describe_waveform(self, channels: Array) -> str:
+        rate, peak = self.sample_rate, np.abs(channels).max()
+        length = f", {channels.shape[1] / rate:.2f} s at {rate:,} Hz" if rate else ""
+        return length + (f", peak {peak:.3g}" if peak else ", silent")
 
     def _names(self, parts: dict[str, Any], boxes: Array) -> list[str]:
         for name, value in parts.items():
@@ -167,11 +179,11 @@ def _last(name: str) -> str:
 
 
 def _unbatch(sample: Any, most: int) -> list[Any]:
-    """Split what a dataset has batched itself, which shows in images with a fourth axis."""
+    """Split what a dataset has batched itself, which shows in a fourth or a fifth axis."""
     with contextlib.suppress(Exception):
         parts = dict(sample) if isinstance(sample, Mapping) else dict(enumerate(sample))
         (count,) = {len(each) for each in parts.values()}
-        if any(getattr(each, "ndim", 0) == 4 for each in parts.values()):
+        if any(getattr(each, "ndim", 0) >= 4 for each in parts.values()):
             rows = [{k: each[at] for k, each in parts.items()} for at in range(min(count, most))]
             return rows if isinstance(sample, Mapping) else [tuple(r.values()) for r in rows]
     return [sample]
@@ -204,6 +216,33 @@ def _frames(array: Array) -> list[Array]:
         array = array.transpose(1, 2, 0)
     is_image = array.ndim == 3 and 1 <= array.shape[2] <= 4 and min(array.shape[:2]) >= _LEAST_SIDE
     return [array] if is_image else []
+
+
+def _channels(array: Array) -> Array | None:
+    """Return a few long rows of floats or of 16-bit PCM as channels x time, scaled to 1."""
+    if array.ndim not in (1, 2) or not (array.dtype.kind == "f" or array.dtype == np.int16):
+        return None
+    rows = np.atleast_2d(array)
+    rows = rows.T if len(rows) > rows.shape[1] else rows
+    if not 0 < len(rows) < _LEAST_SIDE or rows.shape[1] < _LEAST_WAVEFORM:
+        return None
+    if array.dtype.kind == "f":
+        return rows
+    return rows / np.float32(2**15) if rows.min() < -100 else None  # Or else they are tokens.
+
+
+def _plot(channels: Array) -> Array:
+    """Draw each channel's lowest and highest value over time, scaled to the peak."""
+    values = np.nan_to_num(channels, posinf=0, neginf=0)
+    starts = np.arange(_SIDE) * values.shape[1] // _SIDE
+    reach = (_CHANNEL_HEIGHT / 2 - 2) / float(np.abs(values).max() or 1)
+    low, high = (
+        (reach * each.reduceat(values, starts, axis=1)).round()[:, None]
+        for each in (np.minimum, np.maximum)
+    )
+    levels = np.arange(_CHANNEL_HEIGHT // 2, -_CHANNEL_HEIGHT // 2, -1)[:, None]
+    is_drawn = ((low <= levels) & (levels <= high)).reshape(-1, _SIDE, 1)
+    return np.where(is_drawn, _COLORS[2], 240).astype(np.uint8)
 
 
 def _is_named_mask(name: str, value: Any) -> bool:
