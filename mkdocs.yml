@@ -48,6 +48,7 @@ nav:
       - guides/choosing-a-loader.md
       - guides/your-own-code.md
       - guides/ranking-parquet-and-tokens.md
+      - guides/ranking-video-and-speech.md
   - Training:
       - guides/loader.md
       - guides/gpu.md

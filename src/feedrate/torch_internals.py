@@ -64,6 +64,12 @@ def module_children(module: torch.nn.Module) -> dict[str, Any]:
 _MODULE_TABLES = frozenset(vars(torch.nn.Module())) - {"training"}
 
 
+def shared_floats(shape: tuple[int, ...]) -> torch.Tensor:
+    """Allocate in shared memory, as `default_collate` does. `share_memory_` would make a copy."""
+    storage = torch.UntypedStorage._new_shared(4 * torch.Size(shape).numel())
+    return torch.empty(0, dtype=torch.float32).set_(storage).view(shape)
+
+
 def reported_length(loader: Any) -> int | None:
     """What `len` last said of a loader's IterableDataset."""
     length: int | None = loader._IterableDataset_len_called

@@ -15,7 +15,7 @@ from support import QUICK, feedrate, write_classes, write_coco, write_image
 pytestmark = pytest.mark.peers
 PUBLISHED = ("deit", "timm", "timm-eval", "simclr", "dino", "segmentation")
 QUICK_WITHOUT_SIZE = ["--run-time", "0.2", "--batch-size", "16", "--batch-sizes", "none"]
-BY_NAME = ("tokens", "table", "parquet")
+BY_NAME = ("tokens", "table", "parquet", "video", "speech")
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,9 @@ OWN_STEPS = ("feedrate", "torch-tv", "albumentations", "ffcv", "dali", "turboloa
 CASES += [(name, kind) for name in OWN_STEPS for kind in ("validation", *PUBLISHED)]
 CASES += [(name, kind) for name in FOR_IMAGES for kind in ("simclr", "segmentation")]
 CASES += [(name, "remote-masks") for name in ("feedrate", "feedrate-packed", "dali")]
-CASES += [(name, kind) for kind in ("tokens", "table") for name in able_to_run(kind)]
+CASES += [
+    (name, kind) for kind in ("tokens", "table", "video", "speech") for name in able_to_run(kind)
+]
 # The others get the images as files, as in "scenarios".
 READ_PARQUET = ("feedrate", "datasets", "datasets-streaming", "litdata-parquet", "ray")
 CASES += [(name, kind) for name in READ_PARQUET for kind in ("parquet", "parquet-masks")]
@@ -76,8 +78,17 @@ def test_an_adapter_delivers_what_was_asked(
     adapter, kind, data, tmp_path, shared_cache, monkeypatch
 ):
     monkeypatch.setenv("FEEDRATE_CACHE_DIR", str(shared_cache))
-    quick = QUICK_WITHOUT_SIZE if kind in ("tokens", "table") else QUICK
-    options = [*quick, "--samples", 330, "--runs", 1, "--json", tmp_path / "out.json"]
+    quick = QUICK_WITHOUT_SIZE if kind in ("tokens", "table", "speech") else QUICK
+    options = [
+        *quick,
+        "--samples",
+        70 if kind == "video" else 330,
+        "--runs",
+        1,
+        "--json",
+        tmp_path / "out.json",
+    ]
+    options += ["--frames", 3, "--stride", 2] * (kind == "video")
     options += ["--validation"] * (kind == "validation")
     options += ["--recipe", kind] * (kind in PUBLISHED)
     options += ["--recipe", "segmentation"] * (kind == "parquet-masks")
@@ -86,12 +97,16 @@ def test_an_adapter_delivers_what_was_asked(
         options += ["--recipe", "segmentation", "--latency", "2ms", "--epochs", 1]
         wanted = [("remote", "ok")]
     if kind in ("scenarios", *BY_NAME):
-        options += ["--ranks", 2, "--shuffle", "--latency", "2ms", "--epochs", 1]
-        wanted = [("ranks", "ok"), ("shuffle", "ok")]
+        options += ["--ranks", 2, "--latency", "2ms", "--epochs", 1]
+        wanted = [("ranks", "ok")]
+        if kind not in ("video", "speech"):
+            options += ["--shuffle"]
+            wanted += [("shuffle", "ok")]
         if kind in ("scenarios", "parquet"):
             options += ["--where", "label=0,2,7,13"]
             wanted += [("filtered", "ok"), ("filtered-ranks", "ok")]
         reads_remote = load_adapter(*resolve_names([adapter])).reads_remote
+        reads_remote &= (adapter, kind) != ("datasets", "speech")
         wanted += [("remote", "ok" if reads_remote else "unsupported")]
     done = feedrate("bench", data, "--install", "--loaders", adapter, *options)
     result, *others = json.loads((tmp_path / "out.json").read_text())["results"]

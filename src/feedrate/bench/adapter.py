@@ -18,7 +18,9 @@ from feedrate.bench.workloads.images.arrow import file_and_target
 from feedrate.bench.workloads.images.recipe import BLUR_SIGMAS, Recipe, View
 from feedrate.bench.workloads.own import snippets
 from feedrate.bench.workloads.own.workload import LoaderWorkload
+from feedrate.bench.workloads.speech import SpeechWorkload
 from feedrate.bench.workloads.tokens import TokenWorkload
+from feedrate.bench.workloads.video import VideoWorkload
 from feedrate.measure.timing import Settings
 from feedrate.system.jobs.supervisor import can_fork
 from feedrate.tuning.search.space import Space
@@ -36,13 +38,16 @@ __all__ = [
     "Recipe",
     "Settings",
     "Space",
+    "SpeechWorkload",
     "TokenWorkload",
+    "VideoWorkload",
     "View",
     "Workload",
     "WrapperAdapter",
     "can_fork",
     "decoded_bytes",
     "file_and_target",
+    "loader_over",
     "pinned",
     "snippets",
     "too_large_when_decoded",
@@ -72,6 +77,29 @@ class EpochCounter:
         self.set_epoch(self.epoch)
         self.epoch += 1
         yield from self.loader
+
+
+@dataclass
+class _Loaded:
+    load: Callable[[int], Any]
+
+    def __getitem__(self, index: int) -> Any:
+        return self.load(index)
+
+
+def loader_over(data: Workload, load: Callable[[int], Any], **settings: Any) -> Iterable[Any]:
+    """Return torch's DataLoader over `load(index)`, for a library that only decodes."""
+    from torch.utils.data import DataLoader
+
+    dataset: Any = _Loaded(load)
+    return DataLoader(
+        dataset,
+        batch_sampler=data.batch_sampler(),
+        collate_fn=data.collate,
+        pin_memory=data.gpu,
+        persistent_workers=settings["num_workers"] > 0,
+        **settings,
+    )
 
 
 def pinned(batch: Any) -> Any:

@@ -33,8 +33,8 @@ def bench(
         Argument(
             metavar="[DATA | TARGET | -- COMMAND...]",
             help="A path or URL: class folders, a flat folder, a manifest, COCO, YOLO or "
-            "VOC data, tar shards, a pack, Parquet or tokens. Or a name: `cifar10`, `parquet`, "
-            "`table` or `tokens`. By default, noise. "
+            "VOC data, tar shards, a pack, Parquet, tokens, videos or recordings. Or a name: "
+            "`cifar10`, `parquet`, `table`, `tokens`, `video` or `speech`. By default, noise. "
             "Or your own dataset or loader, as `tune` takes it: train.py:dataset, or "
             "-- python train.py --its --flags",
         ),
@@ -72,7 +72,8 @@ def bench(
         Option(metavar="NAME", help="Train a real model: resnet18, or fasterrcnn for boxes."),
     ] = None,
     size: Annotated[
-        int | None, Option(min=32, max=4096, metavar="PIXELS", help="The side of delivered images.")
+        int | None,
+        Option(min=32, max=4096, metavar="PIXELS", help="The side of delivered images or frames."),
     ] = None,
     recipe: Annotated[
         str | None,
@@ -104,13 +105,26 @@ def bench(
     dtype: Annotated[
         Literal["uint16", "uint32"] | None, Option(help="The tokens in a .bin with no .idx.")
     ] = None,
+    frames: Annotated[
+        int | None,
+        Option(min=1, max=256, metavar="N", help="DATA is video: a clip's frames. By default 16."),
+    ] = None,
+    stride: Annotated[
+        int | None,
+        Option(min=1, max=32, metavar="N", help="The step between those frames. By default 4."),
+    ] = None,
+    sample_rate: Annotated[
+        int | None,
+        Option(min=8000, max=192_000, metavar="HZ", help="DATA is speech. By default 16000."),
+    ] = None,
     batch_size: Annotated[
         int | None,
         Option(
             min=1,
             max=MAX_BATCH_SIZE,
             metavar="N",
-            help="For the ranking. By default 64; 4 for COCO, 32 for tokens, 512 for a table.",
+            help="For the ranking. By default 64; 4 for COCO, 8 for video, 32 for tokens and on "
+            "average for speech, 512 for a table.",
         ),
     ] = None,
     batch_sizes: Annotated[
@@ -183,7 +197,8 @@ def bench(
     is_remote = remote or latency or bandwidth or bucket
     of_images = {"size": size, "recipe": recipe, "validation": validation}
     of_tokens = {"length": length, "tokenizer": tokenizer, "column": column, "dtype": dtype}
-    workload_options = given(source_options | of_images | of_tokens)
+    of_media = {"frames": frames, "stride": stride, "sample_rate": sample_rate}
+    workload_options = given(source_options | of_images | of_tokens | of_media)
     options = BenchOptions(
         workload=WorkloadRequest(data, _samples(samples), batch_size, workload_options, skip_bad),
         loaders=split_names(loaders or []),

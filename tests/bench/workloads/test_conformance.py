@@ -6,14 +6,19 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.data import BatchSampler
 
 from feedrate.bench.workloads import workload_classes
 from feedrate.bench.workloads.base import EpochSampler, Workload, WorkloadRequest
+from feedrate.bench.workloads.speech.generated import marked_recordings
 from feedrate.bench.workloads.verification import batch_ids, find_faults, joined_ids
+from feedrate.bench.workloads.video.clips import ClipRecipe
+from feedrate.bench.workloads.video.generated import noise_videos
 from feedrate.measure.batches import arrays_in, count_bytes
 from feedrate.system.importing import load_target
 from support import write_classes, write_coco
@@ -27,18 +32,29 @@ DATA = {
         "noise": lambda folder: "random",
         "photos": lambda folder: write_classes(folder / "caf\udce9"),
         "boxes": write_coco,
-    }
+    },
+    # Few and short files, since they are slow to make and to decode.
+    "video": {"short": lambda folder: noise_videos(4, ClipRecipe(2, 2, 32)).storage.root},
+    "speech": {"short": lambda folder: marked_recordings().storage.root},
 }
-CASES = [(name, case) for name in TARGETS for case in DATA.get(name, ["default"])]
+SMALL = {"size": 32, "frames": 2, "stride": 2}
+MEDIA = ("video", "speech")
+CASES = [
+    pytest.param((name, case), marks=[pytest.mark.slow] * (name in MEDIA))
+    for name in TARGETS
+    for case in DATA.get(name, ["default"])
+]
 
 
 @pytest.fixture(params=CASES, ids="-".join)
 def case(request, tmp_path):
     """The workload's class as a target, and a small request for it."""
     name, which = request.param
+    if name in MEDIA:
+        request.getfixturevalue("lasting_cache")
     workload_class = load_target(TARGETS[name])
     data = str(DATA[name][which](tmp_path)) if name in DATA else workload_class.name
-    options = {"size": 32} if "size" in workload_class.option_names else {}
+    options = {key: value for key, value in SMALL.items() if key in workload_class.option_names}
     return TARGETS[name], WorkloadRequest(data, samples=100, batch_size=8, options=options)
 
 
@@ -60,9 +76,10 @@ class Loader:
         self.data, self.order, self.sampler = data, order, data.sampler()
 
     def __iter__(self):
-        order, size = self.order(list(self.sampler)), self.data.batch_size
-        for start in range(0, len(order), size):
-            yield self.data.collate([self.data[index] for index in order[start : start + size]])
+        data, order = self.data, self.order(list(self.sampler))
+        fixed = BatchSampler(order, data.batch_size, drop_last=False)
+        for indices in fixed if data.has_fixed_batch_size else data.bucketed(order):
+            yield data.collate([data[index] for index in indices])
 
 
 def first_batch(data):
@@ -104,8 +121,11 @@ def test_it_reaches_another_process_whole(data, tmp_path):
 
 
 def test_it_knows_the_size_of_a_batch(data):
-    batch = first_batch(data)
-    assert data.batch_length(batch) == 8
+    if data.has_fixed_batch_size:
+        assert data.batch_length(batch := first_batch(data)) == 8
+    else:
+        assert np.mean([*map(data.batch_length, Loader(data))]) == pytest.approx(8, rel=0.25)
+        batch = max(Loader(data), key=count_bytes)
     assert data.batch_bytes == pytest.approx(count_bytes(batch), rel=0.05)
     assert [index for shard in data.shards() for index in shard] == list(range(100))
 

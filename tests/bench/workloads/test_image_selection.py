@@ -58,7 +58,8 @@ def test_a_big_dataset_is_sampled_the_same_way_each_time(tmp_path, monkeypatch):
     assert set(chosen.samples.targets) == {0, 1}
     assert list(select(tmp_path, 20).samples.keys) == list(chosen.samples.keys)
     assert chosen.summary.notices[0].message.startswith("Sampled 20 of 60 images")
-    monkeypatch.setattr(selection, "_DEFAULT_BYTES", chosen.summary.size_bytes // 2)
+    limit = "feedrate.bench.workloads.selection.DEFAULT_BYTES"
+    monkeypatch.setattr(limit, chosen.summary.size_bytes // 2)
     assert len(select(tmp_path).samples) < 15
     assert len(select(tmp_path, math.inf).samples) == 60
 

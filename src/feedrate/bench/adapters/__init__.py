@@ -11,6 +11,8 @@ BUILT_IN = {
     "feedrate-packed": "feedrate:FeedratePacked",
     "feedrate-raw": "feedrate:FeedrateRaw",
     "feedrate-labels": "feedrate:FeedrateLabels",
+    "feedrate-lossy": "feedrate:FeedrateLossy",
+    "feedrate-pcm": "feedrate:FeedratePCM",
     "torch": "torch:Torch",
     "torch-tv": "torch_tv:TorchvisionDecoder",
     "memmap": "memmap:Memmap",
@@ -32,8 +34,12 @@ BUILT_IN = {
     "datasets-streaming": "datasets:DatasetsStreaming",
     "lance": "lance:Lance",
     "spdl": "spdl:SPDL",
+    "spdl-video": "spdl:SPDLVideo",
     "grain": "grain:Grain",
     "ray": "ray:Ray",
+    "torchcodec": "torchcodec:TorchCodec",
+    "decord": "decord:Decord",
+    "lhotse": "lhotse:Lhotse",
 }
 BASELINE = "yours"
 ON_LOADER = {

@@ -4,13 +4,13 @@ Rows stay in Arrow until they are a batch, which is its quickest format.
 """
 
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from feedrate.bench.adapter import Adapter, ArrowWorkload, EpochCounter, Space
+from feedrate.bench.adapter import Adapter, ArrowWorkload, EpochCounter, Space, SpeechWorkload
 
 
 def keeps(data: Any, labels: Any) -> list[bool]:
@@ -28,13 +28,30 @@ def end_epochs_at_once(_worker: int = 0) -> None:
     config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
 
 
-def mapped(data: ArrowWorkload, folder: Path) -> Any:
-    """This rank's rows. Indices stay in memory, or a later run would find them in the folder."""
+def speech_tables(data: SpeechWorkload, shard: range) -> Iterator[Any]:
+    import pyarrow
+
+    for start in range(0, len(shard), 256):
+        indices = shard[start : start + 256]
+        yield pyarrow.table({"audio": list(map(data.read, indices)), "index": list(indices)})
+
+
+def load_speech(data: SpeechWorkload, rows: Any) -> Any:
+    return data.collate([(data.decode(row["audio"]), row["index"]) for row in rows.to_pylist()])
+
+
+def all_rows(folder: Path) -> Any:
     from datasets import Dataset, concatenate_datasets
-    from datasets.distributed import split_dataset_by_node
 
     shards = [Dataset.from_file(str(path)) for path in sorted(folder.glob("*.arrow"))]
-    rows = concatenate_datasets(shards).with_format("arrow")
+    return concatenate_datasets(shards).with_format("arrow")
+
+
+def mapped(data: ArrowWorkload, folder: Path) -> Any:
+    """This rank's rows. Indices stay in memory, or a later run would find them in the folder."""
+    from datasets.distributed import split_dataset_by_node
+
+    rows = all_rows(folder)
     if data.where:
         rows = rows.filter(
             partial(keeps, data),
@@ -79,7 +96,7 @@ def load_lists(data: ArrowWorkload, row: Any) -> Any:
     return data.from_arrow(pyarrow.record_batch(columns))
 
 
-def torch_loader(data: ArrowWorkload, batches: Any, **settings: Any) -> Iterable[Any]:
+def torch_loader(data: Any, batches: Any, **settings: Any) -> Iterable[Any]:
     from torch.utils.data import DataLoader
 
     settings |= {"pin_memory": data.gpu, "persistent_workers": settings["num_workers"] > 0}
@@ -119,9 +136,9 @@ class ResumableStream:
         self.epoch, self.saved = state["epoch"], state
 
 
-class Datasets(Adapter[ArrowWorkload]):
+class Datasets(Adapter[Any]):
     name = "datasets"
-    workloads = ("arrow",)
+    workloads: ClassVar[Sequence[str]] = ("arrow", "speech")
     requires = ("datasets>=5.2,<6", "s3fs>=2024")
     modules = ("datasets", "datasets.distributed", "s3fs")
     environ = {  # noqa: RUF012
@@ -131,22 +148,30 @@ class Datasets(Adapter[ArrowWorkload]):
     }
     reads_remote = filters = splits_ranks = True
 
-    def space(self, data: ArrowWorkload) -> Space:
+    def unsupported(self, data: Any) -> str | None:
+        is_stream = data.remote and isinstance(data, SpeechWorkload)
+        return "it reads S3 only as a stream, which it cannot bucket" if is_stream else None
+
+    def space(self, data: Any) -> Space:
         # A worker with no shard does nothing.
         return self.dataloader_space(data, len(data.shards()))
 
-    def convert(self, data: ArrowWorkload, folder: Path) -> None:
+    def convert(self, data: Any, folder: Path) -> None:
         from datasets.arrow_writer import ArrowWriter
 
+        is_speech = isinstance(data, SpeechWorkload)
         for number, shard in enumerate(data.shards()):
             with ArrowWriter(path=str(folder / f"{number:05}.arrow")) as writer:
-                for table in data.arrow_tables(shard):
+                for table in speech_tables(data, shard) if is_speech else data.arrow_tables(shard):
                     writer.write_table(table)
                 writer.finalize()
 
-    def build(self, data: ArrowWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
+    def build(self, data: Any, folder: Path, **settings: Any) -> Iterable[Any]:
         from torch.utils.data import BatchSampler, RandomSampler
 
+        if isinstance(data, SpeechWorkload):
+            settings |= {"sampler": data.batch_sampler(), "collate_fn": partial(load_speech, data)}
+            return torch_loader(data, all_rows(folder), **settings)
         if data.remote:
             return stream_loader(data, folder, **settings)
         rows = mapped(data, folder)
@@ -154,7 +179,9 @@ class Datasets(Adapter[ArrowWorkload]):
         lists = BatchSampler(RandomSampler(rows), data.batch_size, drop_last=False)
         return torch_loader(data, rows, sampler=lists, collate_fn=data.from_arrow, **settings)
 
-    def build_resumable(self, data: ArrowWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
+    def build_resumable(self, data: Any, folder: Path, **settings: Any) -> Iterable[Any]:
+        if isinstance(data, SpeechWorkload):
+            return self.build(data, folder, **settings)
         # Shuffled before it is made a stream, so that there is no buffer to lose.
         shuffle = partial(mapped(data, folder).shuffle, keep_in_memory=True)
         return ResumableStream(data, lambda epoch: shuffle(data.seed + epoch).to_iterable_dataset())
@@ -162,6 +189,7 @@ class Datasets(Adapter[ArrowWorkload]):
 
 class DatasetsStreaming(Datasets):
     name = "datasets-streaming"
+    workloads = ("arrow",)
 
     def convert(self, data: ArrowWorkload, folder: Path) -> None:
         if data.parquet:

@@ -1,4 +1,4 @@
-"""feedrate's DataLoader. It reads images, Parquet and tokens in place, or images from a pack."""
+"""feedrate's DataLoader. It reads every kind of sample in place, or from a pack."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,9 @@ from feedrate.bench.adapter import (
     LoaderWorkload,
     Settings,
     Space,
+    SpeechWorkload,
     TokenWorkload,
+    VideoWorkload,
     Workload,
     snippets,
     too_large_when_decoded,
@@ -102,6 +104,24 @@ def table_dataset(data: ArrayWorkload, source: Any) -> Any:
     return feedrate.Dataset(source, {c.name: partial(np.array, dtype=c.dtype) for c in arrays})
 
 
+def video_dataset(data: VideoWorkload, source: Any) -> Any:
+    from torchvision.transforms import v2
+
+    recipe = data.recipe
+    crop = v2.RandomCrop if recipe.is_random else v2.CenterCrop
+    start: Any = "random" if recipe.is_random else 0
+    steps = v2.Compose([v2.Resize(recipe.shorter_side), crop(recipe.size)])
+    return feedrate.VideoDataset(source, steps, recipe.frames, recipe.stride, start)
+
+
+def speech_loader(data: SpeechWorkload, source: Any, **options: Any) -> Iterable[Any]:
+    rate = data.recipe.sample_rate
+    dataset = feedrate.AudioDataset(source, sample_rate=rate, mono=True)
+    buckets = feedrate.BucketSampler(dataset.durations, (data.budget + 1) / rate)
+    collate = feedrate.PadCollate()
+    return feedrate.DataLoader(dataset, batch_sampler=buckets, collate_fn=collate, **options)
+
+
 @dataclass
 class InStoredTypes:
     """A Dataset's numbers come as int64 and float64, as Python's own do."""
@@ -122,17 +142,19 @@ class InStoredTypes:
 
 class Feedrate(Adapter[Any]):
     name = "feedrate"
-    workloads: ClassVar[Sequence[str]] = ("dataset", "arrays")
+    workloads: ClassVar[Sequence[str]] = ("dataset", "arrays", "speech")
     decoder = "feedrate's own"
     modules = (
         *(f"feedrate.datasets.{each}" for each in ("images", "rows.dataset", "tokens.dataset")),
+        *(f"feedrate.datasets.{each}" for each in ("audio", "videos")),
         "feedrate.loader.dataloader",
     )
     reads_remote = filters = splits_ranks = True
     token_outputs: ClassVar[Sequence[str]] = ("input_ids",)
 
     def unsupported(self, data: Any) -> str | None:
-        if data.remote and not isinstance(data, ImageWorkload | ArrayWorkload):
+        own = ImageWorkload | ArrayWorkload | SpeechWorkload | VideoWorkload
+        if data.remote and not isinstance(data, own):
             return f"it has no dataset that reads {data.name} from S3"
         return None
 
@@ -144,6 +166,8 @@ class Feedrate(Adapter[Any]):
         """In a program of your own, this is the path or the URL of the data."""
         if is_in_parquet(data):
             return data.remote.url if data.remote else folder
+        if isinstance(data, SpeechWorkload | VideoWorkload):
+            return data.catalog()
         return data.remote_catalog() if data.remote else data.samples.catalog()
 
     def masks(self, data: ImageWorkload) -> str | None:
@@ -153,11 +177,18 @@ class Feedrate(Adapter[Any]):
     def build(self, data: Workload, folder: Path, **settings: Any) -> Iterable[Any]:
         from torch.utils.data import DistributedSampler, Subset
 
+        workers = settings.get("num_workers", "auto")
+        options: dict[str, Any] = {"num_workers": workers, "persistent_workers": workers != 0}
+        options["device"] = "cuda" if data.gpu else None
+        if isinstance(data, SpeechWorkload):
+            return speech_loader(data, self.source(data, folder), **options)
         dataset: Any = data
         collate: Any = data.collate
         if isinstance(data, ImageWorkload):
             dataset = image_dataset(data, self.source(data, folder), self.masks(data))
             collate = collate if data.task == "detection" else None
+        elif isinstance(data, VideoWorkload):
+            dataset, collate = video_dataset(data, self.source(data, folder)), None
         elif isinstance(data, TokenWorkload):
             dataset, collate = token_dataset(data, self.token_outputs), None
         elif isinstance(data, ArrayWorkload):
@@ -170,10 +201,8 @@ class Feedrate(Adapter[Any]):
             batch_size=data.batch_size,
             shuffle=not split,
             sampler=split,
-            num_workers=(workers := settings.get("num_workers", "auto")),
             collate_fn=collate,
-            device="cuda" if data.gpu else None,
-            persistent_workers=workers != 0,
+            **options,
         )
         if isinstance(data, ArrayWorkload) and data.parquet:
             loader = InStoredTypes(data, loader)
@@ -193,12 +222,12 @@ class FeedrateLabels(Feedrate):
 
 class FeedratePacked(Feedrate):
     name = "feedrate-packed"
-    workloads = ("images",)
+    workloads: ClassVar[Sequence[str]] = ("images",)
 
-    def convert(self, data: ImageWorkload, folder: Path) -> None:
+    def convert(self, data: Any, folder: Path) -> None:
         feedrate.pack(data.samples.catalog(), folder / "pack", progress=False)
 
-    def source(self, data: ImageWorkload, folder: Path) -> Any:
+    def source(self, data: Any, folder: Path) -> Any:
         return f"{data.remote.url}/pack" if data.remote else folder / "pack"
 
     def masks(self, data: ImageWorkload) -> None:
@@ -214,6 +243,36 @@ class FeedrateRaw(FeedratePacked):
 
     def convert(self, data: ImageWorkload, folder: Path) -> None:
         feedrate.pack(data.samples.catalog(), folder / "pack", raw=True, progress=False)
+
+
+class FeedrateLossy(FeedratePacked):
+    """Does less work than the others: its videos are smaller, and have lost detail."""
+
+    name = "feedrate-lossy"
+    workloads = ("video",)
+    decoder = "feedrate's own, on videos that were encoded again"
+
+    def convert(self, data: VideoWorkload, folder: Path) -> None:
+        side = data.recipe.shorter_side
+        feedrate.pack(
+            data.catalog(), folder / "pack", reencode=True, short_side=side, progress=False
+        )
+
+    def snippet(self, data: VideoWorkload, settings: Settings) -> str:
+        return (
+            "# This pack is lossy, and other loaders gain from it too: rank them on it with\n"
+            "# `feedrate bench PACK`.\n"
+            f"feedrate.pack(DATA, PACK, reencode=True, short_side={data.recipe.shorter_side})"
+        )
+
+
+class FeedratePCM(FeedratePacked):
+    name = "feedrate-pcm"
+    workloads = ("speech",)
+    decoder = "none: PCM"
+
+    def convert(self, data: SpeechWorkload, folder: Path) -> None:
+        feedrate.pack(data.catalog(), folder / "pack", pcm=True, progress=False)
 
 
 class FeedrateOnLoader(LoaderAdapter):

@@ -1,11 +1,12 @@
 """SPDL: a pipeline of threads or processes over the files in place."""
 
-from collections.abc import Callable, Iterable, Iterator
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from feedrate.bench.adapter import (
     Adapter,
@@ -13,12 +14,14 @@ from feedrate.bench.adapter import (
     LoaderWorkload,
     Settings,
     Space,
+    VideoWorkload,
     WrapperAdapter,
     pinned,
 )
 
 _SINK = 2  # Batches.
-_held: list[ImageWorkload] = []
+_MARGIN_SECONDS = 0.001
+_held: list[Any] = []
 
 
 def load_batch(indices: list[int]) -> Any:
@@ -28,7 +31,38 @@ def load_batch(indices: list[int]) -> Any:
     return data.collate(samples)
 
 
-def hold(data: ImageWorkload) -> None:
+def decode_clip(data: VideoWorkload, index: int) -> Any:
+    """Demux a clip's stretch alone, and drop the other frames before they are converted.
+
+    `sample_decode_video` is slower, since it converts every frame from the keyframe on.
+    """
+    import spdl.io
+
+    draw = data.draw(index)
+    path, frames = data.path(index), draw.frames
+    start, end = draw.video.seconds[[frames[0], frames[-1]]].tolist()
+
+    def decode(window: tuple[float, float] | None, trim: str) -> Any:
+        packets = spdl.io.demux_video(path, timestamp=window)
+        filters = ",".join([f"trim={trim}", f"framestep={frames.step}", *draw.filters])
+        return spdl.io.decode_packets(packets, filter_desc=filters, num_frames=len(frames))
+
+    with contextlib.suppress(RuntimeError):  # A seek may fail, or in an open GOP land too late.
+        clip = decode((start, end + _MARGIN_SECONDS), f"start={start - _MARGIN_SECONDS:f}")
+        if len(clip) == len(frames):
+            return clip
+    return decode(None, f"start_frame={frames.start}")
+
+
+def load_clips(indices: list[int]) -> Any:
+    import spdl.io
+    import torch
+
+    buffer = spdl.io.convert_frames([decode_clip(_held[-1], index) for index in indices])
+    return spdl.io.to_torch(buffer).permute(0, 1, 4, 2, 3), torch.tensor(indices)
+
+
+def hold(data: ImageWorkload | VideoWorkload) -> None:
     """Keep the workload in this process, so that a batch's message has nothing but indices."""
     import torch
 
@@ -55,22 +89,23 @@ class SPDLLoader:
         self.in_epoch = False
 
 
-class SPDL(Adapter[ImageWorkload]):
+class SPDL(Adapter[Any]):
     name = "spdl"
     requires = ("spdl>=0.8,<0.9",)
-    modules = ("spdl.pipeline",)
+    modules: ClassVar[Sequence[str]] = ("spdl.pipeline",)
     filters = splits_ranks = True
+    load = staticmethod(load_batch)
 
-    def space(self, data: ImageWorkload) -> Space:
+    def space(self, data: Any) -> Space:
         return {"method": ["thread", "process"], "num_workers": self.worker_counts(data)}
 
-    def queue(self, data: ImageWorkload, settings: Settings) -> int:
+    def queue(self, data: Any, settings: Settings) -> int:
         return int(settings["num_workers"]) + _SINK + 2  # And two between the stages.
 
     def uses_processes(self, settings: Settings) -> bool:
         return bool(settings["method"] == "process")
 
-    def build(self, data: ImageWorkload, folder: Path, **settings: Any) -> Iterable[Any]:
+    def build(self, data: Any, folder: Path, **settings: Any) -> Iterable[Any]:
         from spdl.pipeline import PipelineBuilder
 
         workers, pool = settings["num_workers"], None
@@ -83,11 +118,20 @@ class SPDL(Adapter[ImageWorkload]):
             PipelineBuilder()
             .add_source(data.sampler(), continuous=True)
             .aggregate(data.batch_size)
-            .pipe(load_batch, concurrency=workers, executor=pool)
+            .pipe(self.load, concurrency=workers, executor=pool)
         )
         if data.gpu:
             stages = stages.pipe(pinned)
         return SPDLLoader(partial(stages.add_sink(_SINK).build, num_threads=workers))
+
+
+class SPDLVideo(SPDL):
+    name = "spdl-video"
+    workloads = ("video",)
+    modules = (*SPDL.modules, "spdl.io")
+    system_packages = ("ffmpeg",)
+    decoder = "spdl.io"
+    load = staticmethod(load_clips)
 
 
 class SPDLOnLoader(WrapperAdapter):

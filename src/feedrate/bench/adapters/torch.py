@@ -1,4 +1,4 @@
-"""PyTorch's own DataLoader, reading the files in place with Pillow, as `ImageFolder` does."""
+"""PyTorch's own DataLoader, reading the files in place with Pillow, PyAV or soundfile."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,7 +17,7 @@ from feedrate.bench.adapter import (
 
 class Torch(Adapter[Workload]):
     name = "torch"
-    workloads = ("dataset",)
+    workloads = ("dataset", "speech")
     filters = splits_ranks = True
 
     def space(self, data: Workload) -> Space:
@@ -29,8 +29,7 @@ class Torch(Adapter[Workload]):
         dataset: Any = data  # For images, `data[i]` reads a file, decodes it and transforms it.
         return DataLoader(
             dataset,
-            batch_size=data.batch_size,
-            sampler=data.sampler(),
+            batch_sampler=data.batch_sampler(),
             collate_fn=data.collate,
             pin_memory=data.gpu,
             persistent_workers=settings["num_workers"] > 0,

@@ -122,6 +122,7 @@ def describe(target: str, data: Workload | None = None) -> AdapterInfo:
         return replace(info, unsupported=f"it runs only {kinds}, not {data.name}")
     return replace(
         info,
+        decoder=adapter.decoder or data.decoder,
         unsupported=adapter.unsupported(data),
         unsupported_remote=adapter.unsupported(replace(data, remote=RemoteLocation("", ""))),
     )

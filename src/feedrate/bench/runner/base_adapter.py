@@ -48,8 +48,8 @@ class Adapter(Generic[WorkloadT]):
     """What the user should do if the installation fails."""
     environ: ClassVar[Mapping[str, str]] = {}
     """Environment variables for the adapter's processes."""
-    decoder: ClassVar[str] = "Pillow"
-    """The decoder that it uses. Results name it, since much of a lead can be the decoder's."""
+    decoder: ClassVar[str] = ""
+    """Its decoder, if not the workload's. Results name it, since much of a lead can be its."""
     reads_remote: ClassVar[bool] = False
     """Whether `build` reads from `data.remote`, when that is not None."""
     filters: ClassVar[bool] = False

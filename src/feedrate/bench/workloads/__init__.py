@@ -39,6 +39,16 @@ def open_workload(request: WorkloadRequest) -> Workload:
     ]
     accepting = (each for each in classes.values() if request.data and each.accepts(request.data))
     chosen = by_option[0] if by_option else next(accepting, classes[_DEFAULT])
+    try:
+        return _open(chosen, request)
+    except InputError:
+        others = (each for each in classes.values() if request.data and each is not chosen)
+        if by_option or not (found := next((e for e in others if e.recognises(request)), None)):
+            raise
+    return _open(found, request)
+
+
+def _open(chosen: type[Workload], request: WorkloadRequest) -> Workload:
     if foreign := sorted(request.options.keys() - set(chosen.option_names)):
         flag = "--" + foreign[0].replace("_", "-")
         raise InputError(f"{flag} does not apply to {chosen.name}. Leave it out.")

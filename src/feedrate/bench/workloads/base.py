@@ -31,6 +31,7 @@ from numpy.typing import NDArray
 from feedrate.bench.result import Fault
 from feedrate.measure.batches import count_bytes, count_samples
 from feedrate.notices import Notice
+from feedrate.storage.remote import RemoteStorage
 from feedrate.system.plain_data import from_data, to_data
 
 if TYPE_CHECKING:
@@ -99,6 +100,13 @@ class RemoteLocation:
     """The s3:// folder with what `convert` wrote. If it wrote nothing, it has the samples."""
     endpoint: str
 
+    def storage(self) -> RemoteStorage:
+        """Return that folder, listed as opening its URL would."""
+        storage = RemoteStorage(f"{self.url}/", {})
+        storage.entries()
+        storage.inventory.freeze()
+        return storage
+
     def signed(self, names: Iterable[str]) -> list[str]:
         """Return presigned URLs of objects in that folder, for a library that speaks only HTTP."""
         from botocore.config import Config
@@ -164,6 +172,10 @@ class Workload(ABC):
     """The keys of `WorkloadRequest.options` that it takes. Any other is refused."""
     selecting_options: ClassVar[Sequence[str]] = ()
     """Those of `option_names` that select it, whatever `DATA` is."""
+    decoder: ClassVar[str] = ""
+    """What `data[i]` decodes with. Results credit it, unless an adapter names its own."""
+    has_fixed_batch_size: ClassVar[bool] = True
+    """If not, `batch_size` is the average, and `batch_sampler` says what makes a batch."""
 
     # `open` sets these.
     summary: DataSummary
@@ -190,6 +202,14 @@ class Workload(ABC):
     def accepts(cls, data: str) -> bool:
         """Whether `DATA` selects this workload. By default its name does, if no file has it."""
         return data.lower() == cls.name and not Path(data).exists()
+
+    @classmethod
+    def recognises(cls, request: WorkloadRequest) -> bool:
+        """Whether `DATA` holds this workload's samples. It is asked only if another failed to open.
+
+        So unlike `accepts`, it may take the time to list them.
+        """
+        return False
 
     @classmethod
     @abstractmethod
@@ -372,6 +392,12 @@ class Workload(ABC):
     def sampler(self) -> EpochSampler:
         """Return this rank's share of the kept indices, in a new order for each epoch."""
         return EpochSampler(self.kept(), self.rank, self.ranks, self.seed)
+
+    def batch_sampler(self) -> Iterable[list[int]]:
+        """Return this rank's batches of indices, which are new for each epoch."""
+        from torch.utils.data import BatchSampler
+
+        return BatchSampler(self.sampler(), self.batch_size, drop_last=False)
 
     @property
     def all_ranks(self) -> "Ranks":

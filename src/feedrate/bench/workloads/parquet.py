@@ -59,6 +59,8 @@ class ParquetImages(ImageWorkload):
         if any(_holds_images(table, column) for column in table.features):
             images = ImageWorkload.open(request)
             return cls._of(images, layout, images.summary.title)
+        if any(each.medium for each in table.features.values()):  # Recordings, or videos.
+            return ImageWorkload.open(request)
         if request.options.keys() - {"split", "config"} or _has_image_files(table, source):
             return ImageWorkload.open(request)
         return TableWorkload.of_table(table, layout, request)

@@ -54,6 +54,18 @@ def verify_ids(loader: Iterable[Any], data: Workload) -> list[Fault]:
     return verify_two_epochs(loader, data, partial(_ids_in, data), joined_ids, judge)
 
 
+def verify_one_epoch(
+    loader: Iterable[Any], data: Workload, look: Callable[[Any], object]
+) -> list[Fault]:
+    """Check that an epoch has each kept sample once, and let `look` see each of its batches."""
+    own = []
+    for batch in checked_epoch(loader, data):
+        look(batch)
+        own.append(_ids_in(data, batch))
+    ids = joined_ids(data.all_ranks.gather(joined_ids(own)))
+    return step_faults([len(own)], data) or list(identity_faults(ids, data))
+
+
 def verify_two_epochs(
     loader: Iterable[Any],
     data: Workload,
@@ -79,16 +91,33 @@ def checked_epoch(loader: Iterable[Any], data: Workload) -> Iterator[Any]:
                 batch, lambda each: each.cpu(), lambda x: getattr(x, "is_cuda", False)
             )
         data.check_batch(batch)
-        if not 0 < (length := data.batch_length(batch)) <= data.batch_size:
+        length = data.batch_length(batch)
+        if data.has_fixed_batch_size and not 0 < length <= data.batch_size:
             raise BadBatchError("shape", f"a batch holds {length} samples, not {data.batch_size}")
         yield batch
         samples += length
-        short += length < data.batch_size
+        short += data.has_fixed_batch_size and length < data.batch_size
         # Each worker, or each shard, may end on a short batch.
         if short > max(len(data.shards()), data.cpus) + 1:
             raise BadBatchError("shape", f"most batches hold fewer than {data.batch_size} samples")
         if samples > 4 * len(data):
             return  # The loader may never end.
+
+
+def check_tensor(value: Any, name: str, dtype: str, shape: tuple[int, ...]) -> None:
+    """Raise `BadBatchError` unless a field of a batch is such a tensor. `name` is a plural."""
+    import torch
+
+    if not isinstance(value, torch.Tensor) or value.dtype != getattr(torch, dtype):
+        message = f"{name} are {describe_value(value)}, not a tensor of torch.{dtype}"
+        raise BadBatchError("type", message)
+    if value.shape != shape:
+        raise BadBatchError("shape", f"{name} have the shape {tuple(value.shape)}, not {shape}")
+
+
+def describe_value(value: Any) -> str:
+    dtype = getattr(value, "dtype", None)
+    return f"a {type(value).__name__}" + (f" of {dtype}" if dtype is not None else "")
 
 
 def batch_ids(loader: Iterable[Any], data: Workload) -> list[SampleIds]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -12,9 +12,7 @@ from feedrate.catalog.catalog import BoxInfo, Catalog
 from feedrate.catalog.columns import CodedColumn, Column, Lists, Numbers
 from feedrate.catalog.request import TargetChoice
 from feedrate.catalog.texts import Integers, Texts, offsets_of
-from feedrate.datasets.reading import SampleReader
 from feedrate.storage.local import LocalStorage
-from feedrate.system.own_folder import cache_folder, filling, is_complete
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,17 +96,3 @@ class ImageFiles:
         elif masks is not None:
             targets = MaskFiles(masks, targets)
         return cls(LocalStorage(root), Texts(keys, key_offsets), tuple(classes), targets)
-
-
-def as_files(catalog: Catalog, content: str) -> tuple[LocalStorage, Texts]:
-    """Return the samples as plain local files, copying those in archives or in a store."""
-    if not catalog.spans and isinstance(catalog.storage, LocalStorage):
-        return catalog.storage, catalog.keys
-    folder = cache_folder("data") / f"unpacked-{content}"
-    keys = [f"{index}{PurePosixPath(key).suffix}" for index, key in enumerate(catalog.keys)]
-    if not is_complete(folder):
-        with filling(folder):
-            reader = SampleReader(catalog)
-            for index in reader.with_read_ahead(range(len(keys))):
-                (folder / keys[index]).write_bytes(reader.file(index))
-    return LocalStorage(str(folder)), Texts.of(keys)

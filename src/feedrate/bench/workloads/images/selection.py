@@ -1,9 +1,7 @@
 """From `DATA` to the images that are benchmarked: which ones, how many, and with which recipe."""
 
-import hashlib
 import importlib.util
 import io
-import math
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,21 +12,18 @@ from PIL import Image
 
 from feedrate.bench.workloads.base import BATCHES_PER_CPU, DataSummary, WorkloadRequest
 from feedrate.bench.workloads.images import cifar, masks, noise, recipe
-from feedrate.bench.workloads.images.files import BoxTable, ImageFiles, MaskFiles, as_files
+from feedrate.bench.workloads.images.files import BoxTable, ImageFiles, MaskFiles
+from feedrate.bench.workloads.selection import DEFAULT_BYTES, choose_files, title_of
 from feedrate.catalog.catalog import Catalog
 from feedrate.catalog.request import Request
-from feedrate.catalog.skipping import MAX_SKIPPED_SHARE, allowed_skips
 from feedrate.catalog.sources import open_catalog
 from feedrate.catalog.targets import ClassNumbers, Detections, Targets, targets_of
 from feedrate.catalog.texts import Integers
 from feedrate.datasets.reading import SampleReader
-from feedrate.errors import InputError, Outage, RunError
+from feedrate.errors import InputError
 from feedrate.media.image import pillow
 from feedrate.notices import Notice
 from feedrate.storage.location import is_url
-from feedrate.units import format_bytes, format_count
-
-_DEFAULT_BYTES = 2_000_000_000  # However large the files, a default epoch stays below this.
 
 
 @dataclass(frozen=True)
@@ -83,7 +78,7 @@ def open_images(request: WorkloadRequest) -> SourceDataset:
         if reading != Request():
             raise InputError("options such as --label and --split need DATA to apply to.")
         steps = recipe.for_random(size)
-        fitting = _DEFAULT_BYTES // steps.size**2  # A JPEG of noise takes under a byte a pixel.
+        fitting = DEFAULT_BYTES // steps.size**2  # A JPEG of noise takes under a byte a pixel.
         usual = min(_epoch_samples(2048, request.cpus, request.batch_size or 64), fitting)
         count = min(request.samples or usual, noise.PAPER_SAMPLES)
         catalog = noise.noise_images(int(count), steps.size).catalog()
@@ -94,7 +89,7 @@ def open_images(request: WorkloadRequest) -> SourceDataset:
         location = data if is_url(data) else cifar.from_original_files(path) or data
         catalog = open_catalog(location, reading)
     targets = targets_of(catalog, reading).restricted(np.arange(len(catalog)))
-    title = catalog.source.rstrip("/").rpartition("/")[2] if is_url(data) else path.absolute().name
+    title = title_of(data, catalog)
     if isinstance(targets, Detections):
         return dataset(title, targets, recipe.for_coco(size), 1024)
     if targets.classes and set(targets.classes) <= set(cifar.CLASSES) and _is_32_pixels(catalog):
@@ -123,73 +118,41 @@ def _epoch_samples(least: int, cpus: int, batch_size: int) -> int:
 
 
 def select(dataset: SourceDataset, request: WorkloadRequest) -> tuple[ImageFiles, DataSummary]:
-    """Choose an epoch's images with a fixed seed.
-
-    They come in random order, which libraries that read shards in sequence expect. Each is decoded
-    once, so that a bad file is named here, and does not hang or fail each library in its own way.
-    """
-    catalog, samples = dataset.catalog, request.samples
-    wanted = dataset.default_samples if samples is None else samples
-    order = np.random.default_rng(0).permutation(len(catalog))[: int(min(wanted, len(catalog)))]
-    content = hashlib.sha256()
-    good: list[int] = []
-    targets: list[Any] = []
-    sizes: list[int] = []
-    problems: list[str] = []
-    total = 0
-    reader, has_masks = SampleReader(catalog), dataset.recipe.has_masks
+    """Choose an epoch's images, and decode each once."""
+    catalog, has_masks, notices = dataset.catalog, dataset.recipe.has_masks, []
     own_masks = SampleReader(catalog.masks) if has_masks and catalog.masks else None
-    for index in reader.with_read_ahead(order.tolist()):
-        if samples is None and total > _DEFAULT_BYTES:
-            break
-        try:
-            file = _read_checked(reader, index)
-            targets.append(_target(dataset, index, file, own_masks))
-        except InputError as problem:
-            problems.append(str(problem))
-            _check_skips(problems, len(order), skip_bad=request.skip_bad)
-            continue
-        content.update(hashlib.sha256(file).digest() + targets[-1].tobytes())
-        good.append(index)
-        sizes.append(len(file))
-        total += len(file)
-
-    notices = [Notice("catalog", note) for note in catalog.notes]
     if has_masks and not own_masks:
         message = "Generated a mask with three regions for each image."
         notices.append(Notice("catalog", message, "--masks takes the dataset's own."))
     elif not (has_masks or isinstance(dataset.targets, ClassNumbers | Detections)):
         message = "Only classes and boxes are benchmarked, so the images have the label 0."
         notices.append(Notice("catalog", message))
-    if problems:
-        skipped = format_count(len(problems), "bad sample")
-        notices.append(Notice("skipped", f"Skipped {skipped}. The first: {problems[0]}"))
-    count = len(good)
-    if len(good) + len(problems) < len(catalog):
-        message = f"Sampled {count:,} of {len(catalog):,} images ({format_bytes(total)})."
-        notices.append(Notice("sampled", message, "--samples takes more, or `all`."))
-    elif request.repeat:
-        fitting = count * (_DEFAULT_BYTES // total)
-        unsaid = samples in (None, math.inf)
-        count = max(count, min(dataset.default_samples, fitting) if unsaid else int(wanted))
-        if count > len(good):
-            message = f"Repeated {format_count(len(good), 'image')} to make an epoch of {count:,}."
-            notices.append(Notice("repeated", message))
 
-    content.update(str(count).encode())
-    digest = content.hexdigest()[:16]
-    chosen: Integers = np.resize(np.array(good, np.int64), count)
-    repeated = [targets[place % len(good)] for place in range(count)]
+    def inspect(index: int, file: bytes) -> Any:
+        with warnings.catch_warnings(action="ignore"), pillow.opened(file) as image:
+            image.draft("RGB", (1, 1))  # A JPEG is still read to its end, at an eighth of the size.
+            image.load()
+        return _target(dataset, index, file, own_masks)
+
+    chosen = choose_files(
+        catalog,
+        request,
+        inspect,
+        title=dataset.title,
+        noun="image",
+        default_samples=dataset.default_samples,
+        notices=notices,
+    )
+    targets, count = chosen.facts, len(chosen.keys)
+    repeated = [targets[place % len(targets)] for place in range(count)]
     table: Integers | BoxTable | MaskFiles
     if has_masks:
-        table = masks.stored(targets, count, digest, own=own_masks is not None)
+        table = masks.stored(targets, count, chosen.summary.content, own=own_masks is not None)
     elif isinstance(dataset.targets, Detections):
         table = BoxTable.of(repeated)
     else:
         table = np.array(repeated)
-    files = ImageFiles(*as_files(catalog.take(chosen), digest), dataset.classes, table)
-    size_bytes = int(np.resize(sizes, count).sum())
-    return files, DataSummary(dataset.title, digest, size_bytes, len(catalog), tuple(notices))
+    return ImageFiles(chosen.storage, chosen.keys, dataset.classes, table), chosen.summary
 
 
 def _target(dataset: SourceDataset, row: int, file: bytes, own_masks: SampleReader | None) -> Any:
@@ -202,34 +165,6 @@ def _target(dataset: SourceDataset, row: int, file: bytes, own_masks: SampleRead
         return np.int64(max(targets[row], 0) if dataset.classes else 0)
     found = targets.in_pixels(row, pillow.size_of(file))
     return np.column_stack([found["boxes"], (found["labels"] - 1).clip(0)]).astype(np.float32)
-
-
-def _read_checked(reader: SampleReader, index: int) -> bytes:
-    key = (catalog := reader.catalog).keys[index]
-    if not catalog.spans and catalog.storage.size(key) is None:
-        raise InputError(f"cannot read sample {index} ({key}): it is not a file, or a broken link.")
-    try:
-        file = reader.file(index)
-        with warnings.catch_warnings(action="ignore"), pillow.opened(file) as image:
-            image.draft("RGB", (1, 1))  # A JPEG is still read to its end, at an eighth of the size.
-            image.load()
-    except Outage as error:
-        raise RunError(f"cannot read {catalog.locate(index)}: {error.strerror}.") from None
-    except OSError as error:
-        raise InputError(f"cannot read sample {index} ({key}): {error.strerror}.") from None
-    except pillow.ImageDecodeError as cause:
-        raise InputError(f"cannot decode sample {index} ({key}): {cause}.") from None
-    return file
-
-
-def _check_skips(problems: list[str], count: int, *, skip_bad: bool) -> None:
-    if not skip_bad:
-        raise InputError(f"{problems[0]}\nReplace the file, or pass --skip-bad.")
-    if len(problems) > allowed_skips(count):
-        raise InputError(
-            f"more than {MAX_SKIPPED_SHARE:.0%} of the samples are bad, which is too many to skip. "
-            f"The first: {problems[0]}"
-        )
 
 
 def _is_32_pixels(catalog: Catalog) -> bool:

@@ -24,8 +24,10 @@ from feedrate.bench.workloads.verification import (
     BadBatchError,
     SampleIds,
     allowed_miscount,
+    check_tensor,
     checked_epoch,
     count_faults,
+    describe_value,
     distinct,
     identity_faults,
     order_faults,
@@ -40,12 +42,14 @@ _BOX_ERROR = 8
 
 def check_batch(batch: Any, data: Workload) -> None:
     if not (isinstance(batch, tuple | list) and len(batch) == 2):
-        raise BadBatchError("shape", f"a batch is {_describe(batch)}, not (images, targets)")
+        raise BadBatchError("shape", f"a batch is {describe_value(batch)}, not (images, targets)")
     images, targets = batch
     recipe: Recipe = data.recipe
     views = images if recipe.has_several_views else [images]
     if not isinstance(views, tuple | list):
-        raise BadBatchError("shape", f"the views are {_describe(views)}, not a list of tensors")
+        raise BadBatchError(
+            "shape", f"the views are {describe_value(views)}, not a list of tensors"
+        )
     if len(views) != len(recipe.sizes):
         raise BadBatchError("shape", f"a batch has {len(views)} of {len(recipe.sizes)} views")
     for view, size in zip(views, recipe.sizes, strict=True):
@@ -53,9 +57,9 @@ def check_batch(batch: Any, data: Workload) -> None:
         if data.task == "detection":
             _check_boxes(targets, len(view), size)
         elif data.task == "segmentation":
-            _check_tensor(targets, "masks", torch.uint8, (len(view), size, size))
+            check_tensor(targets, "masks", "uint8", (len(view), size, size))
         else:
-            _check_tensor(targets, "labels", torch.int64, (len(view),))
+            check_tensor(targets, "labels", "int64", (len(view),))
 
 
 def verify_real(loader: Iterable[Any], data: Workload, targets: Iterable[Any]) -> list[Fault]:
@@ -180,7 +184,7 @@ def _label(target: Any) -> object:
 
 def _check_images(images: Any, size: int, recipe: Recipe, batch_size: int) -> None:
     if not isinstance(images, torch.Tensor) or images.dtype != torch.float32:
-        raise BadBatchError("type", f"images are {_describe(images)}, not a float32 tensor")
+        raise BadBatchError("type", f"images are {describe_value(images)}, not a float32 tensor")
     wanted = (batch_size, 3, size, size)
     if images.shape[1:] != wanted[1:] or not 0 < len(images) <= batch_size:
         raise BadBatchError("shape", f"images have the shape {tuple(images.shape)}, not {wanted}")
@@ -192,13 +196,6 @@ def _check_images(images: Any, size: int, recipe: Recipe, batch_size: int) -> No
                 f"values run from {low:.3g} to {high:.3g}, and normalised ones lie between "
                 f"{-mean / std:.3g} and {(1 - mean) / std:.3g}",
             )
-
-
-def _check_tensor(targets: Any, name: str, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
-    if not isinstance(targets, torch.Tensor) or targets.dtype != dtype:
-        raise BadBatchError("type", f"{name} are {_describe(targets)}, not a tensor of {dtype}")
-    if targets.shape != shape:
-        raise BadBatchError("shape", f"{name} have the shape {tuple(targets.shape)}, not {shape}")
 
 
 def _check_boxes(targets: Any, count: int, size: int) -> None:
@@ -216,11 +213,6 @@ def _has_boxes(target: Any) -> bool:
     if not (isinstance(boxes, torch.Tensor) and isinstance(labels, torch.Tensor)):
         return False
     return labels.ndim == 1 and boxes.shape == (len(labels), 4) and labels.dtype == torch.int64
-
-
-def _describe(value: Any) -> str:
-    dtype = getattr(value, "dtype", None)
-    return f"a {type(value).__name__}" + (f" of {dtype}" if dtype is not None else "")
 
 
 def _value_faults(epoch: Marks, recipe: Recipe) -> Iterator[Fault]:

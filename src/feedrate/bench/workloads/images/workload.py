@@ -35,7 +35,6 @@ from feedrate.catalog.columns import any_in_row
 from feedrate.catalog.request import SourceOptions
 from feedrate.catalog.texts import Integers, Texts
 from feedrate.storage.local import LocalStorage
-from feedrate.storage.remote import RemoteStorage
 from feedrate.system.own_folder import digest
 
 ImageTarget = int | list[list[float]] | str
@@ -73,6 +72,7 @@ class ImageWorkload(ArrowWorkload):
     """
 
     name = "images"
+    decoder = "Pillow"
     kinds: ClassVar[Sequence[str]] = ("images", "arrow", "dataset")
     option_names = ("size", "recipe", "validation", "transform", *SourceOptions.__optional_keys__)
 
@@ -193,9 +193,7 @@ class ImageWorkload(ArrowWorkload):
     def remote_catalog(self) -> Catalog:
         """Return a catalog of the samples under `remote.url`, listed as opening a URL would."""
         assert self.remote
-        storage = RemoteStorage(f"{self.remote.url}/", {})
-        storage.entries()
-        storage.inventory.freeze()
+        storage = self.remote.storage()
         names = Texts.of(map(self.object_name, range(len(self))))
         catalog = replace(self.samples.catalog(), storage=storage, keys=names)
         if catalog.masks is None:
