@@ -127,7 +127,7 @@ def soak(scratch: Path, recordings: str, clips: str = "20000") -> bool:
     for step, _ in enumerate(loader):
         if step in (len(loader) // 10, len(loader) - 10):
             processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-            memory = sum(each.memory_full_info().pss for each in processes)
+            memory = sum(each.memory_full_info().uss for each in processes)
             readings.append((memory, sum(each.num_fds() for each in processes)))
             print(
                 f"after {20 * step:6,} clips: {memory / 1e6:.1f} MB, {readings[-1][1]} open files"

@@ -1,7 +1,9 @@
 """Every segment is held against a whole decode that feedrate had no part in."""
 
+import ctypes
 import io
 import os
+import platform
 import struct
 from pathlib import Path
 
@@ -149,6 +151,24 @@ def test_a_failed_read_is_not_blamed_on_the_file(kind):
         failing.is_down = True
         with pytest.raises(ConnectionError):
             decoder.decode(decoder.header.length - 100, np.empty((1, 100), np.float32))
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it asks glibc's allocator")
+def test_a_segment_leaves_no_memory_behind_in_ffmpeg():
+    class Usage(ctypes.Structure):
+        _fields_ = [
+            ("before", ctypes.c_int * 7),
+            ("in_use", ctypes.c_int),
+            ("after", ctypes.c_int * 2),
+        ]
+
+    usage, audio, readings = ctypes.CDLL(None).mallinfo, opened(recording(0.1, kind="x.aiff")), []
+    usage.restype = Usage
+    for _ in range(6):
+        for _ in range(200):
+            audio.read(stop=0.01)
+        readings.append(usage().in_use)
+    assert np.median(np.diff(readings)) < 200 * 50
 
 
 def test_a_file_without_audio_or_samples_is_an_error(tmp_path):

@@ -66,7 +66,7 @@ class PadCollate(InPlaceCollate):
             raise InputError("the samples of a batch must all have the same fields.")
         if isinstance(self.value, Mapping) and (unknown := self.value.keys() - set(names)):
             raise InputError(f"value names {unknown.pop()!r}, but the fields are {list(names)}.")
-        fields, lengths = {}, {}
+        fields, lengths = {}, dict[str | int, torch.Tensor]()
         for name in names:
             fields[name], own = self._field(name, [each[name] for each in samples], allocate)
             lengths |= {name: own[0]} if own else {}

@@ -42,6 +42,8 @@ the first frame. Only a decode from there gives the same noise, and up to here t
 class FfmpegDecoder(AudioDecoder):
     def __init__(self, file: BinaryIO) -> None:
         self._whole: Samples | None = None
+        self._open_packets = contextlib.ExitStack()
+        """PyAV leaks a packet for each of its iterators that is dropped midway, and not closed."""
         self._file, self._container = file, _open(file)
         try:
             with _explaining():
@@ -68,6 +70,7 @@ class FfmpegDecoder(AudioDecoder):
         out[:, done:] = 0
 
     def close(self) -> None:
+        self._open_packets.close()
         self._container.close()
 
     def _read_header(self) -> None:
@@ -111,7 +114,7 @@ class FfmpegDecoder(AudioDecoder):
 
     def _decode_whole(self) -> int:
         parts, length = list[NDArray[Any]](), 0
-        for frame in self._container.decode(self._stream):
+        for frame in self._frames():
             if not parts:  # Only a frame shows that HE-AAC has twice the rate, or is stereo.
                 self.header = AudioHeader(frame.sample_rate, frame.layout.nb_channels, 0)
             parts.append(self._values(frame).copy())
@@ -126,15 +129,21 @@ class FfmpegDecoder(AudioDecoder):
         rate, stream = self.header.sample_rate, self._stream
         first = start - round(rate * _LEAD_SECONDS.get(self._codec, 0.5))
         if first <= rate * (_AAC_FROM_START_SECONDS if self._codec == "aac" else 0.5):
-            yield from _counted(self._container.decode(stream), 0)
+            yield from _counted(self._frames(), 0)
             return
         origin = stream.start_time or 0
         self._container.seek(origin + int(first / stream.time_base / rate), stream=stream)
-        frames = self._container.decode(stream)
+        frames = self._frames()
         for frame in frames:
             # Only the first time is used. Opus holds samples back, which later times do not show.
             if frame.pts is not None:
                 yield from _counted(chain([frame], frames), self._samples(frame.pts - origin))
+
+    def _frames(self) -> Iterator[Any]:
+        packets = self._open_packets.enter_context(
+            contextlib.closing(self._container.demux(self._stream))
+        )
+        return (frame for packet in packets for frame in packet.decode())
 
     def _values(self, frame: Any) -> NDArray[Any]:
         if (frame.sample_rate, frame.layout.nb_channels) != self.header[:2]:
