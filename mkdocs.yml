@@ -64,6 +64,7 @@ nav:
       - guides/s3.md
       - guides/resuming.md
       - guides/frameworks.md
+      - guides/ray.md
       - guides/troubleshooting.md
   - Extending:
       - guides/batch-source.md

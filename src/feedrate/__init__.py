@@ -20,18 +20,18 @@ if TYPE_CHECKING:
     from feedrate.datasets.files import FileDataset
     from feedrate.datasets.images import ImageDataset
     from feedrate.datasets.mixing import mix
-    from feedrate.datasets.packing import pack
     from feedrate.datasets.padding import PadCollate
     from feedrate.datasets.reuse import ReuseSampler
     from feedrate.datasets.rows.dataset import Dataset
     from feedrate.datasets.tokens.dataset import TokenDataset
-    from feedrate.datasets.tokens.packs import pack_tokens
     from feedrate.datasets.videos import VideoDataset
     from feedrate.diagnosis.diagnose import diagnose
     from feedrate.diagnosis.watch import watch
     from feedrate.loader.dataloader import DataLoader
     from feedrate.loader.integrations.api import prepare
     from feedrate.media.image.fuse import fuse
+    from feedrate.packing.samples import pack
+    from feedrate.packing.tokens import pack_tokens
     from feedrate.protocols.batch_source import BatchSource
     from feedrate.tuning.api import tune
 __all__ = [
@@ -76,8 +76,8 @@ _MODULES = {
     "diagnose": "feedrate.diagnosis.diagnose",
     "fuse": "feedrate.media.image.fuse",
     "mix": "feedrate.datasets.mixing",
-    "pack": "feedrate.datasets.packing",
-    "pack_tokens": "feedrate.datasets.tokens.packs",
+    "pack": "feedrate.packing.samples",
+    "pack_tokens": "feedrate.packing.tokens",
     "prepare": "feedrate.loader.integrations.api",
     "tune": "feedrate.tuning.api",
     "watch": "feedrate.diagnosis.watch",

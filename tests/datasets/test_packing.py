@@ -15,9 +15,9 @@ from feedrate.bench.workloads.base import WorkloadRequest
 from feedrate.bench.workloads.images import ImageWorkload
 from feedrate.catalog import stored
 from feedrate.catalog.formats.pack import INDEX
-from feedrate.datasets import packing
 from feedrate.errors import InputError
 from feedrate.media.image import encoding
+from feedrate.packing import samples as packing
 from feedrate.storage import bundle
 from feedrate.storage.base import Stamp
 from feedrate.storage.local import LocalStorage
@@ -161,7 +161,7 @@ def test_bad_files_are_all_named_and_skipped_on_request(source, tmp_path):
 def test_a_killed_pack_is_invisible_and_goes_on(source, tmp_path, monkeypatch):
     script = (
         "import os, sys, feedrate\n"
-        "from feedrate.datasets import shards\n"
+        "from feedrate.packing import shards\n"
         "os.fsync = lambda _, calls=iter(range(9)): next(calls) == 4 and os.kill(os.getpid(), 9)\n"
         "feedrate.pack(*sys.argv[1:], shard_size=20_000)"
     )
@@ -227,5 +227,5 @@ def test_a_newer_format_asks_for_an_upgrade():
 
 
 def test_packing_imports_no_torch():
-    code = "import sys, feedrate.datasets.packing; sys.exit('torch' in sys.modules)"
+    code = "import sys, feedrate.packing.samples; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -268,7 +268,7 @@ def test_a_kill_leaves_no_worker(method, tmp_path):
     path = write(tmp_path / "a.txt", "slow\n" * 10_000)
     code = f"""
         import multiprocessing, os, pathlib, time
-        from feedrate.datasets.tokens.packs import pack_tokens
+        from feedrate.packing.tokens import pack_tokens
         multiprocessing.set_start_method({method!r})
         def slowly(text):
             if text == "slow":

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch.utils import data
+from torchvision.transforms import v2
 
 import feedrate
 from feedrate.diagnosis import advice, verdict
@@ -35,7 +36,7 @@ from feedrate.system.jobs.supervisor import run_forked
 from feedrate.system.machine import describe_machine
 from planted import ByHand, Made, OneShard, make_files, pipelines
 from support import feedrate as command
-from support import linux_only, torchrun
+from support import linux_only, torchrun, write_classes
 
 
 @pytest.fixture(scope="module")
@@ -156,6 +157,30 @@ def test_the_model_advises_the_workers_that_would_help(run, gains):
     assert {each.change: each.gain for each in changes} == pytest.approx(gains, rel=0.05)
     assert found.cores_needed == (pytest.approx(run["cpu"] / 0.01) if "cpu" in run else None)
     assert found.advice[0].gain == pytest.approx(found.ceiling)
+
+
+def test_a_node_with_too_few_cpus_is_told_what_other_machines_must_add():
+    seen, _ = observed(cpus=4, workers=4, cpu=0.2)
+    seen.work.later.costs.largest_bytes = 40_000_000
+    machine = replace(describe_machine(), cpu_limits=(Limit("host", 4),))
+    found = verdict.diagnose_observation(seen, machine)
+    # Of 100 batches a second, the four CPUs here make 20.
+    assert found.remote.cpus in (18, 19)
+    assert found.remote.bytes_per_second == pytest.approx(80 * 40e6)
+    assert "remote CPUs and 25.6 Gbit/s" in " ".join(str(found).split())
+    assert observed(cpus=16, workers=2, cpu=0.06)[1].remote is None
+    assert observed(cpus=2, workers=2, wait=0.2)[1].remote is None
+
+
+@pytest.mark.slow
+def test_fused_images_count_as_uint8_and_a_ray_loader_is_measured_here(tmp_path):
+    steps = [v2.RandomResizedCrop(224), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
+    images = feedrate.ImageDataset(write_classes(tmp_path, each=64), v2.Compose(steps))
+    loader = feedrate.DataLoader(images, 64, num_workers=500, worker_method="ray")
+    found = feedrate.diagnose(loader, step="0.1ms", budget=4, progress=False)
+    sent = found.remote.bytes_per_second * found.step_seconds
+    assert 0.5 < sent / (64 * 3 * 224 * 224) < 1.01
+    assert "on-ray" in [each.code for each in found.notices]
 
 
 @pytest.mark.parametrize(("cpus", "cpu", "wait"), [(16, 0.06, 0), (4, 0.2, 0), (8, 0.02, 0.1)])

@@ -183,7 +183,7 @@ def test_what_torch_refuses_is_refused_in_the_same_way(options):
         ({"num_workers": "auto", "max_workers": 1.5}, "max_workers must be a whole number"),
         ({"sampler_ahead": 0}, "sampler_ahead must be 1 or more"),
         ({"on_error": "ignore"}, '"raise" or "skip"'),
-        ({"worker_method": "threads"}, '"multiprocessing" or "thread"'),
+        ({"worker_method": "threads"}, '"multiprocessing", "thread" or "ray"'),
         ({"device": "gpu"}, "names no device"),
         ({"dataset": Stream([1]), "on_error": "skip"}, "needs an indexed dataset"),
         ({"dataset": Stream([1]), "num_workers": 2, "worker_method": "thread"}, "all of it"),

@@ -59,6 +59,9 @@ def pack(
     workers: Annotated[
         int | None, Option(min=1, max=1024, metavar="N", help="By default, one for each CPU.")
     ] = None,
+    ray: Annotated[
+        bool, Option("--ray", help="Convert on a Ray cluster, to a path that all its nodes share.")
+    ] = False,
     skip_bad: Annotated[
         bool, Option("--skip-bad", help="Leave out files that cannot be decoded, up to 5%.")
     ] = False,
@@ -84,7 +87,7 @@ def pack(
     source_options: Any,
 ) -> None:
     """Write images, audio, video or tokenised text in the form that feedrate reads fastest."""
-    shared: dict[str, Any] = {"workers": workers}
+    shared: dict[str, Any] = {"workers": workers, "ray": ray}
     if shard_size is not None:
         shared["shard_size"] = parse_bytes(shard_size, "--shard-size")
     of_media = {"medium": medium, "max_side": max_side, "raw": raw, "shuffle": shuffle}
@@ -104,7 +107,7 @@ def pack(
     try:
         if tokenizer is None:
             _refuse(of_text, "needs --tokenizer")
-            from feedrate.datasets.packing import pack as pack_media
+            from feedrate.packing.samples import pack as pack_media
 
             done: object = pack_media(
                 *(source, destination),
@@ -116,7 +119,7 @@ def pack(
             of_text |= {name: source_options.pop(name) for name in ("split", "config")}
             unused = of_media | source_options | {"skip_bad": skip_bad}
             _refuse(given(unused), "does not go with --tokenizer")
-            from feedrate.datasets.tokens.packs import pack_tokens
+            from feedrate.packing.tokens import pack_tokens
 
             done = pack_tokens(source, destination, tokenizer, where=wanted, **shared, **of_text)
     except KeyboardInterrupt:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from feedrate.diagnosis.breakdown import Breakdown
 from feedrate.diagnosis.observation import LoaderFacts
-from feedrate.diagnosis.result import Advice, Cost, Diagnosis
+from feedrate.diagnosis.result import Advice, Cost, Diagnosis, RemoteNeeds
 from feedrate.measure import throughput
 from feedrate.measure.costs import Costs
 from feedrate.measure.frameworks import as_arguments
@@ -143,6 +143,20 @@ def bound(breakdown: Breakdown, found: Diagnosis) -> list[Advice]:
     gain = period / max(then, 1e-9)
     name = costliest.name if named else f"the {stage.stage} stage"
     return [Advice(name, gain, "bound")] if gain >= LEAST_GAIN else []
+
+
+def remote_needs(breakdown: Breakdown, found: Diagnosis) -> RemoteNeeds | None:
+    """Predict what other machines must add, if this one's CPUs cannot keep up with the step."""
+    seen, costs, step = breakdown.seen, breakdown.costs, found.step_seconds
+    if not step or seen.loader.is_stream or not seen.loader.is_dataloader:
+        return None
+    needed = (costs.cpu + costs.send) / step
+    spare = max(found.machine.cpus - (costs.step_cpu + costs.receive + costs.sampler) / step, 0)
+    if needed <= spare:
+        return None
+    size = seen.compact_bytes or seen.work.steady.costs.largest_bytes
+    cpus = math.ceil(throughput.HEADROOM * needed - spare)
+    return RemoteNeeds(cpus, (1 - spare / needed) * size / step)
 
 
 def in_order(advice: list[Advice]) -> tuple[Advice, ...]:

@@ -4,6 +4,7 @@ Under several ranks, all take every trial and go by the worst one's. So each bra
 only on values that all ranks have.
 """
 
+import contextlib
 import itertools
 import os
 import pickle
@@ -13,7 +14,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from torch.utils.data import DataLoader
+import torch
+from torch.utils.data import DataLoader, default_collate
 
 from feedrate.diagnosis import advice, verdict
 from feedrate.diagnosis.breakdown import Breakdown
@@ -23,18 +25,25 @@ from feedrate.diagnosis.result import Advice, Caching, Cost, Diagnosis
 from feedrate.diagnosis.watch import watched_by
 from feedrate.diagnosis.watcher import Watcher
 from feedrate.errors import InputError, RunError
+from feedrate.measure.batches import count_bytes
 from feedrate.measure.costs import FINE_WAIT_SHARE, wait_share
 from feedrate.measure.experiment import Experiment
 from feedrate.measure.loop import TimingSpec, time_batches
 from feedrate.measure.session import Session, open_inspection, parse_step
 from feedrate.measure.steps import EmulatedStep
 from feedrate.measure.timing import Timing, Trial
-from feedrate.measure.torch_loader import check_repeatable, name_of
+from feedrate.measure.torch_loader import (
+    batches_of_keys,
+    check_repeatable,
+    clone,
+    is_on_ray,
+    name_of,
+)
 from feedrate.measure.torch_trials import for_trial, under_test
 from feedrate.measure.trials import LoaderUnderTest
 from feedrate.measure.user_loader import require_loader
 from feedrate.notices import Notice
-from feedrate.protocols.batch_source import BatchSource
+from feedrate.protocols.batch_source import BatchSource, can_fill
 from feedrate.system import pagecache
 from feedrate.system.plain_data import from_data
 from feedrate.units import format_seconds, parse_seconds
@@ -43,6 +52,11 @@ _TRIAL_SECONDS = 1.0
 _SHORTEST_TRIAL = 0.3  # As a share of the usual one.
 _ROUNDS, _MOST_ROUNDS, _WIDEST_TIE = 4, 6, 1.2
 _AS_IT_IS = -1  # The candidate that each remedy, known by its index, is compared with.
+_ON_RAY = Notice(
+    "on-ray",
+    "Its workers run on Ray, and this measured it on this machine alone.",
+    "To see what it waits on the cluster, read loader.stats.",
+)
 
 
 def diagnose(
@@ -73,6 +87,9 @@ def diagnose(
     """
     own = require_loader(loader, "diagnose")
     loader, consumer = own.plain(), parse_step(step)
+    if on_ray := is_on_ray(loader):
+        loader = clone(loader, worker_method="multiprocessing")
+        loader.num_workers = "auto"
     if isinstance(consumer, EmulatedStep):
         if consumer.seconds > parse_seconds(budget, "budget") / 4:
             raise InputError(
@@ -84,7 +101,7 @@ def diagnose(
         if not session.runner(under_test(loader)).forks:
             check_repeatable(loader)
         found = _Diagnoser(loader, own.framework, session).diagnose()
-        notices = (*session.ranks.notices, *own.notices, *found.notices)
+        notices = (*session.ranks.notices, *own.notices, *[_ON_RAY] * on_ray, *found.notices)
         return replace(found, notices=notices, traffic=BatchSource.of(loader.dataset).traffic)
 
 
@@ -156,10 +173,11 @@ class _Diagnoser:
 
         def job() -> str:
             watcher = Watcher(name_of(loader), every_batch=True)
-            watched = watched_by(for_trial(loader, {}, caller), watcher)
+            watched = watched_by(trial := for_trial(loader, {}, caller), watcher)
             timer = runner.device_timer() if session.own_step else None
             time_batches(lambda: watched, spec, step=runner.make_step(), device=timer)
-            return b64encode(pickle.dumps(watcher.observe())).decode()
+            seen = replace(watcher.observe(), compact_bytes=_compact_bytes(trial))
+            return b64encode(pickle.dumps(seen)).decode()
 
         outcome = runner.guarded(job, max(self._seconds_left(), 1))
         if failure := runner.worst_failure(outcome):
@@ -290,6 +308,17 @@ def _confirmed_advice(
             )
             notices.append(Notice("undecided", message, "Raise the budget."))
     return confirmed, list(dict.fromkeys(notices))
+
+
+def _compact_bytes(loader: DataLoader[Any]) -> int:
+    """Return the size in which Ray workers would send a batch that the dataset fills itself."""
+    if loader.collate_fn is default_collate and can_fill(loader.dataset):
+        with contextlib.suppress(Exception):  # The trials have said what is wrong with it.
+            source, keys = BatchSource.of(loader.dataset), next(batches_of_keys(loader))
+            return count_bytes(
+                source.fill_compact(keys, lambda *spec: torch.empty(spec[0], dtype=spec[1]))
+            )
+    return 0
 
 
 def _required(trial: Trial) -> Trial:

@@ -136,6 +136,8 @@ class Observation:
     traffic: Traffic | None = None
     kept_without_workers: str | None = None
     """Why `run --auto` gave the loader none."""
+    compact_bytes: int = 0
+    """The size in which a batch would cross a network, if the dataset has a form for that."""
 
 
 def save(value: WorkerTotals | Observation, path: Path) -> None:

@@ -25,6 +25,7 @@ from feedrate.diagnosis.stages import first_argument, site_of
 from feedrate.loader.fetch.fetcher import Fetcher
 from feedrate.loader.fetch.naming import name_sample
 from feedrate.loader.jobs import BatchResult, NoBatch
+from feedrate.measure.batches import count_bytes
 from feedrate.measure.contents import contents_of
 from feedrate.measure.costs import Stopwatch
 from feedrate.system.stacks import frames_of, locals_of, release_locals
@@ -136,7 +137,9 @@ class _ThreadProfiler:
             cost = self._stopwatch.read(0)
             # While our own thread held the GIL, the batch was queued and not waiting for data.
             queued = cost.queued_seconds + self._looked_seconds
-            profiled.costs.add_load(cost._replace(queued_seconds=queued))
+            profiled.costs.add_load(
+                cost._replace(queued_seconds=queued, size_bytes=count_bytes(made))
+            )
             (samples, rate), self._collated = self._collated, ((), None)
             count = len(samples) or (len(keys) if isinstance(keys, list) else _rows(keys))
             profiled.samples += count

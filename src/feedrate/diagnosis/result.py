@@ -56,6 +56,15 @@ class Caching:
 
 
 @dataclass(frozen=True)
+class RemoteNeeds:
+    """What one rank would need of other machines, beside its own CPUs, to keep its step fed."""
+
+    cpus: int
+    bytes_per_second: float
+    """On the link to the trainer. It is 0 if the batches hold no arrays to measure."""
+
+
+@dataclass(frozen=True)
 class Advice:
     change: str
     """What to paste. For a `bound`, what to make cheaper."""
@@ -132,6 +141,8 @@ class Diagnosis(Printable):
     """The tokens, audio and padding of the profiled batches, if they have any."""
     is_evaluation: bool = False
     """Whether `run` took the loader's loop for validation or testing."""
+    remote: RemoteNeeds | None = None
+    """What workers on Ray would need, if this machine has too few CPUs. It is predicted."""
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the latest batches and steps in a form that Perfetto opens."""

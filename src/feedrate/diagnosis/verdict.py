@@ -120,7 +120,8 @@ def explain(
     )
     if (bottleneck := _bottleneck(found, breakdown, starting, until_first)) == "none":
         return replace(found, bottleneck="none")
-    return replace(found, bottleneck=bottleneck, notices=(*found.notices, *_causes(breakdown)))
+    notices, remote = (*found.notices, *_causes(breakdown)), advice.remote_needs(breakdown, found)
+    return replace(found, bottleneck=bottleneck, notices=notices, remote=remote)
 
 
 def _causes(breakdown: Breakdown) -> Iterator[Notice]:

@@ -135,6 +135,14 @@ def facts(found: Diagnosis) -> Iterator[str]:
     has = f"{format_count(found.workers, 'worker')} and {format_count(found.machine.cpus, 'CPU')}"
     if found.cores_needed is not None:
         yield f"To keep up, loading needs {max(found.cores_needed, 0.1):.1f} CPUs. It has {has}."
+    if remote := found.remote:
+        link = f" and {remote.bytes_per_second * 8 / 1e9:.3g} Gbit/s" * bool(
+            remote.bytes_per_second
+        )
+        yield (
+            f'With worker_method="ray", {format_count(remote.cpus, "remote CPU")}{link} would '
+            "keep the step fed (predicted)."
+        )
 
 
 def advice_line(advice: Advice) -> str:

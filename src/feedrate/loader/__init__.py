@@ -12,7 +12,8 @@ For each batch, on the way out:
 4. `scheduler.py` keeps enough jobs in flight. With "auto", `autoscaler.py` and `controller.py`
    tell it how many, and on how many workers.
 5. `workers/pool.py` and `workers/dispatcher.py` hand the job to a process (`process.py`, whose
-   far side is `server.py`) or to a thread. With no workers, `workers/inline.py` runs it here.
+   far side is `server.py`), to such a process on a Ray node (`ray/`), or to a thread. With no
+   workers, `workers/inline.py` runs it here.
 
 And on the way back:
 

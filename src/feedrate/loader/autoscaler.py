@@ -1,16 +1,18 @@
 """Chooses the number of workers and the prefetch depth for "auto", from epoch to epoch.
 
 It passes the measurements, and the limits of the machine and of the placement, to the controller.
-It starts no worker itself.
+It starts no worker itself. With Ray, it also says how many of the cluster's CPUs to hold.
 """
 
 import math
 import time
 import warnings
+from dataclasses import replace
 from typing import NamedTuple
 
 import psutil
 
+from feedrate.loader.cluster_scaling import ClusterStatus, CpuPlan, plan_cpus
 from feedrate.loader.config import LoaderConfig
 from feedrate.loader.controller import Controller, ResourceBudget
 from feedrate.loader.fetch.gather import Gather, fills_deterministically
@@ -21,12 +23,14 @@ from feedrate.measure.throughput import most_workers
 from feedrate.protocols.batch_source import can_fill
 from feedrate.system.cgroup import ControlGroups
 from feedrate.system.machine import describe_machine
+from feedrate.system.ranks import world_size
 from feedrate.system.watchdog import free_memory_bytes
 from feedrate.units import format_bytes
 
 _TICK_SECONDS = 0.1
 _QUICK_BATCH_SECONDS = 0.02  # Under this, the time to hand a worker its next job would show.
 _SHORT_EPOCH_SECONDS = 10.0  # Under this, the time to fork a template would show.
+_RAY_HANDOVER_SECONDS = 1e-3  # What Ray's calls hold the GIL for. Copies are made without it.
 _FILES_PER_WORKER = 4
 _TASKS_PER_WORKER = 4  # Its process and its listener, and our threads that serve it.
 
@@ -62,12 +66,22 @@ class Autoscaler:
         self._worker_bytes: int | None = None
         self._warm_cpu_seconds = math.inf
         self._warned = False
+        self.cpu_plan = CpuPlan(1, 1, math.inf)
+        """What to hold of a cluster, as of the latest decision."""
 
-    def begin(self, config: LoaderConfig, placement: Placement, *, keeps_workers: bool) -> int:
+    def begin(
+        self,
+        config: LoaderConfig,
+        placement: Placement,
+        *,
+        keeps_workers: bool,
+        cluster: ClusterStatus | None = None,
+    ) -> int:
         """Take the next epoch's bounds, and return the most workers that it can have."""
         self._config, self._keeps_workers = config, keeps_workers
         self._began_at = time.perf_counter()
-        most = most_workers(self._machine.cpus) if placement.most is None else placement.most
+        cpus = cluster.capacity.total // world_size() if cluster else self._machine.cpus
+        most = most_workers(cpus) if placement.most is None else placement.most
         self._fewest, self._most = placement.fewest, max(placement.fewest, min(most, self._ceiling))
         return self._most
 
@@ -114,12 +128,45 @@ class Autoscaler:
         `blocked` says that every worker has been at one batch for far too long.
         """
         controller, budget = self._controller, self._budget(status, most)
+        if status.cluster:
+            budget = self._on_cluster(budget, status, status.cluster)
         controller.decide(budget)
         if blocked:
             controller.unblock(budget)
         self._due = time.perf_counter() + _TICK_SECONDS
         is_quick = controller.recent.load < _QUICK_BATCH_SECONDS
-        return ScalingTarget(controller.workers, controller.depth, 2 if is_quick else 1)
+        jobs = max(budget.jobs_per_worker, 2 if is_quick else 1)
+        return ScalingTarget(controller.workers, controller.depth, jobs)
+
+    def _on_cluster(
+        self, budget: ResourceBudget, status: PoolStatus, cluster: ClusterStatus
+    ) -> ResourceBudget:
+        """Plan the CPUs to hold, and return the budget of those that are held already.
+
+        Workers take no memory of this process's, and their actors stay from epoch to epoch.
+        """
+        controller, seen = self._controller, self._controller.lasting
+        budget = replace(
+            budget,
+            cpus=max(cluster.cpus, 1),
+            memory_bytes=self._memory(status.workers * controller.recent.largest_bytes),
+            worker_bytes=0,
+            handover_seconds=_RAY_HANDOVER_SECONDS,
+            start_seconds=0,
+            ready_seconds=0,
+            jobs_per_worker=2,
+        )
+        self.cpu_plan = plan = CpuPlan(max(budget.fewest, 1), 1, math.inf)
+        if budget.fewest < budget.most and seen.loads:
+            self.cpu_plan = plan = plan_cpus(
+                budget.costs(seen),
+                cluster,
+                workers=controller.workers,
+                most=budget.most,
+                worker_bytes=self._worker_bytes or 0,
+            )
+        most = min(budget.most, plan.most_workers, max(cluster.room, status.workers))
+        return replace(budget, most=int(max(most, budget.fewest)))
 
     def _budget(self, status: PoolStatus, most: float) -> ResourceBudget:
         config, controller = self._config, self._controller

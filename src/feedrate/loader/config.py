@@ -73,8 +73,10 @@ class LoaderConfig:
     """The length that a stream has reported to `len`."""
     auto: bool
     workers: int
+    """The number that was asked for. Under "auto" it is 0, unless it fixes that of Ray's."""
     prefetch_factor: int
     threads: bool
+    ray: bool
     context: BaseContext | None
     persistent: bool
     in_order: bool

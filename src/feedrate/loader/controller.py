@@ -38,6 +38,8 @@ class ResourceBudget:
     epoch_batches: float = math.inf
     starting: bool = False
     """Whether some workers have yet to take part."""
+    jobs_per_worker: int = 1
+    """How many jobs each worker needs in flight, so as not to idle between two."""
 
     def costs(self, seen: CostTotals) -> Costs:
         load = seen.cpu + seen.blocked
@@ -75,7 +77,8 @@ class Controller:
     def __init__(self, workers: int) -> None:
         self.workers, self.depth = workers, 2 * workers
         self.totals = CostTotals()
-        self.recent = CostTotals()
+        self.recent = self.lasting = CostTotals()
+        """The totals of the latest second or so, and of the latest five."""
         self._history: deque[CostTotals] = deque(maxlen=400)
         self._since_resize = CostTotals()
         self._clock = 0.0
@@ -96,7 +99,7 @@ class Controller:
             # Some of those batches were under way before the storage had more to do.
             self._since_resize, self._probing = CostTotals(), False
         self.recent = short = CostTotals.of(self._history, 1, 4)
-        long = CostTotals.of(self._history, 5, 12)
+        self.lasting = long = CostTotals.of(self._history, 5, 12)
         wanted = self.workers
         if self._since_resize.loads >= max(self.workers, 1) and (short.steps or short.loads >= 4):
             wanted = self._choose(budget, short, long)
@@ -194,9 +197,10 @@ class Controller:
             return 0
         period = max(seen.step, seen.load / count)
         wanted = math.ceil(1.25 * seen.longest_load / period) + 2 + self._reserve
+        busy = count * budget.jobs_per_worker
         spare = budget.memory_bytes - count * budget.worker_bytes
         fits = spare / max(seen.largest_bytes, 1) - count - _HELD_BATCHES
-        return int(max(count, min(max(wanted, count + 2), count + _MOST_DEPTH, fits)))
+        return int(max(count, min(max(wanted, busy + 2), count + _MOST_DEPTH, fits)))
 
 
 def _load_share(seen: CostTotals) -> float:

@@ -2,6 +2,7 @@
 
 import copy
 import operator
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, Self, TypeVar
 
@@ -17,7 +18,7 @@ from feedrate.loader.stats import LoaderStats
 from feedrate.loader.subsets import unwrap
 from feedrate.loader.workers.pinning import can_pin
 from feedrate.measure import cuda
-from feedrate.measure.torch_loader import clone, is_stream
+from feedrate.measure.torch_loader import clone, is_auto, is_stream
 from feedrate.torch_internals import LoaderIterator, reported_length
 from feedrate.units import format_count, parse_bytes
 
@@ -66,7 +67,8 @@ class DataLoader(data.DataLoader[Sample]):
             batches, as for a sharded stream, it is that fixed number, and 4 by default.
         max_memory: The memory that "auto" keeps this process and its workers under, such as "8GB".
         worker_method: "thread" makes the workers threads, for work that releases the GIL. Their
-            random draws are not repeatable.
+            random draws are not repeatable. "ray" runs the workers on a Ray cluster, and gives the
+            batches of "auto" with any number of them.
         device: The device to move each batch to, ahead of the step. For a GPU, batches are pinned
             and copied on a stream of their own, and fused images are normalised there.
         on_error: "skip" leaves out the samples that cannot be loaded.
@@ -103,7 +105,7 @@ class DataLoader(data.DataLoader[Sample]):
         in_order: bool = True,
         max_workers: int | None = None,
         max_memory: int | str | None = None,
-        worker_method: Literal["multiprocessing", "thread"] = "multiprocessing",
+        worker_method: Literal["multiprocessing", "thread", "ray"] = "multiprocessing",
         device: torch.device | str | int | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         max_skipped: int = 100,
@@ -247,7 +249,7 @@ class DataLoader(data.DataLoader[Sample]):
         self._runtime.progress = checkpoint.apply(loaded, parts)
 
     def check_worker_number_rationality(self) -> None:
-        if not isinstance(self.num_workers, Auto):
+        if not is_auto(self):
             super().check_worker_number_rationality()
 
     @property
@@ -272,12 +274,12 @@ class DataLoader(data.DataLoader[Sample]):
             batched=self.batch_sampler is not None,
             batch_size=self.batch_size,
             offset=self._offset,
-            workers=None if isinstance(self.num_workers, Auto) else int(self.num_workers),
+            workers=None if is_auto(self) else int(self.num_workers),
             persistent=bool(self.persistent_workers and self.num_workers),
         )
 
     def _check_options(self) -> None:
-        _choice(self.worker_method, "worker_method", ("multiprocessing", "thread"))
+        _choice(self.worker_method, "worker_method", ("multiprocessing", "thread", "ray"))
         _choice(self.on_error, "on_error", ("raise", "skip"))
         _count(self.max_skipped, "max_skipped")
         if not _count(self.sampler_ahead, "sampler_ahead"):
@@ -299,13 +301,18 @@ class DataLoader(data.DataLoader[Sample]):
                 "threads cannot share out an IterableDataset, so each would give all of it. "
                 "Use one thread, or processes."
             )
-        if self._has_datapipe and (threads or self.device is not None or self.on_error == "skip"):
+        is_plain = self.worker_method == "multiprocessing" and self.on_error == "raise"
+        if self._has_datapipe and not (is_plain and self.device is None):
             raise InputError("DataPipes run on torch's own engine, which has only torch's options.")
 
     def _epoch_config(self) -> LoaderConfig:
         """Return the settings for the next epoch."""
         self._check_options()
-        auto, device = isinstance(self.num_workers, Auto), _device(self.device)
+        auto, ray, device = is_auto(self), self.worker_method == "ray", _device(self.device)
+        workers = None if isinstance(self.num_workers, Auto) else int(self.num_workers)
+        if ray and workers == 0:
+            message = 'with num_workers=0, batches are made here. For Ray, pass "auto" or a number.'
+            warnings.warn(message, stacklevel=3)
         progress = self._runtime.progress
         if auto and not (progress.epoch or progress.loaded):
             progress.epoch = lightning.first_epoch()
@@ -335,16 +342,17 @@ class DataLoader(data.DataLoader[Sample]):
             offset=self._offset,
             stated_length=reported_length(self),
             auto=auto,
-            workers=0 if auto else int(self.num_workers),
+            workers=workers or 0,
             prefetch_factor=self.prefetch_factor or 2,
             threads=self.worker_method == "thread",
+            ray=ray,
             context=self.multiprocessing_context,
             persistent=bool(self.persistent_workers and self.num_workers),
             in_order=self.in_order,
             timeout=self.timeout,
             pin=can_pin(self.pin_memory, device),
             device=device,
-            max_workers=self.max_workers,
+            max_workers=workers if ray and workers is not None else self.max_workers,
             max_memory=None
             if self.max_memory is None
             else parse_bytes(self.max_memory, "max_memory"),
@@ -372,9 +380,10 @@ def _count(value: Any, name: str) -> int:
     raise InputError(f"{name} must be a whole number, 0 or more: {value!r}")
 
 
-def _choice(value: object, name: str, choices: tuple[str, str]) -> None:
+def _choice(value: object, name: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
-        raise InputError(f'{name} must be "{choices[0]}" or "{choices[1]}": {value!r}')
+        *others, last = (f'"{each}"' for each in choices)
+        raise InputError(f"{name} must be {', '.join(others)} or {last}: {value!r}")
 
 
 def _device(value: Any) -> torch.device | None:

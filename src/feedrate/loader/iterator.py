@@ -1,8 +1,11 @@
 """What `iter(loader)` returns, and what a loader keeps from one iterator to the next."""
 
 import weakref
-from typing import Any
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
+from feedrate.errors import InputError
+from feedrate.loader import rng
 from feedrate.loader.autoscaler import Autoscaler
 from feedrate.loader.config import LoaderConfig
 from feedrate.loader.epoch import EpochRunner
@@ -18,6 +21,18 @@ from feedrate.loader.workers.isolation import TorchModes
 from feedrate.loader.workers.pool import WorkerPool
 from feedrate.torch_internals import LoaderIterator
 
+if TYPE_CHECKING:
+    from feedrate.loader.workers.ray.actors import ActorPool, Claim
+
+
+def connect_to_ray() -> "ActorPool":
+    if not find_spec("ray"):
+        raise InputError('workers on Ray need its package: pip install "feedrate[ray]"')
+    with rng.preserved(rng.GLOBALS):  # Ray draws its ports.
+        from feedrate.loader.workers.ray.actors import actor_pool
+
+        return actor_pool()
+
 
 class LoaderRuntime:
     """What a loader keeps between epochs. A copy or a pickle of it starts afresh."""
@@ -27,6 +42,7 @@ class LoaderRuntime:
         self.stats = EpochStats()
         self.autoscaler: Autoscaler | None = None
         self.obstacle: WorkerObstacle | None = None
+        self._claim: Claim | None = None
         self._idle_pools: list[WorkerPool] = []
         weakref.finalize(self, _close_all, self._idle_pools)
 
@@ -35,6 +51,15 @@ class LoaderRuntime:
 
     def note_obstacle(self, obstacle: WorkerObstacle) -> None:
         self.obstacle = obstacle
+
+    def claim_cpus(self, count: int) -> "Claim":
+        """Return the loader's claim on a Ray cluster. Its first epoch needs `count` CPUs."""
+        pool = connect_to_ray()
+        if self._claim is None or self._claim.pool is not pool:
+            self._claim = pool.new_claim()
+            weakref.finalize(self, self._claim.close)
+        self._claim.begin(count)
+        return self._claim
 
     def take_pool(self) -> WorkerPool:
         return self._idle_pools.pop() if self._idle_pools else WorkerPool()
@@ -121,6 +146,9 @@ class DataLoaderIterator(LoaderIterator):
             config, in_main_process=in_main_process, saved_workers=saved_workers
         )
         self._modes = TorchModes.now()
+        is_on_ray = config.ray and self._placement.fewest
+        cpus = min(config.workers, self._placement.fewest) or 1
+        pool.run_on(runtime.claim_cpus(cpus) if is_on_ray else None)
         if runtime.progress.loaded and self._placement.takes_turns:
             pool.close()  # Persistent workers have the dataset as it was before the load.
         pool.close_if_stale(config, self._placement, self._modes)

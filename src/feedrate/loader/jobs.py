@@ -1,13 +1,19 @@
 """What the scheduler asks of a worker, and what it gets back."""
 
+import os
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, NamedTuple
+from importlib.util import find_spec
+from os import PathLike
+from typing import Any, Literal, NamedTuple
 
 from feedrate.loader.rng import Seeds
 from feedrate.loader.transport.buffers import Bytes
 from feedrate.measure.costs import BatchCost
+
+_NO_FILE = (FileNotFoundError, NotADirectoryError, PermissionError)
 
 
 class WorkerProgress(NamedTuple):
@@ -38,6 +44,36 @@ class BatchJob(NamedTuple):
     """The progress that the worker restores first."""
 
 
+class Missing(NamedTuple):
+    """A file or a module for lack of which a sample failed. Another machine may have it."""
+
+    kind: Literal["file", "module"]
+    name: str
+
+    @classmethod
+    def behind(cls, error: BaseException | None) -> "Missing | None":
+        seen: list[BaseException] = []
+        while error is not None and error not in seen:
+            if isinstance(error, ModuleNotFoundError) and error.name:
+                return cls("module", error.name)
+            if isinstance(error, _NO_FILE) and isinstance(error.filename, str | bytes | PathLike):
+                return cls("file", os.fsdecode(error.filename))
+            seen.append(error)
+            error = error.__cause__ or error.__context__
+        return None
+
+    def is_here(self) -> bool:
+        if self.kind == "file":
+            return os.access(self.name, os.R_OK)
+        return self.name in sys.modules or ("." not in self.name and bool(find_spec(self.name)))
+
+    def describe(self, machine: str) -> str:
+        if self.kind == "file":
+            remedy = "Mount the data at the same path on every node, or read it from a store"
+            return f"{machine} cannot read {self.name!r}, which the trainer can. {remedy}."
+        return f"{machine} lacks the module {self.name!r}. Install it on every node."
+
+
 class NoBatch(Enum):
     """The reasons for a result to have no batch."""
 
@@ -59,3 +95,5 @@ class BatchResult:
     worker: int = 0
     shared: Sequence[tuple[Bytes, int]] = ()
     """The shared block and the offset of each of the batch's large buffers."""
+    missing: tuple[Missing, ...] = ()
+    """What was missing for the error, or for the samples that were left out."""

@@ -53,7 +53,7 @@ def choose_placement(
     if not config.auto:
         return Placement(config.workers, config.workers, config.in_order or config.is_stream)
     gather = Gather.of(config.spec)
-    is_childless = multiprocessing.current_process().daemon and not config.threads
+    is_childless = multiprocessing.current_process().daemon and not (config.threads or config.ray)
     on_device = gather is not None and not all(tensor.is_cpu for tensor in gather.tensors)
     if config.max_workers == 0 or in_main_process or is_childless or on_device:
         return Placement.fixed(0)
@@ -65,13 +65,14 @@ def choose_placement(
         return Placement.fixed(_fixed_count(config, saved_workers, most))
     if not config.threads and (traits.counts_workers or state_holder(config.dataset) is not None):
         return Placement.fixed(_fixed_count(config, saved_workers, None))
+    fewest = config.workers or 1
     if traits.unknown:
-        return Placement(1, config.max_workers, is_self_contained=traits.is_self_contained)
+        return Placement(fewest, config.max_workers, is_self_contained=traits.is_self_contained)
     # Loading in a side thread would reseed the generators under the main one, and the threads
     # that read ahead would compete with the step for the GIL.
     is_aside = threading.current_thread() is not threading.main_thread() and not gather
-    wants_worker = config.timeout or is_aside or config.spec.samples_ahead
-    return Placement(int(bool(wants_worker)), config.max_workers, is_movable=True)
+    wants_worker = config.timeout or is_aside or config.spec.samples_ahead or config.ray
+    return Placement(fewest if wants_worker else 0, config.max_workers, is_movable=True)
 
 
 def _fixed_count(config: LoaderConfig, saved: int | None, most: int | None) -> int:

@@ -45,8 +45,12 @@ def is_generator(value: object) -> bool:
 
 def is_global(generator: object) -> bool:
     """Return whether it is the generator behind the `rand` functions of one of the libraries."""
+    return any(generator is each for each in global_generators())
+
+
+def global_generators() -> list[Any]:
     functions: list[Any] = [np.random.rand, random.random]
-    return generator is torch.default_generator or any(generator is f.__self__ for f in functions)
+    return [torch.default_generator, *(each.__self__ for each in functions)]
 
 
 def state_ref(generator: Any) -> StateRef:

@@ -34,6 +34,10 @@ WorkerObstacle = Literal["needs CUDA", "cannot be sent"]
 """The reason why a dataset turned out not to load in workers."""
 
 
+class Stalled(RuntimeWarning):
+    """No batch has come for a long time."""
+
+
 class Scheduler:
     """Schedules the jobs of one epoch.
 
@@ -73,7 +77,8 @@ class Scheduler:
         if autoscaler:
             is_short = autoscaler.expects_short_epoch(config)
             keeps_workers = config.persistent or pool.is_running
-            most = autoscaler.begin(config, placement, keeps_workers=keeps_workers)
+            cluster = pool.status().cluster
+            most = autoscaler.begin(config, placement, keeps_workers=keeps_workers, cluster=cluster)
         pool.begin(config, placement, modes, seed=order.seed, most=most, is_short=is_short)
 
     @property
@@ -226,6 +231,7 @@ class Scheduler:
             status, most = self._pool.status(measure_memory=blocked), self._order.most_ahead
             target = self._autoscaler.decide(status, most=most, blocked=blocked)
             self._target = _NO_WORKERS if self._inline_batches_left else target
+            self._pool.hold_cpus(self._autoscaler.cpu_plan)
         self._resize()
 
     def _resize(self) -> None:
@@ -236,6 +242,8 @@ class Scheduler:
         if count > self._pool.size and not self._pool.can_grow():
             count = max(self._pool.size, self._placement.fewest)
             self._target = self._target._replace(workers=count)
+        if count > (room := self._pool.room()):
+            count, self._target = room, self._target._replace(workers=room)
         try:
             self._pool.resize(count, max(self._target.jobs_per_worker, 1))
         except (CannotSend, OSError) as error:
@@ -350,7 +358,7 @@ class Scheduler:
             if now >= warn_at:
                 warn_at = now + 4 * (now - started)
                 message = f"no batch for {now - started:.0f} s. {self._stall()}"
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
+                warnings.warn(message, Stalled, stacklevel=2)
             if autoscaler and autoscaler.is_due:
                 if blocked := autoscaler.is_overdue(now - quiet_since) and now >= unblock_at:
                     unblock_at = now + 1

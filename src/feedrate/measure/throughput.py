@@ -17,7 +17,7 @@ import numpy as np
 
 from feedrate.measure.costs import Costs, Seconds
 
-_HEADROOM = 1.1  # Workers that only just keep up would leave the step waiting now and then.
+HEADROOM = 1.1  # Workers that only just keep up would leave the step waiting now and then.
 _NEAR_BEST = 1.04  # More workers must gain more than this.
 _PREFETCH, _REPLAYED_BATCHES = 2, 1000
 _TINY_SECONDS = 1e-9
@@ -110,7 +110,7 @@ def loss_without_workers(costs: Costs, workers: int, cpus: int, epoch_batches: f
 
 
 def workers_to_keep_up(costs: Costs, margin: float = 1) -> int:
-    making = _HEADROOM * margin * _making(costs)
+    making = HEADROOM * margin * _making(costs)
     return math.ceil(float(making / max(_consuming(costs), _TINY_SECONDS)))
 
 

@@ -93,8 +93,12 @@ def is_stream(loader: DataLoader[Any]) -> bool:
 
 
 def is_auto(loader: DataLoader[Any]) -> bool:
-    """Whether it is ours, with `num_workers="auto"`."""
-    return getattr(loader.num_workers, "tunes_itself", False)
+    """Whether it is ours, with `num_workers="auto"`. On Ray, so is one with any number."""
+    return getattr(loader.num_workers, "tunes_itself", False) or is_on_ray(loader)
+
+
+def is_on_ray(loader: DataLoader[Any]) -> bool:
+    return getattr(loader, "worker_method", None) == "ray"
 
 
 def can_resize(loader: DataLoader[Any]) -> bool:

@@ -23,6 +23,7 @@ BYTES = types.Array(types.uint8, 1, "C", readonly=True)
 PIXELS = types.Array(types.uint8, 3, "C", readonly=True)
 
 _LOADING = threading.RLock()
+_LOADED: list[str] = []
 if hasattr(os, "register_at_fork"):  # A child would inherit Numba's own lock, held for ever.
     os.register_at_fork(
         before=_LOADING.acquire, after_in_parent=_LOADING.release, after_in_child=_LOADING.release
@@ -50,6 +51,7 @@ class Kernel:
                         compiled.compile(signature)
                 compiled.disable_compile()
                 self._compiled = compiled
+                _LOADED.append(f"{self._function.__module__}:{self._function.__name__}")
         return self._compiled
 
     @property
@@ -67,6 +69,11 @@ class Kernel:
         except RuntimeError:  # No folder can be written to.
             return numba.njit(**self._options)(function), contextlib.nullcontext()
         return compiled, FileLock(Path(compiled.stats.cache_path, f"{function.__name__}.lock"))
+
+
+def loaded_names() -> list[str]:
+    """Name the kernels that are loaded, for a process that forks workers on another machine."""
+    return list(_LOADED)
 
 
 def kernel(*signatures: Any, **options: Any) -> Callable[[Callable[..., Any]], Kernel]:

@@ -57,6 +57,8 @@ def tune_dataloader(
 
 
 def _check_tunable(loader: DataLoader[Any], options: SearchOptions) -> None:
+    if torch_loader.is_on_ray(loader):
+        raise InputError('this loader\'s workers run on Ray, where num_workers="auto" tunes them.')
     if torch_loader.is_auto(loader):
         raise InputError(
             'this loader has num_workers="auto", and tunes itself as it runs. To find fixed '

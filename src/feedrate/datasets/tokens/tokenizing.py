@@ -7,12 +7,12 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain, islice
+from functools import cached_property, partial
+from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,6 +37,9 @@ from feedrate.units import format_count
 
 SHARD_BYTES = 1_000_000_000
 _CHUNK_CHARACTERS, _CHUNK_RECORDS = 250_000, 2000
+
+RemoteMap = Callable[[Callable[[Any], Any], Iterator[Any], int | None], Iterator[Any]]
+"""Takes a function, its items and a number of workers, and yields the results in order."""
 
 
 class _Chunk(NamedTuple):
@@ -76,8 +79,15 @@ class Corpus:
         )
 
     def write(
-        self, folder: Path, *, workers: int | None, progress: bool, shard_bytes: int = SHARD_BYTES
+        self,
+        folder: Path,
+        *,
+        workers: int | None,
+        progress: bool,
+        shard_bytes: int = SHARD_BYTES,
+        remote_map: RemoteMap | None = None,
     ) -> None:
+        """Tokenise in processes of this machine, or wherever `remote_map` calls a function."""
         storage, keys = self.found.storage, self.found.keys
         stamps = list(map(storage.stamp, keys))
         with (
@@ -88,7 +98,8 @@ class Corpus:
                 shown.update(f"Going on after {format_count(documents, 'document')}")
             chunks = self._chunks(writer.state.file, writer.state.records)
             started, reported, first_share = time.monotonic(), time.monotonic(), None
-            with contextlib.closing(_encoded(self.encoder, chunks, workers)) as results:
+            encode = partial(_encoded_remotely, remote_map) if remote_map else _encoded
+            with contextlib.closing(encode(self.encoder, chunks, workers)) as results:
                 for chunk, encoded in results:
                     writer.add(encoded, chunk.file, chunk.end)
                     first_share = chunk.share if first_share is None else first_share
@@ -175,6 +186,19 @@ def _encoded(
         ) from None
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _encoded_remotely(
+    remote_map: RemoteMap, encoder: Encoder, chunks: Iterator[_Chunk], workers: int | None
+) -> Generator[tuple[_Chunk, Encoded], None, None]:
+    kept, sent = tee(chunks)
+    for encoded in remote_map(partial(_encode_chunk, encoder), sent, workers):
+        yield next(kept), encoded
+
+
+def _encode_chunk(encoder: Encoder, chunk: _Chunk) -> Encoded:
+    with on_one_thread():
+        return encoder.encode(chunk.records, chunk.place)
 
 
 _worker_encoder: Encoder

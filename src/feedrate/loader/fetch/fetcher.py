@@ -24,7 +24,7 @@ from feedrate.loader.fetch.gather import Gather, collates_by_default, fills_dete
 from feedrate.loader.fetch.naming import annotate, name_batch, name_sample
 from feedrate.loader.fetch.seeding import OwnedGenerators, RowBackup
 from feedrate.loader.fetch.stream import StreamReader
-from feedrate.loader.jobs import BatchJob, BatchResult, NoBatch, WorkerProgress
+from feedrate.loader.jobs import BatchJob, BatchResult, Missing, NoBatch, WorkerProgress
 from feedrate.loader.rng import GLOBALS, Seeds
 from feedrate.loader.state_hooks import state_holder
 from feedrate.loader.subsets import unwrap
@@ -70,6 +70,7 @@ class Fetcher:
         self._generators: OwnedGenerators | None = None
         self._has_loaded = self._has_collated = False
         self._skipped: list[str] = []
+        self._missing: list[Missing | None] = []
         self._is_stream = spec.is_stream
         self._stream: StreamReader | None = None
         self._gather = Gather.of(spec)
@@ -105,15 +106,17 @@ class Fetcher:
         return self._attempt(job)
 
     def _attempt(self, job: BatchJob) -> BatchResult:
-        self._skipped = []
+        self._skipped, self._missing = [], []
         result = BatchResult()
         try:
             result.batch = self._load_stream(job) if self._is_stream else self._load_keys(job)
             result.skipped = tuple(self._skipped)
         except Exception as error:
             result.error = error
+            self._missing.append(Missing.behind(error))
         finally:
             self._current_sample[0] = NO_SAMPLE
+        result.missing = tuple(filter(None, self._missing))
         try:
             result.progress = self._progress(result)
         except Exception as error:
@@ -245,6 +248,7 @@ class Fetcher:
                     annotate(error, f"while loading {name}. {_REMEDY}")
                     raise
                 self._skipped.append(f"{name}: {summarise(error)}")
+                self._missing.append(Missing.behind(error))
             else:
                 samples.append(collator.place(sample) if collator else sample)
         return samples
@@ -268,6 +272,7 @@ class Fetcher:
                     except Exception as own:
                         name = name_sample(self._spec.dataset, key)
                         bad.append((key, f"{name}: {summarise(own)}"))
+                        self._missing.append(Missing.behind(own))
                         if not self._spec.skip_errors:
                             break
             if not (bad and self._spec.skip_errors):

@@ -34,7 +34,7 @@ def encode(value: object, arena: Arena | None = None) -> tuple[bytes, list[Buffe
         payload = _dump(_Pickler, value, in_band)
     except (pickle.PicklingError, AttributeError):  # A class that cannot be imported.
         apart.clear()
-        payload = _dump(_CodePickler, value, in_band)
+        payload = _dump(CodePickler, value, in_band)
     return payload, [_place(data, arena) for data in apart] if arena else []
 
 
@@ -61,7 +61,9 @@ class _Pickler(pickle.Pickler):
         return _reduce(value)
 
 
-class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Also pickles the classes and functions that cannot be imported."""
+
     def reducer_override(self, value: Any) -> Any:
         reduced = _reduce(value)
         return super().reducer_override(value) if reduced is NotImplemented else reduced

@@ -32,6 +32,7 @@ class Completed(NamedTuple):
 class WorkerExit(NamedTuple):
     """A worker has ended without being told to."""
 
+    number: int
     name: str
     exit_code: int | None
     jobs: tuple[BatchJob, ...]
@@ -211,7 +212,8 @@ class Dispatcher:
             del self._slots[slot.number]
             if slot.jobs or slot.queued or not slot.retiring:
                 jobs, sample = (*slot.jobs, *slot.queued), slot.worker.sample()
-                self.events.put(WorkerExit(slot.worker.name, code, jobs, sample, slot.ready, cause))
+                who = slot.number, slot.worker.name
+                self.events.put(WorkerExit(*who, code, jobs, sample, slot.ready, cause))
 
     def _mark_ready(self, slot: WorkerSlot) -> None:
         with self._lock:

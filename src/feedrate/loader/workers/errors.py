@@ -12,7 +12,9 @@ from feedrate.loader.fetch.naming import annotate
 
 def name_exit(code: int | None) -> str:
     if code is None or code >= 0:
-        return "with no exit status" if code is None else f"with exit status {code}"
+        return (
+            "out of reach, as if its host were lost" if code is None else f"with exit status {code}"
+        )
     with contextlib.suppress(ValueError):
         return f"killed by signal {-code} ({signal.Signals(-code).name})"
     return f"killed by signal {-code}"

@@ -12,11 +12,12 @@ import time
 import warnings
 from collections import Counter
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from PIL import Image, ImageFile
 
 from feedrate.errors import RunError
+from feedrate.loader.cluster_scaling import ClusterStatus, CpuPlan
 from feedrate.loader.config import LoaderConfig
 from feedrate.loader.fetch.naming import name_work
 from feedrate.loader.inspection import graph
@@ -33,10 +34,15 @@ from feedrate.loader.workers.isolation import TorchModes
 from feedrate.loader.workers.pinning import make_pin_fn
 from feedrate.loader.workers.process import ProcessWorker, start_process
 from feedrate.loader.workers.protocol import Worker, WorkerDied
+from feedrate.loader.workers.ray.shipment import Shipment
+from feedrate.loader.workers.ray.worker import RayWorker
 from feedrate.loader.workers.server import CopyCheck, WorkerSpec
 from feedrate.loader.workers.template import Template, TemplateGone
 from feedrate.loader.workers.thread import ThreadWorker
 from feedrate.system.spawning import start_method
+
+if TYPE_CHECKING:
+    from feedrate.loader.workers.ray.actors import Claim
 
 _POLL_SECONDS = 0.1
 _KILLED = -getattr(signal, "SIGKILL", 9)
@@ -66,6 +72,7 @@ class PoolStatus(NamedTuple):
     """How long the latest worker took to be ready."""
     handover_seconds: float = 0.0
     """The main process's usual CPU time for receiving a batch."""
+    cluster: ClusterStatus | None = None
 
 
 class WorkerPool:
@@ -74,6 +81,8 @@ class WorkerPool:
         """The number of workers that died in this epoch."""
         self._dispatcher: Dispatcher | None = None
         self._template: Template | None = None
+        self._claim: Claim | None = None
+        self._shipment: Shipment | None = None
         self._tensors = TensorCopies()
         self._snapshot: Snapshot | None = None
         self._watch: AssignmentWatch | None = None
@@ -81,7 +90,7 @@ class WorkerPool:
         self._start_seconds = 0.0
         self._deaths: Counter[tuple[int, ...]] = Counter()
         self._starts: Counter[int] = Counter()
-        self._failed_starts = 0
+        self._failed_starts: Counter[int] = Counter()
         self._owner = os.getpid()
 
     @property
@@ -105,6 +114,12 @@ class WorkerPool:
     def mark_drained(self) -> None:
         """Note that the epoch has no more jobs. A framework may never ask for its end."""
         self._is_drained = True
+
+    def run_on(self, claim: "Claim | None") -> None:
+        """Run the next epoch's workers on those CPUs of a Ray cluster, or on this machine."""
+        if claim is not self._claim or (self._shipment and self._shipment.is_outdated()):
+            self.close()
+        self._claim = claim
 
     def close_if_stale(self, config: LoaderConfig, placement: Placement, modes: TorchModes) -> None:
         """End the last epoch's workers if new ones could give other batches.
@@ -138,7 +153,7 @@ class WorkerPool:
         self._placement, self._modes, self._seed, self._most = placement, modes, seed, most
         if not self.is_running and placement.is_self_contained and not config.persistent:
             self._snapshot = self._take_snapshot()  # Workers check their copies only if it worked.
-        is_copied = config.auto and not (config.threads or placement.is_movable)
+        is_copied = config.auto and not (config.threads or config.ray or placement.is_movable)
         can_fork = sys.platform == "linux" and start_method(config.context) == "fork"
         may_stay = config.persistent or self._snapshot is not None
         self._is_frozen = is_copied and can_fork and is_short and not may_stay
@@ -150,13 +165,23 @@ class WorkerPool:
             self._dispatcher.cancel_waiting()
             self._watch = self._make_watch()
 
+    def hold_cpus(self, plan: CpuPlan) -> None:
+        if self._claim:
+            self._claim.want(plan.cpus, plan.workers_per_cpu)
+
+    def room(self) -> int:
+        """Return how many workers can run now. On a cluster, more would only wait for a CPU."""
+        if self._claim is None or self._placement.takes_turns:
+            return sys.maxsize
+        return max(self._claim.status().room, self.size, 1)
+
     def resize(self, count: int, jobs_per_worker: int) -> None:
         config, is_new = self._config, self._dispatcher is None
         if self._dispatcher is None:
             pin_fn = make_pin_fn(config.pin, config.device)
             self._dispatcher = Dispatcher(self._start_worker, pin_fn, measures_memory=config.auto)
         self._dispatcher.set_jobs_per_worker(jobs_per_worker)
-        self._forks_from_main = is_new and self._template is None
+        self._forks_from_main = is_new and self._template is None and self._shipment is None
         before, started = self.size, time.perf_counter()
         self._dispatcher.resize(count, self._most)
         if (added := self.size - before) > 0:  # Ending one takes about as long again.
@@ -197,15 +222,16 @@ class WorkerPool:
                     slot.worker.check()
                 break
             if isinstance(event, Completed):
-                self._failed_starts = 0
+                self._failed_starts.clear()
             events.append(event if isinstance(event, Completed) else self._handle_exit(event))
             wait = False
         return events
 
     def status(self, *, measure_memory: bool = False) -> PoolStatus:
         """Describe the workers. Without `measure_memory`, memory is as of their latest batches."""
+        cluster = self._claim.status() if self._claim else None
         if (dispatcher := self._dispatcher) is None:
-            return PoolStatus()
+            return PoolStatus(cluster=cluster)
         slots = dispatcher.slots()
         sizes = [s.worker.memory_bytes() if measure_memory else s.memory_bytes for s in slots]
         return PoolStatus(
@@ -215,6 +241,7 @@ class WorkerPool:
             self._start_seconds,
             dispatcher.ready_seconds,
             statistics.median(dispatcher.handovers.copy()),
+            cluster,
         )
 
     def describe_stall(self, awaited: BatchJob | None) -> str:
@@ -241,7 +268,7 @@ class WorkerPool:
         if os.getpid() != self._owner:  # A fork has inherited us.
             return
         dispatcher, template = self._dispatcher, self._template
-        self._dispatcher = self._template = self._snapshot = self._watch = None
+        self._dispatcher = self._template = self._shipment = self._snapshot = self._watch = None
         self._tensors = TensorCopies()
         try:
             if template:
@@ -271,15 +298,25 @@ class WorkerPool:
     def _make_watch(self) -> AssignmentWatch | None:
         """Watch the dataset for changes, unless all workers get the same copy regardless."""
         config = self._config
-        is_needed = config.auto and not (config.threads or self._wants_template or self._is_frozen)
+        is_shipped = config.ray and not self._placement.is_movable
+        is_same = is_shipped or self._wants_template or self._is_frozen
+        is_needed = config.auto and not (config.threads or is_same)
         return AssignmentWatch(graph.walk(self._config.spec.parts)) if is_needed else None
 
     def _start_worker(self, number: int) -> Worker:
         if self._config.threads:
             return ThreadWorker(number, self._config.spec)
-        threadlimits.libraries()
         worker = self._worker_spec(number)
+        if self._claim:
+            return self._start_on_ray(worker, self._claim)
+        threadlimits.libraries()
         return ProcessWorker(number, functools.partial(self._start_process, worker))
+
+    def _start_on_ray(self, worker: WorkerSpec, claim: "Claim") -> RayWorker:
+        spec = self._config.spec
+        self._shipment = self._shipment or Shipment(replace(spec, compact=True), claim.pool.put)
+        worker = replace(worker, dies_with_thread=True, is_forked=False, forbids_cuda=True)
+        return RayWorker(worker, claim, self._shipment, expands=not spec.compact)
 
     def _start_process(self, worker: WorkerSpec, connection: Any) -> Any:
         config, template = self._config, self._template
@@ -331,16 +368,18 @@ class WorkerPool:
 
     def _handle_exit(self, death: WorkerExit) -> LostJobs:
         config, jobs = self._config, death.jobs
+        if isinstance(death.cause, RunError):
+            raise WorkerDied(str(death.cause)) from None
         if death.cause:
             raise WorkerDied(f"lost contact with {death.name}: {death.cause}") from death.cause
         what = f"{death.name} exited unexpectedly, {name_exit(death.exit_code)}"
         if not death.was_ready:
             what += ", as it started"
-            self._failed_starts += 1
+            self._failed_starts[death.number] += 1
         elif jobs:
             what += f", while loading {name_work(config.spec, jobs[0], death.sample)}"
         hint = " It may have run out of memory." if death.exit_code == _KILLED else ""
-        if not config.auto or self._failed_starts >= _MOST_FAILED_STARTS:
+        if not config.auto or self._failed_starts[death.number] >= _MOST_FAILED_STARTS:
             raise WorkerDied(f"{what}.{hint}")
         self.replaced += 1
         if jobs and death.was_ready and self._is_to_blame(jobs[0], death):
@@ -355,11 +394,12 @@ class WorkerPool:
     def _is_to_blame(self, job: BatchJob, death: WorkerExit) -> bool:
         """Count a death, and return whether the job is to blame.
 
-        SIGKILL mostly comes from outside, and may hit one slow sample twice by chance.
+        SIGKILL and the loss of a node mostly come from outside, and may hit one slow sample twice
+        by chance.
         """
         batch, sample = (job.run, job.position), (job.run, job.position, death.sample)
         self._deaths.update([batch, sample])
-        allowed = 3 if death.exit_code == _KILLED else 1
+        allowed = 3 if death.exit_code in (_KILLED, None) else 1
         return self._deaths[sample] > allowed or self._deaths[batch] >= _MOST_DEATHS_PER_BATCH
 
 

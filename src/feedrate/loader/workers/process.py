@@ -9,14 +9,14 @@ import time
 import weakref
 from collections.abc import Callable
 from multiprocessing.context import BaseContext
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
-from feedrate.errors import InputError
+from feedrate.errors import InputError, RunError
 from feedrate.loader.config import FetchSpec
 from feedrate.loader.inspection import graph
-from feedrate.loader.jobs import BatchJob, BatchResult
+from feedrate.loader.jobs import BatchJob, BatchResult, WorkerProgress
 from feedrate.loader.transport import serialization
 from feedrate.loader.transport.buffers import Bytes, Leases, map_file
 from feedrate.loader.transport.channel import Channel
@@ -44,6 +44,26 @@ class CannotSend(InputError):
     """The dataset cannot reach a worker that is not forked."""
 
 
+class EncodedResult(NamedTuple):
+    """A result as a worker sent it."""
+
+    payload: bytes
+    buffers: list[Bytes]
+    cost: BatchCost
+    progress: WorkerProgress | None
+    shared: list[tuple[Bytes, int]]
+
+    def decode(self, worker: str) -> BatchResult:
+        try:
+            batch, failure, skipped, missing = serialization.decode(self.payload, self.buffers)
+        except Exception as error:
+            return BatchResult(error=error)
+        raised = failure and failure.rebuild(worker)
+        return BatchResult(
+            batch, raised, skipped, self.progress, self.cost, shared=self.shared, missing=missing
+        )
+
+
 class ProcessWorker:
     def __init__(self, number: int, start: Callable[[Any], Any]) -> None:
         """`start` takes the worker's end of a socket, and returns the running process."""
@@ -61,22 +81,32 @@ class ProcessWorker:
             raise
         finally:
             theirs.close()
-        self.name = f"DataLoader worker process {number} (pid {self._process.pid})"
+        self.pid: int = self._process.pid
+        self.name = f"DataLoader worker process {number} (pid {self.pid})"
 
     def send(self, job: BatchJob) -> None:
-        payload, _ = serialization.encode(job)
+        self.send_encoded(serialization.encode(job)[0])
+
+    def send_encoded(self, job: bytes) -> None:
         # A fork may still be reading a batch that it inherited, so its block is not written again.
         returned = [(number, forks == _forks) for number, forks in self._leases.ended()]
-        self._channel.post("job", payload, returned)
+        self._channel.post("job", job, returned)
 
     def read_ahead(self, keys: Any) -> None:
         with contextlib.suppress(Exception):  # Sending the job will say what is wrong with them.
-            self._channel.post("read ahead", serialization.encode(keys)[0])
+            self.read_ahead_encoded(serialization.encode(keys)[0])
+
+    def read_ahead_encoded(self, keys: bytes) -> None:
+        self._channel.post("read ahead", keys)
 
     def await_ready(self) -> bool:
         return self._next() is not None
 
     def receive(self) -> BatchResult | None:
+        encoded = self.receive_encoded()
+        return encoded and encoded.decode(self.name)
+
+    def receive_encoded(self) -> EncodedResult | None:
         if (message := self._next()) is None:
             return None
         _, payload, places, given_up, cost, progress = message
@@ -84,14 +114,7 @@ class ProcessWorker:
         shared = [(self._blocks[number], offset) for number, offset, _ in places]
         for number in given_up:
             del self._blocks[number]
-        try:
-            batch, failure, skipped = serialization.decode(payload, buffers)
-        except Exception as error:
-            return BatchResult(error=error)
-        error_of_worker = failure and failure.rebuild(self.name)
-        return BatchResult(
-            batch, error_of_worker, skipped, progress, BatchCost(*cost), shared=shared
-        )
+        return EncodedResult(payload, buffers, BatchCost(*cost), progress, shared)
 
     def sample(self) -> int:
         return int(self._current_sample[0])
@@ -107,7 +130,7 @@ class ProcessWorker:
 
     def memory_bytes(self) -> int:
         try:
-            return own_bytes(psutil.Process(self._process.pid))
+            return own_bytes(psutil.Process(self.pid))
         except PROCESS_GONE:
             return 0
 
@@ -145,6 +168,8 @@ class ProcessWorker:
                         self._map(number, size)
                     case ("stack", text):
                         self._stacks.put(text)
+                    case ("failed", why):
+                        raise RunError(why)
                     case _:
                         return message
         return None

@@ -15,9 +15,10 @@ class WorkerDied(RunError):
 
 
 class Worker(Protocol):
-    """A process or a thread. It gives one result for each job, in the order of the jobs.
+    """A process here or on a Ray node, or a thread.
 
-    Only `await_ready`, `receive` and `exit_code` may wait for the worker without a limit.
+    It gives one result for each job, in the order of the jobs. Only `await_ready`, `receive` and
+    `exit_code` may wait for the worker without a limit.
     """
 
     name: str
@@ -28,7 +29,7 @@ class Worker(Protocol):
         """Announce the keys of a later job."""
 
     def await_ready(self) -> bool:
-        """Return False if it ended instead."""
+        """Return False if it ended instead. Raise `RunError` if no other could start either."""
 
     def receive(self) -> BatchResult | None:
         """Wait for the next result. Return None once the worker has ended."""
@@ -49,4 +50,4 @@ class Worker(Protocol):
     def kill(self) -> None: ...
 
     def exit_code(self) -> int | None:
-        """Wait for its end, after `receive` has reported that."""
+        """Wait for its end, after `receive` has reported that. None means that it was lost."""

@@ -5,7 +5,7 @@ The protocol, over one `Channel`:
     to the worker    ("job", pickled job, returned blocks)   ("read ahead", pickled keys)
                      ("stack",)   ("stop",)
     from it          ("block", number, size) and then its descriptor
-                     ("ready",)   ("stack", text)
+                     ("ready",)   ("failed", why it cannot be)   ("stack", text)
                      ("result", pickled result, places, blocks given up, cost, progress)
 
 Each job gets one result, in order. Block -1 holds the index of the current sample, so that the
@@ -81,7 +81,7 @@ class WorkerSpec:
 def serve(connection: Any, worker: WorkerSpec, spec: FetchSpec, template_end: Any = None) -> None:
     """Run a worker process. With a `template_end`, first fork the template for later workers."""
     gc.freeze()  # A collection would copy the parent's pages, and finalise the parent's objects.
-    _settle_signals(worker)
+    settle_signals(worker)
     template = template_end and fork_template(
         template_end, connection, functools.partial(serve, spec=spec)
     )
@@ -168,15 +168,15 @@ class _Server:
 
     def _answer(self, result: BatchResult) -> None:
         failure = PortableError.of(result.error) if result.error else None
-        content = (result.batch, failure, result.skipped)
+        content = (result.batch, failure, result.skipped, result.missing)
         try:
             payload, places = serialization.encode(content, self._arena if PASSES_FILES else None)
         except Exception as error:
             if self._worker.is_auto and needs_cuda(error):  # A view of a tensor on the GPU.
-                content = (NoBatch.NEEDS_CUDA, None, ())
+                content = (NoBatch.NEEDS_CUDA, None, (), ())
             else:
                 annotate(error, "while sending a batch from a worker.")
-                content = (None, PortableError.of(error), ())
+                content = (None, PortableError.of(error), (), ())
             payload, places = serialization.encode(content)
         cost = self._stopwatch.read(len(payload) + sum(size for _, _, size in places))
         cost, self._is_cold = cost._replace(is_cold=self._is_cold), False
@@ -233,7 +233,7 @@ def _never_preempt() -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def _settle_signals(worker: WorkerSpec) -> None:
+def settle_signals(worker: WorkerSpec) -> None:
     signal.set_wakeup_fd(-1)
     # The main process acts on Ctrl-C. SIG_IGN would pass on to the programs that a sample runs.
     signal.signal(signal.SIGINT, lambda *_: None)

@@ -18,8 +18,8 @@ from typing import Any
 import cloudpickle
 
 from feedrate.bench.workloads.own import store
-from feedrate.bench.workloads.own.handles import is_open_file, reduce_handle
 from feedrate.errors import InputError, is_library, summarise
+from feedrate.system.handles import is_open_file, reduce_handle
 from feedrate.system.spawning import unpicklable
 from feedrate.system.watchdog import free_memory_bytes
 from feedrate.units import format_bytes

@@ -12,10 +12,10 @@ from feedrate.catalog.mediums import with_medium
 from feedrate.catalog.names import IMAGES, quoted
 from feedrate.catalog.opening import Location, open_samples
 from feedrate.catalog.request import Request
-from feedrate.datasets.shards import PackJob, SampleConverter
 from feedrate.errors import InputError
 from feedrate.media.image.encoding import ImagePacker
 from feedrate.media.packer import Packer
+from feedrate.packing.shards import PackJob, SampleConverter
 from feedrate.storage.location import StorageOptions
 
 if TYPE_CHECKING:

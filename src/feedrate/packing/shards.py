@@ -1,11 +1,12 @@
 """Writes a pack's shards, each with a receipt that lets a later call keep it."""
 
 import contextlib
+import math
 import os
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -171,12 +172,14 @@ def finished_shards(job: PackJob, folder: Path) -> list[ShardReceipt]:
 
 
 @contextlib.contextmanager
-def encoded_samples(job: PackJob, start: int, workers: int) -> Iterator[Iterator[EncodeOutcome]]:
+def encoded_samples(
+    job: PackJob, records: range, workers: int
+) -> Iterator[Iterator[EncodeOutcome]]:
     """Encode the samples in order, on threads, since the decoders and kernels release the GIL."""
 
     def results() -> Iterator[EncodeOutcome]:
         ahead: deque[Future[EncodeOutcome]] = deque()
-        rows = job.rows[start:].tolist()
+        rows = job.rows[records.start : records.stop].tolist()
         for row, *_ in zip(*(reader.with_read_ahead(rows) for reader in readers), strict=True):
             ahead.append(pool.submit(job.load, row, readers))
             if len(ahead) > 4 * workers:
@@ -201,12 +204,38 @@ def write_shard(
     on_sample: Callable[[str | None], None],
 ) -> ShardReceipt:
     """Write one shard and its receipt. `on_sample` gets each sample's problem, or None."""
+    receipt_path(folder, number).unlink(missing_ok=True)
+    path = folder / shard_name(number)
+    shard = write_records(path, start, outcomes, job.shard_bytes, on_sample)
+    return keep_shard(job, folder, number, path, shard)
+
+
+def keep_shard(
+    job: PackJob, folder: Path, number: int, path: Path, shard: ShardReceipt
+) -> ShardReceipt:
+    """Make the records in `path` the shard of that number, and write its receipt."""
+    receipt_path(folder, number).unlink(missing_ok=True)
+    path.replace(folder / shard_name(number))
+    shard = replace(shard, digest=job.digest(shard.start, shard.end))
+    arrays = {name: each for name, each in vars(shard).items() if isinstance(each, np.ndarray)}
+    facts = {name: each for name, each in vars(shard).items() if name not in arrays}
+    write_atomically(receipt_path(folder, number), bundle.to_bytes(facts, arrays))
+    return shard
+
+
+def write_records(
+    path: Path,
+    start: int,
+    outcomes: Iterator[EncodeOutcome],
+    most_bytes: float = math.inf,
+    on_sample: Callable[[str | None], None] = lambda _: None,
+) -> ShardReceipt:
+    """Write records until the file reaches a size. The receipt has no digest yet."""
     entries: list[tuple[Sequence[int], Sequence[int], Integers]] = []
     totals = defaultdict[str, float](float)
     facts: dict[str, Any] = {"start": start, "totals": totals, "source_bytes": 0, "problems": []}
-    receipt_path(folder, number).unlink(missing_ok=True)
-    with open(folder / shard_name(number), "wb") as file:
-        while file.tell() < job.shard_bytes and (each := next(outcomes, None)):
+    with open(path, "wb") as file:
+        while file.tell() < most_bytes and (each := next(outcomes, None)):
             if isinstance(each, str):
                 facts["problems"].append(each)
                 entries.append(((0, 0), (0, 0), np.empty(0, np.int64)))
@@ -221,7 +250,6 @@ def write_shard(
             on_sample(each if isinstance(each, str) else None)
         file.flush()
         os.fsync(file.fileno())
-    facts["digest"] = job.digest(start, start + len(entries))
     indexes = Lists.of_arrays([index for _, _, index in entries])
     arrays: dict[str, Any] = {
         "sizes": np.array([each[0] for each in entries], np.int64),
@@ -229,5 +257,4 @@ def write_shard(
         "index_offsets": indexes.offsets,
         "index_values": indexes.values,
     }
-    write_atomically(receipt_path(folder, number), bundle.to_bytes(facts, arrays))
-    return ShardReceipt(**facts, **arrays)
+    return ShardReceipt(digest="", **facts, **arrays)

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Literal, Unpack
 
@@ -23,16 +24,17 @@ from feedrate.catalog.request import Request, SourceOptions
 from feedrate.catalog.skipping import MAX_SKIPPED_SHARE, allowed_skips
 from feedrate.catalog.targets import Detections, Values, targets_of
 from feedrate.catalog.texts import Integers
-from feedrate.datasets.pack_jobs import plan_job
-from feedrate.datasets.shards import (
+from feedrate.errors import InputError, RunError
+from feedrate.media.image.encoding import ImagePacker
+from feedrate.packing.cluster import shards_from_cluster
+from feedrate.packing.jobs import plan_job
+from feedrate.packing.shards import (
     PackJob,
     ShardReceipt,
     encoded_samples,
     finished_shards,
     write_shard,
 )
-from feedrate.errors import InputError, RunError
-from feedrate.media.image.encoding import ImagePacker
 from feedrate.report.progress import Progress
 from feedrate.storage import bundle
 from feedrate.storage.local import LocalStorage
@@ -43,6 +45,9 @@ from feedrate.system.plain_data import from_data, to_data
 from feedrate.units import format_bytes, format_count, parse_bytes
 
 _NAMED_PROBLEMS = 20
+_OnSample = Callable[[str | None], None]
+_WriteShards = Callable[[PackJob, Path, int, int, _OnSample], Iterator[ShardReceipt]]
+"""Writes a job's shards into a folder, from some shard's number and some record on."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +104,7 @@ def pack(
     shuffle: bool = False,
     shard_size: int | str = "256MB",
     workers: int | None = None,
+    ray: bool = False,
     on_error: Literal["raise", "skip"] = "raise",
     storage_options: StorageOptions | None = None,
     progress: bool = True,
@@ -129,6 +135,9 @@ def pack(
             stay the same.
         shard_size: The size at which a shard is closed.
         workers: The number of threads. By default there is one for each CPU.
+        ray: Whether to convert on a Ray cluster, with `workers` of its CPUs, or all that are free.
+            Every node must see the source and the destination at the same paths. `shard_size` is
+            then the size of each shard's sources.
         on_error: "skip" leaves out bad files, up to 5% of all.
         storage_options: The options of the source's object store.
         progress: Whether to report progress on standard error.
@@ -179,8 +188,8 @@ def pack(
             return done
         _check_destination(final)
         with Progress(enabled=progress) as shown:
-            threads = workers or describe_machine(with_gpus=False).cpus
-            return _write_pack(job, final, plan, threads, on_error == "skip", shown.update)
+            write = partial(shards_from_cluster if ray else _on_threads, workers)
+            return _write_pack(job, final, plan, write, on_error == "skip", shown.update)
 
 
 @contextlib.contextmanager
@@ -274,7 +283,7 @@ def _write_pack(
     job: PackJob,
     final: Path,
     plan: str,
-    workers: int,
+    write: _WriteShards,
     skip: bool,
     report: Callable[[str, float | None], None],
 ) -> Pack:
@@ -284,7 +293,7 @@ def _write_pack(
         done = _find_finished(folder, plan)
     if not done:
         (folder / INDEX).unlink(missing_ok=True)
-        done = _write_index(job, folder, plan, _write_shards(job, folder, workers, skip, report))
+        done = _write_index(job, folder, plan, _write_shards(job, folder, write, skip, report))
     wanted = {INDEX, *map(shard_name, range(done.shards))}
     for path in [*folder.glob("shard-*"), *folder.glob(".*.partial")]:
         if path.name not in wanted:
@@ -298,7 +307,7 @@ def _write_pack(
 def _write_shards(
     job: PackJob,
     folder: Path,
-    workers: int,
+    write: _WriteShards,
     skip: bool,
     report: Callable[[str, float | None], None],
 ) -> list[ShardReceipt]:
@@ -321,12 +330,20 @@ def _write_shards(
 
     if first:
         report(f"Going on after {format_count(first, 'sample')}", None)
-    with encoded_samples(job, first, workers) as outcomes:
-        while count < total:
-            shards.append(write_shard(job, folder, len(shards), count, outcomes, on_sample))
+    shards += write(job, folder, len(shards), first, on_sample)
     if len(problems) > (allowed if skip else 0):
         raise _bad_files_error(problems, too_many=len(problems) > allowed)
     return shards
+
+
+def _on_threads(
+    workers: int | None, job: PackJob, folder: Path, number: int, start: int, on_sample: _OnSample
+) -> Iterator[ShardReceipt]:
+    threads = workers or describe_machine(with_gpus=False).cpus
+    with encoded_samples(job, range(start, len(job.rows)), threads) as outcomes:
+        while start < len(job.rows):
+            yield (shard := write_shard(job, folder, number, start, outcomes, on_sample))
+            number, start = number + 1, shard.end
 
 
 def _bad_files_error(problems: list[str], *, too_many: bool) -> InputError:

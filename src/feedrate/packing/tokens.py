@@ -11,7 +11,7 @@ from feedrate.datasets.tokens.locating import MANIFEST, Location, Source, find_f
 from feedrate.datasets.tokens.opening import holds_text, make_corpus, make_encoder, note
 from feedrate.datasets.tokens.stored import Manifest, read_manifest
 from feedrate.datasets.tokens.texts import Unit
-from feedrate.datasets.tokens.tokenizing import SHARD_BYTES
+from feedrate.datasets.tokens.tokenizing import SHARD_BYTES, RemoteMap
 from feedrate.errors import InputError
 from feedrate.media.text.tokenizer import Tokenizer
 from feedrate.storage.local import LocalStorage
@@ -63,6 +63,7 @@ def pack_tokens(
     shard_size: int | str = SHARD_BYTES,
     storage_options: StorageOptions | None = None,
     workers: int | None = None,
+    ray: bool = False,
     progress: bool = True,
 ) -> TokenPack:
     """Tokenise text into a folder, which `TokenDataset` opens at any length and with no tokenizer.
@@ -74,6 +75,8 @@ def pack_tokens(
         destination: A local folder that is new or empty.
         tokenizer: As in `TokenDataset`, like all the options that are not listed here.
         shard_size: The size at which a shard is closed.
+        ray: Whether to tokenise on a Ray cluster, with `workers` of its CPUs, or all that are free.
+            This process reads the text and writes the tokens, so the nodes need no shared path.
 
     Example:
         ```python
@@ -100,12 +103,24 @@ def pack_tokens(
             if not _finished(final, plan):
                 folder = final.with_name(f".{final.name}.packing")
                 folder.mkdir(exist_ok=True)
-                corpus.write(folder, workers=workers, progress=progress, shard_bytes=shard_bytes)
+                corpus.write(
+                    folder,
+                    workers=workers,
+                    progress=progress,
+                    shard_bytes=shard_bytes,
+                    remote_map=_map_on_ray() if ray else None,
+                )
                 if final.exists():
                     final.rmdir()
                 folder.rename(final)
     done = _manifest(final)
     return TokenPack(str(final), done.documents, done.tokens, done.shards, size_of(final))
+
+
+def _map_on_ray() -> RemoteMap:
+    from feedrate.loader.mapping import map_on_ray  # It imports torch, which packing does not need.
+
+    return map_on_ray
 
 
 def _manifest(folder: Path) -> Manifest:

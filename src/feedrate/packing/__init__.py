@@ -1,0 +1,1 @@
+"""`feedrate.pack` and `feedrate.pack_tokens`, on this machine or on a Ray cluster."""
