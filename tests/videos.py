@@ -74,12 +74,12 @@ def audio_only():
     return out.getvalue()
 
 
-def remuxed(data, container, *, skip=0):
+def remuxed(data, container, *, skip=0, all_keys=False):
     """Copy a video's packets, but for the first few, into another container."""
     with av.open(io.BytesIO(data)) as source, av.open(out := io.BytesIO(), "w", container) as file:
         stream = file.add_stream_from_template(source.streams.video[0])
         for packet in [each for each in source.demux(video=0) if each.size][skip:]:
-            packet.stream = stream
+            packet.stream, packet.is_keyframe = stream, packet.is_keyframe or all_keys
             file.mux(packet)
     return out.getvalue()
 

@@ -101,14 +101,14 @@ def check_against_whole_decode(data, seed=0, trials=6, whole=None):
     return index
 
 
-@pytest.mark.parametrize("seed", range(66))
+@pytest.mark.parametrize("seed", range(44))
 def test_generated_videos(seed):
     check_against_whole_decode(generated(seed), seed)
 
 
 @pytest.mark.slow
 @pytest.mark.thorough
-@pytest.mark.parametrize("seed", range(66, 700))
+@pytest.mark.parametrize("seed", range(44, 1100))
 def test_more_generated_videos(seed):
     check_against_whole_decode(generated(seed), seed, trials=12)
 
@@ -117,6 +117,19 @@ def test_more_generated_videos(seed):
 @pytest.mark.parametrize("path", REAL, ids=lambda path: path.name)
 def test_real_videos(path):
     check_against_whole_decode(path.read_bytes(), trials=4)
+
+
+def test_an_edit_list_that_begins_before_a_gradual_refresh_is_complete():
+    options = {"x264-params": "bframes=0:scenecut=0:ref=1:intra-refresh=1"}
+    data = video(34, size=(68, 100), options=options, gop=7, first_time=-10)
+    assert len(check_against_whole_decode(data)) < 24
+
+
+@pytest.mark.parametrize("codec", ["libx264", "libx265", "libvpx-vp9"])
+def test_a_container_that_calls_every_frame_a_keyframe(codec):
+    options = {"libx265": {"x265-params": QUIET_X265}, "libvpx-vp9": {"cpu-used": "8"}}.get(codec)
+    data = remuxed(video(30, codec=codec, options=options, gop=12), "mp4", all_keys=True)
+    check_against_whole_decode(data)
 
 
 def test_av1(monkeypatch):

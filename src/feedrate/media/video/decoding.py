@@ -12,12 +12,14 @@ from typing import Any, BinaryIO, TypeAlias
 import av
 import numpy as np
 import xxhash
+from av.video.frame import PictureType
 
 from feedrate.errors import DecodeError
 from feedrate.media.video.containers import MAX_PIXELS, ContainerFile, demuxed
 from feedrate.media.video.index import FrameIndex, VideoStream
 
 _MAX_READ_BYTES, _MAX_GAP_BYTES = 16_000_000, 1_000_000
+_PREDICTED = (PictureType.P, PictureType.B)
 
 Packet: TypeAlias = "av.Packet[Any]"
 
@@ -27,8 +29,8 @@ def decode_frames(
 ) -> Iterator[tuple[int, av.VideoFrame]]:
     """Yield each of some frames once, with its number, in about the order in which they are shown.
 
-    A container may call a frame a keyframe from which nothing can be decoded, as with gradual
-    refresh. So whatever does not come out whole is tried again from further back.
+    A container may call a frame a keyframe although it refers to others, as with gradual refresh.
+    Frames that follow it would only be close, so they are tried again from further back.
     """
     missing, keyframes_back = set(numbers), 0
     while missing:
@@ -79,7 +81,7 @@ def _runs(starts: list[int], packets: list[int]) -> list[range]:
 def _decode(
     file: BinaryIO, index: FrameIndex, runs: list[range], wanted: set[int], *, skip: bool
 ) -> Iterator[av.VideoFrame]:
-    """Yield the frames of the wanted packets. A run is given up at its first damaged frame."""
+    """Yield the wanted packets' frames. A run ends at damage, or if its keyframe is none."""
     decoder = new_decoder(index.stream)
     packets = (_read if len(index.offsets) else _demux)(file, index, runs)
 
@@ -90,7 +92,8 @@ def _decode(
     def frames_of(run: range, numbered: Iterable[tuple[int, Packet]]) -> Iterator[av.VideoFrame]:
         for number, packet in numbered:
             packet.pts, packet.dts = number, None  # A frame comes out with its packet's pts.
-            decoder.skip_frame = "NONREF" if skip and number not in wanted else "DEFAULT"
+            is_needed = not skip or number in wanted or number == run.start
+            decoder.skip_frame = "DEFAULT" if is_needed else "NONREF"
             try:
                 yield from decoder.decode(packet)
             except av.FFmpegError:
@@ -100,9 +103,10 @@ def _decode(
             yield from decoder.decode(None)
 
     for run in runs:
-        numbered = zip(run, packets, strict=False)
+        numbered, is_exact = zip(run, packets, strict=False), run.start == 0
         for frame in frames_of(run, numbered):
-            if frame.is_corrupt and is_due(frame.pts, run):
+            is_exact |= frame.pts == run.start and frame.pict_type not in _PREDICTED
+            if (frame.is_corrupt or not is_exact) and is_due(frame.pts, run):
                 break
             if frame.pts in wanted:
                 yield frame

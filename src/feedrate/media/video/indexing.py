@@ -75,7 +75,7 @@ def _from_timestamps(file: ContainerFile, checksums: bool) -> FrameIndex | None:
         times = table.pts[order]
         is_sure = (
             table.is_key[0]
-            and table.pts[0] <= times[0]  # A cut at an open GOP leaves frames that cannot be shown.
+            and scan.first_frame.pts == times[0]  # A cut may leave frames that cannot be decoded.
             and _are_increasing(times)
             and not (context.has_b_frames and _are_increasing(table.pts))  # Such times are made up.
             and table.are_plain
