@@ -243,3 +243,19 @@ def test_a_damaged_index_is_refused():
     array[len(array) // 2] ^= 1
     with pytest.raises(DecodeError, match="its frame index"):
         FrameIndex.from_array(array)
+
+
+@pytest.mark.parametrize("seed", range(11))
+def test_any_damage_gives_frames_or_an_error_that_names_the_file(seed):
+    data, draw, outcomes = generated(seed), random.Random(seed), set()
+    for trial in range(12):
+        damaged = bytearray(data[: draw.randrange(len(data))] if trial % 4 == 0 else data)
+        for _ in range(draw.choice([1, 10]) * (trial % 4 > 0)):
+            damaged[draw.randrange(-600, 600) % len(damaged)] = draw.randrange(256)
+        value = VideoFile(bytes(damaged), None, "row 3")
+        try:
+            assert value.frames([-1, 0]).shape == (2, 3, value.height, value.width)
+            assert value.fps > 0
+        except InputError as error:
+            outcomes.add("row 3" in str(error))
+    assert outcomes == {True}
