@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, BinaryIO, Unpack
 
-import torch
 from torch.utils.data import default_collate
 
 from feedrate.catalog.catalog import Catalog
@@ -20,7 +19,7 @@ from feedrate.media.mediums.video import MEDIUM, require_pyav
 from feedrate.media.video.clips import ClipPipeline, ClipWriter, PendingClip, describe_stages
 from feedrate.media.video.index import FrameIndex
 from feedrate.media.video.sampling import ClipSampling, Short, Start
-from feedrate.protocols.joining import Allocate
+from feedrate.protocols.joining import Allocate, allocate_private
 from feedrate.storage.location import StorageOptions
 
 
@@ -112,7 +111,7 @@ class VideoDataset(MediaDataset):
         if not self._is_stacked:
             (clip,), target = self._load(*opened, None)
             return clip, target
-        clips = ClipWriter(self._sampling.clips, self._sampling.frames, _allocate)
+        clips = ClipWriter(self._sampling.clips, self._sampling.frames, allocate_private)
         target = self._load(*opened, clips)[1]
         return clips.finish(), target
 
@@ -151,7 +150,3 @@ class VideoDataset(MediaDataset):
                     batch.add(clips[-1])
             target = self._target(row)
         return clips, self.target_transform(target) if self.target_transform else target
-
-
-def _allocate(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu")

@@ -13,6 +13,11 @@ from feedrate.protocols.compact import Allocate as Allocate
 from feedrate.protocols.compact import Compact, expand_batch
 
 
+def allocate_private(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """The `Allocate` for a tensor that no other process needs."""
+    return torch.empty(shape, dtype=dtype, device="cpu")
+
+
 class PiecesDiffer(Exception):
     """The pieces have different structures, shapes or dtypes."""
 

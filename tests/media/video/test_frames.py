@@ -15,6 +15,7 @@ import torch
 from feedrate.errors import DecodeError, InputError
 from feedrate.media.mediums.video import VideoFile
 from feedrate.media.video import decoding
+from feedrate.media.video.encoding import reencode
 from feedrate.media.video.frames import lazy_frames
 from feedrate.media.video.index import FrameIndex
 from feedrate.media.video.indexing import index_video
@@ -111,6 +112,16 @@ def test_generated_videos(seed):
 @pytest.mark.parametrize("seed", range(44, 1100))
 def test_more_generated_videos(seed):
     check_against_whole_decode(generated(seed), seed, trials=12)
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+@pytest.mark.parametrize("seed", range(150))
+def test_generated_videos_that_are_encoded_again(seed):
+    before = VideoFile(generated(seed), None)
+    done = reencode(before.bytes, 32, 1 + seed % 20, 23)
+    check_against_whole_decode(done.data, seed)
+    assert VideoFile(done.data, None).times == pytest.approx(before.times)
 
 
 @pytest.mark.slow

@@ -24,7 +24,7 @@ from feedrate.datasets.tokens.texts import Unit
 from feedrate.errors import InputError
 from feedrate.media.text.sequences import FILE, PLACE, separate_documents
 from feedrate.protocols.batch_source import BatchSource
-from feedrate.protocols.joining import Allocate
+from feedrate.protocols.joining import Allocate, allocate_private
 from feedrate.protocols.samplers import ComputedShuffle
 from feedrate.report.text import printable
 from feedrate.storage.location import StorageOptions
@@ -163,7 +163,7 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]], BatchSource, ComputedShuffl
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
         row = self._row(index)
         try:
-            batch = self._load([row], _allocate)
+            batch = self._load([row], allocate_private)
         except InputError as error:
             raise type(error)(f"cannot read sequence {row:,}: {error}") from None
         return {name: tensor[0] for name, tensor in batch.items()}
@@ -266,7 +266,3 @@ def _parse_outputs(outputs: Sequence[str]) -> tuple[str, ...]:
             f'outputs must have "input_ids", and may have "position_ids" and "labels": {outputs!r}'
         )
     return tuple(name for name in OUTPUTS if name in names)
-
-
-def _allocate(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu")

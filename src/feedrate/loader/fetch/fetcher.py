@@ -15,8 +15,6 @@ import contextlib
 from collections.abc import Callable, MutableSequence, Sequence
 from typing import Any
 
-import torch
-
 from feedrate.errors import Outage, summarise
 from feedrate.loader import rng, state_hooks
 from feedrate.loader.config import FetchSpec
@@ -33,6 +31,7 @@ from feedrate.loader.transport.buffers import Arena
 from feedrate.loader.transport.collate import BufferCollator
 from feedrate.protocols.batch_source import NO_SAMPLE, TrackedKeys, can_fill, fill
 from feedrate.protocols.collating import InPlaceCollate
+from feedrate.protocols.joining import allocate_private
 from feedrate.torch_internals import set_worker_seed
 
 _UNSEEDED = object()
@@ -65,7 +64,7 @@ class Fetcher:
         self._collates_by_default = collates_by_default(spec)
         self._collator = BufferCollator(arena) if arena and self._collates_by_default else None
         self._in_place = InPlaceCollate.of(spec.collate) if spec.batched else None
-        self._allocate = arena.empty if arena else _allocate
+        self._allocate = arena.empty if arena else allocate_private
         self._stateful = state_holder(spec.dataset) if has_own_copy else None
         self._generators: OwnedGenerators | None = None
         self._has_loaded = self._has_collated = False
@@ -370,7 +369,3 @@ def _copy_containers(value: Any, depth: int = 3) -> Any:
     if type(value) in (list, tuple) and depth:
         return type(value)([_copy_containers(item, depth - 1) for item in value])
     return value
-
-
-def _allocate(shape: Any, dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu")

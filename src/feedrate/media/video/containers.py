@@ -120,7 +120,9 @@ def demuxed(
         stream.codec_context.thread_count = 1
         stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
         try:
-            yield stream, (packet for packet in container.demux(stream) if packet.size)
+            # PyAV leaks a packet unless a demuxer that stops early is closed.
+            with contextlib.closing(container.demux(stream)) as packets:  # type: ignore[type-var]
+                yield stream, (packet for packet in packets if packet.size)
         except av.FFmpegError as error:
             raise DecodeError(f"it is damaged: {error.strerror}") from None
 

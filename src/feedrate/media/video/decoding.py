@@ -41,8 +41,9 @@ def decode_frames(
             starts = keys[np.maximum(keys.searchsorted(starts) - keyframes_back, 0)]
         packets = index.packets[wanted].tolist()
         number_of = dict(zip(packets, wanted.tolist(), strict=True))
-        runs, skip = _runs(starts.tolist(), packets), not keyframes_back and _can_skip(index.stream)
-        for frame in _decode(file, index, runs, set(packets), skip=skip):
+        runs = _plan_runs(starts.tolist(), packets)
+        skip = not keyframes_back and _can_skip(index.stream)
+        for frame in _decode_wanted(file, index, runs, set(packets), skip=skip):
             assert frame.pts is not None
             if (number := number_of[frame.pts]) in missing:
                 missing.remove(number)
@@ -67,7 +68,7 @@ def new_decoder(stream: VideoStream) -> av.VideoCodecContext:
     return decoder  # type: ignore[no-any-return]
 
 
-def _runs(starts: list[int], packets: list[int]) -> list[range]:
+def _plan_runs(starts: list[int], packets: list[int]) -> list[range]:
     """Return the packets to decode. Frames share a run unless a keyframe lets some be left out."""
     runs: list[range] = []
     for start, packet in sorted(zip(starts, packets, strict=True)):
@@ -78,12 +79,12 @@ def _runs(starts: list[int], packets: list[int]) -> list[range]:
     return runs
 
 
-def _decode(
+def _decode_wanted(
     file: BinaryIO, index: FrameIndex, runs: list[range], wanted: set[int], *, skip: bool
 ) -> Iterator[av.VideoFrame]:
-    """Yield the wanted packets' frames. A run ends at damage, or if its keyframe is none."""
+    """Yield the wanted frames. A run is given up at damage, or at a false keyframe."""
     decoder = new_decoder(index.stream)
-    packets = (_read if len(index.offsets) else _demux)(file, index, runs)
+    packets = (_read_packets if len(index.offsets) else _demux_packets)(file, index, runs)
 
     def is_due(number: int | None, run: range) -> bool:
         """Whether a packet has a frame that this run can give, unlike those that lead its GOP."""
@@ -115,7 +116,7 @@ def _decode(
 
 
 def _can_skip(stream: VideoStream) -> bool:
-    """Whether nothing refers to a frame that the decoder takes for one without references to it.
+    """Whether the frames that are marked as non-reference can be left out.
 
     HEVC's mark holds only within a temporal layer. Its configuration record counts the layers.
     """
@@ -125,7 +126,7 @@ def _can_skip(stream: VideoStream) -> bool:
     return stream.decoder in ("h264", "mpeg1video", "mpeg2video", "mpeg4")
 
 
-def _read(file: BinaryIO, index: FrameIndex, runs: list[range]) -> Iterator[Packet]:
+def _read_packets(file: BinaryIO, index: FrameIndex, runs: list[range]) -> Iterator[Packet]:
     """Read packets by their offsets. Neighbours share a read, which in a store is a request."""
     for run in runs:
         places = slice(run.start, run.stop)
@@ -137,25 +138,25 @@ def _read(file: BinaryIO, index: FrameIndex, runs: list[range]) -> Iterator[Pack
             data = memoryview(file.read(int(ends[last - 1]) - base))
             starts, stops = ((each[first:last] - base).tolist() for each in (offsets, ends))
             for number, start, stop in zip(run[first:last], starts, stops, strict=True):
-                _check(index, number, data[start:stop])
+                _check_packet(index, number, data[start:stop])
                 packet: Packet = av.Packet(stop - start)  # This has the padding that decoders need.
                 memoryview(packet)[:] = data[start:stop]
                 yield packet
 
 
-def _demux(file: BinaryIO, index: FrameIndex, runs: list[range]) -> Iterator[Packet]:
+def _demux_packets(file: BinaryIO, index: FrameIndex, runs: list[range]) -> Iterator[Packet]:
     """Count packets from the start, where the container cuts them up, as MPEG-TS does."""
     wanted = (number for run in runs for number in run)
     with demuxed(ContainerFile(file)) as (_, packets):
         numbered = enumerate(packets)
         for number in wanted:
             packet = next((each for at, each in numbered if at == number), None)
-            _check(index, number, memoryview(b"" if packet is None else packet))
+            _check_packet(index, number, memoryview(b"" if packet is None else packet))
             assert packet is not None
             yield packet
 
 
-def _check(index: FrameIndex, number: int, data: memoryview) -> None:
+def _check_packet(index: FrameIndex, number: int, data: memoryview) -> None:
     if len(data) != index.sizes[number]:
         raise DecodeError("the file has changed since it was indexed. Open the dataset again")
     if len(index.checksums) and xxhash.xxh32_intdigest(data) != index.checksums[number]:
