@@ -83,7 +83,7 @@ def idle_shares(gpu: Any, case: Case) -> dict[str, float]:
     train(watched := feedrate.watch(loader))
     found = feedrate.diagnose(loader, step=step, budget=8, progress=False)
     space = {"num_workers": [case.workers]}
-    tuning = feedrate.tune(loader, step=step, space=space, budget=8, progress=False)
+    tuning = feedrate.tune(loader, step=step, space=space, budget=8, fresh=True, progress=False)
     own = [each for each in tuning.trials if each.settings["num_workers"] == case.workers]
     return {
         "truth": truth,
@@ -128,7 +128,7 @@ def speed_ratio(name: str, theirs: Callable[[], Any], ours: Callable[[], Any], r
     for _ in range(3 if real else 1):
         for build, each in speeds.items():
             spec = TimingSpec(
-                5 if real else 0.3, queue=2 * workers(), max_seconds=15 if real else 1
+                3 if real else 0.3, queue=2 * workers(), max_seconds=15 if real else 1
             )
             timing = time_batches(build, spec, device=DeviceTimer(moves=True))
             each.append(timing.samples_per_second)

@@ -15,8 +15,11 @@ from torchvision.transforms import v2
 
 import feedrate
 from feedrate.errors import InputError
+from feedrate.loader.device import finish_copy, start_copy
 from feedrate.loader.transport.gpu_link import GpuLink
 from feedrate.measure import cuda
+from feedrate.media.image.compact import CompactImages
+from feedrate.media.image.lazy import Box
 from gpus import OnStandIn, StandInStream
 from loading import Of, seed_all
 from support import linux_only, wait_for, write_classes
@@ -205,6 +208,16 @@ def test_images_are_finished_on_the_gpu_with_the_same_values(gpu, tmp_path, opti
     if hasattr(gpu, "copied_bytes"):
         share = gpu.copied_bytes / sum(batch.nbytes for batch, _ in epochs[0])
         assert share > 1 if "collate_fn" in options else share < 0.5
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3, 4), (0, 1, 4, 2, 3), (0, 2, 1, 3, 4)])
+def test_clips_expand_on_the_gpu_as_on_the_cpu(gpu, order):
+    levels = torch.randint(256, (2, 3, 3, 3, 3), dtype=torch.uint8).permute(order)
+    erased = [(1, Box(1, 0, 2, 2), np.float32([1, 2, 3]).reshape(3, 1, 1))]
+    clips = CompactImages.of(levels, torch.rand(3, 256).numpy(), erased)
+    moved = finish_copy(start_copy(clips, gpu.device), gpu.device)
+    assert (moved.device, moved.stride()) == (gpu.device, levels.stride())
+    assert torch.equal(moved.cpu(), clips.expand())
 
 
 @pytest.mark.gpu

@@ -33,15 +33,17 @@ int cuDeviceGetCount(int *count) { *count = 1; return started ? 0 : 3; }
 # torch marks the forks of a process that has touched CUDA, even on a machine with no GPU.
 UNTOUCHED = """
 import os, torch, feedrate
+from feedrate.system.gpus import gpu_names
 if __name__ == "__main__":
-    torch.cuda._device_count_nvml = lambda: int(os.path.exists("/dev/nvidiactl"))
+    if not gpu_names():  # With no NVML to ask, torch counts the GPUs through the driver.
+        torch.cuda._device_count_nvml = lambda: 0
     loader = torch.utils.data.DataLoader(range(64), 4)
     list(feedrate.watch(loader))
     list(feedrate.DataLoader(range(64), 4, num_workers="auto"))
     feedrate.check(loader, budget=2, progress=False)
     for step in (0.001, id):
-        feedrate.tune(loader, step=step, budget=5, progress=False)
-        feedrate.diagnose(loader, step=step, budget=10, progress=False)
+        feedrate.tune(loader, step=step, budget=10, progress=False)
+        feedrate.diagnose(loader, step=step, budget=15, progress=False)
     if os.fork() == 0:
         os._exit(torch._C._cuda_isInBadFork())
     raise SystemExit(os.wait()[1] != 0)

@@ -1,6 +1,7 @@
 """Timing by events. `benchmarks/gpu.py` checks how close the idle shares are."""
 
 import time
+from dataclasses import replace
 from itertools import repeat
 
 import pytest
@@ -8,7 +9,10 @@ import torch
 from torch.utils.data import DataLoader
 
 import feedrate
-from feedrate.bench.workloads.verification import checked_epoch
+from feedrate.bench.adapters.feedrate import Feedrate
+from feedrate.bench.workloads.base import WorkloadRequest
+from feedrate.bench.workloads.images.workload import ImageWorkload
+from feedrate.bench.workloads.verification import find_faults
 from feedrate.measure import cuda
 from feedrate.measure.device import DeviceTimer, time_step
 from feedrate.measure.loop import TimingSpec, time_batches
@@ -17,7 +21,7 @@ from feedrate.measure.torch_trials import under_test
 from feedrate.measure.trials import TrialRunner
 from feedrate.system.jobs.outcome import JobLimits
 from loading import Noisy
-from support import linux_only
+from support import linux_only, write_classes
 
 pytestmark = linux_only
 TEN_BATCHES = TimingSpec(60, max_batches=10)
@@ -85,8 +89,9 @@ def test_a_trial_is_timed_on_the_gpu_that_its_loader_names(stand_in):
 
 def test_waits_that_the_gpu_covers_are_in_no_figure(gpu, model):
     watched = feedrate.watch(DataLoader(Noisy(8, seconds=0.02)))
-    gpu.work(0.6)
+    gpu.work(0.3)
     for _ in watched:
+        gpu.work(0.06)
         assert watched.figures()["wait_share"] < 0.1  # Reading them waits for nothing.
     gpu.synchronize()
     figures = watched.figures()
@@ -113,16 +118,14 @@ def test_diagnose_finds_no_stall_behind_queued_steps(gpu, model):
     assert getattr(gpu, "contexts", {1}) == {1}
 
 
-def test_verification_reads_batches_that_are_on_the_device(gpu, model):
-    class Workload(list):
-        gpu, batch_size, cpus, shards, batch_length = True, 2, 1, list, staticmethod(len)
-        check_batch = staticmethod(torch.Tensor.numpy)
-
-    loader = feedrate.DataLoader(range(4), 2, device=gpu.device)
-    assert [each.numpy().tolist() for each in checked_epoch(loader, Workload(range(4)))] == [
-        [0, 1],
-        [2, 3],
-    ]
+def test_bench_verifies_and_times_batches_that_arrive_on_the_device(gpu, tmp_path):
+    cuda.set_device(gpu.device)
+    request = WorkloadRequest(str(write_classes(tmp_path, each=16)), 32, 8, {"size": 16})
+    data = replace(ImageWorkload.open(request), gpu=True)
+    loader = Feedrate().build(data, tmp_path, num_workers=0)
+    assert next(iter(loader))[0].device == gpu.device
+    assert not find_faults(loader, data)
+    assert time_batches(lambda: loader, TEN_BATCHES, device=DeviceTimer(moves=True)).device
 
 
 @pytest.mark.slow
