@@ -128,6 +128,8 @@ def test_a_manifests_rows_are_segments_which_share_one_record(tmp_path, first, s
         np.testing.assert_array_equal(
             feedrate.AudioDataset(source, duration=0.5, start=0.25)[0][0], whole[:, 36_000:44_000]
         )
+        with pytest.raises(InputError, match="its segment has nothing from 1 s on"):
+            feedrate.AudioDataset(source, start=1)[2]
         assert feedrate.AudioDataset(source, segments=False)[1][0].shape == whole.shape
 
 

@@ -82,6 +82,20 @@ def test_real_recordings():
         check_segments(path.read_bytes(), np.random.default_rng(0))
 
 
+@pytest.mark.parametrize("shift", [-0.5, 2])
+@pytest.mark.parametrize("kind", ["aac.m4a", "celt.opus", "av.mp3", "vorbis.ogg"])
+def test_a_stream_that_was_copied_to_start_at_another_time(kind, shift):
+    copy, source = io.BytesIO(), io.BytesIO(recording(4, kind=kind))
+    with av.open(source) as old, av.open(copy, "w", old.format.name[:3]) as new:
+        stream = new.add_stream_from_template(old.streams.audio[0])
+        for packet in (each for each in old.demux() if each.size):
+            packet.pts = packet.dts = packet.pts + int(shift / packet.time_base)
+            packet.stream = stream
+            if packet.pts >= 0 or kind in ("aac.m4a", "vorbis.ogg"):  # These can hide a beginning.
+                new.mux(packet)
+    check_segments(copy.getvalue(), np.random.default_rng(0))
+
+
 def test_a_late_segment_of_aac_differs_only_in_the_noise_that_the_decoder_makes_up(monkeypatch):
     monkeypatch.setattr(ffmpeg, "_AAC_FROM_START_SECONDS", 0)
     audio = opened(recording(4, kind="aac.m4a"))

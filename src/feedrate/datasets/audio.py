@@ -99,9 +99,7 @@ class AudioDataset(MediaDataset):
         sample_rate = checked_sample_rate(sample_rate)
         if duration is not None and not checked_seconds(duration, "duration"):
             raise InputError("duration must be above 0 seconds.")
-        self.start = (
-            start if start == "random" else checked_seconds(start, 'start, unless "random",')
-        )
+        self.start = start if start == "random" else checked_seconds(start, "a stated start")
         self.duration, self.pad, self.mono = duration, pad, mono
         super().__init__(
             source,
@@ -161,17 +159,28 @@ class AudioDataset(MediaDataset):
         if self.transform or self.transforms:
             return None
         with contextlib.ExitStack() as decoders:
-            chosen, targets = [], []
+            parts, lengths, targets = list[tuple[Waveform, range] | Samples](), [], []
             for _, row, file in self._open(keys):
-                chosen.append(self._choose(row, decoders.enter_context(open_audio(file))))
+                with contextlib.ExitStack() as own:
+                    waveform, span, length = self._choose(row, own.enter_context(open_audio(file)))
+                    if waveform.decoder.is_light:
+                        decoders.enter_context(own.pop_all())
+                    parts.append(
+                        (waveform, span) if waveform.decoder.is_light else waveform.read(span)
+                    )
+                lengths.append(length)
                 target = self._target(row)
                 targets.append(self.target_transform(target) if self.target_transform else target)
-            (channels,) = {waveform.channels for waveform, _, _ in chosen}
-            longest = max(lengths := [length for _, _, length in chosen])
-            check_size(len(keys) * channels, longest)
+            (channels,) = {
+                part[0].channels if isinstance(part, tuple) else len(part) for part in parts
+            }
+            check_size(len(keys) * channels, longest := max(lengths))
             batch = allocate((len(keys), channels, longest + -longest % multiple), torch.float32)
-            for _, (waveform, span, _), out in zip(keys, chosen, batch.numpy(), strict=True):
-                _read_padded(waveform, span, out)
+            for _, part, out in zip(keys, parts, batch.numpy(), strict=True):
+                if isinstance(part, tuple):
+                    _read_padded(*part, out)
+                else:
+                    out[:, : part.shape[1]], out[:, part.shape[1] :] = part, 0
         return PaddedWaveforms(batch, lengths, targets)
 
     @property
@@ -198,6 +207,8 @@ class AudioDataset(MediaDataset):
             )
         start = 0 if math.isnan(start) else start
         span = waveform.span(start + self._offset, None if math.isnan(stop) else stop)
+        if not span:
+            raise DecodeError(f"its segment has nothing from {self._offset:g} s on")
         if not self.duration:
             return waveform, span, len(span)
         check_size(waveform.channels, length := max(round(self.duration * rate), 1))

@@ -30,6 +30,8 @@ class AudioDecoder:
     """
 
     header: AudioHeader
+    is_light = True
+    """Whether it holds so little that a whole batch of them may be open at once."""
 
     def decode(self, start: int, out: Samples) -> None:
         """Fill `out` with the samples from `start` on, all of which lie within the length."""

@@ -12,7 +12,6 @@ from feedrate.media.audio.flac import open_flac
 from feedrate.media.audio.wav import open_wav
 
 _OGG_PAGE, _MAX_OGG_PAGE_BYTES, _ENDS_STREAM = b"OggS\0", 65_307, 4
-_MAX_VORBIS_BLOCK = 8192
 
 
 @contextlib.contextmanager
@@ -37,23 +36,20 @@ def _decoder(file: BinaryIO) -> AudioDecoder:
     elif head.startswith(b"fLaC"):
         decoder = open_flac(file)
     elif head.startswith(_OGG_PAGE):
-        before_last_page = _samples_before_last_page(file)
+        _check_ogg_ends(file)
         if head[28:].startswith(b"\x01vorbis"):
-            # A seek into the last page makes libsndfile give other samples than those asked for.
-            last_seek = max(before_last_page - _MAX_VORBIS_BLOCK, 0)
-            decoder = libraries.sndfile().SndfileDecoder(file, last_seek)
+            decoder = libraries.sndfile().SndfileDecoder(file)
     return decoder or libraries.ffmpeg().FfmpegDecoder(file)
 
 
-def _samples_before_last_page(file: BinaryIO) -> int:
-    """Find an Ogg file's last page. A decoder would take a cut file for a shorter recording."""
+def _check_ogg_ends(file: BinaryIO) -> None:
+    """An Ogg file states no length, so a decoder would take a cut one for a shorter recording."""
     size = file.seek(0, io.SEEK_END)
-    file.seek(max(size - 2 * _MAX_OGG_PAGE_BYTES, 0))
+    file.seek(max(size - _MAX_OGG_PAGE_BYTES, 0))
     tail, at = file.read(), size
     while (at := tail.rfind(_OGG_PAGE, 0, at)) >= 0:
         page = tail[at:]  # Byte 26 counts the bytes after it, which sum to the body's size.
         is_whole = len(page) > 27 and 27 + page[26] + sum(page[27 : 27 + page[26]]) <= len(page)
         if is_whole and page[5] & _ENDS_STREAM:
-            before = tail[max(tail.rfind(_OGG_PAGE, 0, at), 0) :]
-            return int.from_bytes(before[6:14], "little", signed=True)
+            return
     raise DecodeError(f"the file ends after {size:,} bytes, before its last page")

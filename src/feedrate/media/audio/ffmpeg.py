@@ -33,13 +33,15 @@ _LEAD_SECONDS = {"mp3": 1.0, "opus": 1.5}
 """How early a decode begins. An MP3 frame may borrow bits from many before it."""
 _OPUS_DELAY = 64
 """FFmpeg's decoder may never give this many of the last samples of speech. They are silence."""
-_MAX_MP3_SIDE_BYTES = 4 + 2 + 32
+_MAX_MP3_SIDE_BYTES, _ID3V1_BYTES = 4 + 2 + 32, 128
 _AAC_FROM_START_SECONDS = 60
 """An AAC decoder makes up noise where the encoder asks for it, from a generator that runs on from
 the first frame. Only a decode from there gives the same noise, and up to here that is cheap."""
 
 
 class FfmpegDecoder(AudioDecoder):
+    is_light = False
+
     def __init__(self, file: BinaryIO) -> None:
         self._whole: Samples | None = None
         self._open_packets = contextlib.ExitStack()
@@ -95,6 +97,8 @@ class FfmpegDecoder(AudioDecoder):
         stated = self._samples(stream.duration)
         if container == "mp3":
             return self._mp3_length(stated)
+        if stream.start_time:  # Writers differ on whether the duration then counts from 0.
+            return None
         if container == "ogg" and self._codec == "opus":
             return stated - int.from_bytes(stream.codec_context.extradata[10:12], "little")
         is_raw = container in _RAW_CONTAINERS and self._codec.startswith("pcm_")
@@ -103,14 +107,18 @@ class FfmpegDecoder(AudioDecoder):
 
     def _mp3_length(self, stated: int) -> int | None:
         """Only a Xing header states the length. Without it, FFmpeg guesses from the bit rate."""
-        surplus = _bytes_past_xing(self._file)
-        if surplus is None:
+        if (xing := _read_xing(self._file)) is None:
             ticks = sum(packet.duration or 0 for packet in self._container.demux(self._stream))
             self._reopen()
             return self._samples(ticks)
+        frames, surplus = xing
         if surplus < 0:
             raise DecodeError(f"the file is cut short by {-surplus:,} bytes")
-        return stated if surplus in (0, 128) else None  # More than a tag may be another recording.
+        if surplus not in (0, _ID3V1_BYTES):  # It may be another recording.
+            return None
+        # The decoder's own delay is lost, unless the encoder has padded the end for it.
+        samples = frames * self._stream.codec_context.frame_size
+        return min(stated, samples - self._samples(self._stream.start_time or 0))
 
     def _decode_whole(self) -> int:
         parts, length = list[NDArray[Any]](), 0
@@ -215,8 +223,8 @@ def _values(frame: Any) -> NDArray[Any]:
     return np.frombuffer(frame.planes[0], dtype, frame.samples * channels).reshape(-1, channels).T
 
 
-def _bytes_past_xing(file: BinaryIO) -> int | None:
-    """Return how much longer an MP3 file is than its Xing header says, or None if it has none."""
+def _read_xing(file: BinaryIO) -> tuple[int, int] | None:
+    """Return the frames that an MP3's Xing header states, and the file's bytes past those."""
     position, size, offset = file.tell(), file.seek(0, io.SEEK_END), 0
     file.seek(0)
     while (head := file.read(64)).startswith(b"ID3"):  # Its size has 7 bits in each byte.
@@ -225,4 +233,5 @@ def _bytes_past_xing(file: BinaryIO) -> int | None:
     file.seek(position)
     at = max(head.find(name, 0, _MAX_MP3_SIDE_BYTES + 4) for name in (b"Xing", b"Info"))
     has_counts = at > 0 and int.from_bytes(head[at + 4 : at + 8]) & 3 == 3  # Of frames and bytes.
-    return size - offset - int.from_bytes(head[at + 12 : at + 16]) if has_counts else None
+    frames, stated_size = (int.from_bytes(head[at + skip :][:4]) for skip in (8, 12))
+    return (frames, size - offset - stated_size) if has_counts else None

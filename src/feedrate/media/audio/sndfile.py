@@ -1,14 +1,15 @@
-"""Decodes with libsndfile, which seeks to the sample in FLAC and in Vorbis."""
+"""Decodes with libsndfile: a segment of FLAC, in which it seeks to the sample, and Vorbis."""
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import soundfile
 
 from feedrate.errors import DecodeError
-from feedrate.media.audio.base import AudioDecoder, AudioHeader, Samples, check_size
+from feedrate.media.audio.base import AudioDecoder, AudioHeader, Samples
+
+_SKIPPED_AT_ONCE = 2**18
 
 
 class _CallbackFile:
@@ -27,11 +28,8 @@ class _CallbackFile:
 
 
 class SndfileDecoder(AudioDecoder):
-    """It seeks no further than the sample `last_seek`, and decodes its way on from there."""
-
-    def __init__(self, file: BinaryIO, last_seek: int = sys.maxsize) -> None:
+    def __init__(self, file: BinaryIO) -> None:
         file.seek(0)
-        self._last_seek = last_seek
         self._file = _CallbackFile(file)
         with self._explaining():
             self._sound = sound = soundfile.SoundFile(self._file)
@@ -39,9 +37,12 @@ class SndfileDecoder(AudioDecoder):
 
     def decode(self, start: int, out: Samples) -> None:
         with self._explaining():
-            self._sound.seek(first := min(start, self._last_seek))
-            check_size(len(out), count := start - first + out.shape[1])
-            values = self._sound.read(count, "float32", always_2d=True)[start - first :]
+            if self._sound.format == "FLAC":
+                self._sound.seek(start)
+            else:  # A seek in Vorbis errs in the last page, and in a stream that was trimmed.
+                for done in range(0, start, _SKIPPED_AT_ONCE):
+                    self._sound.read(min(start - done, _SKIPPED_AT_ONCE), "float32")
+            values = self._sound.read(out.shape[1], "float32", always_2d=True)
         if values.shape != out.T.shape:
             raise self.cut_short()
         out[...] = values.T
