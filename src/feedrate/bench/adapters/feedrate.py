@@ -252,8 +252,11 @@ class FeedrateLossy(FeedratePacked):
     workloads = ("video",)
     decoder = "feedrate's own, on videos that were encoded again"
 
+    def short_side(self, data: VideoWorkload) -> int:
+        return max(data.recipe.shorter_side, 128)  # Less would blur what is verified.
+
     def convert(self, data: VideoWorkload, folder: Path) -> None:
-        side = data.recipe.shorter_side
+        side = self.short_side(data)
         feedrate.pack(
             data.catalog(), folder / "pack", reencode=True, short_side=side, progress=False
         )
@@ -262,7 +265,7 @@ class FeedrateLossy(FeedratePacked):
         return (
             "# This pack is lossy, and other loaders gain from it too: rank them on it with\n"
             "# `feedrate bench PACK`.\n"
-            f"feedrate.pack(DATA, PACK, reencode=True, short_side={data.recipe.shorter_side})"
+            f"feedrate.pack(DATA, PACK, reencode=True, short_side={self.short_side(data)})"
         )
 
 
