@@ -13,8 +13,10 @@ import torch
 from torch.utils.data import default_collate
 from torchvision import transforms, tv_tensors
 from torchvision.transforms import v2
+from typer.testing import CliRunner
 
 import feedrate
+from feedrate.cli import app
 from feedrate.errors import InputError
 from feedrate.media.image.transforms.steps import registry
 from feedrate.media.video import indexing
@@ -321,6 +323,13 @@ def test_encoding_again_keeps_the_colours(options, tmp_path, monkeypatch):
 def test_a_pack_loses_nothing_unless_asked_by_name(options, message, folder):
     with pytest.raises(InputError, match=message):
         feedrate.pack(folder, folder.parent / "pack", **options)
+
+
+def test_the_command_passes_its_options_on(folder):
+    options = ["--reencode", "--short-side", "24", "--keyframe-interval", "4", "--crf", "0"]
+    done = CliRunner().invoke(app, ["pack", str(folder), str(folder.parent / "pack"), *options])
+    said = " ".join(done.output.split())
+    assert "at most 24 pixels and a keyframe every 4 frames: no loss" in said, done.exception
 
 
 def test_a_stored_pack_opens_with_its_own_indexes(monkeypatch):
