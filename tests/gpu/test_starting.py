@@ -101,6 +101,18 @@ def test_the_real_runtime_refuses_to_register_without_raising(monkeypatch):
     cuda.unregister(memory.ctypes.data, device)
 
 
+def test_an_allocator_that_counts_no_memory_is_not_asked(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats.")
+
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "pluggable")
+    monkeypatch.setattr(torch.cuda, "memory_reserved", refuse)
+    assert cuda.device_in_use() == torch.device("cuda", 3)
+    assert cuda.reserved_bytes(torch.device("cuda", 3)) == 0
+
+
 def test_cuda_is_called_only_through_its_interface():
     root = Path(feedrate.__file__).parent
     callers = {
@@ -108,7 +120,7 @@ def test_cuda_is_called_only_through_its_interface():
         for path in root.rglob("*.py")
         if re.search(r"(?<!`)torch\.cuda\.\w+[(,]|torch\.cuda\._", path.read_text())
     }
-    as_users_would = {each for each in callers if each.startswith(("bench/adapters", "bench/wrap"))}
+    as_users_would = {each for each in callers if each.startswith("bench/adapters")}
     assert callers - as_users_would == {"measure/cuda.py", "system/gpus.py", "torch_internals.py"}
 
 

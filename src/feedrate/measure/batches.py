@@ -95,7 +95,8 @@ def _refilled(container: Any, values: list[Any]) -> Any:
         return kind(*values) if hasattr(kind, "_fields") else kind(values)
     if isinstance(container, MutableMapping):
         twin = copy.copy(container)
-        for name, value in zip(list(container), values, strict=True):
+        # Iterating over a TensorDict gives its rows.
+        for name, value in zip(list(container.keys()), values, strict=True):
             twin[name] = value
         return twin
     if isinstance(container, Mapping):

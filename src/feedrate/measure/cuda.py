@@ -39,16 +39,23 @@ def current_device() -> torch.device:
 
 
 def reserved_bytes(device: torch.device) -> int:
-    return torch.cuda.memory_reserved(device)
+    return torch.cuda.memory_reserved(device) if _counts_memory() else 0
 
 
 def device_in_use() -> torch.device | None:
     """Return the GPU that holds most of this process's tensors, which need not be the current."""
     if not is_started():
         return None
+    if not _counts_memory():
+        return current_device()
     devices = (torch.device("cuda", index) for index in range(device_count()))
     sizes = {device: size for device in devices if (size := reserved_bytes(device))}
     return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def _counts_memory() -> bool:
+    """An allocator that the user has plugged in, such as RMM's, raises if it is asked."""
+    return bool(torch.cuda.get_allocator_backend() != "pluggable")
 
 
 def generators() -> Sequence[torch.Generator]:

@@ -143,8 +143,13 @@ def time_step(step: Step, batch: Any) -> tuple[float, float]:
 
 
 def is_movable(item: Any) -> bool:
-    """Return whether something in a batch is moved whole, by its own `to`."""
-    return callable(getattr(item, "to", None)) and not isinstance(item, MutableMapping)
+    """Return whether something in a batch is moved whole, by its own `to`.
+
+    A mapping is not, unless it holds its values to a device, as a TensorDict can.
+    """
+    if isinstance(item, MutableMapping) and getattr(item, "device", None) is None:
+        return False
+    return callable(getattr(item, "to", None))
 
 
 def move_batch(batch: Any, device: torch.device, *, non_blocking: bool) -> Any:

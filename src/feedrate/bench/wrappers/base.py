@@ -3,13 +3,16 @@
 import os
 import random
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+
+from feedrate.measure import cuda
+from feedrate.torch_internals import pin_batch
 
 Job = tuple[int, Any]
 """A seed, and a batch's keys. For a stream, the samples take the place of the keys."""
@@ -63,9 +66,9 @@ class Wrapper:
         return getattr(self.loader, name)
 
     def __iter__(self) -> Iterator[Any]:
-        pin = self.loader.pin_memory and torch.cuda.is_available()
+        pin = self.loader.pin_memory and cuda.device_count()
         for batch in self.batches(self._jobs()):
-            yield _pinned(batch) if pin else batch
+            yield pin_batch(batch) if pin else batch
 
     def batches(self, jobs: Iterator[Job]) -> Iterable[Any]:
         """Run `self.load` on one epoch's jobs."""
@@ -80,13 +83,3 @@ class Wrapper:
         jobs = enumerate(keys, int(torch.randint(2**31, (), generator=loader.generator)))
         # A sampler shuffles now, and not in a thread: a worker that is forked meanwhile can hang.
         return chain(list(islice(jobs, 1)), jobs)
-
-
-def _pinned(value: Any) -> Any:
-    if hasattr(value, "pin_memory"):
-        return value.pin_memory()
-    if isinstance(value, Mapping):
-        return type(value)({key: _pinned(each) for key, each in value.items()})  # type: ignore[call-arg]
-    if type(value) in (list, tuple):
-        return type(value)(map(_pinned, value))
-    return value

@@ -28,6 +28,7 @@ from feedrate.measure import cuda
 
 _LINKS: dict[torch.device, "GpuLink"] = {}
 _MAKING = threading.Lock()
+_EXIT_SECONDS = 5  # A GPU that is stuck, as in a collective, never completes its copies.
 
 
 class _Dropped(weakref.ref[Bytes]):
@@ -84,7 +85,7 @@ class GpuLink:
 
     def close(self) -> None:
         self._tasks.put(None)
-        self._thread.join()
+        self._thread.join(_EXIT_SECONDS)
 
     def _follow(self, block: Bytes) -> _KnownBlock:
         dropped = _Dropped(block, self._tasks.put)  # A callback in Python could swallow a Ctrl-C.

@@ -22,7 +22,7 @@ def gaussian_weights(size: int, sigma: float) -> NDArray[np.float32]:
     return np.array(weights, np.float32) / np.float32(2 * sum(weights) - 1)
 
 
-@helper(_nrt=False, fastmath={"contract"})
+@helper(_nrt=False)
 def _add_pair(total: Any, before: Any, after: Any, weight: float) -> None:
     for x in range(len(total)):
         total[x] += weight * (np.float32(before[x]) + np.float32(after[x]))
