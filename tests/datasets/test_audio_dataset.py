@@ -130,7 +130,8 @@ def test_a_manifests_rows_are_segments_which_share_one_record(tmp_path, first, s
         )
         with pytest.raises(InputError, match="its segment has nothing from 1 s on"):
             feedrate.AudioDataset(source, start=1)[2]
-        assert feedrate.AudioDataset(source, segments=False)[1][0].shape == whole.shape
+        files = feedrate.AudioDataset(source, segments=False)
+        assert (files[1][0].shape, files.durations.tolist()) == (whole.shape, [4] * 4)
 
 
 @pytest.mark.parametrize(

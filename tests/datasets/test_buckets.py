@@ -101,6 +101,20 @@ def test_ranks_that_start_after_the_sampler_was_made_share_the_samples(monkeypat
 
 
 @pytest.mark.slow
+def test_accelerate_does_not_share_out_a_ranks_share_again():
+    from accelerate.data_loader import BatchSamplerShard
+
+    lengths = [5 + index % 37 for index in range(101)]
+    for rank in range(2):
+        own, dealt = (BucketSampler(lengths, 200, rank=rank, num_replicas=2) for _ in range(2))
+        assert list(BatchSamplerShard(dealt, 2, rank)) == list(own)
+    with pytest.raises(
+        InputError, match="num_replicas is 2, but Accelerate deals the batches to 4"
+    ):
+        list(BatchSamplerShard(dealt, 4, 0))
+
+
+@pytest.mark.slow
 @pytest.mark.thorough
 @linux_only
 def test_two_ranks_share_each_epoch_under_accelerate_and_lightning(tmp_path):

@@ -78,7 +78,7 @@ VIDEOS = SampleFileTypes(
     "video file",
     (
         *(".mp4", ".mkv", ".webm", ".avi", ".mov", ".m4v", ".3gp"),
-        *(".flv", ".mpg", ".mpeg", ".m2ts", ".ogv", ".wmv"),
+        *(".flv", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".ogv", ".wmv"),
     ),
     "video",
 )

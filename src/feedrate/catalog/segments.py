@@ -36,9 +36,10 @@ def segments_of(catalog: Catalog) -> Seconds | None:
 
 
 def stated_durations(catalog: Catalog) -> Seconds:
-    """Return the column `duration`, with NaN where it has no positive number."""
+    """Return each whole file's `duration`, with NaN where the source has no positive number."""
     titles = named(catalog.columns, _DURATIONS)
-    values = as_floats(catalog.columns[titles[0]]) if titles else None
+    are_of_segments = catalog.lines is not None and named(catalog.columns, _STARTS)
+    values = as_floats(catalog.columns[titles[0]]) if titles and not are_of_segments else None
     if values is None:
         return np.full(len(catalog), np.nan)
     return np.where((values > 0) & np.isfinite(values), values, np.nan)

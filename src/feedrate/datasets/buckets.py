@@ -1,8 +1,8 @@
 """`feedrate.BucketSampler`."""
 
 import heapq
-import inspect
 import math
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -106,9 +106,14 @@ class BucketSampler(SeededSampler):
         Accelerate deals out a sampler's batches itself, and does not tell the sampler. Were it
         given one rank's share, most samples would never be loaded.
         """
-        caller = inspect.currentframe().f_back.f_back.f_locals.get("self")  # type: ignore[union-attr]
-        if type(caller).__name__ == "BatchSamplerShard" and self._num_replicas is None:
-            return caller.num_processes, slice(None)  # type: ignore[union-attr]
+        caller: Any = sys._getframe(2).f_locals.get("self")
+        if type(caller).__name__ == "BatchSamplerShard":
+            if self._num_replicas not in (None, 1, caller.num_processes):
+                raise InputError(
+                    f"num_replicas is {self._num_replicas}, but Accelerate deals the batches to "
+                    f"{caller.num_processes} processes. Leave rank and num_replicas out."
+                )
+            return caller.num_processes, slice(None)
         if self.rank >= (replicas := self.num_replicas):
             raise InputError(f"rank {self.rank} is not among {replicas} replicas. Pass rank= too.")
         return replicas, slice(self.rank, None, replicas)

@@ -67,9 +67,10 @@ def test_short_videos_can_be_refused(options):
         chosen(short="error", **options)
 
 
-def test_a_segment_past_the_end_is_refused():
-    with pytest.raises(DecodeError, match="it ends at 2 s, before its start at 30 s"):
-        chosen(begin=30, end=40)
+@pytest.mark.parametrize(("begin", "end"), [(30, 40), (1.9, 30)])
+def test_a_segment_past_the_end_is_refused(begin, end):
+    with pytest.raises(DecodeError, match="it lasts 2 s, but its segment reaches 30 s"):
+        chosen(begin=begin, end=end)
 
 
 @pytest.mark.parametrize(

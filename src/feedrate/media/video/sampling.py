@@ -14,6 +14,7 @@ from feedrate.errors import DecodeError, InputError
 Start = int | Literal["random", "center"]
 Short = Literal["repeat", "loop", "error"]
 
+_MAX_OVERRUN_SECONDS = 2  # Annotations are often rounded to whole seconds.
 MAX_FRAMES = 100_000
 _ROUNDING_SECONDS = 0.00101  # Matroska and FLV round each frame's time to a millisecond.
 
@@ -56,8 +57,12 @@ class ClipSampling:
         to use, unless they are NaN.
         """
         margin = min(_ROUNDING_SECONDS, seconds[-1] / len(seconds) / 4)
-        if begin >= seconds[-1]:
-            raise DecodeError(f"it ends at {seconds[-1]:g} s, before its start at {begin:g} s")
+        if begin >= seconds[-1] or end > seconds[-1] + _MAX_OVERRUN_SECONDS:
+            time = begin if begin >= seconds[-1] else end
+            raise DecodeError(
+                f"it lasts {seconds[-1]:g} s, but its segment reaches {time:g} s. Give seconds "
+                "within this file, or pass segments=False to read whole files"
+            )
         times = seconds[:-1]
         first = int(times.searchsorted(begin + margin, "right")) - 1 if begin > 0 else 0
         stop = len(times) if math.isnan(end) else int(times.searchsorted(end - margin))
