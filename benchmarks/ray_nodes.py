@@ -57,24 +57,17 @@ class Nodes:
         token.parent.mkdir(exist_ok=True)
         token.write_text(os.urandom(32).hex())
         self._start([], head_cpus, "--head", "--port=6379", "--include-dashboard=false")
-        self._await(lambda: socket.socket().connect_ex(("127.0.0.2", 6379)) == 0)
         os.environ["RAY_ADDRESS"] = ADDRESS
 
     def add(self, cpus):
         mount = 'mount -t tmpfs none "$0" && exec "$@"'
         hide = ["unshare", "--mount", "sh", "-c", mount, self._hidden] if self._hidden else []
-        return self._start(hide, cpus, f"--address={ADDRESS}", "--include-log-monitor=false")
+        self._start(hide, cpus, f"--address={ADDRESS}", "--include-log-monitor=false")
 
     def await_cpus(self, count):
         import ray
 
         self._await(lambda: ray.cluster_resources().get("CPU", 0) >= count)
-
-    def await_raylets(self):
-        def has_raylet(node):
-            return any(each.name() == "raylet" for each in node.children())
-
-        self._await(lambda: all(map(has_raylet, self.running)))
 
     def kill(self, node):
         """End all of a node's processes at once, as a power cut would."""
@@ -96,7 +89,8 @@ class Nodes:
         with open(Path.home() / "nodes.log", "ab") as log:
             node = psutil.Popen(list(map(str, command)), stdout=log, stderr=log, env=environ)
         self.running.append(node)
-        return node
+        # Nodes that start together would choose the same names for their sockets.
+        self._await(lambda: any(each.name() == "raylet" for each in node.children()))
 
     def _await(self, condition):
         deadline = time.monotonic() + 120

@@ -34,8 +34,8 @@ import feedrate
 import ray_nodes
 from feedrate.measure.stats import speed_ratio
 
-WAIT_SECONDS, WAITING_WORKERS, TIMED_SECONDS = 0.02, 32, 8
-PHOTOS, BATCH, ROUNDS = 3200, 64, 4
+WAIT_SECONDS, WAITING_WORKERS, TIMED_SECONDS = 0.02, 32, 20
+PHOTOS, BATCH, ROUNDS = 3200, 64, 3
 
 
 class Waiting:
@@ -46,8 +46,9 @@ class Waiting:
         return self.size
 
     def __getitem__(self, index):
+        began = time.monotonic()
         time.sleep(WAIT_SECONDS)
-        return index, torch.rand(1000), os.getpid()
+        return index, torch.rand(1000), os.getpid(), began
 
 
 def start_cluster(*cpus):
@@ -56,7 +57,6 @@ def start_cluster(*cpus):
     nodes = ray_nodes.Nodes(cpus[0])
     for count in cpus[1:]:
         nodes.add(count)
-    nodes.await_raylets()
     ray.init(logging_level="ERROR")
     nodes.await_cpus(sum(cpus))
     return nodes
@@ -73,12 +73,10 @@ def waits(auto=None):
     while len(workers) < WAITING_WORKERS:
         workers.add(int(next(batches)[2][0]))
     ready = time.perf_counter() - started
-    # Batches come in rounds of one for each worker, so whole rounds are timed, past the queue.
-    rounds = round(TIMED_SECONDS / (32 * WAIT_SECONDS))
-    for count in (3 * WAITING_WORKERS, rounds * WAITING_WORKERS):
-        started = time.perf_counter()
-        samples = sum(len(batch[0]) for batch in itertools.islice(batches, count))
-    speed = samples / (time.perf_counter() - started)
+    # From when the first timed sample was begun, so that no work in the queue counts for free.
+    count = round(TIMED_SECONDS / (32 * WAIT_SECONDS)) * WAITING_WORKERS
+    timed = list(itertools.islice(batches, 2 * WAITING_WORKERS, 2 * WAITING_WORKERS + count))
+    speed = 32 * count / (time.monotonic() - min(float(batch[3][0]) for batch in timed))
     share, held = (
         speed * WAIT_SECONDS / WAITING_WORKERS,
         32 - ray.available_resources().get("CPU", 0),
@@ -111,7 +109,7 @@ def ray_data_epoch(dataset):
 
     ray.data.DataContext.get_current().enable_progress_bars = False
     rows = ray.data.range(len(dataset), override_num_blocks=len(dataset) // BATCH)
-    loaded = rows.map_batches(partial(load_block, dataset), batch_size=BATCH)
+    loaded = rows.map_batches(partial(load_block, dataset), batch_size=None)
     for batch in loaded.iter_batches(batch_size=None, prefetch_batches=2):
         yield torch.from_numpy(batch["images"]), batch["labels"]
 
@@ -134,7 +132,7 @@ def photos(folder, *options):
     trainer = [psutil.Process(), *(p for p in nodes.running[0].children() if p.name() == "raylet")]
     for _ in range(1 + ROUNDS):
         for name, epoch in contenders.items():
-            started, cpu = time.perf_counter(), cpu_seconds(trainer)
+            cpu, started = cpu_seconds(trainer), time.perf_counter()
             shapes = [images.shape for images, _ in epoch()]
             speeds[name].append(PHOTOS / (time.perf_counter() - started))
             costs[name].append((cpu_seconds(trainer) - cpu) / PHOTOS)
@@ -155,7 +153,7 @@ def kill():
         torch.manual_seed(0)
         loader, seen = feedrate.DataLoader(Waiting(4000), 8, shuffle=True, **options), []
         workers, times = set(), []
-        for indices, draws, pids in loader:
+        for indices, draws, pids, _ in loader:
             seen.append((indices.tolist(), draws.tolist()))
             workers.add(int(pids[0]))
             if options.get("worker_method") and len(workers) == 5 and len(nodes.running) == 3:

@@ -55,7 +55,6 @@ def hidden(tmp_path_factory):
 def nodes(hidden):
     nodes = ray_nodes.Nodes(1, hidden)
     nodes.add(2)
-    nodes.await_raylets()
     actor_pool()
     nodes.await_cpus(3)
     return nodes
@@ -69,8 +68,7 @@ def keeper(nodes):
 @pytest.fixture
 def held(keeper):
     """Keeps three actors from one test to the next, since each takes seconds to start."""
-    keeper.want(3, 1)
-    wait_for(lambda: keeper.status().cpus >= 3)
+    wait_for(lambda: keeper.want(3, 1) or keeper.status().cpus >= 3, 240)
     return keeper
 
 

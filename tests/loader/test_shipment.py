@@ -184,6 +184,25 @@ def test_no_secret_is_in_what_ray_stores():
         shipment.secrets()
 
 
+def test_the_environment_stays_out_of_the_store_and_the_rank_arrives(project, load, monkeypatch):
+    source = """
+        from os import environ
+        from torch.distributed import get_rank, is_initialized
+
+        def ranks(_):
+            return int(environ["rank".upper()]), get_rank() if is_initialized() else -1
+    """
+    make = project("shipped", {"shipped.py": source}).ranks
+    with monkeypatch.context() as trainer:
+        trainer.setenv("RANK", "5")
+        trainer.setenv("SOME_TOKEN", "hunter2")
+        trainer.setattr("feedrate.loader.workers.ray.shipment.process_group_size", lambda: 8)
+        shipment = ship(Of(1, make))
+    project.remove()
+    assert b"hunter2" not in pickle.dumps((shipment.parcel, shipment.secrets()))
+    assert [each.item() for each in load(shipment, job(0)).batch] == [5, 5]
+
+
 def test_a_change_in_shared_memory_outdates_the_shipment():
     for make in (lambda: torch.zeros(()).share_memory_(), lambda: multiprocessing.Value("i", 0)):
         dataset = Noisy()
@@ -217,6 +236,11 @@ def test_without_workers_it_warns_and_gives_the_same_batches():
 
     with pytest.warns(UserWarning, match="num_workers=0"):
         assert epoch(worker_method="ray") == epoch(num_workers="auto")
+
+
+@pytest.mark.filterwarnings("error")
+def test_more_workers_than_this_machine_has_cpus_get_no_warning():
+    assert feedrate.DataLoader(Noisy(), num_workers=1000, worker_method="ray").num_workers == 1000
 
 
 def test_without_ray_it_names_the_extra(monkeypatch):

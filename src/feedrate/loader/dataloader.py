@@ -111,6 +111,7 @@ class DataLoader(data.DataLoader[Sample]):
         max_skipped: int = 100,
         sampler_ahead: int = 32,
     ) -> None:
+        self.worker_method = worker_method  # torch checks the number of workers at once.
         super().__init__(
             dataset,
             batch_size=batch_size,
@@ -132,7 +133,7 @@ class DataLoader(data.DataLoader[Sample]):
         )
         # Lightning rebuilds a loader from the attributes that are named like its arguments.
         self.max_workers, self.max_memory = max_workers, max_memory
-        self.worker_method, self.device = worker_method, device
+        self.device = device
         self.on_error, self.max_skipped = on_error, max_skipped
         self.sampler_ahead = sampler_ahead
         self._runtime = LoaderRuntime()

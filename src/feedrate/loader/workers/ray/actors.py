@@ -53,8 +53,7 @@ def actor_pool() -> "ActorPool":
         )
     with _connecting:
         if _pool is None or not _pool.is_connected:
-            connection.connect()
-            _pool = ActorPool()
+            _pool = ActorPool(is_private=connection.connect())
             atexit.register(_pool.close)  # It runs before Ray's own handler, which is older.
         return _pool
 
@@ -80,10 +79,11 @@ class Actor:
         # After `ray.shutdown`, any call would start a cluster of Ray's own.
         if self._gone.done() or not self._pool.is_connected:
             return None if returns == 1 else [None] * returns
-        remote = getattr(self._handle, method)
+        # Ray would otherwise record several events of each call in the cluster's head.
+        options: dict[str, Any] = {"num_returns": returns, "enable_task_events": False}
         if method in WAITING_CALLS:
-            remote = remote.options(concurrency_group="waiting", num_returns=returns)
-        return remote.remote(*arguments)
+            options["concurrency_group"] = "waiting"
+        return getattr(self._handle, method).options(**options).remote(*arguments)
 
     def wait(
         self,
@@ -97,11 +97,11 @@ class Actor:
             # `ray.get` could not be woken, and with a timeout it would give up a slow transfer.
             result = reference.future()
             futures.wait([result, self._gone, unless or result], seconds, futures.FIRST_COMPLETED)
-            if result.done() and (error := result.exception()) is None:
-                return result.result()
-            if result.done() and isinstance(error, ray.exceptions.RayTaskError):
-                raise error.cause
             if result.done():
+                if (error := result.exception()) is None:
+                    return result.result()
+                if isinstance(error, ray.exceptions.RayTaskError):
+                    raise error.cause
                 self._pool.discard(self)
         raise ActorLost
 
@@ -113,7 +113,8 @@ class Actor:
 
 
 class ActorPool:
-    def __init__(self) -> None:
+    def __init__(self, *, is_private: bool) -> None:
+        self._is_private = is_private
         self.owner, self.node_id = os.getpid(), ray.get_runtime_context().get_node_id()
         self.capacity = connection.read_capacity()
         self.actors: list[Actor] = []
@@ -130,6 +131,11 @@ class ActorPool:
     def is_connected(self) -> bool:
         is_ours = not self._is_closed and self.owner == os.getpid()
         return is_ours and self._connection == connection.connection_id()
+
+    @property
+    def ranks(self) -> int:
+        """How many share the cluster. One that a rank has started has only that rank's CPUs."""
+        return 1 if self._is_private else world_size()
 
     def new_claim(self) -> "Claim":
         with self.changed:
@@ -152,7 +158,7 @@ class ActorPool:
                 self.discard(actor)
             if wanted > len(self.actors) and self.is_connected:
                 self.capacity = connection.read_capacity()
-                for _ in range(self.capacity.cpus_to_add(wanted, len(self.actors), world_size())):
+                for _ in range(self.capacity.cpus_to_add(wanted, len(self.actors), self.ranks)):
                     self.actors.append(actor := Actor(self))
                     self._starting[actor] = actor.call("describe").future()
 
@@ -224,9 +230,9 @@ class Claim:
         self._known_failures = len(pool.failures)
         while not self._has_required:
             pool.capacity = capacity = connection.read_capacity()
-            if not (shortage := capacity.shortage(cpus, len(pool.actors), world_size())):
+            if not (shortage := capacity.shortage(cpus, len(pool.actors), pool.ranks)):
                 self._has_required = True
-            elif cpus * world_size() > capacity.most or time.monotonic() > deadline:
+            elif cpus * pool.ranks > capacity.most or time.monotonic() > deadline:
                 raise RunError(shortage)
             else:
                 time.sleep(_TICK_SECONDS)
@@ -291,6 +297,8 @@ def _why_not_started(error: BaseException) -> str | None:
     """Describe an actor's failure to start, unless it was only lost, as with its node."""
     if isinstance(error, ray.exceptions.RuntimeEnvSetupError):
         return f"Ray cannot set up the job's runtime_env: {summarise(error)}"
+    if isinstance(error, ray.exceptions.RayTaskError):
+        return f"a Ray actor cannot describe its node: {summarise(error.cause)}"
     if not getattr(error, "actor_init_failed", False):
         return None
     first, *_, last = str(error).strip().splitlines()

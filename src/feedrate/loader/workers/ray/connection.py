@@ -31,8 +31,11 @@ _CONNECT_SECONDS = 5
 _JOIN = "Make this machine a node, with `ray start --address=HEAD:6379`"
 
 
-def connect() -> None:
-    """Use the connection that the program has made, or else make one as `ray.init()` would."""
+def connect() -> bool:
+    """Use the connection that the program has made, or else make one as `ray.init()` would.
+
+    Return whether that has started a cluster for this process alone.
+    """
     address = os.environ.get("RAY_ADDRESS") or services.find_bootstrap_address(None) or "local"
     if client.ray.is_connected() or ("://" in address and not ray.is_initialized()):
         raise InputError(
@@ -40,12 +43,13 @@ def connect() -> None:
             "and give that address."
         )
     if ray.is_initialized():
-        return
+        return False
     on_sigterm = signal.getsignal(signal.SIGTERM)
     _in_lasting_thread(_start_local if address == "local" else lambda: _join(address))
     # Ray has put a handler of its own in front, and programs save a checkpoint on this signal.
     if on_sigterm is not None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, on_sigterm)
+    return address == "local"
 
 
 def connection_id() -> str | None:

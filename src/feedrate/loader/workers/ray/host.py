@@ -48,9 +48,12 @@ class NodeFacts(NamedTuple):
 @functools.cache
 def package_versions() -> dict[str, str]:
     """Return the versions that batches depend on. A build for CPUs counts as the one for GPUs."""
-    names = ("torch", "torchvision", "numpy", "pillow")
-    found = {name: importlib.metadata.version(name).partition("+")[0] for name in names}
-    return {"feedrate": __version__} | found
+    found = {"feedrate": __version__}
+    for name in ("torch", "torchvision", "numpy", "pillow"):
+        found[name] = "not installed"
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name).partition("+")[0]
+    return found
 
 
 class Host:

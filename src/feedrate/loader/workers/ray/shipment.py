@@ -39,12 +39,15 @@ from feedrate.loader.workers.ray.own_code import (
 )
 from feedrate.storage.stores.credentials import Credentials
 from feedrate.system.handles import reduce_handle
+from feedrate.system.machine import process_group_size
+from feedrate.system.ranks import rank, world_size
 from feedrate.torch_internals import COLLATE_TABLE
 
 Assignment = tuple[Any, str, Any]
 """A module or a class, the name of one of its attributes, and the trainer's value for that."""
 
 _STORE_SETTINGS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION")
+_RANK_SETTINGS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "NODE_RANK")
 _MOST_SECRET_BYTES = 90_000  # From 100 KiB on, Ray would put an argument into its store.
 
 
@@ -58,6 +61,8 @@ class Parcel:
     sources: dict[str, ModuleSource]
     libraries: list[str]
     kernels: list[str]
+    process_group: tuple[int, int] | None
+    """The trainer's rank and the size of its group, which a dataset may shard itself by."""
 
     def open(self, secrets: tuple[bytes, ...]) -> FetchSpec:
         """Make this process, which has to be a worker, like the trainer."""
@@ -68,6 +73,8 @@ class Parcel:
         sys.modules["__main__"] = main = types.ModuleType("__main__")
         for secret in map(pickle.loads, secrets):  # The dataset finds its credentials by their id.
             os.environ.update(secret if isinstance(secret, dict) else {})
+        if self.process_group:
+            _report_process_group(*self.process_group)
         unpickler = pickle.Unpickler(io.BytesIO(self.pickled.data))
         loaded: tuple[FetchSpec, list[Assignment], dict[Any, Any]] = unpickler.load()
         spec, assignments, collate_table = loaded
@@ -109,10 +116,12 @@ class Shipment:
             imports.sources,
             imports.libraries,
             kernels.loaded_names() if kernels else [],
+            (rank(), world_size()) if process_group_size() else None,
         )
         self.parcel = store(parcel)
         names = {name for source in imports.sources.values() for name in source.variables}
         names.update(*map(_variables_in, functions), _STORE_SETTINGS * bool(pickler.credentials))
+        names.update(_RANK_SETTINGS)
         self._environ = {name: os.environ[name] for name in names & os.environ.keys()}
         self._credentials, self._shared = pickler.credentials, pickler.shared
         self._shared_digests = list(map(_digest, self._shared))
@@ -151,6 +160,8 @@ class _Pickler(CodePickler):
             self.modules.add(value.__module__ or "")
             if vars(sys.modules["__main__"]).get(name := value.__qualname__) is value:
                 self.in_script[name] = value
+        elif kind is type(os.environ):  # As after `from os import environ`. It is full of secrets.
+            return getattr, (os, "environ" if value is os.environ else "environb")
         elif kind is Credentials:
             self.credentials.append(value)
         elif issubclass(kind, torch.Tensor) and not value.is_cpu:
@@ -162,6 +173,16 @@ class _Pickler(CodePickler):
         elif hasattr(kind, "cache_info"):  # A cached function, which is pickled by its name.
             self.modules.add(getattr(value, "__module__", ""))
         return reduce_handle(value) or super().reducer_override(value)
+
+
+def _report_process_group(own_rank: int, size: int) -> None:
+    """Have torch answer in this worker as it would in a fork of the trainer."""
+    for module in (torch.distributed, torch.distributed.distributed_c10d):
+        vars(module).update(
+            is_initialized=lambda: True,
+            get_rank=lambda group=None: own_rank,
+            get_world_size=lambda group=None: size,
+        )
 
 
 def _global_generator(index: int) -> Any:
