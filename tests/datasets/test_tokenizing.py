@@ -389,7 +389,7 @@ def test_hugging_faces_tokenizers_cut_nothing_and_are_known_again(tmp_path, enco
     ("options", "message"),
     [
         (["--column", "a"], "--column needs --tokenizer"),
-        (["--tokenizer", "a", "--raw"], "--raw is"),
+        (["--tokenizer", "a", "--raw"], "--raw does not go with --tokenizer"),
     ],
 )
 def test_the_command_refuses_options_of_the_other_medium(options, message):

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import sys
 import tempfile
 import zipfile
 from functools import partial
@@ -226,7 +227,8 @@ def test_a_late_worker_does_not_see_what_the_loop_has_changed(monkeypatch):
 
 
 def test_without_a_template_no_worker_is_added_once_the_dataset_has_changed(monkeypatch):
-    monkeypatch.setattr("feedrate.loader.workers.pool.sys", type("Sys", (), {"platform": "other"}))
+    other = type("Sys", (), {"platform": "other", "maxsize": sys.maxsize})
+    monkeypatch.setattr("feedrate.loader.workers.pool.sys", other)
     steer_at_random(monkeypatch, 0)
     dataset, seen = Of(30, where), []
     for index, _ in auto(dataset, None):

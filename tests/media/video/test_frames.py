@@ -4,6 +4,7 @@ import io
 import os
 import pickle
 import random
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from itertools import accumulate
 from pathlib import Path
@@ -146,7 +147,10 @@ def test_a_container_that_calls_every_frame_a_keyframe(codec):
 def test_av1(monkeypatch):
     monkeypatch.setenv("SVT_LOG", "0")
     options = {"preset": "12", "svtav1-params": "lp=1"}
-    check_against_whole_decode(video(30, size=(64, 64), codec="libsvtav1", options=options))
+    # Under root, SVT-AV1 gives its caller's thread real-time priority, which starves other tests.
+    with ThreadPoolExecutor(1) as apart:
+        made = apart.submit(video, 30, size=(64, 64), codec="libsvtav1", options=options)
+    check_against_whole_decode(made.result())
 
 
 @pytest.mark.parametrize("container", ["mp4", "matroska"])

@@ -32,7 +32,7 @@ def chosen(seconds=20, begin=math.nan, end=math.nan, **options):
         ({"spread": True, "clips": 2}, [[0, 5, 10, 15], [2, 7, 12, 17]]),
         ({"begin": 0.5, "end": 1.3, "spread": True}, [[5, 7, 9, 11]]),
         ({"begin": 0.55, "end": 0.8}, [[5, 6, 7, 7]]),
-        ({"begin": 1.7, "end": 99}, [[17, 18, 19, 19]]),
+        ({"begin": 1.7, "end": 3}, [[17, 18, 19, 19]]),
         ({"seconds": 5, "stride": 2, "start": "random"}, [[0, 2, 4, 4]]),
         ({"seconds": 5, "stride": 2, "short": "loop"}, [[0, 2, 4, 1]]),
         ({"seconds": 5, "fps": 5, "short": "loop"}, [[0, 2, 4, 1]]),
