@@ -12,6 +12,7 @@ from pathlib import Path
 import filelock
 
 _PREFIX = "fr-"  # Short: multiprocessing puts sockets in here, and their paths may not be long.
+_LONGEST_PARENT = 31  # A socket's path has 107 bytes, of which Ray takes 64 and this folder 12.
 _LOCK = "feedrate.lock"
 _inherited: list[object] = []
 
@@ -19,7 +20,7 @@ _inherited: list[object] = []
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
     usual = tempfile.gettempdir()
-    parent = "/tmp" if len(usual) > 40 and os.access("/tmp", os.W_OK) else usual
+    parent = "/tmp" if len(usual) > _LONGEST_PARENT and os.access("/tmp", os.W_OK) else usual
     _sweep(parent)
     folder, owner = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent)), os.getpid()
     lock = filelock.FileLock(folder / _LOCK, thread_local=False)
