@@ -156,6 +156,7 @@ def test_shuffles_are_graded_and_features_are_tried(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_papers_protocol_runs_whole_and_resumes(tmp_path):
     command = arguments(tmp_path, "Sharing", "--preset", "paper", "--samples", 640)
     with subprocess.Popen([*COMMAND, *command], stderr=subprocess.PIPE, text=True) as first:

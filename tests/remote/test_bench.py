@@ -43,6 +43,7 @@ def test_our_server_satisfies_botocore(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_sweep_reports_each_link(tmp_path):
     files = ["--json", tmp_path / "out.json", "--html", tmp_path / "out.html"]
     done = feedrate("bench", "--loaders", "feedrate,torch", "--latency", "0,150ms", *FEW, *files)

@@ -154,6 +154,7 @@ class Straggling(Waiting):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("usual_rounds")
+@pytest.mark.thorough
 def test_unordered_delivery_is_offered_and_chosen_only_when_allowed(monkeypatch):
     monkeypatch.setattr(auto, "_TRIAL_SECONDS", (0.8, 0.8))  # Several stragglers in each.
     loader, space = DataLoader(Straggling()), {"num_workers": [8], "prefetch_factor": [1]}
