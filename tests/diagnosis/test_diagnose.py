@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch.utils import data
+from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import feedrate
@@ -25,6 +26,7 @@ from feedrate.diagnosis.observation import (
     WorkerTotals,
 )
 from feedrate.diagnosis.page_cache import time_cold_and_warm
+from feedrate.diagnosis.remedies import load_kernels
 from feedrate.diagnosis.stages import Site, site_of
 from feedrate.errors import InputError, RunError
 from feedrate.loader.controller import ResourceBudget
@@ -304,6 +306,16 @@ def test_a_real_tokenizer_is_named(where, monkeypatch):
         loader = data.DataLoader([text] * 64, 8, collate_fn=wrapped)
     list(watched := feedrate.watch(loader))
     assert watched.diagnosis().bottleneck == "tokenize"
+
+
+def test_the_kernels_of_an_image_folder_are_loaded_before_its_remedy(tmp_path, monkeypatch):
+    loaded, steps = [], v2.Resize((8, 8))
+    monkeypatch.setattr(jit, "load", lambda *kernels: loaded.extend(kernels))
+    load_kernels(data.DataLoader(ImageFolder(write_classes(tmp_path), steps)))
+    early = set(loaded)
+    feedrate.ImageDataset(tmp_path, steps)
+    assert early
+    assert early == set(loaded)
 
 
 def test_compiling_the_kernels_leaves_the_budget_to_the_remedies(monkeypatch):

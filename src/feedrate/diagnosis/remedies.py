@@ -1,6 +1,5 @@
 """The changes that `diagnose` tries out, each as a loader and as text to paste."""
 
-import importlib
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -41,7 +40,7 @@ def load_kernels(loader: DataLoader[Any]) -> float:
     """Load the kernels that a remedy needs, and return the seconds. The first time compiles."""
     started = time.monotonic()
     if can_adopt(loader) and _is_image_folder(loader.dataset):
-        importlib.import_module("feedrate.datasets.images")
+        _image_dataset(loader.dataset)  # It loads those that its files and its transform need.
     return time.monotonic() - started
 
 
