@@ -1,8 +1,10 @@
 import pickle
+import sys
+from types import SimpleNamespace
 
 import pytest
 
-from feedrate.errors import InputError, RunError, redact, summarise
+from feedrate.errors import InputError, RunError, is_library, redact, summarise
 
 
 @pytest.mark.parametrize(
@@ -40,3 +42,9 @@ def test_text_without_a_secret_stays(text):
 def test_our_own_error_from_a_worker_loses_its_traceback():
     text = 'Caught it.\nTraceback (most recent call last):\n  File "<frozen a>", line 1\nBad file.'
     assert summarise(InputError(text)) == "Bad file."
+
+
+def test_torch_is_a_library_wherever_it_is_installed(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(__path__=[str(tmp_path / "torch")]))
+    assert is_library(str(tmp_path / "torch/nn/functional.py"))
+    assert not is_library(str(tmp_path / "torch_data.py"))

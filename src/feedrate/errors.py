@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import traceback
 from itertools import dropwhile
 from typing import Literal
@@ -104,4 +105,10 @@ def summarise(error: BaseException) -> str:
 def is_library(file: str) -> bool:
     """Whether a source file belongs to feedrate, Python or an installed package."""
     folders = (os.path.dirname(__file__) + os.sep, os.path.dirname(os.__file__), "<frozen")
-    return file.startswith(folders) or "-packages" in file
+    if file.startswith(folders) or "-packages" in file:
+        return True
+    # These may lie anywhere, after `pip install --target` or a build from source. Taken for the
+    # user's code, they would be inspected whole before every epoch.
+    packages = map(sys.modules.get, ("torch", "torchvision", "numpy", "PIL"))
+    paths = (path for each in packages for path in getattr(each, "__path__", ()))
+    return any(file.startswith(path + os.sep) for path in paths)
