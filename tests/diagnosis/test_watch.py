@@ -4,6 +4,7 @@ import pickle
 import sys
 import time
 import traceback
+import weakref
 from itertools import count
 from types import SimpleNamespace
 
@@ -54,17 +55,22 @@ def test_watching_changes_nothing(kind, options):
     assert sys.getswitchinterval() == pytest.approx(interval, rel=0.01)
 
 
+def look(sampler, frames, tick):
+    if ended := sampler._time_sample(frames, tick):
+        sampler._note_if_slow(ended)
+
+
 def test_a_sample_is_not_charged_for_the_slower_looks_after_its_batch(tmp_path, monkeypatch):
     class Looked:
         def __getitem__(self, index):
             for _ in range(2):
-                sampler._time_sample([sys._getframe()], tick=0.002)
+                look(sampler, [sys._getframe()], 0.002)
 
     sampler = sampling._ThreadProfiler(sampling.Profiler(tmp_path, 0))
     sampler._work.batches = 1
     monkeypatch.setattr(sampling, "time", SimpleNamespace(perf_counter=count(step=0.002).__next__))
     Looked()[7]
-    sampler._time_sample([], tick=0.05)
+    look(sampler, [], 0.05)
     assert list(sampler._work.slowest.values()) == [pytest.approx(0.004)]
 
 
@@ -74,7 +80,7 @@ def test_a_sample_that_a_batch_source_fills_is_timed_under_its_outer_key(tmp_pat
             for key in keys:
                 frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())][::-1]
                 for _ in range(5 if key == 7 else 1):
-                    sampler._time_sample(frames, tick=0.002)
+                    look(sampler, frames, 0.002)
             return torch.tensor(keys[:])
 
     sampler = sampling._ThreadProfiler(sampling.Profiler(tmp_path, 0))
@@ -82,6 +88,15 @@ def test_a_sample_that_a_batch_source_fills_is_timed_under_its_outer_key(tmp_pat
     monkeypatch.setattr(sampling, "time", SimpleNamespace(perf_counter=count(step=0.002).__next__))
     list(feedrate.DataLoader(Filled() + Filled(), batch_sampler=[[1, 70, 71, 2]]))
     assert sampler._work.slowest == {"sample 71": pytest.approx(0.01)}
+
+
+def test_the_profiler_keeps_no_local_of_a_function_that_has_returned():
+    def train():
+        weights = torch.zeros(1)
+        list(feedrate.watch(data.DataLoader(data.Subset(Noisy(0.02), [0, 1]))))
+        return weakref.ref(weights)
+
+    assert [train()() for _ in range(3)] == [None] * 3
 
 
 def test_loading_without_workers_does_not_count_as_receiving():

@@ -80,6 +80,14 @@ class Profiler:
                 thread.save()
 
 
+@dataclass
+class _SeenSample:
+    dataset: Any
+    key: Any
+    began: float
+    seconds: float = 0.0
+
+
 class _ThreadProfiler:
     """Profiles the thread that made it."""
 
@@ -97,10 +105,12 @@ class _ThreadProfiler:
         self._stopwatch = Stopwatch(whole_process=False)
         self._root: FrameType | None = None
         self._profiled: ProfiledBatches | None = None
-        self._sample: tuple[Any, ...] | None = None
+        self._sample: _SeenSample | None = None
+        self._sample_frame: FrameType | None = None
         self._collated: tuple[Sequence[Any], int | None] = (), None
         self._looked_seconds = 0.0
-        self._wake, self._saving = threading.Event(), threading.Lock()
+        self._wake = threading.Event()
+        self._looking, self._saving = threading.Lock(), threading.Lock()
         self._thread: threading.Thread | None = None
 
     def around(self, load: Callable[[], Batch], keys: object) -> Batch:
@@ -128,6 +138,7 @@ class _ThreadProfiler:
             self._spans.append(("load", start, time.perf_counter() - start))
             if profiled and interval > 2 * _SWITCH_SECONDS:  # Or another thread has it to restore.
                 sys.setswitchinterval(interval)
+            self._release_frames()
         made = batch.batch if isinstance(batch, BatchResult) else batch
         if made is NoBatch.ENDED:
             self._end_stream()
@@ -147,6 +158,12 @@ class _ThreadProfiler:
                 work.contents += contents_of(made, count, samples, rate)
             self._dense_seconds -= max(cost.seconds, _LEAST_SECONDS)
         return batch
+
+    def _release_frames(self) -> None:
+        """A frame would keep its callers' locals alive after they return, the loader among them."""
+        with self._looking:
+            self._sample_frame = None
+            release_locals()
 
     def _end_stream(self) -> None:
         if self._in_worker and not self._work.batches:
@@ -177,40 +194,45 @@ class _ThreadProfiler:
                 self._wake.clear()
                 time.sleep(_TICK_SECONDS * jitter.random())  # Not always at a batch's start.
             with contextlib.suppress(Exception):  # A key may refuse to be compared or named.
-                self._look()
+                with self._looking:
+                    ended = self._look()
+                if ended:  # Naming it runs the dataset's code, which no batch should wait for.
+                    self._note_if_slow(ended)
             if self._root or self._work.batches != saved:
                 busy_at = now
             if self._work.batches != saved and now >= saved_at + self._save_seconds:
                 saved, saved_at = self._work.batches, now
                 self.save()
 
-    def _look(self) -> None:
+    def _look(self) -> _SeenSample | None:
+        """Sample the stack, and return the sample that has ended since the last look."""
         root, profiled, cpu = self._root, self._profiled, time.thread_time()
         release_locals()
         frames = frames_of(self._ident, inside=root) if root else []
-        self._time_sample(frames, _TICK_SECONDS if profiled else _GLANCE_SECONDS)
+        ended = self._time_sample(frames, _TICK_SECONDS if profiled else _GLANCE_SECONDS)
         if profiled and frames:
             # Both are worked out first, since asking for the state lets the thread move on.
             sites = [site_of(frames, waiting=each, in_worker=self._in_worker) for each in _BOTH]
             waiting = _is_waiting(self._native, frames[-1])
             profiled.add(ProfiledBatches(stack_samples={(sites[waiting], waiting): 1}))
             self._looked_seconds += 0 if waiting else time.thread_time() - cpu
+        return ended
 
-    def _time_sample(self, frames: list[FrameType], tick: float) -> None:
+    def _time_sample(self, frames: list[FrameType], tick: float) -> _SeenSample | None:
         """A sample lasts for as long as the same call is seen with the same key."""
-        frame, dataset_now, key = _sample_at(frames)
-        now = time.perf_counter()
-        if self._sample:
-            seen, dataset, seen_key, began, seconds = self._sample
-            if seen is frame and (seen_key is key or frame.f_code is not _FILL):
-                self._sample = seen, dataset, seen_key, began, now - began + tick
-                return
-            self._sample, slowest = None, self._work.slowest
-            least = min(slowest.values()) if len(slowest) == SLOWEST else 0
-            if seconds > least and self._work.batches:
-                self._work.note_sample(name_sample(dataset, seen_key), seconds)
-        if frame:
-            self._sample = frame, dataset_now, key, now, 0
+        (frame, dataset, key), seen, now = _sample_at(frames), self._sample, time.perf_counter()
+        before, self._sample_frame = self._sample_frame, frame
+        if seen and frame and frame is before and (seen.key is key or frame.f_code is not _FILL):
+            seen.seconds = now - seen.began + tick
+            return None
+        self._sample = _SeenSample(dataset, key, now) if frame else None
+        return seen
+
+    def _note_if_slow(self, sample: _SeenSample) -> None:
+        slowest = self._work.slowest
+        least = min(slowest.values()) if len(slowest) == SLOWEST else 0
+        if sample.seconds > least and self._work.batches:
+            self._work.note_sample(name_sample(sample.dataset, sample.key), sample.seconds)
 
 
 def _sample_at(frames: list[FrameType]) -> tuple[FrameType | None, Any, Any]:

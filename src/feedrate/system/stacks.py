@@ -58,4 +58,4 @@ def _without_collecting(read: Callable[[], Any]) -> Any:
         results.extend(chain(map(operator.call, (gc.isenabled, gc.disable, read)), restore))
     finally:
         next(restore, None)  # Still to do if `read` raised.
-    return results[2]
+    return results.pop(2)  # It may hold this very frame, which would make a cycle.
