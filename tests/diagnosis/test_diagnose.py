@@ -247,6 +247,17 @@ def test_a_crowded_cpu_is_not_slow_storage(reported):
     assert verdict.other_programs(found, 0.5) == []
 
 
+@pytest.mark.parametrize(
+    ("last", "slowest", "named"), [(0.006, 0, "transfer"), (0.2, 0, "decode"), (0.006, 2, "decode")]
+)
+def test_workers_that_are_never_late_are_not_blamed(last, slowest, named):
+    seen, found = observed(2, 1, cpu=0.006, step=0.05)
+    seen.totals.waited_seconds, seen.totals.receive_seconds, seen.work.starts = 6, 1.2, 1
+    seen.work.tracks["worker 0"] = [("load", 0, 1), ("load", 1, 0.006), ("load", 2, last)]
+    seen.work.note_sample("sample 7", slowest)
+    assert verdict.diagnose_observation(seen, found.machine).bottleneck == named
+
+
 def test_other_programs_are_named_even_if_no_batch_queued():
     found = observed(2, 0, cpu=0.01)[1]
     assert [len(verdict.other_programs(found, load)) for load in (0.05, 0.5)] == [0, 1]

@@ -89,6 +89,12 @@ class Breakdown:
             relative_loads=self._relative_loads(),
         )
 
+    def keeps_up(self, step: float) -> bool:
+        """Whether the workers made even their slowest batch before its turn came."""
+        seconds, workers = self._later_loads(), self.seen.loader.workers - self.idle_workers
+        # Only the latest batches have spans, but a slow sample is remembered.
+        return bool(seconds) and max(*seconds, *self.seen.work.slowest.values(), 0) < workers * step
+
     def by(self, name_of: Callable[[Site], str]) -> tuple[Cost, ...]:
         """Return what a sample costs under each name, the costliest first."""
         sums: dict[tuple[Stage, str], list[float]] = defaultdict(lambda: [0.0, 0.0])
@@ -100,13 +106,17 @@ class Breakdown:
 
     def _relative_loads(self) -> tuple[float, ...]:
         """The latest batches' times over their mean. Our own loader works around the slow ones."""
-        loads = ([s for s in spans if s[0] == "load"] for spans in self.seen.work.tracks.values())
-        later = sorted(chain(*(spans[1:] for spans in loads)), key=lambda span: span[1])
-        seconds = [length for _, _, length in later]
+        seconds = self._later_loads()
         if self.seen.loader.is_ours or not any(seconds):
             return ()
         mean = statistics.fmean(seconds)
         return tuple(each / mean for each in seconds)
+
+    def _later_loads(self) -> list[float]:
+        """The latest batches' times in their order, without each worker's first."""
+        loads = ([s for s in spans if s[0] == "load"] for spans in self.seen.work.tracks.values())
+        later = sorted(chain(*(spans[1:] for spans in loads)), key=lambda span: span[1])
+        return [length for _, _, length in later]
 
     def _shares(self) -> Iterator[tuple[Site, bool, float]]:
         stack_samples, costs = self.seen.work.steady.stack_samples or _UNSEEN, self.costs

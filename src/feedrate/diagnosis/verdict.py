@@ -179,6 +179,8 @@ def _bottleneck(
         return "first-batch"
     # What the consumer's own thread does counts in full, and workers share the rest.
     costs = breakdown.costs
-    if max(costs.receive, costs.sampler) > (waiting - starting) / 2:
+    is_most = max(costs.receive, costs.sampler) > (waiting - starting) / 2
+    # On a crowded CPU, a handover waits for much longer than it computes.
+    if is_most or breakdown.keeps_up(found.step_seconds or 0):
         return "transfer" if costs.receive > costs.sampler else "other"
     return found.stages[0].stage if found.stages else "other"
