@@ -1,7 +1,7 @@
 # Each target sets up what it needs, in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
-PEERS ?= test_adapters
+PEERS ?=
 
 .PHONY: bench docs test test-docs test-forkserver test-gpu test-slow test-thorough test-minio test-peers test-oldest lint
 
@@ -44,7 +44,7 @@ test-minio: .venv/.developing
 
 # Every peer, or those in PEERS="hub or squirrel". FFCV needs system packages: see docs/reference/peers.md.
 test-peers: .venv/.developing
-	$(BIN)/pytest -q -n 2 --dist worksteal -m peers -k "$(PEERS)"
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m peers -k "$(PEERS)"
 
 # The tests on the oldest torch that feedrate allows, in an environment of their own.
 test-oldest:

@@ -73,7 +73,13 @@ UNSUPPORTED = {
 }
 
 
-@pytest.mark.parametrize(("adapter", "kind"), sorted(set(CASES)))
+def on_one_worker(adapter, kind):
+    """Each of pytest's workers has its own cache, and would install the library again."""
+    library = adapter.partition("-")[0]
+    return pytest.param(adapter, kind, marks=pytest.mark.xdist_group(library))
+
+
+@pytest.mark.parametrize(("adapter", "kind"), [on_one_worker(*case) for case in sorted(set(CASES))])
 def test_an_adapter_delivers_what_was_asked(
     adapter, kind, data, tmp_path, shared_cache, monkeypatch
 ):
@@ -133,6 +139,7 @@ LitData().convert(open_workload(WorkloadRequest("tokens", 16)), pathlib.Path(sys
 """
 
 
+@pytest.mark.xdist_group("litdata")
 def test_litdata_deletes_nothing_in_the_temporary_folder(tmp_path, shared_cache, monkeypatch):
     """Left to itself, its `optimize` empties these two."""
     kept = [write_image(tmp_path / name / "mine.jpg") for name in ("data", "chunks")]
