@@ -214,7 +214,7 @@ def test_images_are_finished_on_the_gpu_with_the_same_values(gpu, tmp_path, opti
 def test_clips_expand_on_the_gpu_as_on_the_cpu(gpu, order):
     levels = torch.randint(256, (2, 3, 3, 3, 3), dtype=torch.uint8).permute(order)
     erased = [(1, Box(1, 0, 2, 2), np.float32([1, 2, 3]).reshape(3, 1, 1))]
-    clips = CompactImages.of(levels, torch.rand(3, 256).numpy(), erased)
+    clips = CompactImages.of(levels, torch.rand(6).numpy(), erased)
     moved = finish_copy(start_copy(clips, gpu.device), gpu.device)
     assert (moved.device, moved.stride()) == (gpu.device, levels.stride())
     assert torch.equal(moved.cpu(), clips.expand())

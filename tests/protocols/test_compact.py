@@ -11,7 +11,7 @@ from torchvision.transforms import v2
 import feedrate
 from feedrate.loader.transport import serialization
 from feedrate.measure.batches import arrays_in, count_bytes
-from feedrate.media.image.compact import CompactImages, _look_up_on_device
+from feedrate.media.image.compact import CompactImages
 from feedrate.media.image.lazy import Box
 from feedrate.protocols.compact import Compact, expand_batch
 from pictures import next_draws, seed_all
@@ -140,11 +140,9 @@ def test_clips_expand_in_any_layout(sides, layout):
     shape, order = (sides[0], sides[1], 3, *sides[2:]), (0, *layout)
     rng = np.random.default_rng(0)
     memory = torch.from_numpy(rng.integers(256, size=[shape[at] for at in order], dtype=np.uint8))
-    levels, table = memory.permute(*np.argsort(order)), rng.random((3, 256), np.float32)
-    expected = torch.from_numpy(table[np.arange(3).reshape(3, 1, 1), levels.numpy()])
-    runs, floats = levels.contiguous().view(-1, 3, sides[2] * sides[3]), torch.empty(shape)
-    _look_up_on_device(runs, torch.from_numpy(table), floats.view(runs.shape))
-    assert torch.equal(floats, expected)
+    levels, affine = memory.permute(*np.argsort(order)), rng.random(6, np.float32)
+    factors, offsets = torch.from_numpy(affine).view(2, 3, 1, 1)
+    expected = levels * factors + offsets
     expected[-1, ..., :1, :2] = 9
     erased = [(sides[0] - 1, Box(0, 0, 1, 2), np.full((1, 1, 1), 9, np.float32))]
-    assert torch.equal(CompactImages.of(levels, table, erased).expand(), expected)
+    assert torch.equal(CompactImages.of(levels, affine, erased).expand(), expected)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from numba import types
+from numba.extending import intrinsic
 
 from feedrate.media.jit import PIXELS, helper, kernel
 
@@ -17,20 +18,37 @@ def _check_window(pixels: Any, top: int, left: int, height: int, width: int, out
         raise IndexError
 
 
+@intrinsic  # type: ignore[untyped-decorator]
+def _scaled(_: Any, level: Any, factor: Any, offset: Any, out: Any) -> Any:
+    """Return a level as an item of `out`. A byte stays as it is.
+
+    The product is rounded before the sum, so a level has one value on any processor and in any
+    part of a loop.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        level, factor, offset, _ = arguments
+        if out.dtype == types.uint8:
+            return level
+        return builder.fadd(builder.fmul(builder.uitofp(level, factor.type), factor), offset)
+
+    return out.dtype(types.uint8, types.float32, types.float32, out), generate
+
+
 @helper(_nrt=False)
 def _planar_row(line: Any, red: Any, green: Any, blue: Any, flip: bool, affine: Any) -> None:
     r, g, b, dr, dg, db = affine[0], affine[1], affine[2], affine[3], affine[4], affine[5]
-    last = np.uint64(len(red) - 1)
-    if flip:
+    if flip:  # It reads backwards, since writing backwards to a batch takes twice as long.
         for x in range(len(red)):
-            red[last - np.uint64(x)] = np.float32(line[3 * x]) * r + dr
-            green[last - np.uint64(x)] = np.float32(line[3 * x + 1]) * g + dg
-            blue[last - np.uint64(x)] = np.float32(line[3 * x + 2]) * b + db
+            at = np.uint64(3 * (len(red) - 1 - x))
+            red[x] = _scaled(line[at], r, dr, red)
+            green[x] = _scaled(line[at + np.uint64(1)], g, dg, green)
+            blue[x] = _scaled(line[at + np.uint64(2)], b, db, blue)
     else:
         for x in range(len(red)):
-            red[x] = np.float32(line[3 * x]) * r + dr
-            green[x] = np.float32(line[3 * x + 1]) * g + dg
-            blue[x] = np.float32(line[3 * x + 2]) * b + db
+            red[x] = _scaled(line[3 * x], r, dr, red)
+            green[x] = _scaled(line[3 * x + 1], g, dg, green)
+            blue[x] = _scaled(line[3 * x + 2], b, db, blue)
 
 
 @helper(_nrt=False)
@@ -39,9 +57,9 @@ def _interleaved_row(line: Any, out: Any, flip: bool, affine: Any) -> None:
     width = len(line) // 3
     for x in range(width):
         at = np.uint64(3 * (width - 1 - x if flip else x))
-        out[3 * x] = np.float32(line[at]) * r + dr
-        out[3 * x + 1] = np.float32(line[at + np.uint64(1)]) * g + dg
-        out[3 * x + 2] = np.float32(line[at + np.uint64(2)]) * b + db
+        out[3 * x] = _scaled(line[at], r, dr, out)
+        out[3 * x + 1] = _scaled(line[at + np.uint64(1)], g, dg, out)
+        out[3 * x + 2] = _scaled(line[at + np.uint64(2)], b, db, out)
 
 
 @kernel(*(types.void(PIXELS, *_OPTIONS, kind[::1]) for kind in (types.float32, types.uint8)))
@@ -59,8 +77,8 @@ def write_image(
 ) -> None:
     """Write a window of `pixels` to the flat array `out`.
 
-    `affine` holds a factor for each channel, followed by an offset for each. The product is rounded
-    before the sum, so a level has one value on any processor and in any part of a loop.
+    `affine` holds a factor for each channel, followed by an offset for each. It applies only
+    if `out` holds floats.
     """
     _check_window(pixels, top, left, height, width, out)
     source, plane = pixels.reshape(pixels.shape[0], 3 * pixels.shape[1]), height * width
@@ -104,19 +122,18 @@ def write_looked_up(
                 out[index(to + channel * plane)] = table[channel, levels[index(at + channel)]]
 
 
-@kernel(types.void(PIXELS, types.float32[:, ::1], types.float32[:, :, ::1]))
-def look_up_levels(levels: Any, table: Any, out: Any) -> None:
-    """Look up `levels`, of any number x 3 channels x any length, in a `table` of 3 by 256."""
+@kernel(types.void(PIXELS, types.float32[::1], types.float32[:, :, ::1]))
+def scale_levels(levels: Any, affine: Any, out: Any) -> None:
+    """Scale `levels`, of any number x 3 channels x any length, as `write_image` would have."""
     count, channels, length = levels.shape
-    if channels != 3 or table.shape != (3, 256) or out.shape != levels.shape:
+    if channels != 3 or len(affine) != 6 or out.shape != levels.shape:
         raise IndexError
     if length == 1:
-        for at in range(count):
-            for channel in range(3):
-                out[at, channel, 0] = table[channel, levels[at, channel, 0]]
+        _interleaved_row(levels.reshape(levels.size), out.reshape(out.size), False, affine)
         return
     for at in range(count):
         for channel in range(3):
-            run, values, floats = levels[at, channel], table[channel], out[at, channel]
+            run, floats = levels[at, channel], out[at, channel]
+            factor, offset = affine[channel], affine[3 + channel]
             for x in range(length):
-                floats[x] = values[run[x]]
+                floats[x] = _scaled(run[x], factor, offset, floats)

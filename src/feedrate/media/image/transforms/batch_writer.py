@@ -11,7 +11,7 @@ from torchvision import tv_tensors
 
 from feedrate.media.image.compact import CompactImages
 from feedrate.media.image.lazy import Box
-from feedrate.media.image.transforms.pending import PendingImage, level_values
+from feedrate.media.image.transforms.pending import PendingImage
 from feedrate.protocols.joining import Allocate
 
 ImageSpec = tuple[int, int, torch.dtype]
@@ -102,7 +102,7 @@ def allocate_images(
 
 def _compact_images(levels: torch.Tensor, scalings: Sequence[_Scaling]) -> CompactImages:
     erased = [(row, *each) for row, scaling in enumerate(scalings) for each in scaling.erased]
-    return CompactImages.of(levels, level_values(scalings[0].affine), erased)
+    return CompactImages.of(levels, scalings[0].affine, erased)
 
 
 def _is_row(image: Any, row: torch.Tensor) -> bool:

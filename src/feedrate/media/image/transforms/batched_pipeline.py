@@ -26,7 +26,7 @@ from feedrate.media.image.kernels.augment_batch import (
 )
 from feedrate.media.image.lazy import ArrayImage, PixelArray
 from feedrate.media.image.transforms.batch_writer import allocate_images
-from feedrate.media.image.transforms.pending import PendingImage, level_values
+from feedrate.media.image.transforms.pending import PendingImage
 from feedrate.media.image.transforms.pipeline import Pipeline
 from feedrate.media.image.transforms.steps.base import BatchedOp
 from feedrate.media.image.transforms.structure import leaves, views_of
@@ -89,7 +89,7 @@ class BatchedPipeline:
         if used < 0:
             return None
         torch.empty(used, dtype=torch.float32, device="cpu").uniform_()
-        return CompactImages.of(batch, level_values(self.pending.affine)) if compact else batch
+        return CompactImages.of(batch, self.pending.affine) if compact else batch
 
     def _max_words_per_image(self) -> int:
         return sum(_MAX_WORDS_TO_ERASE if op.kind == ERASE else 2 for op in self.ops)

@@ -203,8 +203,3 @@ class PendingImage:
         self._depth += 1
         if self._depth % _MAX_DEPTH == 0:
             source.patch(0, 0, self.height, self.width)
-
-
-def level_values(affine: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Return the float that `write_image` makes of each of the 3 channels' 256 levels."""
-    return np.arange(256, dtype=np.float32) * affine[:3, None] + affine[3:, None]
