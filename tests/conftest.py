@@ -1,10 +1,14 @@
+import gc
 import multiprocessing
 import os
+import random
 import signal
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 from hypothesis import settings
 
 import stores
@@ -30,6 +34,17 @@ elif sys.platform == "linux" and sys.version_info >= (3, 14):
 _LONG_LIMITS = {"peers": 3600, "thorough": 1800, "slow": 900}  # Peers are installed first.
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Hide the imports from the garbage collector. Its pass over them stalls a test for 0.5 s."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not gpu_names():
@@ -46,6 +61,23 @@ def cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("FEEDRATE_CACHE_DIR", str(folder))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """A test makes the same draws in every run, whichever tests came before it."""
+    for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+        seed(7919)  # Not 0, or code that wrongly seeds with that would seem to change nothing.
+
+
+@pytest.fixture
+def quick_trials(monkeypatch):
+    """`tune` and `diagnose` end soon by themselves. A tight budget would fail on a busy machine."""
+    monkeypatch.setattr("feedrate.diagnosis.diagnose._TRIAL_SECONDS", 0.2)
+    monkeypatch.setattr("feedrate.tuning.auto._TRIAL_SECONDS", (0.05, 0.05))
+    monkeypatch.setattr("feedrate.tuning.auto._MOST_ROUNDS", 2)
+    monkeypatch.setattr("feedrate.tuning.auto._OPEN_ROUNDS", 0)
+    monkeypatch.setattr("feedrate.tuning.search.race.MOST_TRIALS", 2)
 
 
 @pytest.fixture(scope="session")
