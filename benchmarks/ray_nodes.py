@@ -90,7 +90,7 @@ class Nodes:
             node = psutil.Popen(list(map(str, command)), stdout=log, stderr=log, env=environ)
         self.running.append(node)
         # Nodes that start together would choose the same names for their sockets.
-        self._await(lambda: any(each.name() == "raylet" for each in node.children()))
+        self._await(lambda: _has_raylet(node))
 
     def _await(self, condition):
         deadline = time.monotonic() + 120
@@ -99,6 +99,12 @@ class Nodes:
             assert not has_failed, (Path.home() / "nodes.log").read_text()
             assert time.monotonic() < deadline, "the nodes did not start"
             time.sleep(0.1)
+
+
+def _has_raylet(node):
+    with contextlib.suppress(psutil.NoSuchProcess):  # Ray runs short commands as it starts.
+        return any(each.name() == "raylet" for each in node.children())
+    return False
 
 
 if __name__ == "__main__":  # Bring the loopback interface up, with SIOCSIFFLAGS.

@@ -44,6 +44,7 @@ class Hub:
         self.page_size, self.delay, self.tamper = 1000, 0, lambda *_: None
         self.requests, self.resolves, self.downloads, self.throttled = [], [], [], 0
         self.endpoint = self.cdn = ""
+        self.before_download = lambda _: time.sleep(self.delay)
         self._generation, self._lock = 0, threading.Lock()
         self.limit(3000, 300)
 
@@ -80,7 +81,7 @@ class Hub:
 
     def answer_download(self, handler):
         request = self._request(handler)
-        time.sleep(self.delay)
+        self.before_download(request)
         if request.query.get("Signature") != f"{SIGNATURE}{self._generation}":
             sent = reply(403, b"<Error><Code>AccessDenied</Code></Error>")
         else:  # Its ETag is not the one that the Hub lists.

@@ -79,9 +79,10 @@ def test_tune_prints_the_line_to_paste_and_saves_its_result(call, tmp_path, monk
     assert "<svg" in (tmp_path / "t.html").read_text()
 
 
+@pytest.mark.usefixtures("quick_trials")
 def test_tune_takes_a_bare_dataset_from_a_module(call, tmp_path):
-    done = feedrate("tune", "train:dataset", "--batch-size", 5, "--budget", 6, "--json", "t.json")
-    assert done.returncode == 0
+    (tmp_path / "bare_dataset.py").write_text(SCRIPT)  # No other test has imported this name.
+    assert not call("tune", "bare_dataset:dataset", "--batch-size", "5", "--json", "t.json")[0]
     assert (
         json.loads((tmp_path / "t.json").read_text())["trials"][0]["timing"]["batch_sizes"][0] == 5
     )

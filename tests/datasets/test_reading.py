@@ -15,7 +15,7 @@ from feedrate.loader.controller import Controller
 from feedrate.storage import read_ahead
 from feedrate.storage.per_process import per_process
 from feedrate.storage.stores import replies
-from stores import needs_minio
+from stores import Bucket, needs_minio
 from support import wait_for, write_classes
 
 COUNT = 120
@@ -25,12 +25,19 @@ def sample(index):
     return np.random.default_rng(index).bytes(3000)
 
 
+@pytest.fixture(scope="module")
+def uploaded(s3_server):
+    with Bucket(s3_server) as shared:
+        shared.put({f"d/{i:03}": sample(i) for i in range(COUNT)})
+    return f"{shared.url}/d"
+
+
 @pytest.fixture
-def files(bucket):
-    bucket.put({f"d/{i:03}": sample(i) for i in range(COUNT)})
+def files(uploaded, bucket):
+    """All tests read the same objects, each through its own bucket's proxy."""
 
     def build(**options):
-        made = feedrate.FileDataset(f"{bucket.url}/d", bytes, storage_options=options)
+        made = feedrate.FileDataset(uploaded, bytes, storage_options=options)
         bucket.proxy.requests.clear()
         return made
 
@@ -65,13 +72,13 @@ def test_the_samplers_future_is_fetched_early_and_once(options, files, bucket):
     assert sorted(fetched(bucket)) == list(range(COUNT))
 
 
-def test_a_stock_loader_reads_a_batch_side_by_side(files, bucket):
+def test_a_stock_loader_reads_a_batch_side_by_side(files, uploaded, bucket):
     class Mine(feedrate.FileDataset):
         def __getitem__(self, index):
             return index, super().__getitem__(index)[0] == sample(index)
 
     files()
-    mine, bucket.proxy.delay = Mine(f"{bucket.url}/d", bytes), 1
+    mine, bucket.proxy.delay = Mine(uploaded, bytes), 1
     indices, right = next(iter(data.DataLoader(data.Subset(mine, range(5, 50)), 16)))
     assert (indices.tolist(), right.all()) == (list(range(5, 21)), True)
     assert bucket.proxy.most_at_once > 8
@@ -150,9 +157,12 @@ def test_a_worker_that_was_leaving_stands_in_for_one_that_dies(files, bucket, mo
         assert each_once([*early, *batches])
 
 
-def test_a_silent_server_times_out(files, bucket):
-    dataset, bucket.proxy.delay = files(retry_for=0, timeout=0.3), 5
-    with pytest.raises(OSError, match=r"silent for 0\.3 s"):
+def test_a_silent_server_times_out(bucket):
+    bucket.put({"d/0": b"x"})  # The listing has the same time limit, so it is short.
+    options = {"retry_for": 0, "timeout": 1}
+    dataset = feedrate.FileDataset(f"{bucket.url}/d", bytes, storage_options=options)
+    bucket.proxy.delay = 10
+    with pytest.raises(OSError, match="silent for 1 s"):
         dataset[0]
 
 

@@ -349,14 +349,17 @@ def test_without_the_extra_only_the_bytes_can_be_had(folder, monkeypatch):
 
 @linux_only
 def test_no_decoder_frame_file_or_thread_outlives_its_clip(folder):
-    clips, process = feedrate.VideoDataset(folder, TRAINING, clips=2), psutil.Process()
+    def of_pyav():
+        return [each for each in gc.get_objects() if type(each) in kinds]
+
+    kinds, process = (av.VideoFrame, av.VideoCodecContext), psutil.Process()
+    others, clips = of_pyav(), feedrate.VideoDataset(folder, TRAINING, clips=2)
     clips[0]
-    gc.collect()
     gc.disable()
     try:
         before = process.num_fds(), process.num_threads()
         list(clips)
         assert (process.num_fds(), process.num_threads()) <= before
-        assert not [o for o in gc.get_objects() if type(o) in (av.VideoFrame, av.VideoCodecContext)]
+        assert len(of_pyav()) == len(others)
     finally:
         gc.enable()

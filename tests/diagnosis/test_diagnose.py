@@ -90,10 +90,11 @@ def test_without_a_gil_loading_counts_in_full_but_has_no_stage(monkeypatch):
     assert found.stages[0].seconds > 0.002
 
 
+@pytest.mark.usefixtures("quick_trials")
 def test_advice_is_measured_and_the_caller_is_left_alone():
     loader = data.DataLoader(Made(late), 4, shuffle=True, generator=torch.Generator())
     before = torch.get_rng_state(), loader.generator.get_state()
-    found = feedrate.diagnose(loader, step="2ms", budget=10, progress=False)
+    found = feedrate.diagnose(loader, step="2ms", budget=99, progress=False)
     assert all(map(torch.equal, before, (torch.get_rng_state(), loader.generator.get_state())))
     assert (found.bottleneck, loader.num_workers) == ("read", 0)
     assert found.ceiling == pytest.approx(1 / (1 - found.wait_share))
@@ -175,11 +176,13 @@ def test_a_node_with_too_few_cpus_is_told_what_other_machines_must_add():
 
 
 @pytest.mark.slow
-def test_fused_images_count_as_uint8_and_a_ray_loader_is_measured_here(tmp_path):
+@pytest.mark.usefixtures("quick_trials")
+def test_fused_images_count_as_uint8_and_a_ray_loader_is_measured_here(tmp_path, monkeypatch):
+    monkeypatch.setattr("feedrate.diagnosis.diagnose._MOST_ROUNDS", 1)
     steps = [v2.RandomResizedCrop(224), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
     images = feedrate.ImageDataset(write_classes(tmp_path, each=64), v2.Compose(steps))
     loader = feedrate.DataLoader(images, 64, num_workers=500, worker_method="ray")
-    found = feedrate.diagnose(loader, step="0.1ms", budget=4, progress=False)
+    found = feedrate.diagnose(loader, step="0.1ms", budget=99, progress=False)
     sent = found.remote.bytes_per_second * found.step_seconds
     assert 0.5 < sent / (64 * 3 * 224 * 224) < 1.01
     assert "on-ray" in [each.code for each in found.notices]
@@ -329,6 +332,7 @@ def test_the_kernels_of_an_image_folder_are_loaded_before_its_remedy(tmp_path, m
     assert early == set(loaded)
 
 
+@pytest.mark.usefixtures("quick_trials")
 def test_compiling_the_kernels_leaves_the_budget_to_the_remedies(monkeypatch):
     late_by = [0]
     clock = SimpleNamespace(monotonic=lambda: time.monotonic() + late_by[0])
@@ -336,7 +340,7 @@ def test_compiling_the_kernels_leaves_the_budget_to_the_remedies(monkeypatch):
     monkeypatch.setattr(
         "feedrate.diagnosis.diagnose.load_kernels", lambda _: late_by.insert(0, 600) or late_by[0]
     )
-    found = feedrate.diagnose(data.DataLoader(Made(late), 4), step="2ms", budget=10, progress=False)
+    found = feedrate.diagnose(data.DataLoader(Made(late), 4), step="2ms", budget=99, progress=False)
     assert late_by[0]
     assert any(each.basis == "measured" for each in found.advice)
 

@@ -33,7 +33,7 @@ def by_pyav(path):
 
 def spectra(samples):
     window = torch.hann_window(512)
-    return torch.stft(torch.zeros(200_000), 512, 64, window=window, return_complex=True)[0, 0]
+    return torch.stft(torch.zeros(100_000), 512, 64, window=window, return_complex=True)[0, 0]
 
 
 def ours(kind, folder, name, **options):

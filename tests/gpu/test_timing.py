@@ -104,16 +104,17 @@ def test_waits_that_the_gpu_covers_are_in_no_figure(gpu, model):
 
 def test_a_gpu_that_waits_for_the_copy_is_idle(stand_in):
     torch.ones(1).to(stand_in.device)
-    stand_in.copy_seconds = 0.02
+    stand_in.copy_seconds = 0.1
     watched = feedrate.watch(feedrate.DataLoader(range(5), device=stand_in.device))
     list(watched)
     stand_in.synchronize()
-    assert watched.figures()["waited_seconds"] >= 0.05
+    assert watched.figures()["waited_seconds"] >= 0.25
 
 
+@pytest.mark.usefixtures("quick_trials")
 def test_diagnose_finds_no_stall_behind_queued_steps(gpu, model):
     loader = DataLoader(Noisy(200, seconds=0.02))
-    found = feedrate.diagnose(loader, step=lambda _: gpu.work(0.05), budget=4, progress=False)
+    found = feedrate.diagnose(loader, step=lambda _: gpu.work(0.05), budget=99, progress=False)
     assert found.bottleneck == "none"
     assert getattr(gpu, "contexts", {1}) == {1}
 
@@ -130,9 +131,10 @@ def test_bench_verifies_and_times_batches_that_arrive_on_the_device(gpu, tmp_pat
 
 @pytest.mark.slow
 @pytest.mark.parametrize("own_step", [False, True])
+@pytest.mark.usefixtures("quick_trials")
 def test_tune_starts_cuda_only_in_its_forks(stand_in, own_step):
     step = (lambda _: time.sleep(0.002)) if own_step else 0.002
-    tuning = feedrate.tune(DataLoader(range(200)), step=step, budget=3, progress=False)
+    tuning = feedrate.tune(DataLoader(range(200)), step=step, progress=False)
     assert not stand_in.is_started()
     assert {each.timing.device is None for each in tuning.trials if each.timing} == {own_step}
     assert ("not-pinned" in [notice.code for notice in tuning.notices]) == own_step

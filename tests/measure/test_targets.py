@@ -244,17 +244,19 @@ def test_lightning_is_reached(tmp_path):
 
 
 @slow
+@pytest.mark.usefixtures("quick_trials")
 def test_a_trainer_is_reached_and_advised_in_its_own_names(tmp_path):
     pytest.importorskip("transformers")
     (tmp_path / "hf.py").write_text(FRAMEWORKS)
     assert with_loader([sys.executable, "hf.py", "hf"], attrgetter("framework")) == "transformers"
-    best = with_loader(["hf.py:trainer"], lambda found: feedrate.tune(found, budget=3))
+    best = with_loader(["hf.py:trainer"], feedrate.tune)
     assert "dataloader_num_workers=0" in repr(best)
     assert len(list(best.loader())) == 16
 
 
 @slow
 @pytest.mark.parametrize("kind", ["prefetch", "multi-epochs", "stateful"])
+@pytest.mark.usefixtures("quick_trials")
 def test_other_libraries_loaders_are_tuned(kind):
     if kind == "stateful":
         stateful = pytest.importorskip("torchdata.stateful_dataloader")
@@ -272,7 +274,7 @@ def test_other_libraries_loaders_are_tuned(kind):
             use_multi_epochs_loader=kind == "multi-epochs",
         )
         loader.dataset.dataset.transform = loader.dataset.transform
-    best = feedrate.tune(loader, budget=4, space={"num_workers": [0]}, progress=False)
+    best = feedrate.tune(loader, space={"num_workers": [0]}, progress=False)
     assert {trial.status for trial in best.trials} == {"ok"}
     assert {size for trial in best.trials for size in trial.timing.batch_sizes} == {4}
     assert type(best.loader()) is type(loader)

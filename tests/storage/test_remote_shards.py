@@ -4,6 +4,7 @@ import io
 import multiprocessing
 import random
 import tarfile
+import threading
 
 import pytest
 
@@ -82,11 +83,17 @@ def test_large_members_are_skipped(check, kind):
 
 
 def test_headers_are_followed_in_several_places_at_once(hub):
+    def hold_the_middle_until_the_end_is_asked_for(request):
+        start = int(request.range[6:].partition("-")[0])
+        if start > 1_000_000:
+            in_time.append(start > 15_000_000 or end_is_asked_for.wait(20))
+            end_is_asked_for.set()
+
+    in_time, end_is_asked_for = [], threading.Event()
     hub.push({"s.tar": tar(members(200, 100_000))})
-    hub.delay = 0.002
+    hub.before_download = hold_the_middle_until_the_end_is_asked_for
     opened()
-    starts = [int(each.range[6:].partition("-")[0]) for each in hub.downloads]
-    assert max(starts[:40]) > 15_000_000
+    assert set(in_time) == {True}
 
 
 def test_small_members_are_fetched_once_for_the_opening_and_the_epochs(check, hub):

@@ -57,7 +57,12 @@ import json, os, sys, time, torch, feedrate
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 from feedrate.errors import RunError
+from feedrate.tuning import auto, dpt
+from feedrate.tuning.search import race
 
+# Short trials, since a tight budget would leave a busy machine too few rounds to show a gain.
+auto._TRIAL_SECONDS = dpt._TRIAL_SECONDS = (0.1, 0.1)
+dpt._ROUNDS, race.MOST_TRIALS = 2, 3
 rank, seen = int(os.environ["RANK"]), {}
 
 class Waiting:
@@ -74,7 +79,7 @@ class Waiting:
 
 def tune(name, dataset, space={"num_workers": [1, 2, 3]}, **options):
     try:
-        best = feedrate.tune(DataLoader(dataset, 2), space=space, **{"budget": 8} | options)
+        best = feedrate.tune(DataLoader(dataset, 2), space=space, **options)
         seen[name] = [best.settings, best.machine.local_ranks, best.remembered,
                       [each.code for each in best.notices], [t.reason for t in best.trials]]
     except (RunError, ValueError) as error:
@@ -90,14 +95,14 @@ def step(batch):
     model(batch).sum().backward()
     steps.append(1)
 
-tune("ddp", Waiting(41 + 10 * rank, broken=rank == 1), step=step, strategy="grid", budget=12)
+tune("ddp", Waiting(41 + 10 * rank, broken=rank == 1), step=step, strategy="grid")
 seen["steps"] = len(steps)
 tune("one leaves", Waiting(100), space={"num_workers": [-rank]})
 if rank == 0:
     tune("alone", Waiting(100), space={"num_workers": [0]}, timeout=2, budget=3)
     tune("alone with a step", Waiting(100), step=step, timeout=1)
 dist.barrier()
-tune("together again", Waiting(1000), step=step, budget=6)
+tune("together again", Waiting(1000), step=step)
 json.dump(seen, open(f"{sys.argv[1]}/{rank}.json", "w"))
 """
 

@@ -75,7 +75,7 @@ def test_the_rebuilt_loader_keeps_everything_else(monkeypatch):
             super().__init__(
                 data,
                 batch_size=3,
-                sampler=[5, 3, 1, 8] * 30,
+                sampler=[5, 3, 1, 8] * 300,  # So that starting workers counts for little.
                 collate_fn=lambda b: len(b) * [b[0][0].item()],
             )
             self.flavour = flavour
@@ -86,6 +86,7 @@ def test_the_rebuilt_loader_keeps_everything_else(monkeypatch):
     assert best.kwargs == best.settings == {"num_workers": 4, "prefetch_factor": 2}
     assert (type(rebuilt), rebuilt.flavour, rebuilt.num_workers) == (Mine, "mint", 4)
     assert rebuilt.dataset is loader.dataset
+    loader.dataset.seconds = 0
     assert list(rebuilt) == list(loader)
     assert loader.num_workers == 0
     assert "num_workers=4, prefetch_factor=2" in repr(best)

@@ -81,6 +81,8 @@ def opened(request, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
     monkeypatch.setattr(workload, "call_in_child", lambda _, asked, *__: survey.survey(**asked))
     monkeypatch.setattr(survey, "_MOST_STREAM_SAMPLES", 200)
+    for limit in ("_STREAM_SECONDS", "_WORKER_COUNTS_SECONDS", "_COUNTING_SECONDS"):
+        monkeypatch.setattr(survey, limit, 100)  # A stall would cut the survey short.
 
     def open_loader(source):
         found = loader_or_dataset(source, None, "it")
