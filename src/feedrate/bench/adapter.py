@@ -12,12 +12,13 @@ from feedrate.bench.loader_adapter import LoaderAdapter, WrapperAdapter
 from feedrate.bench.runner.base_adapter import Adapter
 from feedrate.bench.workloads.arrays import ArrayWorkload
 from feedrate.bench.workloads.arrow import ArrowWorkload
-from feedrate.bench.workloads.base import EpochSampler, Workload
+from feedrate.bench.workloads.base import Workload
 from feedrate.bench.workloads.images import ImageWorkload
 from feedrate.bench.workloads.images.arrow import file_and_target
 from feedrate.bench.workloads.images.recipe import BLUR_SIGMAS, Recipe, View
 from feedrate.bench.workloads.own import snippets
 from feedrate.bench.workloads.own.workload import LoaderWorkload
+from feedrate.bench.workloads.ranks import EpochSampler
 from feedrate.bench.workloads.speech import SpeechWorkload
 from feedrate.bench.workloads.tokens import TokenWorkload
 from feedrate.bench.workloads.video import VideoWorkload

@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from torch.utils.data import BatchSampler
 
 from feedrate.bench.workloads import workload_classes
-from feedrate.bench.workloads.base import EpochSampler, Workload, WorkloadRequest
+from feedrate.bench.workloads.base import Workload, WorkloadRequest
+from feedrate.bench.workloads.ranks import EpochSampler
 from feedrate.bench.workloads.speech.generated import marked_recordings
 from feedrate.bench.workloads.verification import batch_ids, find_faults, joined_ids
 from feedrate.bench.workloads.video.clips import ClipRecipe

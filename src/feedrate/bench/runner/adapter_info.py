@@ -16,7 +16,8 @@ from feedrate.bench.result import FILTERED, WITH_RANKS, Scenario
 from feedrate.bench.runner.base_adapter import Adapter
 from feedrate.bench.runner.environments import child_command
 from feedrate.bench.runner.plan import Plan
-from feedrate.bench.workloads.base import RemoteLocation, Workload
+from feedrate.bench.workloads.base import Workload
+from feedrate.bench.workloads.remote import RemoteLocation
 from feedrate.errors import InputError, summarise
 from feedrate.report.text import join_names
 from feedrate.system.importing import load_target

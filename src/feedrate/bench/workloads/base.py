@@ -18,9 +18,9 @@ Invariants, which tests/bench/workloads/test_conformance.py checks for every wor
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from functools import cached_property, partial
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, get_type_hints
@@ -29,9 +29,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedrate.bench.result import Fault
+from feedrate.bench.workloads.ranks import EpochSampler, InStep
+from feedrate.bench.workloads.remote import RemoteLocation
 from feedrate.measure.batches import count_bytes, count_samples
 from feedrate.notices import Notice
-from feedrate.storage.remote import RemoteStorage
 from feedrate.system.plain_data import from_data, to_data
 
 if TYPE_CHECKING:
@@ -90,58 +91,6 @@ class TrainingStep(Protocol):
     model: Any
 
     def __call__(self, batch: Any) -> None: ...
-
-
-@dataclass(frozen=True)
-class RemoteLocation:
-    """Where a remote run reads from. The usual AWS_ variables also hold this, and a login."""
-
-    url: str
-    """The s3:// folder with what `convert` wrote. If it wrote nothing, it has the samples."""
-    endpoint: str
-
-    def storage(self) -> RemoteStorage:
-        """Return that folder, listed as opening its URL would."""
-        storage = RemoteStorage(f"{self.url}/", {})
-        storage.entries()
-        storage.inventory.freeze()
-        return storage
-
-    def signed(self, names: Iterable[str]) -> list[str]:
-        """Return presigned URLs of objects in that folder, for a library that speaks only HTTP."""
-        from botocore.config import Config
-        from botocore.session import Session
-
-        bucket, _, prefix = self.url.removeprefix("s3://").partition("/")
-        config = Config(signature_version="s3v4")
-        client = Session().create_client("s3", endpoint_url=self.endpoint, config=config)
-        sign = partial(client.generate_presigned_url, "get_object", ExpiresIn=24 * 3600)
-        return [sign({"Bucket": bucket, "Key": f"{prefix}/{name}"}) for name in names]
-
-
-@dataclass
-class EpochSampler:
-    """Does the work of torch's DistributedSampler, but moves on to the next epoch by itself.
-
-    It drops fewer samples than there are ranks, so that all ranks get equal shares.
-    """
-
-    indices: list[int]
-    rank: int
-    ranks: int
-    seed: int
-    epoch: int = 0
-
-    def __len__(self) -> int:
-        return len(self.indices) // self.ranks
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
-
-    def __iter__(self) -> Iterator[int]:
-        order = np.random.default_rng([self.seed, self.epoch]).permutation(self.indices)
-        self.epoch += 1
-        yield from order[self.rank :: self.ranks][: len(self)].tolist()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -408,7 +357,7 @@ class Workload(ABC):
 
     def in_step(self, loader: Iterable[Any]) -> Iterable[Any]:
         """Wrap a stream of unknown length, so that all ranks end an epoch as soon as one does."""
-        return loader if self.ranks == 1 else _InStep(loader, self.all_ranks.all_agree)
+        return loader if self.ranks == 1 else InStep(loader, self.all_ranks.all_agree)
 
     # The way to other processes.
 
@@ -442,16 +391,3 @@ class Workload(ABC):
         module, name, plain = json.loads(str(arrays.pop("_header")))
         saved_class: type[Workload] = getattr(import_module(module), name)
         return saved_class.from_state(plain | arrays)
-
-
-@dataclass(frozen=True)
-class _InStep:
-    loader: Iterable[Any]
-    all_agree: Callable[[bool], bool]
-
-    def __iter__(self) -> Iterator[Any]:
-        for batch in self.loader:
-            if not self.all_agree(True):
-                return
-            yield batch
-        self.all_agree(False)

@@ -11,7 +11,7 @@ from typing import Any
 
 from feedrate.bench.runner.protocol import DataRole, RemoteSpec
 from feedrate.bench.runner.s3.link import RunningLink, open_link
-from feedrate.bench.workloads.base import RemoteLocation
+from feedrate.bench.workloads.remote import RemoteLocation
 from feedrate.measure.loop import repeatable
 from feedrate.measure.timing import Timing, Transfer
 
