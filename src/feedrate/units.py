@@ -49,7 +49,7 @@ def parse_count(text: str, name: str, most: int, word: str = "") -> int:
     return int(digits)
 
 
-def whole_number(value: object, name: str, least: int) -> int:
+def checked_integer(value: object, name: str, least: int) -> int:
     """Check an argument that must be a whole number, of Python's or of NumPy's."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise InputError(f"{name} must be a whole number, {least} or more: {value!r}")

@@ -58,6 +58,8 @@ class SampleFileTypes(NamedTuple):
     """The extensions. If there are none, every file is a sample."""
     medium: str = ""
     """The one medium that they are, if they have to be one."""
+    is_timed: bool = False
+    """Whether they last some time, so that a manifest may give segments, and text is a target."""
 
     def names(self, key: str) -> bool:
         """Whether a key has one of the extensions."""
@@ -73,6 +75,7 @@ AUDIO = SampleFileTypes(
     "audio file",
     (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".aac", ".aiff", ".aif", ".sph"),
     "audio",
+    is_timed=True,
 )
 VIDEOS = SampleFileTypes(
     "video file",
@@ -81,6 +84,7 @@ VIDEOS = SampleFileTypes(
         *(".flv", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".ogv", ".wmv"),
     ),
     "video",
+    is_timed=True,
 )
 
 

@@ -34,8 +34,13 @@ def open_samples(
     targets = targets_of(catalog, request)
     rows = select(targets, where)
     targets = targets.restricted(rows)
-    if notes := " ".join([*catalog.notes, *targets.notes(is_filtered=bool(where))]):
-        name = os.fspath(source) if isinstance(source, os.PathLike) else source
-        name = name if isinstance(name, str) and not is_url(name) else catalog.source
-        logging.getLogger("feedrate").warning("%r: %s", name, printable(redact(notes)))
+    name = os.fspath(source) if isinstance(source, os.PathLike) else source
+    name = name if isinstance(name, str) and not is_url(name) else catalog.source
+    log_notes(name, *catalog.notes, *targets.notes(is_filtered=bool(where)))
     return targets, rows
+
+
+def log_notes(source: str, *notes: str) -> None:
+    """Tell the user what opening a source has chosen or passed over."""
+    if notes:
+        logging.getLogger("feedrate").warning("%r: %s", source, printable(redact(" ".join(notes))))

@@ -32,11 +32,9 @@ from feedrate.catalog.labels import (
     with_background_class,
 )
 from feedrate.catalog.names import (
-    AUDIO,
     IMAGES,
     LABEL_COLUMNS,
     TRANSCRIPT_COLUMNS,
-    VIDEOS,
     label_column,
     listed,
     named,
@@ -269,8 +267,7 @@ class Detections(Targets):
 
 def targets_of(catalog: Catalog, request: Request) -> Targets:
     """Choose the kind of target, from the caller's options and the catalog's columns."""
-    choice = _merged(catalog, request.choice)
-    is_timed = request.wanted.medium in (AUDIO.medium, VIDEOS.medium)
+    choice, is_timed = _merged(catalog, request.choice), request.wanted.is_timed
     if is_timed and choice == TargetChoice() and not named(catalog.columns, LABEL_COLUMNS):
         choice = TargetChoice(target=next(iter(named(catalog.columns, TRANSCRIPT_COLUMNS)), None))
     if choice.target:  # Any labels are only for `classes` and `where`.

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from feedrate.catalog.columns import first_true
 from feedrate.catalog.texts import Integers
-from feedrate.datasets.samplers import whole_number
 from feedrate.errors import InputError
 from feedrate.protocols.samplers import SeededSampler
 from feedrate.system import ranks
+from feedrate.units import checked_integer
 
 _JITTER = 0.05
 """An epoch sorts by lengths that are each up to this much too high, so neighbours change."""
@@ -58,13 +58,15 @@ class BucketSampler(SeededSampler):
     ) -> None:
         self._lengths = _checked_lengths(lengths, max_total)
         self.max_total, self.shuffle = max_total, shuffle
-        self.seed, self.epoch = whole_number(seed, "seed", 0), 0
+        self.seed, self.epoch = checked_integer(seed, "seed", 0), 0
         if num_replicas is not None:
-            num_replicas = whole_number(num_replicas, "num_replicas", 1)
-        if rank is not None and whole_number(rank, "rank", 0) >= (num_replicas or 0):
+            num_replicas = checked_integer(num_replicas, "num_replicas", 1)
+        if rank is not None and checked_integer(rank, "rank", 0) >= (num_replicas or 0):
             raise InputError(f"rank needs a num_replicas above it: {rank!r} and {num_replicas!r}")
         self._rank, self._num_replicas = 0 if num_replicas == 1 else rank, num_replicas
-        most = len(self._lengths) if max_count is None else whole_number(max_count, "max_count", 1)
+        most = (
+            len(self._lengths) if max_count is None else checked_integer(max_count, "max_count", 1)
+        )
         self._counts = _batch_counts(self._lengths, max_total, most, _JITTER * bool(shuffle))
 
     @property

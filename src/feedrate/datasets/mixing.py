@@ -23,7 +23,7 @@ from feedrate.report.text import printable
 from feedrate.storage.traffic import Traffic
 from feedrate.system.own_folder import digest
 from feedrate.system.ranks import rank
-from feedrate.units import format_count, whole_number
+from feedrate.units import checked_integer, format_count
 
 _NOTABLE_REPEATS = 1.01
 
@@ -66,9 +66,9 @@ def mix(
     if length is None:
         pairs = zip(sizes, shares, strict=True)
         length = max(math.ceil(size / share) for size, share in pairs if share)
-    if (length := whole_number(length, "length", 1)) > MAX_LENGTH:
+    if (length := checked_integer(length, "length", 1)) > MAX_LENGTH:
         raise InputError(f"a mix can have {MAX_LENGTH:,} samples at most. Pass a lower length=.")
-    mixed = Mix(datasets, _apportion(length, shares), whole_number(seed, "seed", 0))
+    mixed = Mix(datasets, _apportion(length, shares), checked_integer(seed, "seed", 0))
     is_left_out = any(share and not n for share, n in zip(shares, mixed.counts, strict=True))
     if (max(mixed.repeats) >= _NOTABLE_REPEATS or is_left_out) and not rank():
         logging.getLogger("feedrate").warning("%r", mixed)

@@ -8,11 +8,11 @@ import torch
 from torch.utils.data import Subset, default_collate
 
 from feedrate.datasets.audio import AudioDataset
-from feedrate.datasets.samplers import whole_number
 from feedrate.errors import InputError
 from feedrate.protocols.batch_source import loads_like, tracked_like
 from feedrate.protocols.collating import InPlaceCollate
-from feedrate.protocols.joining import Allocate
+from feedrate.protocols.joining import Allocate, allocate_private
+from feedrate.units import checked_integer
 
 
 class PadCollate(InPlaceCollate):
@@ -50,12 +50,10 @@ class PadCollate(InPlaceCollate):
             raise InputError(f"value must be a number, or a dict of numbers: {value!r:.80}")
         if type(dim) is not int:
             raise InputError(f"dim must be a whole number: {dim!r}")
-        self.value, self.dim, self.multiple = value, dim, whole_number(multiple, "multiple", 1)
+        self.value, self.dim, self.multiple = value, dim, checked_integer(multiple, "multiple", 1)
 
     def __call__(self, samples: Sequence[Any]) -> Any:
-        return self.collate(
-            samples, lambda shape, dtype: torch.empty(shape, dtype=dtype, device="cpu")
-        )
+        return self.collate(samples, allocate_private)
 
     def collate(self, samples: Sequence[Any], allocate: Allocate) -> Any:
         first = samples[0]

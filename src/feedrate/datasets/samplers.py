@@ -6,16 +6,16 @@ from collections.abc import Iterator
 import numpy as np
 
 from feedrate.catalog.texts import Integers
-from feedrate.errors import InputError
 from feedrate.protocols.samplers import SeededSampler
 from feedrate.system.ranks import rank, world_size
+from feedrate.units import checked_integer
 
 
 class RankSampler(SeededSampler):
     """Gives this rank's share of the samples, in another order in each epoch."""
 
     def __init__(self, count: int, seed: int) -> None:
-        self._count, self.seed = count, whole_number(seed, "seed", 0)
+        self._count, self.seed = count, checked_integer(seed, "seed", 0)
         self.epoch, self.rank, self.num_replicas = 0, rank(), world_size()
 
     def __len__(self) -> int:
@@ -59,8 +59,8 @@ class BlockShuffle(RankSampler):
         window: int = 4,
     ) -> None:
         super().__init__(len(stored_order), seed)
-        self._stored, self.block_size = stored_order, whole_number(block_size, "block_size", 1)
-        self.window = whole_number(window, "window", 1)
+        self._stored, self.block_size = stored_order, checked_integer(block_size, "block_size", 1)
+        self.window = checked_integer(window, "window", 1)
         # Numbered from 0 without gaps, so that a filter that empties some leaves windows full.
         self._groups = (
             None if groups is None else np.unique(groups[stored_order], return_inverse=True)[1]
@@ -76,9 +76,3 @@ class BlockShuffle(RankSampler):
         else:
             order = turns.argsort()
         yield from map(int, self._share_of(self._stored[order]))
-
-
-def whole_number(value: object, name: str, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise InputError(f"{name} must be a whole number, {least} or more: {value!r}")
-    return int(value)

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from feedrate.catalog.filtering import Where
+from feedrate.catalog.opening import Location, log_notes
 from feedrate.datasets.tokens.building import locked, writing
-from feedrate.datasets.tokens.locating import MANIFEST, Location, Source, find_files
-from feedrate.datasets.tokens.opening import holds_text, make_corpus, make_encoder, note
+from feedrate.datasets.tokens.locating import MANIFEST, Source, find_files
+from feedrate.datasets.tokens.opening import holds_text, make_corpus, make_encoder
 from feedrate.datasets.tokens.stored import Manifest, read_manifest
 from feedrate.datasets.tokens.texts import Unit
 from feedrate.datasets.tokens.tokenizing import SHARD_BYTES, RemoteMap
@@ -91,7 +92,7 @@ def pack_tokens(
         parse_bytes(shard_size, "shard_size"),
     )
     found = find_files(source, split, config, storage_options)
-    note(found.name, *found.notes)
+    log_notes(found.name, *found.notes)
     if not holds_text(found, has_tokenizer=True):
         raise InputError(f"{found.name} holds tokens already. TokenDataset reads them in place.")
     tokenizer = None if tokenizer is None else Tokenizer.of(tokenizer)

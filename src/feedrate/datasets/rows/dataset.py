@@ -1,7 +1,6 @@
 """`feedrate.Dataset`."""
 
 import contextlib
-import logging
 import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,7 +13,7 @@ from torch.utils.data import default_collate
 
 from feedrate.catalog.filtering import Where
 from feedrate.catalog.names import LABEL_COLUMNS, named, quoted
-from feedrate.catalog.opening import Location
+from feedrate.catalog.opening import Location, log_notes
 from feedrate.catalog.request import Request
 from feedrate.catalog.rows import Feature, StoredFile, as_list, read_stored
 from feedrate.datasets.base import (
@@ -135,8 +134,7 @@ class Dataset(data.Dataset[Any], BatchSource):
         self.samples_ahead = self._source.samples_ahead(self._columns)
         self.transform = transform
         self._prepare()
-        if notes := " ".join(self._source.notes):
-            logging.getLogger("feedrate").warning("%r: %s", self._name, printable(redact(notes)))
+        log_notes(self._name, *self._source.notes)
 
     @property
     def features(self) -> dict[str, Feature]:

@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from feedrate.catalog.filtering import Where
+from feedrate.catalog.opening import log_notes
 from feedrate.datasets.base import GetItems, unless_forwarded
 from feedrate.datasets.ordering.permutation import permute
 from feedrate.datasets.tokens.building import CacheDir
 from feedrate.datasets.tokens.documents import Documents
 from feedrate.datasets.tokens.locating import Source
-from feedrate.datasets.tokens.opening import note, open_tokens
+from feedrate.datasets.tokens.opening import open_tokens
 from feedrate.datasets.tokens.packing import Concatenated, Fitted
 from feedrate.datasets.tokens.reading import TokenReader
 from feedrate.datasets.tokens.texts import Unit
@@ -32,7 +33,7 @@ from feedrate.storage.per_process import per_process
 from feedrate.storage.read_ahead import samples_ahead
 from feedrate.storage.remote import RemoteStorage
 from feedrate.storage.traffic import Traffic
-from feedrate.units import format_count, whole_number
+from feedrate.units import checked_integer, format_count
 
 OUTPUTS = ("input_ids", "position_ids", "labels")
 MAX_LENGTH = 2**24
@@ -119,7 +120,7 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]], BatchSource, ComputedShuffl
         workers: int | None = None,
         progress: bool = True,
     ) -> None:
-        self.length = length = whole_number(length, "length", 1)
+        self.length = length = checked_integer(length, "length", 1)
         if length > MAX_LENGTH:
             raise InputError(f"length must be {MAX_LENGTH:,} at most: {length:,}")
         if packing not in ("concat", "fit"):
@@ -155,7 +156,7 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]], BatchSource, ComputedShuffl
         self.padding = 1 - files.tokens / (self._packing.sequences * length)
         self.split_documents = self._packing.split_documents
         if self.split_documents:
-            note(files.name, self._describe_splits())
+            log_notes(files.name, self._describe_splits())
 
     def __len__(self) -> int:
         return self._packing.sequences

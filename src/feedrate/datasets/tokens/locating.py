@@ -14,12 +14,12 @@ from feedrate.catalog.names import (
     listed,
     split_in,
 )
+from feedrate.catalog.opening import Location
 from feedrate.catalog.repository import find_tables, glob_pattern
 from feedrate.errors import InputError
 from feedrate.storage.base import Storage
 from feedrate.storage.location import StorageOptions, is_url, open_location
 
-Location = str | os.PathLike[str]
 Source = Location | Sequence[Location]
 
 MANIFEST = "tokens.json"

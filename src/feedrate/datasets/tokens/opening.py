@@ -1,6 +1,5 @@
 """Opens any source as token files, and has it tokenised first if it is text."""
 
-import logging
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 
 from feedrate.catalog.filtering import Where
 from feedrate.catalog.names import listed
+from feedrate.catalog.opening import log_notes
 from feedrate.datasets.tokens.building import CacheDir, cached_folder
 from feedrate.datasets.tokens.encoding import Encoder
 from feedrate.datasets.tokens.files import TokenFiles, inspect_files, parse_dtype
@@ -16,13 +16,12 @@ from feedrate.datasets.tokens.locating import MANIFEST, FoundFiles, Source, find
 from feedrate.datasets.tokens.stored import open_stored, read_manifest
 from feedrate.datasets.tokens.texts import Selection, Unit
 from feedrate.datasets.tokens.tokenizing import Corpus
-from feedrate.errors import InputError, redact
+from feedrate.errors import InputError
 from feedrate.media.text.tokenizer import Tokenizer
-from feedrate.report.text import printable
 from feedrate.storage.local import LocalStorage
 from feedrate.storage.location import StorageOptions
 from feedrate.storage.remote import RemoteStorage
-from feedrate.units import whole_number
+from feedrate.units import checked_integer
 
 
 def open_tokens(
@@ -45,7 +44,7 @@ def open_tokens(
 ) -> TokenFiles:
     """Open a source. `feedrate.TokenDataset` describes the arguments."""
     found = find_files(source, split, config, storage_options)
-    note(found.name, *found.notes)
+    log_notes(found.name, *found.notes)
     tokenizer = None if tokenizer is None else Tokenizer.of(tokenizer)
     if holds_text(found, has_tokenizer=tokenizer is not None):
         encoder = make_encoder(tokenizer, column, dtype, end_token, prompt_column, mask_column)
@@ -57,7 +56,7 @@ def open_tokens(
         raise InputError(
             f"{found.name} holds tokens, and has no columns to mask or choose them by."
         )
-    end_token = None if end_token is None else whole_number(end_token, "end_token", 0)
+    end_token = None if end_token is None else checked_integer(end_token, "end_token", 0)
     if any(key.rpartition("/")[2] == MANIFEST for key in found.keys):
         tokens = _open_pack(found, tokenizer, end_token)
     else:
@@ -108,21 +107,16 @@ def make_encoder(
 def make_corpus(
     found: FoundFiles, encoder: Encoder, unit: Unit, where: Where | None, workers: int | None
 ) -> Corpus:
-    if workers is not None and whole_number(workers, "workers", 1) > 1024:
+    if workers is not None and checked_integer(workers, "workers", 1) > 1024:
         raise InputError(f"workers must be 1,024 at most: {workers}")
     if encoder.tokenizer and encoder.end_token is None:
-        note(found.name, "No token marks the end of a document. To add one, pass end_token=.")
+        log_notes(found.name, "No token marks the end of a document. To add one, pass end_token=.")
     return Corpus(found, encoder, Selection(encoder.columns, unit, where))
-
-
-def note(name: str, *notes: str) -> None:
-    if notes:
-        logging.getLogger("feedrate").warning("%r: %s", name, printable(redact(" ".join(notes))))
 
 
 def _checked_end_token(token: int, dtype: np.dtype[Any], vocabulary_size: int | None) -> int:
     highest = min(np.iinfo(dtype).max, (vocabulary_size or 2**32) - 1)
-    if (token := whole_number(token, "end_token", 0)) > highest:
+    if (token := checked_integer(token, "end_token", 0)) > highest:
         raise InputError(
             f"the end token {token:,} cannot be among these tokens, which are stored as {dtype} "
             f"and go up to {highest:,}."

@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedrate.catalog.catalog import Catalog, ShardSpans
+from feedrate.catalog.opening import log_notes
 from feedrate.catalog.texts import Texts
 from feedrate.datasets.caching import open_cache
 from feedrate.datasets.tokens.building import CacheDir
 from feedrate.datasets.tokens.fetching import SequenceFetcher
 from feedrate.datasets.tokens.files import TokenFiles, read_exactly
 from feedrate.datasets.tokens.mapping import MappedFile
-from feedrate.datasets.tokens.opening import note
 from feedrate.datasets.tokens.packing import Packing
 from feedrate.errors import InputError
 from feedrate.media.text.sequences import COUNT, FILE, PADDING, START, Pieces, token_copier
@@ -94,7 +94,7 @@ class TokenReader:
         """Cache whole sequences. Any of the files may be in one, so all count in its name."""
         tokens, packing = self._tokens, self._packing
         if packing.sequences > _MOST_CACHED:
-            note(tokens.name, f"Not caching it, as it has over {_MOST_CACHED:,} sequences.")
+            log_notes(tokens.name, f"Not caching it, as it has over {_MOST_CACHED:,} sequences.")
             return None
         table = np.zeros((packing.sequences, 3), np.int64)
         table[:, 1], table[:, 2] = np.arange(len(table)), packing.length * tokens.dtype.itemsize

@@ -117,4 +117,6 @@ class _Recordings(Medium):
         return _AudioPacker("pcm" in options, checked_sample_rate(options.get("sample_rate")))
 
 
-MEDIUM = _Recordings("audio", AUDIO.suffixes, index_version=1, pack_options=("pcm", "sample_rate"))
+MEDIUM = _Recordings(
+    "audio", AUDIO.suffixes, index_version=1, pack_options=("pcm", "sample_rate"), is_timed=True
+)

@@ -62,10 +62,12 @@ class Medium:
     """The version of the layout that `index` gives. Stored indexes of another are made again."""
     pack_options: tuple[str, ...] = ()
     """The keywords of `pack` that `packer` takes."""
+    is_timed: bool = False
+    """Whether a file lasts some time, so that a manifest's start and end are no targets."""
 
     @property
     def file_types(self) -> SampleFileTypes:
-        return SampleFileTypes(f"{self.name} file", self.suffixes, self.name)
+        return SampleFileTypes(f"{self.name} file", self.suffixes, self.name, self.is_timed)
 
     def open(self, file: MediaFile, options: Options) -> Any:
         return file

@@ -184,4 +184,4 @@ def _index_of(file: BinaryIO, *, checksums: bool = False) -> FrameIndex:
     return index_video(file, checksums=checksums)
 
 
-MEDIUM = _Videos("video", VIDEOS.suffixes, VERSION, ("reencode", *_ENCODING_RANGES))
+MEDIUM = _Videos("video", VIDEOS.suffixes, VERSION, ("reencode", *_ENCODING_RANGES), is_timed=True)
