@@ -134,6 +134,13 @@ def test_a_manifests_rows_are_segments_which_share_one_record(tmp_path, first, s
         assert (files[1][0].shape, files.durations.tolist()) == (whole.shape, [4] * 4)
 
 
+@pytest.mark.parametrize(("first", "second"), [("onset", "offset"), ("begin_time", "end_time")])
+def test_a_segments_times_have_several_names(tmp_path, first, second):
+    row = {"audio_filepath": "talk.flac", first: 1, second: 2.5, "label": "speech"}
+    manifest, whole = talks(tmp_path, [row])
+    np.testing.assert_array_equal(feedrate.AudioDataset(manifest)[0][0], whole[:, 16_000:40_000])
+
+
 @pytest.mark.parametrize(
     ("times", "cause"),
     [
@@ -141,6 +148,7 @@ def test_a_manifests_rows_are_segments_which_share_one_record(tmp_path, first, s
         ({"offset": 5}, "nothing from 5 s on"),
         ({"offset": -1}, "line 1: 'offset' is -1"),
         ({"start": 2, "end": 1}, "line 1: the segment from 2 s to 1 s is empty"),
+        ({"end": 2}, "has the column 'end', but none called start"),
         ({"start": "00:01"}, "'start' does not hold numbers"),
     ],
 )

@@ -10,8 +10,9 @@ from feedrate.errors import InputError
 
 Seconds = NDArray[np.float64]
 
-_STARTS = ({"offset"}, {"start"}, {"starttime"})
-_ENDS = ({"end"}, {"stop"}, {"endtime"})
+_ONSETS, _OFFSETS = {"onset"}, {"offset"}
+_STARTS = (_ONSETS, _OFFSETS, {"start"}, {"starttime"}, {"begin", "begintime"})
+_ENDS = ({"end"}, {"stop"}, {"endtime"}, {"stoptime"})
 _DURATIONS = ({"duration"},)
 _REMEDY = "Give seconds, or pass segments=False to read whole files."
 
@@ -22,9 +23,18 @@ def segments_of(catalog: Catalog) -> Seconds | None:
     Only a manifest has segments. Shards and tables hold files that are cut already, and their times
     refer to an original. Without a column of starts, a duration only describes the whole file.
     """
-    if catalog.lines is None or (starts := _seconds(catalog, _STARTS)) is None:
+    if catalog.lines is None:
         return None
-    if (ends := _seconds(catalog, _ENDS)) is None:
+    if (starts := _seconds(catalog, _STARTS)) is None:
+        if titles := named(catalog.columns, _ENDS):
+            raise InputError(
+                f"{catalog.name} has the column {titles[0]!r}, but none called start. Add it, or "
+                "pass segments=False to read whole files."
+            )
+        return None
+    # Lists of sound events go from an onset to an offset. Anywhere else, an offset is a start.
+    names = (_OFFSETS, *_ENDS) if named(catalog.columns, [_ONSETS]) else _ENDS
+    if (ends := _seconds(catalog, names)) is None:
         durations = _seconds(catalog, _DURATIONS)
         ends = np.nan_to_num(starts) + (np.nan if durations is None else durations)
     if (row := first_true(ends <= np.nan_to_num(starts))) is not None:
