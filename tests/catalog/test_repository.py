@@ -45,6 +45,8 @@ CONFIGS = ["en/train.parquet", "en/val.parquet", "fr/train/0.parquet"]
         (["0.parquet", "1.parquet"], {"location": "{1..1}.parquet"}, ["1.parquet"]),
         (["train/0.parquet", "validation/0.parquet"], {"split": "val"}, ["validation/0.parquet"]),
         (["my_train_set.parquet", "my-test.parquet"], {}, ["my_train_set.parquet"]),
+        (["train.parquet", "test.parquet", "answers.parquet"], {}, ["train.parquet"]),
+        (["a.parquet", "test.parquet"], {"split": "test"}, ["test.parquet"]),
         (CONFIGS, {"config": "fr"}, CONFIGS[2:]),
         (CONFIGS, {"config": "en", "split": "validation"}, CONFIGS[1:2]),
         (
@@ -69,6 +71,8 @@ def test_a_card_gives_splits_and_configurations(tmp_path):
     ("names", "options", "message"),
     [
         (CONFIGS, {}, "no default one. Pass config= with one of: en, fr"),
+        (["a.parquet", "test.parquet"], {}, "named by test.parquet, but not by a.parquet"),
+        (["a.parquet", "b.parquet", "night_train.parquet"], {}, "not by a.parquet, b.parquet"),
         (CONFIGS, {"config": "de"}, "no configuration 'de'"),
         (SHARDS, {"split": "dev"}, "no split 'dev'. Pass split= for one of: hard, test, train"),
         (SHARDS, {"files": {"README.md": "---\nconfigs: [1\n---"}}, "README.md are malformed"),

@@ -163,6 +163,18 @@ def choose_split(names: Sequence[str], split: str | None, place: str) -> list[st
     return found or sorted(names)
 
 
+def check_split_is_meant(names: Sequence[str], others: Sequence[str], place: str) -> None:
+    """Refuse to leave out the files that name no split, where `names` may do so only by chance.
+
+    A book called `the_night_train.txt` is no reason to pass over the rest of a library.
+    """
+    if names and others and (len(others) > len(names) or not of_split(names, "train")):
+        raise InputError(
+            f"in {place}, a split is named by {listed(names, 3)}, but not by {listed(others, 3)}. "
+            "Pass split= to read only that split, or give a pattern with * to read all the files."
+        )
+
+
 def choose_one_split(names: Sequence[str], split: str | None, place: str) -> str:
     found = choose_split(names, split, place)
     if len(found) > 1:

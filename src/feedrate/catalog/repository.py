@@ -15,6 +15,7 @@ import yaml
 
 from feedrate.catalog.names import (
     COLUMNAR_SUFFIXES,
+    check_split_is_meant,
     choose_one_split,
     expand_ranges,
     is_junk,
@@ -119,9 +120,12 @@ class _Finder:
         splits = {key: _split_of(key) for key in keys}
         if not (names := sorted(set(filter(None, splits.values())))):
             return TableFiles(list(keys))
+        others = [key for key in keys if not splits[key]]
+        if not self._split:
+            check_split_is_meant([key for key in keys if splits[key]], others, self._place)
         chosen = choose_one_split(names, self._split, self._place)
         notes = [f"Using the split {chosen}."] if names[1:] else []
-        if others := [key for key in keys if not splits[key]]:
+        if others:
             notes.append(f"Passed over {listed(others)}, whose name has no split.")
         return TableFiles([key for key in keys if splits[key] == chosen], chosen, tuple(notes))
 

@@ -3,11 +3,12 @@
 import os
 import re
 from collections.abc import Sequence
-from itertools import takewhile
+from itertools import filterfalse, takewhile
 from typing import Any, NamedTuple
 
 from feedrate.catalog.names import (
     COLUMNAR_SUFFIXES,
+    check_split_is_meant,
     choose_split,
     expand_ranges,
     is_junk,
@@ -170,7 +171,10 @@ def _of_split(
     keys: list[str], lead: str, split: str | None, place: str, notes: list[str]
 ) -> list[str]:
     """Keep one split, so that a folder's validation files are never trained on unasked."""
-    names = set(choose_split([key[len(lead) :] for key in keys], split, place))
+    own = [key[len(lead) :] for key in keys]
+    if not split:
+        check_split_is_meant([*filter(split_in, own)], [*filterfalse(split_in, own)], place)
+    names = set(choose_split(own, split, place))
     chosen = [key for key in keys if key[len(lead) :] in names]
     if len(chosen) < len(keys) and not split:
         others = listed(set(keys) - set(chosen), 3)
