@@ -69,6 +69,12 @@ def test_text_tables_give_their_values(name, content, tmp_path):
     assert [list(row.items()) for row in chosen] == [[("ok", False), ("n", -2)]]
 
 
+def test_a_header_repeats_only_where_it_cannot_be_a_row(tmp_path):
+    write(tmp_path, {"joined.csv": "a,b\n1,2\na,b\n3,4\n", "numbered.csv": "0,1\n0,1\n1,1\n"})
+    assert [row["a"] for row in feedrate.Dataset(tmp_path / "joined.csv")] == [1, 3]
+    assert [row["0"] for row in feedrate.Dataset(tmp_path / "numbered.csv")] == [0, 1]
+
+
 def test_the_cell_that_keeps_a_column_from_being_numbers_is_named(tmp_path, caplog):
     rows = feedrate.Dataset(write(tmp_path, {"a.csv": "n\n1\n2\nabout 3\n"}))
     assert rows[0] == {"n": "1"}

@@ -90,6 +90,8 @@ FILES = {
     "a.txt.xz": lzma.compress(TEXT.encode()),
     "a.jsonl.bz2": bz2.compress(JSONL.encode()),
     "a.csv": "id,text\n" + "".join(f'0,"{line}"\n' for line in LINES),
+    "semicolons.csv": "\nsep=;\n" + "".join(f"id;text\n0;{line};\n" for line in LINES),
+    "spaces.csv": "id, text\n" + "".join(f'0, "{line}"\n' for line in LINES),
     "no extension": JSONL,
 }
 
@@ -109,6 +111,20 @@ def test_a_document_can_span_lines(unit, expected, tmp_path):
     assert items_of(dataset) == concatenated([[*by_letter(each), END] for each in expected], 16)
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("raw.tsv", 'text\tn\n"a\t1\nb"\t2\n', ['"a', 'b"']),
+        ("quoted.tsv", 'text\tn\n"a\nb"\t1\n"c ""d"""\t2\n', ["a\nb", 'c "d"']),
+        ("words.csv", "text\na\ntext\n", ["a", "text"]),
+    ],
+)
+def test_a_table_has_the_texts_that_dataset_gives(name, content, expected, tmp_path):
+    path = write(tmp_path / name, content)
+    assert [row["text"] for row in feedrate.Dataset(path)] == expected
+    assert items_of(opened(path)) == concatenated([[*by_letter(t), END] for t in expected], 16)
+
+
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
 def test_where_chooses_rows(name, tmp_path):
     path = write_rows(tmp_path / name, text=["a", "b", "c"], language=["en", "de", "en"])
@@ -116,6 +132,14 @@ def test_where_chooses_rows(name, tmp_path):
         assert items_of(opened(path, where=where)) == concatenated(
             [[ord(k), END] for k in kept], 16
         )
+
+
+def test_one_title_does_not_make_a_split(tmp_path):
+    for name in ("a", "b", "the_night_train"):
+        write(tmp_path / f"{name}.txt", name[0])
+    with pytest.raises(InputError, match=r"named by the_night_train.txt, but not by a.txt, b.txt"):
+        opened(tmp_path)
+    assert (opened(tmp_path / "*.txt").tokens, opened(tmp_path, split="train").tokens) == (6, 2)
 
 
 def test_a_card_chooses_the_files_and_a_star_stays_in_its_folder(tmp_path):
@@ -308,7 +332,9 @@ def test_a_kill_leaves_no_worker(method, tmp_path):
         ("a.txt", "a\n🙂", {"dtype": "uint16"}, "line 2: the token 128,578 does not fit uint16"),
         ("a.txt", "a", {"tokenizer": None}, "line 1: this is text, which needs a tokenizer"),
         ("a.txt", "a", {"prompt_column": "q"}, "line 1 has no column 'q'. It has: 'text'"),
-        ("a.csv", 'text\n"a\nb"\nc,d', {}, "line 4: bad CSV"),
+        ("a.csv", 'text\n"a\nb"\nc,d', {}, "line 4: there are 2 values under 1 column"),
+        ("a.csv", "\nid,text\n1,a\n2", {}, "line 4: the column 'text' holds null"),
+        ("a.csv", "text,text\na,b", {}, "two columns called 'text'"),
         ("a.txt", "a\n" + "b" * 200_001, {}, "line 2: .* 200,000 characters at most"),
         ("a.txt", " \n", {}, "holds no documents"),
         ("a.dat", b"\5\0\6\0", {}, "is not text"),

@@ -7,7 +7,6 @@ A corpus may be compressed and far larger than memory, so lines are streamed whe
 import bz2
 import codecs
 import contextlib
-import csv
 import gzip
 import io
 import json
@@ -15,13 +14,14 @@ import lzma
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain, count, groupby
+from itertools import chain, count, groupby, repeat
 from typing import Any, BinaryIO, Literal, NamedTuple, get_args
 
 from feedrate.catalog.filtering import Where, matcher, wanted_texts
 from feedrate.catalog.jsonlines import parse_record
 from feedrate.catalog.names import quoted
 from feedrate.catalog.rows import as_list
+from feedrate.catalog.tables.plain import plain_rows
 from feedrate.catalog.tables.records import json_values
 from feedrate.catalog.tables.rows import large_cells
 from feedrate.datasets.tokens.files import unreadable
@@ -101,23 +101,25 @@ class Selection:
 @contextlib.contextmanager
 def open_text(storage: Storage, key: str, selection: Selection) -> Iterator[TextFile]:
     name, size, kind = storage.locate(key), storage.size(key) or 1, kind_of(key)
+    if kind == "tables":
+        yield _open_table(storage, key, selection)
+        return
     with contextlib.ExitStack() as stack:
-        try:
-            head = (
-                b""
-                if kind == "tables"
-                else (file := stack.enter_context(storage.open(key))).read(7)
-            )
-        except OSError as error:
-            raise unreadable(name, error) from None
-        if kind == "tables" or head.startswith((b"PAR1", b"ARROW1")):
+
+        def opened() -> tuple[BinaryIO, bytes]:
+            try:
+                head = (file := stack.enter_context(storage.open(key))).read(7)
+                file.seek(0)
+            except OSError as error:
+                raise unreadable(name, error) from None
+            return file, head
+
+        (file, head), place = opened(), f"{name}, line"
+        if head.startswith((b"PAR1", b"ARROW1")):
             yield _open_table(storage, key, selection)
             return
-        file.seek(0)
-        rows, place = (
-            _rows_in(_lines(file, head, name), name, kind, selection.unit),
-            f"{name}, line",
-        )
+        lines = _lines(file, head, name)
+        rows = _rows_in(lines, name, kind, selection.unit, lambda: _lines(*opened(), name))
         records = selection.records(rows, place)
         yield TextFile(place, records, lambda _: 1.0 if file.closed else file.tell() / size)
 
@@ -168,7 +170,9 @@ def _lines(file: BinaryIO, head: bytes, name: str) -> _Lines:
         raise unreadable(f"{name}, line {number:,}", error) from None
 
 
-def _rows_in(lines: _Lines, name: str, kind: str | None, unit: Unit) -> _Rows:
+def _rows_in(
+    lines: _Lines, name: str, kind: str | None, unit: Unit, again: Callable[[], _Lines]
+) -> _Rows:
     if (first := next((each for each in lines if each[1].strip()), None)) is None:
         return
     lines, start = chain([first], lines), first[1].lstrip()
@@ -177,7 +181,7 @@ def _rows_in(lines: _Lines, name: str, kind: str | None, unit: Unit) -> _Rows:
     elif "\0" in start:
         raise InputError(f"{name} is not text. For a file of tokens, end its name with .bin.")
     elif kind in ("CSV", "TSV"):
-        yield from _separated(lines, first[0], name, "," if kind == "CSV" else "\t")
+        yield from _separated(lines, first[0], name, again)
     elif unit == "line":
         yield from ((number, {_TEXT: line}) for number, line in lines if line.strip())
     else:
@@ -187,21 +191,15 @@ def _rows_in(lines: _Lines, name: str, kind: str | None, unit: Unit) -> _Rows:
                 yield number, {_TEXT: text}
 
 
-def _separated(lines: _Lines, first: int, name: str, separator: str) -> _Rows:
-    reader = csv.reader((f"{line}\n" for _, line in lines), delimiter=separator, strict=True)
-    number, titles = first, None
+def _separated(lines: _Lines, first: int, name: str, again: Callable[[], _Lines]) -> _Rows:
+    def ended(numbered: _Lines) -> Iterator[str]:
+        return (f"{line}\n" for _, line in numbered)
+
     with large_cells():
-        try:
-            for cells in reader:
-                if titles is None:
-                    titles = list(map(str.strip, cells))
-                elif any(map(str.strip, cells)):
-                    if len(cells) != len(titles):
-                        raise csv.Error(f"it has {len(cells)} cells, and the header {len(titles)}")
-                    yield number, dict(zip(titles, cells, strict=True))
-                number = first + reader.line_num
-        except csv.Error as error:
-            raise InputError(f"{name}, line {number:,}: bad CSV ({error}).") from None
+        from_top = chain(repeat("\n", first - 1), ended(lines))
+        table = plain_rows(from_top, name, lambda: ended(again()))
+        for number, cells in table.rows:
+            yield number, dict(zip(table.titles, chain(cells, repeat(None)), strict=False))
 
 
 def _joined(lines: _Lines, name: str) -> tuple[int, str]:
