@@ -69,7 +69,9 @@ def items_of(dataset):
 
 
 def rows_of(batches):
-    rows = ({k: v[row] for k, v in b.items()} for b in batches for row in range(len(b["labels"])))
+    rows = (
+        {k: v[row] for k, v in b.items()} for b in batches for row in range(len(b["input_ids"]))
+    )
     return list(map(as_lists, rows))
 
 

@@ -1,8 +1,10 @@
 """`feedrate.mix`, and the permutation under it."""
 
+import json
 import pickle
 from collections import Counter
 from itertools import permutations
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,9 +14,10 @@ from hypothesis import strategies as st
 from torch.utils import data
 
 import feedrate
-from corpora import END, documents, items_of, rows_of, write_flat
+from corpora import END, documents, items_of, rows_of, write_flat, write_megatron
 from feedrate.datasets.ordering.permutation import permute
 from feedrate.errors import InputError
+from feedrate.protocols.joining import allocate_private
 
 BLOCK = 10**12
 
@@ -138,14 +141,42 @@ def test_any_position_of_a_huge_mix_is_found_at_once():
     assert mixed[5] != feedrate.mix(mixed.datasets, weights, len(mixed), seed=1)[5]
 
 
-def test_each_dataset_fills_its_rows_in_one_call(tmp_path, monkeypatch):
-    paths = [write_flat(tmp_path / f"{n}.bin", documents(30, first=2 + 1000 * n)) for n in range(3)]
-    parts = [feedrate.TokenDataset(path, 8, dtype="uint16", end_token=END) for path in paths]
-    mixed, calls = feedrate.mix(parts, [2, 1, 1], length=64), []
-    expected, load = items_of(mixed), feedrate.TokenDataset._load
-    monkeypatch.setattr(feedrate.TokenDataset, "_load", lambda *a: calls.append(1) or load(*a))
+@pytest.mark.parametrize("outputs", [("input_ids", "position_ids", "labels"), ("input_ids",)])
+@pytest.mark.parametrize("worth_a_thread", [0, 2**18])
+def test_token_datasets_write_their_own_rows_of_one_batch(
+    outputs, worth_a_thread, tmp_path, monkeypatch
+):
+    texts = [documents(30, longest=7, first=2 + 1000 * n) for n in range(3)]
+    paths = [write_flat(tmp_path / "0.bin", texts[0]), write_megatron(tmp_path / "1.bin", texts[1])]
+    paths.append(tmp_path / "masked.jsonl")
+    rows = ({"text": text, "mask": [token % 2 for token in text]} for text in texts[2])
+    paths[2].write_text("\n".join(map(json.dumps, rows)))
+    options = [{"dtype": "uint16", "end_token": END}, {"packing": "fit"}, {"mask_column": "mask"}]
+    parts = [
+        feedrate.TokenDataset(path, 8, outputs=outputs, **each)
+        for path, each in zip(paths, options, strict=True)
+    ]
+    mixed = feedrate.mix(parts, [2, 1, 1], length=64)
+    expected, allocate = items_of(mixed), Mock(wraps=allocate_private)
+    monkeypatch.setattr("feedrate.datasets.tokens.dataset._WORTH_A_THREAD", worth_a_thread)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    assert rows_of([mixed.fill_batch(range(64), allocate)]) == expected
+    assert allocate.call_count == len(outputs)
     assert rows_of(feedrate.DataLoader(mixed, 32, num_workers="auto")) == expected
-    assert len(calls) == 2 * 3
+
+
+def test_a_subclass_that_fills_its_own_batches_still_does_in_a_mix(tmp_path):
+    class Shifted(feedrate.TokenDataset):
+        is_deterministic = True
+
+        def fill_batch(self, keys, allocate):
+            return {name: each + 1 for name, each in super().fill_batch(keys, allocate).items()}
+
+    paths = [write_flat(tmp_path / f"{n}.bin", documents(30, first=2 + 1000 * n)) for n in range(2)]
+    parts = [Shifted(path, 8, dtype="uint16", end_token=END) for path in paths]
+    mixed = feedrate.mix(parts, length=16)
+    batch = mixed.fill_batch(range(16), allocate_private)
+    assert rows_of([{name: each - 1 for name, each in batch.items()}]) == items_of(mixed)
     assert mixed.sample_path(9) == str(paths[mixed.locate(9)[0]])
 
 

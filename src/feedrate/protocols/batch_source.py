@@ -2,7 +2,7 @@
 
 import bisect
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import astuple
 from functools import cached_property
 from itertools import groupby
@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Subset, default_collate
 
 from feedrate.protocols.joining import Allocate, BatchJoiner, PiecesDiffer, reordered
@@ -208,6 +209,23 @@ def fill(dataset: object, keys: Sequence[Any], allocate: Allocate, compact: bool
     return (source.fill_compact if compact else source.fill_batch)(keys, allocate)
 
 
+class RowWriter(BatchSource):
+    """A deterministic source that can write its samples into any rows of a batch.
+
+    Those with equal `batch_form`s share one batch under a `ConcatDataset` or a mix, which then has
+    no rows to join or to reorder. A subclass that overrides any loading is left out of this.
+    """
+
+    batch_form: Hashable
+
+    def fill_rows(self, keys: Sequence[Any], rows: NDArray[np.intp], batch: Any) -> None:
+        """Write each key's sample into its row of an `empty_batch`, and touch no other row."""
+        raise NotImplementedError
+
+    def empty_batch(self, size: int, allocate: Allocate) -> Any:
+        raise NotImplementedError
+
+
 class TrackedKeys(list[Any]):
     """A batch's keys, which report the position that a loop over them has reached."""
 
@@ -300,9 +318,19 @@ class _ConcatSource(_WrapperSource):
             return None
         if numbers == sorted(numbers) or not all(BatchSource.of(p).is_deterministic for p in parts):
             return self._fill_runs(keys, located, allocate, compact)
+        if _write_alike(parts):
+            return self._fill_rows(located, allocate)
         rows = sorted(range(len(located)), key=numbers.__getitem__)
         batch = self._fill_runs((), [located[row] for row in rows], allocate, compact)
         return None if batch is None else reordered(batch, np.argsort(rows), allocate)
+
+    def _fill_rows(self, located: list[tuple[int, Any]], allocate: Allocate) -> Any:
+        parts, (numbers, keys) = self._wrapper.datasets, np.array(located, np.int64).T
+        batch = parts[numbers[0]].empty_batch(len(keys), allocate)
+        for number in set(numbers.tolist()):
+            rows = np.flatnonzero(numbers == number)
+            parts[number].fill_rows(keys[rows].tolist(), rows, batch)
+        return batch
 
     def _fill_runs(
         self, keys: Sequence[Any], located: list[tuple[int, Any]], allocate: Allocate, compact: bool
@@ -355,6 +383,16 @@ class _ConcatSource(_WrapperSource):
         key = key + ends[-1] if key < 0 else key
         number = bisect.bisect_right(ends, key)
         return number, key - ends[number - 1] if number else key
+
+
+def _write_alike(parts: Sequence[Any]) -> bool:
+    """Return whether datasets can all write their own rows of one batch."""
+    return all(
+        issubclass(type(part), RowWriter)
+        and not _has_later_fill(type(part), "fill_rows")
+        and part.batch_form == parts[0].batch_form
+        for part in parts
+    )
 
 
 def _sources_in(dataset: Any) -> Iterator[BatchSource]:

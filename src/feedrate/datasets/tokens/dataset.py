@@ -13,6 +13,7 @@ from torch.utils.data import Dataset
 
 from feedrate.catalog.filtering import Where
 from feedrate.catalog.opening import log_notes
+from feedrate.catalog.texts import Integers
 from feedrate.datasets.base import GetItems, unless_forwarded
 from feedrate.datasets.ordering.permutation import permute
 from feedrate.datasets.tokens.building import CacheDir
@@ -24,7 +25,7 @@ from feedrate.datasets.tokens.reading import TokenReader
 from feedrate.datasets.tokens.texts import Unit
 from feedrate.errors import InputError
 from feedrate.media.text.sequences import FILE, PLACE, separate_documents
-from feedrate.protocols.batch_source import BatchSource
+from feedrate.protocols.batch_source import RowWriter
 from feedrate.protocols.joining import Allocate, allocate_private
 from feedrate.protocols.samplers import ComputedShuffle
 from feedrate.report.text import printable
@@ -40,7 +41,7 @@ MAX_LENGTH = 2**24
 _WORTH_A_THREAD = 2**18  # Numbers to write. Waking a thread takes as long as a third of these.
 
 
-class TokenDataset(Dataset[dict[str, torch.Tensor]], BatchSource, ComputedShuffle):
+class TokenDataset(Dataset[dict[str, torch.Tensor]], RowWriter, ComputedShuffle):
     """Sequences of tokens of one length, for training a language model.
 
     An item is a dict of three int64 tensors. `position_ids` start from 0 in each document, and
@@ -152,6 +153,7 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]], BatchSource, ComputedShuffl
         if self._reader.fetcher:
             self.samples_ahead = samples_ahead(self._reader.fetcher.size_bytes)
         self._separates = files.has_masks or self._outputs != OUTPUTS[:1]
+        self.batch_form = length, self._outputs
         self.tokens, self.end_token = files.tokens, files.end_token
         self.padding = 1 - files.tokens / (self._packing.sequences * length)
         self.split_documents = self._packing.split_documents
@@ -187,6 +189,27 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]], BatchSource, ComputedShuffl
     def fill_batch(self, keys: Sequence[int], allocate: Allocate) -> dict[str, torch.Tensor]:
         """Write those sequences straight into a batch. See `BatchSource`."""
         return self._load(keys[:], allocate)
+
+    def empty_batch(self, size: int, allocate: Allocate) -> dict[str, torch.Tensor]:
+        return {name: allocate((size, self.length), torch.int64) for name in self._outputs}
+
+    def fill_rows(self, keys: Sequence[int], rows: Integers | None, batch: Any) -> None:
+        arrays = {name: tensor.numpy().ravel() for name, tensor in batch.items()}
+        written = [
+            arrays[name] if name in arrays else np.empty_like(arrays["input_ids"])
+            for name in (OUTPUTS if self._separates else OUTPUTS[:1])
+        ]
+        half = len(keys) // 2
+        # One core cannot use all of the memory's bandwidth. In a worker, torch has one thread.
+        if half * self.length * len(written) < _WORTH_A_THREAD or torch.get_num_threads() == 1:
+            return self._write(keys, rows, *written)
+        rows = np.arange(len(keys)) if rows is None else rows
+        helper = per_process(self._reader, "helper", lambda: ThreadPoolExecutor(1))
+        rest = helper.submit(self._write, keys[half:], rows[half:], *written)
+        try:
+            self._write(keys[:half], rows[:half], *written)
+        finally:
+            rest.result()  # The batch's memory may be used again as soon as this call has failed.
 
     def read_ahead(self, keys: Sequence[int]) -> None:
         """Start to fetch those sequences, if they are in an object store. See `BatchSource`."""
@@ -228,30 +251,22 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]], BatchSource, ComputedShuffl
             if self._reader.fetcher:
                 self._reader.fetcher.request(list(map(self._row, keys)), now=now)
 
-    def _load(self, rows: Sequence[int], allocate: Allocate) -> dict[str, torch.Tensor]:
-        names = OUTPUTS if self._separates else OUTPUTS[:1]
-        batch = {name: allocate((len(rows), self.length), torch.int64) for name in names}
-        arrays, half = [each.numpy() for each in batch.values()], len(rows) // 2
-        # One core cannot use all of the memory's bandwidth. In a worker, torch has one thread.
-        if half * self.length * len(names) >= _WORTH_A_THREAD and torch.get_num_threads() > 1:
-            helper = per_process(self._reader, "helper", lambda: ThreadPoolExecutor(1))
-            rest = helper.submit(self._write, rows[half:], *(each[half:] for each in arrays))
-            self._write(rows[:half], *(each[:half] for each in arrays))
-            rest.result()
-        else:
-            self._write(rows, *arrays)
-        return batch if self._outputs == names else {name: batch[name] for name in self._outputs}
+    def _load(self, keys: Sequence[int], allocate: Allocate) -> dict[str, torch.Tensor]:
+        self.fill_rows(keys, None, batch := self.empty_batch(len(keys), allocate))
+        return batch
 
-    def _write(self, rows: Sequence[int], tokens: NDArray[np.int64], *others: Any) -> None:
+    def _write(
+        self, keys: Sequence[int], rows: Integers | None, tokens: NDArray[np.int64], *others: Any
+    ) -> None:
         """Write the tokens, and the positions and the labels if there are arrays for them."""
-        pieces = self._reader.read(rows, tokens := tokens.ravel())
+        pieces = self._reader.read(keys, rows, tokens)
         if others:
             starts = np.zeros(len(tokens), np.uint8)
             if self._is_fitted:
                 starts[pieces[:, PLACE]] = 1
             self._documents.flag_starts(pieces, starts)
-            end_token, written = self._documents.end_token, map(np.ravel, others)
-            separate_documents(tokens, pieces, starts, self.length, end_token, *written)
+            end_token = self._documents.end_token
+            separate_documents(tokens, pieces, starts, self.length, end_token, *others)
 
     def _describe_splits(self) -> str:
         return (

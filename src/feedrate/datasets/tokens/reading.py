@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from feedrate.catalog.catalog import Catalog, ShardSpans
 from feedrate.catalog.opening import log_notes
-from feedrate.catalog.texts import Texts
+from feedrate.catalog.texts import Integers, Texts
 from feedrate.datasets.caching import open_cache
 from feedrate.datasets.tokens.building import CacheDir
 from feedrate.datasets.tokens.fetching import SequenceFetcher
@@ -20,7 +20,7 @@ from feedrate.datasets.tokens.files import TokenFiles, read_exactly
 from feedrate.datasets.tokens.mapping import MappedFile
 from feedrate.datasets.tokens.packing import Packing
 from feedrate.errors import InputError
-from feedrate.media.text.sequences import COUNT, FILE, PADDING, START, Pieces, token_copier
+from feedrate.media.text.sequences import COUNT, FILE, PADDING, PLACE, START, Pieces, token_copier
 from feedrate.storage.base import ByteRange
 from feedrate.storage.cache import SampleCache
 from feedrate.storage.local import LocalStorage
@@ -54,27 +54,33 @@ class TokenReader:
             size = packing.length * tokens.dtype.itemsize
             self.fetcher = SequenceFetcher(tokens.storage, self._ranges_of, size, cache)
 
-    def read(self, rows: Sequence[int], batch: NDArray[np.int64]) -> Pieces:
-        """Write sequences into a flattened batch, check their tokens, and return their pieces."""
-        pieces = self._packing.pieces(rows)
+    def read(self, keys: Sequence[int], rows: Integers | None, batch: NDArray[np.int64]) -> Pieces:
+        """Write sequences into a flattened batch, check their tokens, and return their pieces.
+
+        They go to those `rows` of the batch, or else to its first.
+        """
+        pieces, length = self._packing.pieces(keys), self._packing.length
+        if rows is not None:
+            numbers, within = np.divmod(pieces[:, PLACE], length)
+            pieces[:, PLACE] = rows[numbers] * length + within
         if len(self._mapped) == 1:
             runs: Any = [(self._mapped[0].array(), 0, pieces)]
         elif self._mapped:
             files = set(pieces[:, FILE].tolist()) - {PADDING}
             runs = [(self._mapped[file].array(), file, pieces) for file in files]
         else:
-            runs = [self._read_as_one_file(rows, pieces)]
+            runs = [self._read_as_one_file(keys, pieces)]
         for tokens, file, table in runs:
             lowest, highest = token_copier(tokens.dtype)(tokens, file, table, self._pad, batch)
             if lowest < self._allowed[0] or not 0 <= highest <= self._allowed[1]:
                 raise self._bad_token_error(pieces)
         return pieces
 
-    def _read_as_one_file(self, rows: Sequence[int], pieces: Pieces) -> tuple[Any, int, Pieces]:
+    def _read_as_one_file(self, keys: Sequence[int], pieces: Pieces) -> tuple[Any, int, Pieces]:
         """Return the pieces' tokens one after another, and the pieces as they lie in those."""
         files, real = self._tokens.files, pieces[:, FILE] != PADDING
         if self.fetcher:
-            content = self.fetcher.read(rows)
+            content = self.fetcher.read(keys)
         else:
             ranges = [files[file].byte_range(*span) for file, *span, _ in pieces[real].tolist()]
             content = b"".join(read_exactly(self._tokens.storage, ranges))
@@ -82,9 +88,9 @@ class TokenReader:
         joined[real, FILE], joined[real, START] = 0, counts.cumsum() - counts
         return np.frombuffer(content, self._tokens.dtype), 0, joined
 
-    def _ranges_of(self, rows: Sequence[int]) -> list[list[ByteRange]]:
-        ranges: list[list[ByteRange]] = [[] for _ in rows]
-        for file, start, count, place in self._packing.pieces(rows).tolist():
+    def _ranges_of(self, keys: Sequence[int]) -> list[list[ByteRange]]:
+        ranges: list[list[ByteRange]] = [[] for _ in keys]
+        for file, start, count, place in self._packing.pieces(keys).tolist():
             if file != PADDING:
                 span = self._tokens.files[file].byte_range(start, count)
                 ranges[place // self._packing.length].append(span)

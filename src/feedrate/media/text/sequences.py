@@ -2,7 +2,7 @@
 
 A batch is described by a table of pieces. A piece is a run of tokens in one file, and has four
 numbers: the file, its first token there, its number of tokens, and its place in the flattened
-batch. The pieces of a batch are in the order of their places, and cover it without a gap.
+batch. The pieces of a sequence are in the order of their places, and cover it without a gap.
 """
 
 import functools
