@@ -8,6 +8,7 @@ from itertools import chain
 from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch.utils import data
@@ -26,9 +27,9 @@ from corpora import (
 )
 from feedrate import TokenDataset
 from feedrate.datasets.tokens import documents as finding
-from feedrate.datasets.tokens import packing, reading
+from feedrate.datasets.tokens import mapping, packing, reading
 from feedrate.errors import InputError, Outage
-from support import wait_for
+from support import linux_only, wait_for
 
 TEXTS = documents(60)
 FLAT = {"dtype": "uint16", "end_token": END}
@@ -38,7 +39,7 @@ FLAT = {"dtype": "uint16", "end_token": END}
 def either_reader(request, monkeypatch):
     if request.param == "by range":
         monkeypatch.setattr(reading, "_MOST_MAPPED_FILES", 0)
-        monkeypatch.setattr(finding, "_MOST_OPEN", 1)
+        monkeypatch.setattr(mapping, "_MOST_OPEN", 1)
 
 
 def flat_shards(folder):
@@ -171,6 +172,17 @@ def test_a_folder_gives_its_training_split(tmp_path, caplog):
     assert "passing over val.bin" in caplog.text
     assert len(validation := TokenDataset(tmp_path, 4, split="validation", **FLAT)) == 1
     assert validation.sample_path(0) == str(tmp_path / "val.bin")
+
+
+@linux_only
+def test_many_datasets_stay_within_the_limit_on_open_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(mapping, "open_files_limit", lambda: 40)
+    for number in range(5):
+        write_megatron(tmp_path / f"{number}.bin", TEXTS[number::20])
+    datasets, before = [TokenDataset(tmp_path, 16) for _ in range(8)], psutil.Process().num_fds()
+    first = list(map(items_of, datasets))
+    assert psutil.Process().num_fds() <= before + 10
+    assert list(map(items_of, datasets)) == first
 
 
 def test_a_trillion_tokens_open_and_the_last_is_read(tmp_path):

@@ -78,7 +78,7 @@ def describe_machine(
         cpus=max(1, int(tightest(cpu_limits).value / ranks)),
         memory_bytes=int(tightest(memory_limits).value / ranks),
         shm_bytes=shutil.disk_usage(SHM).total if SHM.is_dir() else None,
-        open_files=_open_files(),
+        open_files=open_files_limit(),
         gpus=gpu_names() if with_gpus else (),
         versions={
             "python": platform.python_version(),
@@ -171,7 +171,7 @@ def _processor() -> str:
     return platform.processor() or platform.machine()
 
 
-def _open_files() -> int | None:
+def open_files_limit() -> int | None:
     if sys.platform == "win32":
         return None
     import resource

@@ -1,6 +1,5 @@
 """Finds where the documents in token files start: by each file's index, or by the end token."""
 
-from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -18,13 +17,13 @@ from feedrate.storage.local import LocalStorage
 from feedrate.storage.location import unpinned
 from feedrate.system.own_folder import digest
 
-_MOST_OPEN, _CONCURRENT = 128, 16
+_CONCURRENT = 16
 _AT_ONCE = 2**22  # Tokens, bytes, or entries of an index.
 
 
 class Documents:
     def __init__(self, tokens: TokenFiles, cache_dir: CacheDir) -> None:
-        self._tokens, self._open = tokens, deque[int]()
+        self._tokens = tokens
         self._indexes = [each.index for each in tokens.files if tokens.uses_index and each.index]
         self._contents = [
             MappedFile(path, tokens.storage.stamp(index.key).size, np.dtype(np.uint8))
@@ -40,7 +39,7 @@ class Documents:
     def flag_starts(self, pieces: Pieces, flags: NDArray[np.uint8]) -> None:
         """Flag the places in a batch at which an index says that a document starts."""
         for file in set(pieces[:, FILE].tolist()) - {PADDING} if self._indexes else ():
-            self._indexes[file].flag_starts(self._content(file), file, pieces, flags)
+            self._indexes[file].flag_starts(self._contents[file].array(), file, pieces, flags)
 
     def bounds(self, file: int) -> Iterator[NDArray[np.int64]]:
         """Yield the bounds between a file's documents, in parts that overlap by one bound."""
@@ -58,20 +57,13 @@ class Documents:
         if self._indexes:
             index = self._indexes[file]
             for first in range(0, index.documents, _AT_ONCE):
-                yield index.starts(self._content(file), first, first + _AT_ONCE)
+                yield index.starts(self._contents[file].array(), first, first + _AT_ONCE)
             return
         begin, end = self._tokens.starts[file : file + 2].tolist()
         for first in range(begin, end, _AT_ONCE):
             run = self._tokens.read(first, min(first + _AT_ONCE, end))
             run = np.where(run < 0, ~run, run) if self._tokens.has_masks else run
             yield np.flatnonzero(run == self.end_token) + (first - begin + 1)
-
-    def _content(self, file: int) -> NDArray[np.uint8]:
-        if file not in self._open:
-            self._open.append(file)
-            if len(self._open) > _MOST_OPEN:
-                self._contents[self._open.popleft()].close()
-        return self._contents[file].array()
 
     def _local_paths(self, cache_dir: CacheDir) -> list[str]:
         """Return the paths of the indexes. A search makes many small reads, so it needs a disk."""

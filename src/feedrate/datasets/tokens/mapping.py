@@ -1,7 +1,10 @@
 """Memory maps that travel to another process as their path."""
 
+import math
 import mmap
 import os
+import weakref
+from collections import deque
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,11 +13,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedrate.datasets.tokens.files import changed, unreadable
+from feedrate.system.machine import open_files_limit
+
+_MOST_OPEN = 1024
+_open: "deque[weakref.ref[MappedFile]]" = deque()
+"""The process's maps, the oldest first. A mix of many datasets has to share the descriptors."""
 
 
 @dataclass
 class MappedFile:
-    """A local file that is mapped at its first use. It then holds one file descriptor."""
+    """A local file that is mapped when it is used. A map holds a file descriptor."""
 
     path: str
     size_bytes: int
@@ -31,11 +39,12 @@ class MappedFile:
             raise changed(self.path)
         return array
 
-    def close(self) -> None:
-        vars(self).pop("_mapping", None)
-
     @cached_property
     def _mapping(self) -> tuple[mmap.mmap, NDArray[Any]]:
+        _open.append(weakref.ref(self))
+        while len(_open) > min(_MOST_OPEN, (open_files_limit() or math.inf) / 4):
+            if oldest := _open.popleft()():
+                vars(oldest).pop("_mapping", None)  # It closes once no array is in use.
         try:
             with open(self.path, "rb") as file:
                 if os.fstat(file.fileno()).st_size != self.size_bytes:
