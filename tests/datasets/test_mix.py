@@ -180,6 +180,25 @@ def test_a_subclass_that_fills_its_own_batches_still_does_in_a_mix(tmp_path):
     assert mixed.sample_path(9) == str(paths[mixed.locate(9)[0]])
 
 
+def test_a_wrapper_that_forwards_attributes_is_not_bypassed():
+    class Negated:
+        def __init__(self, dataset):
+            self.dataset = dataset
+
+        def __getattr__(self, name):
+            return getattr(self.dataset, name)
+
+        def __len__(self):
+            return len(self.dataset)
+
+        def __getitem__(self, key):
+            return -self.dataset[key]
+
+    wrapped = Negated(feedrate.mix(sources(4, 4)))
+    for loader in (data.DataLoader, feedrate.DataLoader):
+        assert through(loader(wrapped, 4)) == (-samples_of(wrapped.dataset)).tolist()
+
+
 class Together:
     def __init__(self):
         self.calls, self.epoch = 0, None

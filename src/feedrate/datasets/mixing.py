@@ -13,6 +13,7 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset
 
 from feedrate.catalog.texts import Integers
+from feedrate.datasets.base import GetItems, unless_forwarded
 from feedrate.datasets.ordering.permutation import permute
 from feedrate.datasets.ordering.schedule import MAX_LENGTH, Schedule
 from feedrate.errors import InputError
@@ -103,18 +104,9 @@ class Mix(Dataset[Any], BatchSource, ComputedShuffle):
         number, key = self.locate(index)
         return self.datasets[number][key]
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        """Return those samples. A dataset that is quicker at many gets all its keys at once."""
-        located = list(zip(*(each.tolist() for each in self._locate(indices)), strict=True))
-        found: dict[int, Any] = {}
-        for number in sorted({number for number, _ in located}):
-            places = [at for at, each in enumerate(located) if each[0] == number]
-            samples = _get_together(self.datasets[number], [located[at][1] for at in places])
-            found.update(zip(places, samples, strict=False))
-        return [
-            found[at] if at in found else self.datasets[number][key]
-            for at, (number, key) in enumerate(located)
-        ]
+    @property
+    def __getitems__(self) -> GetItems | None:
+        return unless_forwarded(self._samples)
 
     def __repr__(self) -> str:
         lines = [f"{type(self).__name__}: {format_count(len(self), 'sample')}"]
@@ -167,6 +159,19 @@ class Mix(Dataset[Any], BatchSource, ComputedShuffle):
     @property
     def _source(self) -> BatchSource:
         return BatchSource.of(self._joined)
+
+    def _samples(self, indices: Sequence[int]) -> list[Any]:
+        """Return those samples. A dataset that is quicker at many gets all its keys at once."""
+        located = list(zip(*(each.tolist() for each in self._locate(indices)), strict=True))
+        found: dict[int, Any] = {}
+        for number in sorted({number for number, _ in located}):
+            places = [at for at, each in enumerate(located) if each[0] == number]
+            samples = _get_together(self.datasets[number], [located[at][1] for at in places])
+            found.update(zip(places, samples, strict=False))
+        return [
+            found[at] if at in found else self.datasets[number][key]
+            for at, (number, key) in enumerate(located)
+        ]
 
     def _joined_keys(self, indices: Sequence[int]) -> list[int]:
         sources, keys = self._locate(indices)
