@@ -142,6 +142,13 @@ def test_one_title_does_not_make_a_split(tmp_path):
     assert (opened(tmp_path / "*.txt").tokens, opened(tmp_path, split="train").tokens) == (6, 2)
 
 
+def test_files_without_a_split_are_not_taken_for_the_test_split(tmp_path):
+    write(tmp_path / "a.jsonl", JSONL)
+    assert items_of(opened(tmp_path, split="train")) == EXPECTED
+    with pytest.raises(InputError, match="is named for the split 'test'"):
+        opened(tmp_path, split="test")
+
+
 def test_a_card_chooses_the_files_and_a_star_stays_in_its_folder(tmp_path):
     card = "---\nconfigs:\n"
     for name in ("default", "clean"):

@@ -122,9 +122,15 @@ def _of_repository(
     kind = kind_of(_of_one_kind(storage, "", passed_over)[0]) or ""
     if kind == "tokens" or (kind == "text" and storage.size("README.md") is None):
         return None
-    if found := find_tables(storage, "", split=split, config=config, suffixes=_KINDS[kind]):
-        notes += [*passed_over, *found.notes]
-    return found.keys if found else None
+    if not (found := find_tables(storage, "", split=split, config=config, suffixes=_KINDS[kind])):
+        return None
+    if not found.split and split not in (None, "train"):  # Files without a split are for training.
+        raise InputError(
+            f"no file in {storage.locate('')} is named for the split {split!r}. If a column has "
+            f"the splits, pass where={{'split': {split!r}}} instead."
+        )
+    notes += [*passed_over, *found.notes]
+    return found.keys
 
 
 def _resolve(storage: Storage, name: str, split: str | None, notes: list[str]) -> list[str]:
