@@ -10,11 +10,11 @@ from feedrate.bench.adapters import BASELINE
 from feedrate.bench.runner.nodes import under_torchrun
 from feedrate.bench.runner.plan import BenchOptions
 from feedrate.bench.workloads.own import snapshot
-from feedrate.bench.workloads.own.facts import LoaderFacts
+from feedrate.bench.workloads.own.facts import CapturedFacts
 from feedrate.bench.workloads.own.store import open_store
 from feedrate.errors import InputError
 
-WithLoader = Callable[[Callable[[Any], LoaderFacts]], LoaderFacts]
+WithLoader = Callable[[Callable[[Any], CapturedFacts]], CapturedFacts]
 """Finds the `UserLoader`, and calls its argument with it. That may be in another process."""
 
 
@@ -58,7 +58,7 @@ def _with(options: BenchOptions, **given: Any) -> BenchOptions:
     return replace(options, workload=request, resumable=False)
 
 
-def _capture(address: str, loader: Any) -> LoaderFacts:
+def _capture(address: str, loader: Any) -> CapturedFacts:
     from feedrate.bench.workloads.own.capture import capture  # It imports torch.
 
     return capture(loader, address)

@@ -15,7 +15,7 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset
 from feedrate.catalog.texts import Integers
 from feedrate.datasets.base import GetItems, unless_forwarded
 from feedrate.datasets.ordering.permutation import permute
-from feedrate.datasets.ordering.schedule import MAX_LENGTH, Schedule
+from feedrate.datasets.ordering.schedule import MAX_LENGTH, MixSchedule
 from feedrate.errors import InputError
 from feedrate.protocols.batch_source import BatchSource, can_fill, tracked_like
 from feedrate.protocols.joining import Allocate
@@ -92,7 +92,7 @@ class Mix(Dataset[Any], BatchSource, ComputedShuffle):
         self.counts = tuple(counts)
         self._sizes = np.array(list(map(len, datasets)), np.int64)
         self._firsts, self._seed = self._sizes.cumsum() - self._sizes, _derive_seed(seed)
-        self._schedule, self._length = Schedule(counts, self._seed), sum(counts)
+        self._schedule, self._length = MixSchedule(counts, self._seed), sum(counts)
         self._nested = [number for number, each in enumerate(datasets) if isinstance(each, Mix)]
         self.repeats = tuple(np.divide(counts, self._sizes.clip(1)).tolist())
         self.samples_ahead = self._source.samples_ahead

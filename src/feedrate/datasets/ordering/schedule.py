@@ -26,7 +26,7 @@ _COUNT, _SMALLER, _LARGER, _PARENT = range(4)
 _NONE = -1
 
 
-class Schedule:
+class MixSchedule:
     """Source `s` has `counts[s]` positions. Its draws are numbered in the order of those."""
 
     def __init__(self, counts: Sequence[int], seed: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, default_collate, default_convert
 
 from feedrate.bench.workloads.own import snapshot
-from feedrate.bench.workloads.own.facts import LoaderFacts
+from feedrate.bench.workloads.own.facts import CapturedFacts
 from feedrate.errors import InputError
 from feedrate.measure import torch_loader
 from feedrate.measure.timing import Settings
@@ -22,7 +22,7 @@ _OPTIONS = ("worker_init_fn", "generator", "pin_memory", "multiprocessing_contex
 """Each is false by default."""
 
 
-def capture(user: UserLoader, address: str) -> LoaderFacts:
+def capture(user: UserLoader, address: str) -> CapturedFacts:
     """Put a copy of the loader into a store. The loader itself is neither run nor changed."""
     loader, notices = _without_subclass(original := user.plain())
     if any(isinstance(each, Iterator) for each in (loader.sampler, loader.batch_sampler)):
@@ -34,7 +34,7 @@ def capture(user: UserLoader, address: str) -> LoaderFacts:
     saved = snapshot.save(address, loader, parts)
     is_fixed = not is_stream(loader) and not _is_told_the_epoch(loader.dataset)
     names = [name for _, name in user.wrappers]
-    return LoaderFacts(
+    return CapturedFacts(
         title=torch_loader.name_of(loader),
         is_stream=is_stream(loader),
         has_length=not is_stream(loader) and batch_count(loader) is not None,

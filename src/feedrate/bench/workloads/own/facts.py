@@ -8,7 +8,7 @@ from feedrate.notices import Notice
 
 
 @dataclass(frozen=True)
-class LoaderFacts:
+class CapturedFacts:
     """What can be read off a loader without running it."""
 
     title: str

@@ -46,7 +46,7 @@ class _Origin:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class PickleFindings:
     """What pickling an object showed of it."""
 
     libraries: tuple[str, ...]
@@ -61,7 +61,7 @@ def note_origin(address: str, main_file: str | None) -> None:
     store.put(address, _ORIGIN, pickle.dumps(_Origin(main_file, dict(os.environ), sys.prefix)))
 
 
-def save(address: str, thing: Any, parts: dict[str, Any]) -> Snapshot:
+def save(address: str, thing: Any, parts: dict[str, Any]) -> PickleFindings:
     """Put an object into a store. `parts` names its pieces, for the error if one cannot go."""
     origin: _Origin = pickle.loads(store.get(address, _ORIGIN))
     if sys.prefix != origin.prefix:
@@ -86,7 +86,7 @@ def save(address: str, thing: Any, parts: dict[str, Any]) -> Snapshot:
     finally:
         pickler.unregister()
     store.put(address, _NAME, buffer.getvalue())
-    return Snapshot(tuple(sorted(pickler.libraries)), pickler.handle, pickler.has_open_file)
+    return PickleFindings(tuple(sorted(pickler.libraries)), pickler.handle, pickler.has_open_file)
 
 
 def environ(address: str) -> dict[str, str]:

@@ -90,7 +90,7 @@ def _survey_keys(loader: DataLoader[Any]) -> tuple[Records, Findings]:
     traced = _record_smallest(loader, drawn, seconds)
     affordable = int(_FULL_SECONDS / (seconds * size)) if seconds else _FULL_BATCHES
     full, sizes = drawn[: min(max(affordable, 1), _FULL_BATCHES)], list[int]()
-    schedule = tracing.Schedule([full])
+    schedule = tracing.KeySchedule([full])
     copy = tracing.scheduled(_copy(loader), schedule)
     first, second = (_read(_measured(copy, sizes), len(full), is_traced=False) for _ in range(2))
     plain = IndexedRecord([full], (first, second), traced.draws, _random_in_batches(traced, first))
@@ -120,7 +120,7 @@ def _sample_seconds(loader: DataLoader[Any], drawn: list[Any]) -> float:
     some = (_cut(drawn, 2) if is_batched else drawn)[:3]
     copy = _copy(loader, {"num_workers": min(loader.num_workers, 1)})
     try:
-        arrivals = [time.monotonic() for _ in tracing.scheduled(copy, tracing.Schedule([some]))]
+        arrivals = [time.monotonic() for _ in tracing.scheduled(copy, tracing.KeySchedule([some]))]
         later = sum(samples_in(keys, is_batched=is_batched) for keys in some[1:])
         return (arrivals[-1] - arrivals[0]) / later
     except Exception:  # If the dataset is at fault, the next pass says so.
@@ -149,7 +149,7 @@ def _record_traced(loader: DataLoader[Any], batches: list[Any]) -> IndexedRecord
     """Schedule each batch twice in a row, and end each epoch on a batch of its own."""
     some = islice(cycle(batches), max(len(batches), _TRACED_BATCHES))
     twins = [keys for keys in some for _ in range(2)]
-    schedule = tracing.Schedule([[*twins, last, last] for last in (batches[0], batches[-1])])
+    schedule = tracing.KeySchedule([[*twins, last, last] for last in (batches[0], batches[-1])])
     copy = tracing.traced(tracing.scheduled(_copy(loader), schedule), watch)
     epochs = [_read(copy, due, is_traced=True) for due in schedule.each_epoch()]
     record = IndexedRecord(schedule.epochs, (epochs[0], epochs[1]), draws=False)

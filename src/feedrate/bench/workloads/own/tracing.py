@@ -1,6 +1,6 @@
 """Copies of a user's loader whose deliveries can be compared, whatever its samples are.
 
-A `Schedule` of known keys takes the sampler's place. A traced copy also fingerprints each sample as
+A known `KeySchedule` takes the sampler's place. A traced copy also fingerprints each sample as
 it leaves the dataset and each batch as it leaves the collate function, and sends a `Note` of that
 along with the batch. Random augmentation therefore hides neither a sample's key nor a later change.
 """
@@ -25,7 +25,7 @@ Watch = Callable[[], object]
 
 
 @dataclass
-class Schedule:
+class KeySchedule:
     """A sampler with given keys for each epoch. An item is a batch's keys, or else one key."""
 
     epochs: list[list[Any]]
@@ -57,7 +57,7 @@ class Note:
     watched: Any = None
 
 
-def scheduled(loader: DataLoader[Any], schedule: Schedule) -> DataLoader[Any]:
+def scheduled(loader: DataLoader[Any], schedule: KeySchedule) -> DataLoader[Any]:
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
     copy: DataLoader[Any] = clone(loader, None, **{name: schedule}, in_order=True)
     return copy

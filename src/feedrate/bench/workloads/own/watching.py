@@ -23,7 +23,7 @@ _LOADERS = ("torch.utils.data.", "feedrate.")  # These seed their own workers.
 _seen: set[str] = set()
 
 
-class Watched(NamedTuple):
+class WorkerTrace(NamedTuple):
     process: int
     random_state: int
     has_connected: bool
@@ -42,11 +42,11 @@ def watching() -> Iterator[Callable[[], None]]:
         yield _seen.clear
 
 
-def watch() -> Watched:
+def watch() -> WorkerTrace:
     """A library in C connects unnoticed by Python, so open connections are looked for too."""
     state = (torch.get_rng_state(), np.random.get_state(), hash(random.getstate()))
     has_connected = "connect" in _seen or _has_open_connection(os.getpid())
-    return Watched(os.getpid(), digest_of(state), has_connected, "seed" in _seen)
+    return WorkerTrace(os.getpid(), digest_of(state), has_connected, "seed" in _seen)
 
 
 def _noticed(seeder: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,7 +10,7 @@ from feedrate.bench.result import Fault
 from feedrate.bench.workloads.base import DataSummary, Workload, WorkloadRequest
 from feedrate.bench.workloads.own import snapshot
 from feedrate.bench.workloads.own.child import call_in_child
-from feedrate.bench.workloads.own.facts import Findings, LoaderFacts, needed
+from feedrate.bench.workloads.own.facts import CapturedFacts, Findings, needed
 from feedrate.measure.timing import Settings
 
 _UNKNOWN_EPOCH_BATCHES = 1000  # What `len` stands for, where an epoch's length is unknown.
@@ -40,7 +40,7 @@ class LoaderWorkload(Workload):
 
     address: str
     """Of the store that has the loader and the survey's records."""
-    facts: LoaderFacts
+    facts: CapturedFacts
     findings: Findings
     form: Literal["timed", "traced", "scheduled"] = "timed"
 
@@ -201,6 +201,6 @@ class LoaderWorkload(Workload):
 
     @cached_property
     def _schedule(self) -> Any:
-        from feedrate.bench.workloads.own.tracing import Schedule
+        from feedrate.bench.workloads.own.tracing import KeySchedule
 
-        return Schedule(self._record.keys)
+        return KeySchedule(self._record.keys)

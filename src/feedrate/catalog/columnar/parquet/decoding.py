@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from feedrate.catalog.columnar.parquet.footer import LeafChunk, Node
+from feedrate.catalog.columnar.parquet.footer import LeafChunk, SchemaNode
 from feedrate.catalog.columnar.parquet.pages import PLAIN
 from feedrate.catalog.columnar.parquet.thrift import (
     STRUCT,
@@ -33,7 +33,9 @@ class LeafPages(NamedTuple):
     values: int
 
 
-def schema_fields(nodes: Sequence[Node], field: pa.Field, created_by: bytes) -> dict[int, Encoded]:
+def schema_fields(
+    nodes: Sequence[SchemaNode], field: pa.Field, created_by: bytes
+) -> dict[int, Encoded]:
     """Encode the fields of a footer whose only column is `field`.
 
     `nodes` is that column, or a struct and the only one of its children to keep.

@@ -13,7 +13,7 @@ from feedrate.catalog.columnar.parquet.pages import (
     PLAIN,
     RLE,
 )
-from feedrate.catalog.columnar.parquet.thrift import Reader, Struct
+from feedrate.catalog.columnar.parquet.thrift import Struct, ThriftReader
 from feedrate.catalog.texts import Integers
 
 REQUIRED, OPTIONAL, REPEATED = range(3)
@@ -24,22 +24,22 @@ _ALL_PAGES = 2**31
 
 
 @dataclass(frozen=True)
-class Node:
+class SchemaNode:
     """An element of the schema."""
 
     name: bytes
     repetition: int
     encoded: bytes
-    children: tuple["Node", ...]
+    children: tuple["SchemaNode", ...]
     leaves: range
     """The numbers of the chunks that hold it in each row group."""
 
-    def walk(self) -> Iterator["Node"]:
+    def walk(self) -> Iterator["SchemaNode"]:
         yield self
         for child in self.children:
             yield from child.walk()
 
-    def child(self, name: str) -> "Node":
+    def child(self, name: str) -> "SchemaNode":
         return {each.name: each for each in self.children}[name.encode()]
 
 
@@ -60,7 +60,7 @@ class LeafChunk(NamedTuple):
 
 
 class Footer(NamedTuple):
-    root: Node
+    root: SchemaNode
     created_by: bytes
     chunks: Integers
     """The fields of a `LeafChunk`, for each row group and leaf."""
@@ -70,7 +70,7 @@ class Footer(NamedTuple):
 
 
 def parse_footer(data: bytes) -> Footer:
-    reader, groups, created_by, root = Reader(data), [], b"", None
+    reader, groups, created_by, root = ThriftReader(data), [], b"", None
     for number, kind in reader.fields():
         if number == _SCHEMA:
             reader.list_header()
@@ -88,7 +88,7 @@ def parse_footer(data: bytes) -> Footer:
 
 def page_index_start(data: bytes) -> int | None:
     """Return where the pages' locations start. Writers put the first chunk's first."""
-    reader = Reader(data)
+    reader = ThriftReader(data)
     for wanted in (_ROW_GROUPS, 1):  # The first row group, and then its first chunk.
         for number, kind in reader.fields():
             if number == wanted:
@@ -101,7 +101,7 @@ def page_index_start(data: bytes) -> int | None:
     return reader.struct().get(4)
 
 
-def _node(reader: Reader, first_leaf: int) -> Node:
+def _node(reader: ThriftReader, first_leaf: int) -> SchemaNode:
     start = reader.position
     element = reader.struct()
     encoded, children, end = reader.data[start : reader.position], [], first_leaf
@@ -109,7 +109,7 @@ def _node(reader: Reader, first_leaf: int) -> Node:
         children.append(_node(reader, end))
         end = children[-1].leaves.stop
     leaves = range(first_leaf, end + (not children and 1 in element))
-    return Node(element[4], element.get(3, REQUIRED), encoded, tuple(children), leaves)
+    return SchemaNode(element[4], element.get(3, REQUIRED), encoded, tuple(children), leaves)
 
 
 def _leaf_chunk(chunk: Struct) -> LeafChunk:

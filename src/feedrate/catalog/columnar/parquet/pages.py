@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from feedrate.catalog.columnar.base import Damaged, ReadAt, Span
-from feedrate.catalog.columnar.parquet.thrift import Reader, Struct
+from feedrate.catalog.columnar.parquet.thrift import Struct, ThriftReader
 
 DATA_PAGE, DICTIONARY_PAGE, DATA_PAGE_V2 = 0, 2, 3
 PLAIN, RLE = 0, 3
@@ -67,7 +67,7 @@ def scanned_locations(span: Span, read: ReadAt) -> Iterator[Location]:
 
 
 def indexed_locations(offset_index: bytes, dictionary_pages: int) -> Iterator[Location]:
-    for number, page in enumerate(Reader(offset_index).struct()[1]):
+    for number, page in enumerate(ThriftReader(offset_index).struct()[1]):
         yield Location(page[3], page[1], page[2], number < dictionary_pages)
 
 
@@ -95,7 +95,7 @@ def join_pages(pages: Iterable[Location], chunk: Span, rows: int) -> list[Locati
 def _header(start: int, end: int, read: ReadAt) -> tuple[Struct, int]:
     size = _FIRST_LOOK
     while True:
-        reader = Reader(bytes(read(start, min(size, end - start))))
+        reader = ThriftReader(bytes(read(start, min(size, end - start))))
         try:
             return reader.struct(), start + reader.position
         except IndexError:

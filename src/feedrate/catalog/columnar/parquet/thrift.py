@@ -14,7 +14,7 @@ Encoded = tuple[int, bytes]
 """A value's type and its bytes."""
 
 
-class Reader:
+class ThriftReader:
     """Reads values from a position on. It raises `IndexError` if the bytes end too soon."""
 
     def __init__(self, data: bytes, position: int = 0) -> None:

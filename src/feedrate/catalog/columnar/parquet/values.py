@@ -17,7 +17,7 @@ from feedrate.catalog.columnar.parquet.pages import (
     RLE,
     Page,
 )
-from feedrate.catalog.columnar.parquet.thrift import Reader
+from feedrate.catalog.columnar.parquet.thrift import ThriftReader
 from feedrate.catalog.texts import Integers
 
 
@@ -78,7 +78,7 @@ def _decode_runs(data: bytes, width: int, count: int) -> Integers:
     """Decode numbers of `width` bits from Parquet's mixture of repeated and bit-packed runs."""
     if width > 32:
         raise Damaged("a page's numbers are too wide")
-    reader, numbers, done = Reader(data), np.zeros(count, np.int64), 0
+    reader, numbers, done = ThriftReader(data), np.zeros(count, np.int64), 0
     while done < count and width:
         length, is_packed = divmod(reader.varint(), 2)
         size = length * width if is_packed else (width + 7) // 8
