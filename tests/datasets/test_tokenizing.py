@@ -116,6 +116,7 @@ def test_a_document_can_span_lines(unit, expected, tmp_path):
     [
         ("raw.tsv", 'text\tn\n"a\t1\nb"\t2\n', ['"a', 'b"']),
         ("quoted.tsv", 'text\tn\n"a\nb"\t1\n"c ""d"""\t2\n', ["a\nb", 'c "d"']),
+        ("code.tsv", 'n\ttext\n1\t"if a:\n\tb\nc"\n', ["if a:\n\tb\nc"]),
         ("words.csv", "text\na\ntext\n", ["a", "text"]),
     ],
 )

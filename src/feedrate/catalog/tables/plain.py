@@ -22,7 +22,6 @@ from feedrate.units import format_count
 
 _EXCELS_HINT = re.compile(r'"?sep=(.)"?[ \t,;]*\n', re.IGNORECASE)
 
-
 Lines = Iterator[str]
 
 
@@ -129,11 +128,16 @@ def _records(
 
 
 def _is_well_quoted(lines: Lines) -> bool:
+    """A cell with a tab and a line break comes of two stray marks, if each line is a whole row."""
+    widths = set[int]()
+
+    def measured(line: str) -> str:
+        widths.update([line.count("\t")] if line.strip() else ())
+        return line
+
     try:
-        return all(
-            "\t" not in cell or "\n" not in cell
-            for cells in csv.reader(lines, delimiter="\t", strict=True)
-            for cell in cells
-        )
+        rows = csv.reader(map(measured, lines), delimiter="\t", strict=True)
+        joining = sum("\t" in cell and "\n" in cell for cells in rows for cell in cells)
     except csv.Error:
         return False
+    return not joining or len(widths) > 1
