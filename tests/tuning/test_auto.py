@@ -196,9 +196,10 @@ def test_a_batch_size_that_the_device_cannot_hold_is_not_chosen():
     assert len(next(iter(loader))) == 2
 
 
+@pytest.mark.usefixtures("quick_trials")
 def test_a_step_of_ones_own_never_gets_another_batch_size_unasked():
     sizes = set()
-    tune(DataLoader(Waiting(0), batch_size=8), step=lambda batch: sizes.add(len(batch)), budget=6)
+    tune(DataLoader(Waiting(0), batch_size=8), step=lambda batch: sizes.add(len(batch)))
     assert sizes == {8}
 
 
@@ -221,13 +222,12 @@ def test_settings_that_would_pass_the_memory_limit_are_never_tried(space):
     assert "num_workers=6, prefetch_factor=2 was not tried" in best.notices[0].message
 
 
-@pytest.mark.parametrize(("free", "most"), [(64_000_000, 0), (250_000_000, 5)])
+@pytest.mark.parametrize(("free", "most"), [(6_400_000, 0), (25_000_000, 5)])
+@pytest.mark.usefixtures("quick_trials")
 def test_a_small_dev_shm_is_respected_and_the_need_is_named(monkeypatch, free, most):
     for module in (trials, candidates):
         monkeypatch.setattr(module, "free_shm_bytes", lambda: free)
-    best = tune(
-        DataLoader(Waiting(0.05, width=38_000_000 // 8 // 4), batch_size=4, num_workers=4), budget=8
-    )
+    best = tune(DataLoader(Waiting(width=3_800_000 // 8 // 4), batch_size=4, num_workers=4))
     queues = [
         t.settings["num_workers"] * (t.settings["prefetch_factor"] or 0)
         for t in best.trials
@@ -238,6 +238,7 @@ def test_a_small_dev_shm_is_respected_and_the_need_is_named(monkeypatch, free, m
 
 
 @linux_only
+@pytest.mark.usefixtures("quick_trials")
 def test_the_limit_on_open_files_is_respected():
     import resource
 
@@ -326,6 +327,7 @@ def test_a_factory_is_raced():
     assert own.settings == {"threads": 2, "codec": "a"}
 
 
+@pytest.mark.usefixtures("quick_trials")
 def test_the_callers_other_workers_live_on():
     validation = DataLoader(Waiting(0, length=2), num_workers=1, persistent_workers=True)
     assert len(list(validation)) == 2
@@ -334,6 +336,7 @@ def test_the_callers_other_workers_live_on():
     validation._iterator._shutdown_workers()
 
 
+@pytest.mark.usefixtures("quick_trials")
 def test_a_subclass_that_looks_into_its_batches_is_probed():
     class Doubling(DataLoader):
         def __iter__(self):
@@ -343,6 +346,7 @@ def test_a_subclass_that_looks_into_its_batches_is_probed():
     assert best.profile.batch_bytes == 2 * 4 * 8
 
 
+@pytest.mark.usefixtures("quick_trials")
 def test_a_step_of_ones_own_is_never_broken_off():
     calls = []
 
