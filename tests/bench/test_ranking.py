@@ -103,6 +103,8 @@ def test_a_winner_is_set_against_torch_and_its_nearest_rival_with_its_cost():
         "Faster than near: 1.25x (1.25 to 1.25).",
         "Converting 500 samples took 3 s and 1 GB.",
     ]
+    raw = replace(packed, decoder="none: raw pixels")
+    assert "does less work" in recommend([raw, *others], FIXED)[1]
 
 
 @pytest.mark.parametrize(("rules", "option"), [(FIXED, "pass --runs "), (RACED, "pass --budget ")])

@@ -63,6 +63,9 @@ def test_doctor_shows_limits_and_loaders(call, tmp_path, monkeypatch):
     loaders = json.loads((tmp_path / "doctor.json").read_text())["loaders"]
     assert [each["loader"] for each in loaders] == list(BUILT_IN)
     assert loaders[0]["installed"]
+    details = {each["loader"]: each["detail"] for each in loaders}
+    assert details["decord"] == "feedrate bench video --install --loaders decord"
+    assert details["squirrel"] == "feedrate bench --install --loaders squirrel"
 
 
 def test_tune_prints_the_line_to_paste_and_saves_its_result(call, tmp_path, monkeypatch):

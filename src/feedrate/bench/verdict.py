@@ -124,6 +124,8 @@ def _costs(result: LoaderResult) -> Iterator[str]:
     if cost := result.conversion:
         took, size = format_seconds(cost.seconds), format_bytes(cost.size_bytes)
         yield f"Converting {format_count(result.samples or 0, 'sample')} took {took} and {size}."
+    if not result.decodes:
+        yield "It stores its samples decoded, so it does less work than the loaders that decode."
     if (busy := result.median(lambda timing: timing.utilisation)) is not None:
         limit = "not" if busy >= _GOOD_UTILISATION else "still"
         yield f"The step is busy {busy:.0%} of the time, so loading is {limit} the limit."

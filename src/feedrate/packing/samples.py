@@ -214,14 +214,16 @@ def _write_shards(
     problems = [problem for shard in shards for problem in shard.problems]
     first = count = shards[-1].end if shards else 0
     allowed = allowed_skips(total)
-    started = reported = time.monotonic()
+    started = reported = 0.0
 
     def on_sample(problem: str | None) -> None:
-        nonlocal count, reported
+        nonlocal count, started, reported
         count, now = count + 1, time.monotonic()
         problems.extend([problem] if problem else [])
         if len(problems) > max(allowed, _NAMED_PROBLEMS):
             raise _bad_files_error(problems, too_many=True)
+        if count == first + 1:  # Starting workers and compiling say nothing about the rest.
+            started = reported = now
         if now - reported > 1 or count == total:
             left = (now - started) / (count - first) * (total - count)
             report(f"Packed {count * 100 // total}% of {format_count(total, 'sample')}", left)
