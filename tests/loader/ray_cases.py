@@ -28,6 +28,7 @@ import feedrate
 import ray_nodes
 import support
 from feedrate.errors import RunError
+from feedrate.loader.workers.ray import actors
 from feedrate.loader.workers.ray.actors import actor_pool
 from feedrate.loader.workers.ray.shipment import Shipment
 from feedrate.loader.workers.ray.worker import RayWorker
@@ -354,6 +355,30 @@ def test_no_actor_outlives_its_trainer(released):
     assert trainer.stdout.readline() == "its own handler\n"
     trainer.kill()
     wait_for(lambda: not alive(processes) and ray.available_resources().get("CPU") == 3, 30)
+
+
+@thorough
+def test_a_node_with_another_version_is_an_error_that_names_both(released, monkeypatch):
+    monkeypatch.setattr(actors, "package_versions", lambda: {"numpy": "0.1"})
+    with pytest.raises(RunError, match=r"node 127\..* has numpy \d.*, and this process has 0\.1,"):
+        next(iter(on_ray(Noisy(), workers=1)))
+
+
+@thorough
+def test_a_node_without_feedrate_is_an_error_that_says_so(released, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['feedrate'] = None")
+    environ = {"env_vars": {"PYTHONPATH": str(tmp_path)}}
+    trainer = python(f"    import ray; ray.init(runtime_env={environ})" + TRAINER.format(workers=1))
+    assert "Install feedrate on every node" in trainer.communicate(None, 60)[0]
+
+
+@thorough
+def test_a_machine_that_is_no_node_is_told_to_join(nodes):
+    # In a namespace of its own, the trainer sees none of the nodes' processes.
+    command = ["unshare", "--pid", "--fork", "--mount-proc", sys.executable, "-c"]
+    script = textwrap.dedent(TRAINER.format(workers=1))
+    done = subprocess.run([*command, script], capture_output=True, text=True, timeout=60)
+    assert "this machine is no node of the Ray cluster at 127.0.0.2:6379" in done.stderr
 
 
 @thorough
