@@ -12,8 +12,9 @@ from PIL import Image
 from torchvision.transforms.v2 import functional
 
 from feedrate.bench.workloads.base import Workload, WorkloadRequest
-from feedrate.bench.workloads.images import ImageWorkload, recipe
+from feedrate.bench.workloads.images import ImageWorkload, marked, recipe
 from feedrate.bench.workloads.images.reference import reference_transform, torchvision_transform
+from feedrate.bench.workloads.images.verification import _judge_mask
 from feedrate.bench.workloads.verification import find_faults
 from feedrate.errors import InputError
 from feedrate.measure.batches import count_bytes
@@ -219,6 +220,15 @@ BATCH_CHEATS = {
 def test_honest_batches_pass(recorded, name):
     data, epochs = recorded(name)
     assert find_faults(Replay(epochs), data) == []
+
+
+def test_a_mask_may_have_a_thin_bar_one_row_from_where_its_image_has():
+    """As after a resize without antialiasing, whose nearest mask is half a pixel off."""
+    blue = np.full((32, 32), 100, np.float32)
+    mask = np.full((32, 32), 2 * (100 // marked.BAND_LEVELS), np.uint8)
+    blue[9] = mask[10] = 0
+    assert not _judge_mask(mask, blue).is_misplaced
+    assert _judge_mask(np.roll(mask, 3, 0), blue).is_misplaced
 
 
 @pytest.mark.parametrize("cheat", BATCH_CHEATS)

@@ -158,11 +158,12 @@ class _MaskMarks(NamedTuple):
 
 
 def _judge_mask(mask: NDArray[np.uint8], blue: NDArray[np.float32]) -> _MaskMarks:
-    """Compare each pixel's class with the blue under it, except where a bar's edge was blurred."""
+    """Compare each pixel's class with the blue under it, except near a bar's edge."""
     labels, bands = marked.read_mask(mask)
     distance = np.abs(blue - (bands + 0.5) * marked.BAND_LEVELS) - marked.BAND_LEVELS / 2
-    is_flat = np.abs(blue[4:] - blue[:-4]) < 2
-    is_flat &= np.abs(blue[2:-2] - blue[4:]) < 2
+    # Without antialiasing, a bar may be one row, and the nearest mask has it in the next.
+    rows_around = np.lib.stride_tricks.sliding_window_view(blue, 5, axis=0)
+    is_flat = (np.abs(rows_around - blue[2:-2, :, None]) < 2).all(2)
     misplaced = (distance[2:-2] > _BOX_ERROR)[is_flat]
     label = int(labels[0, 0]) if labels.min() == labels.max() else -1
     return _MaskMarks(label, bool((mask % 2).any()), misplaced.sum() > 0.02 * mask.size)
