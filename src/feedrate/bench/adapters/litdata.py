@@ -101,7 +101,9 @@ class LitData(Adapter[Data]):
     def space(self, data: Data) -> Space:
         counts = self.worker_counts(data, 4 * data.cpus)  # Each downloads several chunks at once.
         processes = {"num_workers": counts, "prefetch_factor": [2, 4]}
-        return [{"num_workers": [0]}, {"backend": ["thread"], "num_workers": counts}, processes]
+        # From a store and under several threads, its TokensLoader at times maps an empty chunk.
+        threads = [1] if data.remote and not isinstance(data, ImageWorkload) else counts
+        return [{"num_workers": [0]}, {"backend": ["thread"], "num_workers": threads}, processes]
 
     def uses_processes(self, settings: Settings) -> bool:
         return bool(settings["num_workers"]) and "backend" not in settings
