@@ -203,11 +203,16 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]], RowWriter, ComputedShuffle)
         # One core cannot use all of the memory's bandwidth. In a worker, torch has one thread.
         if half * self.length * len(written) < _WORTH_A_THREAD or torch.get_num_threads() == 1:
             return self._write(keys, rows, *written)
-        rows = np.arange(len(keys)) if rows is None else rows
+        if rows is None:  # Slices of the batch cost less than placing each row.
+            cut = half * self.length
+            first: Any = None, *(each[:cut] for each in written)
+            second: Any = None, *(each[cut:] for each in written)
+        else:
+            first, second = (rows[:half], *written), (rows[half:], *written)
         helper = per_process(self._reader, "helper", lambda: ThreadPoolExecutor(1))
-        rest = helper.submit(self._write, keys[half:], rows[half:], *written)
+        rest = helper.submit(self._write, keys[half:], *second)
         try:
-            self._write(keys[:half], rows[:half], *written)
+            self._write(keys[:half], *first)
         finally:
             rest.result()  # The batch's memory may be used again as soon as this call has failed.
 
