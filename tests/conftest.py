@@ -70,6 +70,12 @@ def seeded():
         seed(7919)  # Not 0, or code that wrongly seeds with that would seem to change nothing.
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_classes(monkeypatch):
+    """No test is warned that an earlier test's dataset gave a class another number."""
+    monkeypatch.setattr("feedrate.catalog.targets._numbered", {})
+
+
 @pytest.fixture
 def quick_trials(monkeypatch):
     """`tune` and `diagnose` end soon by themselves. A tight budget would fail on a busy machine."""

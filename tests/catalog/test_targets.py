@@ -5,7 +5,6 @@ import pytest
 import torch
 
 import feedrate
-from feedrate.catalog import targets
 from feedrate.errors import InputError
 from layouts import json_lines, table, write
 
@@ -79,8 +78,7 @@ def test_whole_numbers_count_through_named_classes(opened, classes, expected):
         opened({"label": [3]}, classes=classes)
 
 
-def test_two_datasets_that_number_a_class_differently_get_a_warning(opened, monkeypatch):
-    monkeypatch.setattr(targets, "_numbered", {})
+def test_two_datasets_that_number_a_class_differently_get_a_warning(opened):
     with warnings.catch_warnings(action="error"):
         opened({"label": ["ant", "bee", "cat"]}, "train.csv")
         opened({"label": ["ant", "bee"]}, "test.csv")
@@ -114,8 +112,7 @@ def test_labels_that_look_like_values_get_a_note(opened, labels, caplog):
     assert "If they are scores or captions, pass target='label'" in caplog.text
 
 
-def test_a_number_is_no_place_among_classes_that_have_numbers(opened, monkeypatch):
-    monkeypatch.setattr(targets, "_numbered", {})
+def test_a_number_is_no_place_among_classes_that_have_numbers(opened):
     train = opened({"label": [2, 3, "ace"]}, "train.csv")
     with pytest.raises(InputError, match="'0' is not one of the classes"):
         opened({"label": [0, 2]}, classes=train.classes)

@@ -1,10 +1,12 @@
 import contextlib
 import errno
+import gc
 import os
 import re
 import signal
 import subprocess
 import sys
+import threading
 import time
 import warnings
 
@@ -157,6 +159,46 @@ def test_a_timeout_shows_the_sample_and_the_stack(workers, monkeypatch):
 def test_a_timeout_fires_in_the_main_process_too(dataset):
     loader = feedrate.DataLoader(dataset, 3, num_workers="auto", max_workers=0, timeout=1)
     await_timeout(iter(loader), "timed out after 1 seconds.*main.*in dawdle")
+
+
+def late_draws(go_on):
+    """A loader in the main process, whose second sample draws and then waits for the event."""
+
+    def draw(index):
+        value = torch.rand(()).item()
+        if index == 1:
+            go_on.wait()
+        return value
+
+    seed_all(0)
+    return feedrate.DataLoader(Of(6, draw), 3, num_workers="auto", max_workers=0, timeout=1)
+
+
+def test_a_late_batch_and_the_loop_keep_their_own_draws():
+    (go_on := threading.Event()).set()
+    undisturbed, loops_own = plain(list(late_draws(go_on))), torch.get_rng_state()
+    go_on.clear()
+    batches = iter(late_draws(go_on))
+    await_timeout(batches, "stuck at sample 1")
+    assert torch.equal(torch.get_rng_state(), loops_own)
+
+    reseeded = torch.manual_seed(5).get_state()
+    go_on.set()
+    time.sleep(0.2)  # Time in which the batch must not go on.
+    assert torch.equal(torch.get_rng_state(), reseeded)
+    assert plain(list(batches)) == undisturbed
+    assert torch.equal(torch.get_rng_state(), reseeded)
+
+
+def test_a_late_batch_that_was_given_up_ends_and_leaves_the_generators_alone():
+    go_on, older = threading.Event(), set(threading.enumerate())
+    await_timeout(iter(late_draws(go_on)), "stuck at sample 1")
+    (thread,) = set(threading.enumerate()) - older
+    gc.collect()
+    reseeded = torch.manual_seed(5).get_state()
+    go_on.set()
+    wait_for(lambda: not thread.is_alive())
+    assert torch.equal(torch.get_rng_state(), reseeded)
 
 
 @linux_only

@@ -12,6 +12,7 @@ place. For a stream, `Fetcher._load_stream` takes the next samples from a `Strea
 """
 
 import contextlib
+import threading
 from collections.abc import Callable, MutableSequence, Sequence
 from typing import Any
 
@@ -60,6 +61,8 @@ class Fetcher:
         has_own_copy: bool = False,
     ) -> None:
         self.stopping = False
+        self.gate: threading.Event | None = None
+        """If there is one, loading pauses between samples until it is set."""
         self._spec, self._arena, self._current_sample = spec, arena, current_sample
         self._collates_by_default = collates_by_default(spec)
         self._collator = BufferCollator(arena) if arena and self._collates_by_default else None
@@ -137,6 +140,7 @@ class Fetcher:
 
     def _seed(self, job: BatchJob, position: int | None = None) -> None:
         if job.seeds:
+            self._pause_or_stop()
             position = job.position if position is None else position
             rng.seed_globals(job.seeds, position)
             self.generators(job.seeds).seed(job.seeds, position)
@@ -226,6 +230,11 @@ class Fetcher:
 
     def _reach(self, index: int) -> None:
         self._current_sample[0] = index
+        self._pause_or_stop()
+
+    def _pause_or_stop(self) -> None:
+        if self.gate:
+            self.gate.wait()
         if self.stopping:
             raise Stopped
 
@@ -262,6 +271,7 @@ class Fetcher:
             if _is_no_fault_of_the_sample(error):
                 raise
             bad = []
+            self._pause_or_stop()
             with rng.preserved(GLOBALS):  # The search must not show in later batches.
                 for key in keys:
                     try:
@@ -308,8 +318,7 @@ class Fetcher:
             collator.begin(size)
             samples = [collator.place(sample) for sample in samples]
         while len(samples) < size and (sample := stream.take()) is not NoBatch.ENDED:
-            if self.stopping:
-                raise Stopped
+            self._pause_or_stop()
             samples.append(collator.place(sample) if collator else sample)
         if not samples or (self._spec.drop_last and len(samples) < size):
             return NoBatch.ENDED
@@ -319,6 +328,7 @@ class Fetcher:
 
     def _collate_seeded(self, job: BatchJob, samples: Any, name: Callable[[], str]) -> Any:
         """Collate, and collate again if the function's first call has created a generator."""
+        self._pause_or_stop()
         if self._has_collated or self._collates_by_default or not job.seeds:
             return self._collate(samples, name)
         generators = self.generators(job.seeds)

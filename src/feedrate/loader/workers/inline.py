@@ -1,15 +1,9 @@
 """Makes batches in the main process, for a loader that has no workers."""
 
 import contextlib
-import queue
-import threading
 import time
-import weakref
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from collections.abc import Iterator, Mapping
 from typing import Any
-
-import torch
 
 from feedrate.loader import rng
 from feedrate.loader.config import LoaderConfig
@@ -18,7 +12,7 @@ from feedrate.loader.fetch.gather import collates_by_default, fills_deterministi
 from feedrate.loader.fetch.naming import name_work
 from feedrate.loader.fetch.stream import StreamReader
 from feedrate.loader.jobs import BatchJob, BatchResult, WorkerProgress
-from feedrate.loader.rng import GLOBALS, Seeds
+from feedrate.loader.rng import GLOBALS, Seeds, StateRef
 from feedrate.loader.transport import serialization
 from feedrate.loader.transport.buffers import Arena
 from feedrate.loader.workers import threadlimits
@@ -26,6 +20,7 @@ from feedrate.loader.workers.isolation import TorchModes
 from feedrate.loader.workers.pinning import choose_pin
 from feedrate.loader.workers.protocol import TimedOut
 from feedrate.loader.workers.server import stack_of
+from feedrate.loader.workers.timed import TimedFetcher
 from feedrate.measure import cuda
 from feedrate.measure.batches import count_bytes
 from feedrate.measure.costs import BatchCost
@@ -53,26 +48,11 @@ class InlineWorker:
         self.batch_bytes: int | None = None
         """The size of the first batch."""
         self._replay: _RewoundGlobals | None = None
-        self._helper = _HelperThread() if config.timeout else None
-        self._awaited: Future[BatchResult] | None = None
+        self._timed = TimedFetcher(self._fetcher, self._libraries) if config.timeout else None
 
     def open_stream(self, run: int) -> None:
         """Open the stream now, on the program's generators, as torch does in `iter(loader)`."""
         self._fetcher.open_stream(BatchJob(run, 0, None, None))
-
-    def load(self, job: BatchJob) -> BatchResult:
-        """Make a batch. After `TimedOut`, call it again with the same job to wait some more."""
-        if self._helper is None:
-            return self._load(job)
-        self._awaited = future = self._awaited or self._helper.submit(lambda: self._load(job))
-        if not wait([future], self._config.timeout).done:
-            work = name_work(self._config.spec, job, self._current_sample[0])
-            raise TimedOut(
-                f"DataLoader timed out after {self._config.timeout} seconds. The main process is "
-                f"stuck at {work}:\n{stack_of(self._helper.thread)}"
-            )
-        self._awaited = None
-        return future.result()
 
     def fill(self, keys: list[Any]) -> tuple[Any, BatchCost]:
         """Return what a deterministic dataset fills for those keys, which is None if it fails."""
@@ -83,16 +63,18 @@ class InlineWorker:
         seconds = time.perf_counter() - started
         return batch, BatchCost(seconds, time.thread_time() - cpu, 0.0, self.batch_bytes or 0)
 
-    def _load(self, job: BatchJob) -> BatchResult:
-        started, cpu = time.perf_counter(), time.thread_time()
+    def load(self, job: BatchJob) -> BatchResult:
+        """Make a batch. After `TimedOut`, call it again with the same job to wait some more."""
+        cpu_time = time.process_time if self._timed else time.thread_time
+        started, cpu = time.perf_counter(), cpu_time()
         self._fetcher.refresh()
         if job.seeds is None:
             result = self._load_unseeded(job)
         elif self._fetcher.draws_nothing:
-            result = self._fetcher.attempt(job)
+            result = self._attempt(job, {})
         else:
-            with self._isolated(job.seeds, job.position):
-                result = self._fetcher.attempt(job)
+            with self._isolated(job.seeds, job.position) as generators:
+                result = self._attempt(job, generators)
             if self._copies and result.error is None:
                 # A worker's batch is a copy, so a step that works in place cannot reach the data.
                 with contextlib.suppress(Exception):
@@ -103,11 +85,22 @@ class InlineWorker:
             self.batch_bytes = count_bytes(result.batch)
         self._pin(result)
         seconds = time.perf_counter() - started
-        result.cost = BatchCost(seconds, time.thread_time() - cpu, 0.0, self.batch_bytes)
+        result.cost = BatchCost(seconds, cpu_time() - cpu, 0.0, self.batch_bytes)
+        return result
+
+    def _attempt(self, job: BatchJob, generators: Mapping[str, StateRef]) -> BatchResult:
+        if self._timed is None:
+            return self._fetcher.attempt(job)
+        if (result := self._timed.attempt(job, generators, self._config.timeout)) is None:
+            work = name_work(self._config.spec, job, self._current_sample[0])
+            raise TimedOut(
+                f"DataLoader timed out after {self._config.timeout} seconds. The main process is "
+                f"stuck at {work}:\n{stack_of(self._timed.thread)}"
+            )
         return result
 
     @contextlib.contextmanager
-    def _isolated(self, seeds: Seeds, position: int) -> Iterator[None]:
+    def _isolated(self, seeds: Seeds, position: int) -> Iterator[Mapping[str, StateRef]]:
         """Leave every generator as it was, since `torch.manual_seed` in a sample sets the GPUs'."""
         gpus = cuda.generators()
         refs = GLOBALS | self._fetcher.generators(seeds).refs()
@@ -115,12 +108,12 @@ class InlineWorker:
         with rng.preserved(refs), threadlimits.limited(self._libraries), self._modes.applied():
             for generator in gpus:
                 rng.reseed(generator, seeds.torch + position)
-            yield
+            yield refs
 
     def _load_unseeded(self, job: BatchJob) -> BatchResult:
         if job.resume and StreamReader.rewinds_rng(self._config.dataset, job.resume):
-            self._replay = _RewoundGlobals(job.resume)
-        result = self._fetcher.attempt(job)
+            self._replay = self._replay or _RewoundGlobals(job.resume)
+        result = self._attempt(job, {})
         if self._replay and self._replay.hand_back(result.progress):
             self._replay = None
         return result
@@ -144,32 +137,3 @@ class _RewoundGlobals:
         in_use = () if self._target.state else rng.differing(rng.capture(GLOBALS), self._baseline)
         rng.restore(GLOBALS, {name: s for name, s in self._saved.items() if name not in in_use})
         return True
-
-
-_HelperTask = tuple[Callable[[], BatchResult], "Future[BatchResult]"]
-
-
-class _HelperThread:
-    """Loads so that the loop can time out. An executor's thread would block a program's exit."""
-
-    def __init__(self) -> None:
-        self._tasks: queue.SimpleQueue[_HelperTask | None] = queue.SimpleQueue()
-        device = cuda.current_device() if cuda.is_started() else None
-        self.thread = threading.Thread(target=_work, args=(self._tasks, device), daemon=True)
-        self.thread.start()
-        weakref.finalize(self, self._tasks.put, None)
-
-    def submit(self, task: Callable[[], BatchResult]) -> "Future[BatchResult]":
-        self._tasks.put((task, future := Future[BatchResult]()))
-        return future
-
-
-def _work(tasks: "queue.SimpleQueue[_HelperTask | None]", device: torch.device | None) -> None:
-    if device and device.index:  # A thread begins with GPU 0, and setting that makes a context.
-        cuda.set_device(device)
-    while task := tasks.get():
-        try:
-            task[1].set_result(task[0]())
-        except BaseException as error:
-            task[1].set_exception(error)
-        del task
