@@ -158,6 +158,18 @@ def test_a_segment_that_the_file_lacks_is_an_error(tmp_path, times, cause):
         feedrate.AudioDataset(manifest)[0]
 
 
+@pytest.mark.parametrize(
+    ("times", "cause"),
+    [("#REF!,3", "'start' is '#REF!'"), ("2,#N/A", "'end' is '#N/A'")],
+)
+def test_a_failed_formula_is_no_edge_of_the_file(tmp_path, times, cause):
+    rows = f"path,start,end,label\ntalk.flac,,1.5,a\ntalk.flac,1,2,a\ntalk.flac,{times},b\n"
+    write(tmp_path, {"talk.flac": recording(4), "m.csv": rows.encode()})
+    with pytest.raises(InputError, match=f"line 4: {cause}"):
+        feedrate.AudioDataset(tmp_path / "m.csv")
+    assert len(feedrate.AudioDataset(tmp_path / "m.csv", segments=False)) == 3
+
+
 def test_segments_of_one_file_are_cached_once(tmp_path):
     rows = [{"audio_filepath": "talk.flac", "offset": at, "duration": 1} for at in range(4)]
     manifest, whole = talks(tmp_path, rows)

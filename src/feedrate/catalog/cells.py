@@ -19,7 +19,11 @@ from feedrate.catalog.texts import Texts, TextsBuilder, chunks
 from feedrate.errors import InputError
 
 MAX_KEYS = 1024
-NO_VALUE = re.compile(r"|nan|[-+]?inf(inity)?|n/?a|null|none|#.*[!?]|#n/a", re.IGNORECASE)
+FORMULA_ERROR = re.compile(r"#.*[!?]|#n/a", re.IGNORECASE)
+"""What a spreadsheet writes for a formula that failed."""
+NO_VALUE = re.compile(
+    rf"|nan|[-+]?inf(inity)?|n/?a|null|none|{FORMULA_ERROR.pattern}", re.IGNORECASE
+)
 """What spreadsheets and data frames write for a missing number."""
 
 _LOOKED_UP = 32_768  # Distinct cells. Beyond that a column hardly repeats, so a lookup is no gain.

@@ -4,7 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedrate.catalog.catalog import Catalog
-from feedrate.catalog.columns import as_floats, first_true
+from feedrate.catalog.cells import FORMULA_ERROR
+from feedrate.catalog.columns import CodedColumn, Column, as_floats, first_true
 from feedrate.catalog.names import named
 from feedrate.errors import InputError
 
@@ -59,11 +60,25 @@ def describes_time(title: str) -> bool:
     return bool(named([title], (*_STARTS, *_ENDS, *_DURATIONS)))
 
 
+def failed_time(title: str, column: Column) -> int | None:
+    """Return the first row in which a column of times has a spreadsheet's error, if any.
+
+    Such a column has to stay text. As numbers it would have an empty cell, which is a file's edge.
+    """
+    if not (describes_time(title) and isinstance(column, CodedColumn)):
+        return None
+    failed = [bool(FORMULA_ERROR.fullmatch(cell.strip())) for cell in column.spellings]
+    return first_true(np.array([*failed, False])[column.codes])
+
+
 def _seconds(catalog: Catalog, names: tuple[set[str], ...]) -> Seconds | None:
     if not (titles := named(catalog.columns, names)):
         return None
-    if (values := as_floats(catalog.columns[titles[0]])) is None:
-        raise InputError(f"in {catalog.name}, {titles[0]!r} does not hold numbers. {_REMEDY}")
+    title, column = titles[0], catalog.columns[titles[0]]
+    if (values := as_floats(column)) is None:
+        if (row := failed_time(title, column)) is not None:
+            raise InputError(f"{catalog.place(row)}: {title!r} is {column[row]!r:.60}. {_REMEDY}")
+        raise InputError(f"in {catalog.name}, {title!r} does not hold numbers. {_REMEDY}")
     if (row := first_true((values < 0) | np.isinf(values))) is not None:
-        raise InputError(f"{catalog.place(row)}: {titles[0]!r} is {values[row]:g}. {_REMEDY}")
+        raise InputError(f"{catalog.place(row)}: {title!r} is {values[row]:g}. {_REMEDY}")
     return values

@@ -14,6 +14,7 @@ from feedrate.catalog.cells import ColumnBuilder, typed
 from feedrate.catalog.columns import CodedColumn
 from feedrate.catalog.names import PATH_COLUMNS, SampleFileTypes, fold, named
 from feedrate.catalog.request import Request
+from feedrate.catalog.segments import failed_time
 from feedrate.catalog.tables.base import (
     AT_ONCE,
     MARGIN,
@@ -67,7 +68,8 @@ def separated_table(
             is_index = header and place < (path or 0)  # As pandas and R write it.
             if not (header and header[place]) and (is_index or not len(column.spellings)):
                 continue
-            column = typed(column, is_comma_separated=separator == ",")
+            if not request.wanted.is_timed or failed_time(title, column) is None:
+                column = typed(column, is_comma_separated=separator == ",")
         if columns.setdefault(title, column) is not column and [*columns[title]] != [*column]:
             raise InputError(f"{name} has two columns called {title!r}. Rename one of them.")
     path_title = None if path is None else titles[path]
