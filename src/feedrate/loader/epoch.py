@@ -167,7 +167,7 @@ class EpochRunner:
         if not tries and position != self._counted_position:
             self._counted_position = position
             for reason in result.skipped:
-                self._note_skip(reason)
+                self._note_skip(reason.removesuffix("."))
         if result.batch is not NoBatch.ALL_SKIPPED:
             self._good_keys = self._good_keys if result.error else [job.keys]
             return False
