@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from feedrate.bench.adapters import resolve_names
-from feedrate.bench.runner.adapter_info import describe, load_adapter
+from feedrate.bench.runner.adapter_info import AdapterInfo, describe
 from feedrate.bench.runner.environments import Environment
 from feedrate.bench.workloads import workload_classes
 from feedrate.notices import Notice
@@ -43,16 +43,15 @@ def _loader_status(target: str) -> LoaderStatus:
     info = describe(target)
     environment = Environment(info.requires)
     if environment.python is None:
-        install = f"feedrate bench {_data_for(target)}--install --loaders {info.name}"
+        install = f"feedrate bench {_data_for(info)}--install --loaders {info.name}"
         return LoaderStatus(info.name, False, f"{install}\n{info.install_hint}".strip())
     name, version = next(iter(environment.versions().items()))
     return LoaderStatus(info.name, True, f"{name} {version}")
 
 
-def _data_for(target: str) -> str:
+def _data_for(info: AdapterInfo) -> str:
     """Return a DATA that the loader can run and a space, or nothing if the default will do."""
-    kinds = set(load_adapter(target).workloads)
-    able = [name for name, each in workload_classes().items() if kinds.intersection(each.kinds)]
+    able = [name for name, each in workload_classes().items() if info.runs(each)]
     return "" if "images" in able else f"{able[0]} "
 
 

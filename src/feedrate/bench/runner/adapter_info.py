@@ -39,6 +39,7 @@ class AdapterInfo:
     install_hint: str = ""
     environ: dict[str, str] = field(default_factory=dict)
     decoder: str = ""
+    workloads: tuple[str, ...] = ()
     system_packages: tuple[str, ...] = ()
     reads_remote: bool = False
     filters: bool = False
@@ -65,6 +66,10 @@ class AdapterInfo:
         if scenario == "remote" and not self.reads_remote:
             return "it has no way of its own to read S3"
         return self.unsupported_remote if scenario == "remote" else None
+
+    def runs(self, data: Workload | type[Workload]) -> bool:
+        """Return whether the adapter is written for that kind of data."""
+        return not set(self.workloads).isdisjoint(data.kinds)
 
     @property
     def class_name(self) -> str:
@@ -109,6 +114,7 @@ def describe(target: str, data: Workload | None = None) -> AdapterInfo:
         install_hint=adapter.install_hint,
         environ={name: str(value) for name, value in adapter.environ.items()},
         decoder=adapter.decoder,
+        workloads=_as_tuple(adapter.workloads),
         system_packages=tuple(adapter.system_packages),
         reads_remote=bool(adapter.reads_remote),
         filters=bool(adapter.filters),
@@ -118,8 +124,8 @@ def describe(target: str, data: Workload | None = None) -> AdapterInfo:
     )
     if data is None:
         return info
-    if not _shares_kind(adapter, data):
-        kinds = join_names(_as_tuple(adapter.workloads))
+    if not info.runs(data):
+        kinds = join_names(info.workloads)
         return replace(info, unsupported=f"it runs only {kinds}, not {data.name}")
     return replace(
         info,
@@ -134,10 +140,10 @@ def describe_all(targets: Sequence[str], plan: Plan) -> list[AdapterInfo]:
     (log := plan.log_file("adapters")).write_bytes(b"")
     infos, seen = [], Counter[str]()
     for target in targets:
-        if not plan.options.loaders and not _shares_kind(load_adapter(target), plan.data):
-            continue  # Nobody named it, and it is for other data.
         built_in = target.startswith(BUILT_IN_PACKAGE)
         info = describe(target, plan.data) if built_in else _ask_child(target, plan, log)
+        if not (plan.options.loaders or info.runs(plan.data)):
+            continue  # Nobody named it, and it is for other data.
         seen[info.name] += 1
         number = f" #{seen[info.name]}" if seen[info.name] > 1 else ""
         infos.append(replace(info, name=info.name + number))
@@ -166,10 +172,6 @@ def _ask_child(target: str, plan: Plan, log: Path) -> AdapterInfo:
     if isinstance(outcome.value, str):
         raise InputError(outcome.value)
     return from_data(outcome.value, AdapterInfo)
-
-
-def _shares_kind(adapter: Adapter[Any], data: Workload) -> bool:
-    return not set(_as_tuple(adapter.workloads)).isdisjoint(data.kinds)
 
 
 def _broken(target: str, reason: str) -> AdapterInfo:
