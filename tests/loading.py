@@ -55,6 +55,22 @@ class Of:
         return self.make(index)
 
 
+class Forwarding:
+    """Forwards every attribute, and reverses the keys."""
+
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __getattr__(self, name):
+        return getattr(self.dataset, name)
+
+    def __len__(self):
+        return len(self.dataset)
+
+    def __getitem__(self, key):
+        return self.dataset[-1 - key]
+
+
 class Stream(IterableDataset):
     """Worker `n` gives `lengths[n]` samples."""
 

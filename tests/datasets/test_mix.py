@@ -18,6 +18,7 @@ from corpora import END, documents, items_of, rows_of, write_flat, write_megatro
 from feedrate.datasets.ordering.permutation import permute
 from feedrate.errors import InputError
 from feedrate.protocols.joining import allocate_private
+from loading import Forwarding
 
 BLOCK = 10**12
 
@@ -181,22 +182,9 @@ def test_a_subclass_that_fills_its_own_batches_still_does_in_a_mix(tmp_path):
 
 
 def test_a_wrapper_that_forwards_attributes_is_not_bypassed():
-    class Negated:
-        def __init__(self, dataset):
-            self.dataset = dataset
-
-        def __getattr__(self, name):
-            return getattr(self.dataset, name)
-
-        def __len__(self):
-            return len(self.dataset)
-
-        def __getitem__(self, key):
-            return -self.dataset[key]
-
-    wrapped = Negated(feedrate.mix(sources(4, 4)))
+    wrapped = Forwarding(feedrate.mix(sources(4, 4)))
     for loader in (data.DataLoader, feedrate.DataLoader):
-        assert through(loader(wrapped, 4)) == (-samples_of(wrapped.dataset)).tolist()
+        assert through(loader(wrapped, 4)) == samples_of(wrapped.dataset).tolist()[::-1]
 
 
 class Together:

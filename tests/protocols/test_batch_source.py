@@ -14,7 +14,7 @@ from torchvision import transforms
 import feedrate
 from awkward import loader_processes
 from feedrate import BatchSource
-from loading import Of, draws, plain, seed_all
+from loading import Forwarding, Of, draws, plain, seed_all
 from support import linux_only, needs_fork, wait_for, write_classes
 
 COUNT, BATCH_SIZE = 24, 5
@@ -165,22 +165,6 @@ def test_workers_read_ahead_through_a_concat_and_its_traffic_is_summed(workers, 
     wait_for(lambda: len(bucket.proxy.requests) >= 2 * 24, 60)  # Past the prefetch queue.
     assert len({text for texts, _ in [*seen, *batches] for text in texts}) == 120
     assert len(bucket.proxy.requests) == loader.diagnosis().traffic.misses == 120
-
-
-class Forwarding:
-    """Forwards every attribute, and reverses the keys."""
-
-    def __init__(self, dataset):
-        self.dataset = dataset
-
-    def __getattr__(self, name):
-        return getattr(self.dataset, name)
-
-    def __len__(self):
-        return len(self.dataset)
-
-    def __getitem__(self, key):
-        return self.dataset[-1 - key]
 
 
 class Reversing:
