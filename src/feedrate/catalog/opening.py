@@ -7,7 +7,8 @@ from feedrate.catalog.catalog import Catalog
 from feedrate.catalog.filtering import Where, select
 from feedrate.catalog.request import Request
 from feedrate.catalog.sources import open_catalog
-from feedrate.catalog.targets import Targets, targets_of
+from feedrate.catalog.target_choice import targets_of
+from feedrate.catalog.targets import Targets
 from feedrate.catalog.texts import Integers
 from feedrate.errors import InputError, redact
 from feedrate.report.text import printable

@@ -12,7 +12,8 @@ from feedrate.catalog.catalog import Catalog, MediaRecords, Provenance, ShardSpa
 from feedrate.catalog.columns import CodedColumn, Column, Lists, Numbers
 from feedrate.catalog.formats.pack import INDEX, is_pack, read_pack, shard_name
 from feedrate.catalog.request import Request
-from feedrate.catalog.targets import Detections, Values, targets_of
+from feedrate.catalog.target_choice import targets_of
+from feedrate.catalog.targets import Detections, Values
 from feedrate.catalog.texts import Integers
 from feedrate.media.image.encoding import ImagePacker
 from feedrate.packing.shards import (

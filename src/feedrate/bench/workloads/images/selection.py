@@ -17,7 +17,8 @@ from feedrate.bench.workloads.selection import DEFAULT_BYTES, choose_files, titl
 from feedrate.catalog.catalog import Catalog
 from feedrate.catalog.request import Request
 from feedrate.catalog.sources import open_catalog
-from feedrate.catalog.targets import ClassNumbers, Detections, Targets, targets_of
+from feedrate.catalog.target_choice import targets_of
+from feedrate.catalog.targets import ClassNumbers, Detections, Targets
 from feedrate.catalog.texts import Integers
 from feedrate.datasets.reading import SampleReader
 from feedrate.errors import InputError
