@@ -31,8 +31,9 @@ def load(part: str) -> Benchmark:
 
 
 def decoding(benchmark: Benchmark, scenario: Scenario) -> list[LoaderResult]:
-    """Rows that store raw pixels do other work, so they stand only in the tables."""
-    return [each for each in benchmark.ranked(scenario) if not each.decoder.startswith("none")]
+    """Return the results by speed. Those of raw pixels do less work, and stand only in tables."""
+    results = [each for each in benchmark.ranked(scenario) if each.decodes]
+    return sorted(results, key=lambda each: -(each.samples_per_second or 0))
 
 
 def colour(result: LoaderResult) -> str:
@@ -82,7 +83,7 @@ def main() -> None:
     matplotlib.rcParams.update(STYLE)
     near_and_far: dict[Scenario, str] = {
         "local": "ImageNet photos from the disk, on 2 CPUs",
-        "remote": "A cold epoch from S3, 30 ms away, feeding a step",
+        "remote": "A cold epoch from S3, feeding a step",
     }
     panels(load("photos"), near_and_far, 2).savefig(RESULTS / "landscape.png")
     split: dict[Scenario, str] = {

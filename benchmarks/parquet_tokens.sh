@@ -18,7 +18,7 @@ case ${1:-} in
         scratch=$(mktemp -d)
         trap 'rm -r "$scratch"' EXIT
         python "$here/photos_to_parquet.py" "${2:?give a folder of photos}" "$scratch/photos.parquet"
-        peers=$own:Datasets,$own:DatasetsTV,$own:DatasetsStreaming
+        peers=$own:Datasets,$own:DatasetsTV,$own:DatasetsStreaming,litdata-parquet,mosaic,grain,lance,ray
         rank parquet "$scratch/photos.parquet" --samples 1024 --batch-size 32 --run-time 1s \
             --loaders "feedrate,$own:FeedrateOnFiles,${PEERS:-$peers}" "${@:3}"
         ;;
