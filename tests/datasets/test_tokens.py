@@ -304,6 +304,24 @@ def test_a_store_is_read_ahead_and_cached_and_an_outage_skips_nothing(tmp_path, 
         list(feedrate.DataLoader(uncached, 4, on_error="skip"))
 
 
+def test_no_burst_escapes_a_timeout(tmp_path, monkeypatch):
+    monkeypatch.setattr("feedrate.loader.epoch.QUICK_SECONDS", 60)
+    source, options = npy(tmp_path)
+    tokens = TokenDataset(source, 4, **options)
+
+    def bursts_with(timeout):
+        with mock.patch("feedrate.loader.scheduler.load_burst", return_value=None) as load_burst:
+            list(
+                feedrate.DataLoader(
+                    tokens, 2, True, num_workers="auto", max_workers=0, timeout=timeout
+                )
+            )
+        return load_burst.called
+
+    assert bursts_with(0)
+    assert not bursts_with(60)
+
+
 @pytest.mark.parametrize("workers", [0, "auto"])
 def test_bursts_on_two_threads_give_the_same_batches_and_states(workers, tmp_path, monkeypatch):
     def build():

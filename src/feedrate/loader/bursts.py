@@ -29,6 +29,8 @@ Burst = deque[tuple[Delivered, Any]]
 
 
 def suits_bursts(config: LoaderConfig) -> bool:
+    if config.timeout:  # A burst is loaded in the loop's own thread, which could not give up.
+        return False
     spec = config.spec
     is_plain = not (config.pin or config.device is not None or spec.probe or spec.samples_ahead)
     return is_plain and bool(ComputedSampler.of(config.sampler)) and fills_deterministically(spec)
