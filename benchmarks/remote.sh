@@ -8,7 +8,7 @@ photos=$1
 shift
 
 for name in ${@:-pack files peers}; do
-    # Our own loader's epochs last over 30 s. The step is twice the best local batch time.
+    # Our own loader's epochs last over 20 s. The step is twice the best local batch time.
     case $name in
     pack) options="--loaders feedrate-packed --samples 26000 --latency 30ms,100ms --epochs 1" ;;
     files) options="--loaders feedrate --samples 19500 --latency 30ms,100ms --epochs 1" ;;
