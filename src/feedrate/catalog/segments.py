@@ -67,6 +67,8 @@ def failed_time(title: str, column: Column) -> int | None:
     """
     if not (describes_time(title) and isinstance(column, CodedColumn)):
         return None
+    if ord("#") not in column.spellings.data:  # Spares a million rows the pattern.
+        return None
     failed = [bool(FORMULA_ERROR.fullmatch(cell.strip())) for cell in column.spellings]
     return first_true(np.array([*failed, False])[column.codes])
 
