@@ -263,7 +263,7 @@ def test_credentials_reach_the_workers_and_none_of_rays_files(held, bucket, tmp_
     secret = os.environ["AWS_SECRET_ACCESS_KEY"].encode()
     batches = iter(on_ray(dataset))
     first = next(batches)
-    parcel = ray.get(batches._lease._pool._shipment.parcel)
+    parcel = ray.get(batches._lease._pool._launcher.shipment.parcel)
     assert secret not in parcel.pickled.tobytes()
     assert plain([first, *batches]) == plain(list(local(dataset)))
     logs = [path for path in Path(os.environ["RAY_TMPDIR"], "ray").rglob("*") if path.is_file()]

@@ -1,13 +1,11 @@
-"""Starts a loader's workers, keeps them across epochs, and handles their deaths."""
+"""Keeps a loader's workers across epochs where that is safe, and handles their deaths."""
 
-import functools
 import math
 import os
 import queue
 import signal
 import statistics
 import sys
-import threading
 import time
 import warnings
 from collections import Counter
@@ -26,19 +24,13 @@ from feedrate.loader.inspection.snapshot import Snapshot
 from feedrate.loader.interrupts import interrupts_deferred
 from feedrate.loader.jobs import BatchJob
 from feedrate.loader.placement import Placement
-from feedrate.loader.transport.private_tensors import TensorCopies
-from feedrate.loader.workers import threadlimits
 from feedrate.loader.workers.dispatcher import Completed, Dispatcher, WorkerExit
 from feedrate.loader.workers.errors import name_exit
 from feedrate.loader.workers.isolation import TorchModes
+from feedrate.loader.workers.launcher import EpochSetup, Launcher
 from feedrate.loader.workers.pinning import make_pin_fn
-from feedrate.loader.workers.process import ProcessWorker, start_process
 from feedrate.loader.workers.protocol import Worker, WorkerDied
-from feedrate.loader.workers.ray.shipment import Shipment
-from feedrate.loader.workers.ray.worker import RayWorker
-from feedrate.loader.workers.server import CopyCheck, WorkerSpec
-from feedrate.loader.workers.template import Template, TemplateGone
-from feedrate.loader.workers.thread import ThreadWorker
+from feedrate.loader.workers.server import CopyCheck
 from feedrate.system.spawning import start_method
 
 if TYPE_CHECKING:
@@ -80,16 +72,13 @@ class WorkerPool:
         self.replaced = 0
         """The number of workers that died in this epoch."""
         self._dispatcher: Dispatcher | None = None
-        self._template: Template | None = None
+        self._launcher = Launcher()
         self._claim: Claim | None = None
-        self._shipment: Shipment | None = None
-        self._tensors = TensorCopies()
         self._snapshot: Snapshot | None = None
         self._watch: AssignmentWatch | None = None
-        self._forks_from_main, self._is_drained = True, False
+        self._is_drained = False
         self._start_seconds = 0.0
         self._deaths: Counter[tuple[int, ...]] = Counter()
-        self._starts: Counter[int] = Counter()
         self._failed_starts: Counter[int] = Counter()
         self._owner = os.getpid()
 
@@ -117,7 +106,8 @@ class WorkerPool:
 
     def run_on(self, claim: "Claim | None") -> None:
         """Run the next epoch's workers on those CPUs of a Ray cluster, or on this machine."""
-        if claim is not self._claim or (self._shipment and self._shipment.is_outdated()):
+        shipment = self._launcher.shipment
+        if claim is not self._claim or (shipment and shipment.is_outdated()):
             self.close()
         self._claim = claim
 
@@ -150,17 +140,17 @@ class WorkerPool:
         """Prepare for an epoch. A short one is spared a template, and keeps its first workers."""
         # The receiver threads keep us alive, and a sampler may refer to the loader.
         self._config = replace(config, sampler=None)
-        self._placement, self._modes, self._seed, self._most = placement, modes, seed, most
+        self._placement, self._modes = placement, modes
         if not self.is_running and placement.is_self_contained and not config.persistent:
             self._snapshot = self._take_snapshot()  # Workers check their copies only if it worked.
         is_copied = config.auto and not (config.threads or config.ray or placement.is_movable)
         can_fork = sys.platform == "linux" and start_method(config.context) == "fork"
         may_stay = config.persistent or self._snapshot is not None
         self._is_frozen = is_copied and can_fork and is_short and not may_stay
-        self._wants_template = is_copied and can_fork and not self._is_frozen
+        wants_template = is_copied and can_fork and not self._is_frozen
+        self._epoch = EpochSetup(self._config, placement, modes, seed, most, wants_template)
         self.replaced, self._is_drained = 0, False
         self._deaths.clear()
-        self._starts.clear()
         if self._dispatcher:
             self._dispatcher.cancel_waiting()
             self._watch = self._make_watch()
@@ -181,12 +171,13 @@ class WorkerPool:
             pin_fn = make_pin_fn(config.pin, config.device)
             self._dispatcher = Dispatcher(self._start_worker, pin_fn, measures_memory=config.auto)
         self._dispatcher.set_jobs_per_worker(jobs_per_worker)
-        self._forks_from_main = is_new and self._template is None and self._shipment is None
+        launcher = self._launcher
+        launcher.forks_from_main = is_new and not (launcher.template or launcher.shipment)
         before, started = self.size, time.perf_counter()
-        self._dispatcher.resize(count, self._most)
+        self._dispatcher.resize(count, self._epoch.most_workers)
         if (added := self.size - before) > 0:  # Ending one takes about as long again.
             self._start_seconds = 2 * (time.perf_counter() - started) / added
-        if self._forks_from_main:
+        if launcher.forks_from_main:
             self._watch = self._make_watch()
             if not self._placement.is_self_contained or config.persistent:
                 # Now, since sending a tensor to a worker that is not forked moves its memory.
@@ -267,9 +258,9 @@ class WorkerPool:
     def close(self) -> None:
         if os.getpid() != self._owner:  # A fork has inherited us.
             return
-        dispatcher, template = self._dispatcher, self._template
-        self._dispatcher = self._template = self._shipment = self._snapshot = self._watch = None
-        self._tensors = TensorCopies()
+        dispatcher, template = self._dispatcher, self._launcher.template
+        self._dispatcher = self._snapshot = self._watch = None
+        self._launcher = Launcher()
         try:
             if template:
                 template.stop()
@@ -299,64 +290,12 @@ class WorkerPool:
         """Watch the dataset for changes, unless all workers get the same copy regardless."""
         config = self._config
         is_shipped = config.ray and not self._placement.is_movable
-        is_same = is_shipped or self._wants_template or self._is_frozen
+        is_same = is_shipped or self._epoch.wants_template or self._is_frozen
         is_needed = config.auto and not (config.threads or is_same)
         return AssignmentWatch(graph.walk(self._config.spec.parts)) if is_needed else None
 
     def _start_worker(self, number: int) -> Worker:
-        if self._config.threads:
-            return ThreadWorker(number, self._config.spec)
-        worker = self._worker_spec(number)
-        if self._claim:
-            return self._start_on_ray(worker, self._claim)
-        threadlimits.libraries()
-        return ProcessWorker(number, functools.partial(self._start_process, worker))
-
-    def _start_on_ray(self, worker: WorkerSpec, claim: "Claim") -> RayWorker:
-        spec = self._config.spec
-        self._shipment = self._shipment or Shipment(replace(spec, compact=True), claim.pool.put)
-        worker = replace(worker, dies_with_thread=True, is_forked=False, forbids_cuda=True)
-        return RayWorker(worker, claim, self._shipment, expands=not spec.compact)
-
-    def _start_process(self, worker: WorkerSpec, connection: Any) -> Any:
-        config, template = self._config, self._template
-        if template and not self._forks_from_main:
-            try:
-                return template.start_worker(connection, replace(worker, dies_with_thread=True))
-            except TemplateGone:
-                template.close()
-                template = None
-        if template or not self._wants_template:
-            tensors = self._tensors if config.auto and not self._placement.is_movable else None
-            return start_process(config.context, connection, worker, config.spec, tensors=tensors)
-        self._template = template = Template()
-        with template.far_end:
-            return start_process(config.context, connection, worker, config.spec, template.far_end)
-
-    def _worker_spec(self, number: int) -> WorkerSpec:
-        config, placement, method = (
-            self._config,
-            self._placement,
-            start_method(self._config.context),
-        )
-        in_main_thread = threading.current_thread() is threading.main_thread()
-        worker = WorkerSpec(
-            number, self._most, self._seed, in_main_thread and method != "forkserver"
-        )
-        if not config.auto:
-            return worker
-        # One that takes another's place must not repeat its draws, unless it replays its stream.
-        earlier = 0 if placement.takes_turns else self._starts[number]
-        self._starts[number] += 1
-        return replace(
-            worker,
-            seed=self._seed + self._most * earlier,
-            modes=self._modes,
-            is_forked=method == "fork",
-            # Whoever passes a context may have chosen it in order to use CUDA in workers.
-            forbids_cuda=config.context is None,
-            checks_copy=self._copy_check(),
-        )
+        return self._launcher.start(number, self._epoch, self._claim, self._copy_check())
 
     def _copy_check(self) -> CopyCheck | None:
         """Return how workers check their copies. Those that take turns are free to change them."""
