@@ -112,7 +112,13 @@ def test_a_noisy_threefold_gap_is_undecided_with_what_would_settle_it(rules, opt
     name, why = recommend([result("a", [1989, 900, 2900]), result("torch", [661] * 3)], rules)
     assert (name, "Tie" in why, "Faster" in why) == ("a", False, False)
     assert "Undecided against torch: 2.62x (" in why
+    assert "within 5%" not in why
     assert option in why
+
+
+def test_an_undecided_lead_whose_interval_excludes_one_says_why():
+    _, why = recommend([result("a", [125, 130, 135]), result("torch", [100] * 3)], RACED)
+    assert ", which may still be within 5%. At this spread" in why
 
 
 def test_tokens_are_counted_beside_samples():

@@ -89,7 +89,10 @@ def _comparisons(contest: Contest, best: str) -> Iterator[str]:
 def _figure(ratio: SpeedRatio) -> str:
     if not ratio.has_interval:
         return f"{ratio.value:.2f}x in {format_count(ratio.rounds, 'run')}, too few for an interval"
-    return f"{ratio.value:.2f}x ({ratio.low:.2f} to {ratio.high:.2f})"
+    figure = f"{ratio.value:.2f}x ({ratio.low:.2f} to {ratio.high:.2f})"
+    if ratio.is_undecided and not ratio.low <= 1 <= ratio.high:
+        return f"{figure}, which may still be within {SMALLEST_DIFFERENCE:.0%}"
+    return figure
 
 
 def _remedy(contest: Contest, best: str, undecided: list[str]) -> str:
