@@ -195,6 +195,8 @@ def test_durations_come_from_the_manifest_or_from_each_header_once(folder, tmp_p
     manifest, _ = talks(tmp_path, [{"audio_filepath": "talk.flac", "duration": 3.99}])
     assert read(manifest) == ([3.99], 0)
     assert feedrate.AudioDataset(manifest)[0][0].shape == (1, 64_000)
+    write(folder, {"m.csv": f"path,duration\n{NAMES[1]},3.5\n{NAMES[0]},#N/A\n".encode()})
+    assert read(folder / "m.csv") == ([3.5, 2], 1)
 
 
 def test_mixed_rates_are_an_error_until_a_rate_is_given(tmp_path):

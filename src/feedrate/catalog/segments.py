@@ -1,5 +1,7 @@
 """Which part of a recording or a video each row of a manifest stands for."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -49,11 +51,15 @@ def segments_of(catalog: Catalog) -> Seconds | None:
 def stated_durations(catalog: Catalog) -> Seconds:
     """Return each whole file's `duration`, with NaN where the source has no positive number."""
     titles = named(catalog.columns, _DURATIONS)
-    are_of_segments = catalog.lines is not None and named(catalog.columns, _STARTS)
+    are_of_segments = catalog.lines is not None and has_starts(catalog.columns)
     values = as_floats(catalog.columns[titles[0]]) if titles and not are_of_segments else None
     if values is None:
         return np.full(len(catalog), np.nan)
     return np.where((values > 0) & np.isfinite(values), values, np.nan)
+
+
+def has_starts(titles: Iterable[str]) -> bool:
+    return bool(named(titles, _STARTS))
 
 
 def describes_time(title: str) -> bool:

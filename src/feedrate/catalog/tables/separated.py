@@ -14,7 +14,7 @@ from feedrate.catalog.cells import ColumnBuilder, typed
 from feedrate.catalog.columns import CodedColumn
 from feedrate.catalog.names import PATH_COLUMNS, SampleFileTypes, fold, named
 from feedrate.catalog.request import Request
-from feedrate.catalog.segments import failed_time
+from feedrate.catalog.segments import failed_time, has_starts
 from feedrate.catalog.tables.base import (
     AT_ONCE,
     MARGIN,
@@ -62,13 +62,14 @@ def separated_table(
     body.read(chain(top[filled[first] :], rows), lines_above[filled[first]])
 
     columns: dict[str, CodedColumn] = {}
+    has_segments = request.wanted.is_timed and has_starts(titles)
     for place, (title, builder) in enumerate(zip(titles, body.builders, strict=True)):
         column = builder.finish()
         if place != path:
             is_index = header and place < (path or 0)  # As pandas and R write it.
             if not (header and header[place]) and (is_index or not len(column.spellings)):
                 continue
-            if not request.wanted.is_timed or failed_time(title, column) is None:
+            if not has_segments or failed_time(title, column) is None:
                 column = typed(column, is_comma_separated=separator == ",")
         if columns.setdefault(title, column) is not column and [*columns[title]] != [*column]:
             raise InputError(f"{name} has two columns called {title!r}. Rename one of them.")
