@@ -13,7 +13,7 @@ def sections(benchmark: Benchmark) -> list[tuple[str, TextTable]]:
     tried.sort(key=lambda result: result.loader)
     return [
         ("What each did when it was tried.", _features(benchmark, tried)),
-        ("What each adds to an environment that has feedrate and torch.", _ease(tried)),
+        ("What each added to the packages that were installed already.", _ease(tried)),
     ]
 
 
