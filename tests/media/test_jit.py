@@ -45,3 +45,24 @@ def test_one_process_compiles_what_is_needed_until_a_helper_changes(tmp_path):
     assert run_together(tmp_path, 1, 3) == ([2, 2, 2], 1)
     assert run_together(tmp_path, 1, 1) == ([2], 0)
     assert run_together(tmp_path, 22, 1) == ([44], 1)
+
+
+NOTE_IMPORTS = """
+import contextlib, sys
+from feedrate.media import jit
+
+@contextlib.contextmanager
+def noting(_):
+    before = set(sys.modules)
+    yield
+    print(*set(sys.modules) - before, file=sys.stderr)
+
+jit.FileLock = noting
+"""
+
+
+def test_no_process_waits_for_another_to_start_numba(tmp_path):
+    (tmp_path / "outer.py").write_text(NOTE_IMPORTS + KERNELS)
+    run_together(tmp_path, 1, 1)
+    done = subprocess.run([sys.executable, tmp_path / "outer.py"], capture_output=True, text=True)
+    assert (done.stdout, done.stderr.split()) == ("2\n", [])

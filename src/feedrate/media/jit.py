@@ -46,6 +46,8 @@ class Kernel:
         with _LOADING:
             if self._compiled is None:
                 compiled, lock = self._dispatcher()
+                # Numba's own start is most of a first load. Ranks need not take turns at it.
+                compiled.targetctx.refresh()
                 with lock, event.install_listener("numba:compile", _ANNOUNCER):
                     for signature in self._signatures:
                         compiled.compile(signature)
