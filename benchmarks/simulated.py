@@ -4,7 +4,7 @@
 
 The tuner gets twelve trials in all, those that confirm its choice included. A machine follows other
 equations than the tuner's model, and has traits that no probe shows. Exits with 1 if the median
-loss is 3% or more.
+loss is 3% or more, or if one machine in ten loses a fifth.
 """
 
 import math
@@ -183,7 +183,7 @@ def main(machines: int) -> int:
         ours, rule, most = losses(cores, machines)
         median, tail = statistics.median(ours), statistics.quantiles(ours, n=10)[-1]
         print(f"| {cores} | {median:.1%} | {tail:.1%} | {most} | {statistics.median(rule):.1%} |")
-        missed |= median >= 0.03 or most > TRIALS
+        missed |= median >= 0.03 or tail >= 0.2 or most > TRIALS
     return int(missed)
 
 

@@ -50,6 +50,15 @@ def test_twelve_noisy_trials_lose_little(cores):
     assert most <= 12
 
 
+@pytest.mark.parametrize(("own_workers", "step"), [(0, 0.1), (2, 0.033)])
+def test_a_tight_budget_is_enough_to_show_a_threefold_gain(own_workers, step):
+    """Two noisy rounds seldom can, so lesser rivals must not take the time for more."""
+    machine = replace(PLAIN, step=step)
+    for seed in range(8):
+        found = simulated.tune(machine, random.Random(seed), own_workers=own_workers, trials=12)
+        assert found.comparisons[0].is_gain
+
+
 def test_waiting_takes_far_more_workers_than_cores():
     found = tune(replace(PLAIN, cores=4, cpu=0.005, wait=0.6))
     assert found.settings["num_workers"] >= 56

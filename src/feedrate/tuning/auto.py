@@ -29,6 +29,7 @@ _TRIAL_SECONDS = (0.3, 1.0)
 _OVERHEAD_SECONDS = 0.15  # Of starting and ending a trial.
 _ROUNDS, _MOST_ROUNDS = 3, 5
 _OPEN_ROUNDS = 4  # More, while it is open whether the user's own settings should change.
+_DECIDING_ROUNDS = 4  # Under 10% of noise, two rounds often cannot show even a fivefold gain.
 _WIDEST_TIE = 1.1  # A tie within this ratio hides nothing that matters.
 _CUT_SHORT = Notice(
     "budget",
@@ -123,12 +124,17 @@ def run_race(
     baselines: Sequence[Settings] = (),
     give_up: Callable[[], bool] = lambda: False,
 ) -> None:
-    """Take the race's trials. Time is left to confirm its winner: two rounds, or three if cheap."""
+    """Take the race's trials, and leave time to confirm its winner.
+
+    That is three rounds against the first baseline. The others get two, or three if they are cheap.
+    """
 
     def affordable(settings: Settings) -> bool:
         contenders = distinct([settings, *baselines]) if trials.has_result or baselines else []
-        one_round = sum(filter(math.isfinite, map(trials.seconds_for, contenders)))
-        kept = max(2 * one_round, min(_ROUNDS * one_round, 0.4 * trials.budget))
+        seconds = [*filter(math.isfinite, map(trials.seconds_for, contenders))]
+        kept = max(2 * sum(seconds), min(_ROUNDS * sum(seconds), 0.4 * trials.budget))
+        if baselines:
+            kept = max(kept, _ROUNDS * sum(seconds[:2]))
         return trials.affords(settings, keeping=min(kept, 0.8 * trials.budget))
 
     while not (trials.hopeless or give_up()) and (settings := race.ask(affordable)) is not None:
@@ -184,7 +190,8 @@ def _confirm(
             return False
         return rival != own or not confirmation.is_open(rival)
 
-    confirmation.run(_MOST_ROUNDS + _OPEN_ROUNDS, is_settled)
+    deciding = 2 if own in (None, winner) else _DECIDING_ROUNDS
+    confirmation.run(_MOST_ROUNDS + _OPEN_ROUNDS, is_settled, deciding_rounds=deciding)
     for trial in trials.taken[searched:]:
         race.tell(trial)
     return confirmation, offered

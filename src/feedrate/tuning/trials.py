@@ -154,13 +154,23 @@ class Confirmation:
     def timed(self) -> list[Settings]:
         return [each for each in self._settings.values() if self.rounds_of(each)]
 
-    def run(self, rounds: int, is_settled: Callable[[Settings], bool] = lambda _: False) -> None:
-        """Go on until each rival has failed, is settled, or no longer fits the budget."""
+    def run(
+        self,
+        rounds: int,
+        is_settled: Callable[[Settings], bool] = lambda _: False,
+        *,
+        deciding_rounds: int = 2,
+    ) -> None:
+        """Go on until each rival has failed, is settled, or no longer fits the budget.
+
+        Lesser rivals get only the time that the winner and the first rival can spare from
+        `deciding_rounds` rounds of their own.
+        """
         experiment, trials = self._experiment, self._trials
         for number, turns in experiment.rounds(rounds):
             for place, key in enumerate(turns):
                 leader, settings = experiment.running[0], self._settings[key]
-                kept = self._seconds_to_keep(number, turns, place)
+                kept = self._seconds_to_keep(number, turns, place, deciding_rounds)
                 to_come = len(experiment.running) * min(rounds - number + 0.5, 2)
                 is_affordable = trials.affords(settings, keeping=kept)
                 trial = trials.take(settings, "confirm", to_come) if is_affordable else None
@@ -179,14 +189,22 @@ class Confirmation:
             if len(experiment.running) < 2:
                 return
 
-    def _seconds_to_keep(self, number: int, turns: list[str], place: int) -> float:
-        """Return the time for the later trials without which this one would say nothing."""
-        running = self._experiment.running
+    def _seconds_to_keep(
+        self, number: int, turns: list[str], place: int, deciding_rounds: int
+    ) -> float:
+        """Return the time for the later trials that this one must leave room for."""
+        running, pair = self._experiment.running, list(self._settings)[:2]
         if number == 1 and place > 1:  # A lesser rival joins only if all get a second round.
-            needed = [key for key in turns[: place + 1] if key in running]
+            last_round = {key: 2 for key in turns[: place + 1] if key in running}
         else:
-            needed = [key for key in turns[place + 1 :] if key == running[0]]
-        return sum(self._trials.seconds_for(self._settings[key]) for key in needed)
+            last_round = {running[0]: number} if running[0] in turns[place + 1 :] else {}
+        if turns[place] not in pair and running[:2] == pair:
+            last_round |= {key: max(last_round.get(key, 0), deciding_rounds) for key in pair}
+        return sum(
+            self._trials.seconds_for(self._settings[key])
+            for key, last in last_round.items()
+            for _ in range(len(self._experiment.speeds(key)) + (key == turns[place]), last)
+        )
 
     def rounds_of(self, settings: Settings) -> int:
         return len(self._experiment.speeds(key_of(settings)))
