@@ -59,6 +59,18 @@ def test_a_tight_budget_is_enough_to_show_a_threefold_gain(own_workers, step):
         assert found.comparisons[0].is_gain
 
 
+def test_the_search_leaves_more_rounds_for_batches_that_are_very_uneven():
+    """One trial that meets several stragglers widens the interval, though it adds to the gain."""
+    machine = replace(PLAIN, cpu=0.002, wait=0.033, step=0.01, variation=2.5)
+    luck = itertools.cycle([1.6, 1.1, 0.25, 1.6, 1.1])
+
+    def speed(settings):
+        return 2000 * next(luck) if settings == worker_settings(2) else machine.speed(settings)
+
+    own = tune(machine, trials=14, own_workers=2, speed=speed).comparisons[0]
+    assert (own.rounds, own.is_gain) == (5, True)
+
+
 def test_waiting_takes_far_more_workers_than_cores():
     found = tune(replace(PLAIN, cores=4, cpu=0.005, wait=0.6))
     assert found.settings["num_workers"] >= 56

@@ -78,7 +78,7 @@ def tune_by_racing(
         prior=candidates.prior,
         cost=candidates.cost,
     )
-    run_race(trials, race, baselines)
+    run_race(trials, race, baselines, rounds=_rounds_to_keep(candidates.prior))
     cut_short = race.ask() is not None and not trials.hopeless
 
     confirmation, offered = _confirm(trials, race, candidates)
@@ -123,10 +123,11 @@ def run_race(
     race: Race,
     baselines: Sequence[Settings] = (),
     give_up: Callable[[], bool] = lambda: False,
+    rounds: int = _ROUNDS,
 ) -> None:
     """Take the race's trials, and leave time to confirm its winner.
 
-    That is three rounds against the first baseline. The others get two, or three if they are cheap.
+    That is `rounds` against the first baseline. The others get two, or three if they are cheap.
     """
 
     def affordable(settings: Settings) -> bool:
@@ -134,7 +135,7 @@ def run_race(
         seconds = [*filter(math.isfinite, map(trials.seconds_for, contenders))]
         kept = max(2 * sum(seconds), min(_ROUNDS * sum(seconds), 0.4 * trials.budget))
         if baselines:
-            kept = max(kept, _ROUNDS * sum(seconds[:2]))
+            kept = max(kept, rounds * sum(seconds[:2]))
         return trials.affords(settings, keeping=min(kept, 0.8 * trials.budget))
 
     while not (trials.hopeless or give_up()) and (settings := race.ask(affordable)) is not None:
@@ -142,6 +143,11 @@ def run_race(
         if not (trial := trials.take(settings, "search", to_come)):
             return
         race.tell(trial)
+
+
+def _rounds_to_keep(prior: Prior | None) -> int:
+    """Short trials of uneven batches vary so much that three rounds can miss a threefold gain."""
+    return _MOST_ROUNDS if prior and prior.variation > 1 else _ROUNDS
 
 
 def _budgeted_trials(
@@ -190,7 +196,8 @@ def _confirm(
             return False
         return rival != own or not confirmation.is_open(rival)
 
-    deciding = 2 if own in (None, winner) else _DECIDING_ROUNDS
+    kept = max(_rounds_to_keep(candidates.prior), _DECIDING_ROUNDS)
+    deciding = 2 if own in (None, winner) else kept
     confirmation.run(_MOST_ROUNDS + _OPEN_ROUNDS, is_settled, deciding_rounds=deciding)
     for trial in trials.taken[searched:]:
         race.tell(trial)
