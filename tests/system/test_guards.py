@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import filelock
 import numpy as np
@@ -15,13 +16,12 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from feedrate.system import forking, scratch
+from feedrate.system import forking, scratch, watchdog
 from feedrate.system.jobs.inline import run_inline
 from feedrate.system.jobs.outcome import JobLimits
 from feedrate.system.jobs.supervisor import can_fork, run_forked
 from feedrate.system.processes import process_tree
 from feedrate.system.usage import memory_bytes
-from feedrate.system.watchdog import Watchdog
 from support import alive, linux_only, new_children, wait_for
 
 pytestmark = linux_only
@@ -102,12 +102,32 @@ def test_growing_memory_is_stopped_near_the_limit(run, workers):
     assert limit - 300_000_000 < outcome.peak_memory_bytes < limit + 300_000_000
 
 
+@pytest.mark.parametrize("start", [0.5e9, 0.7e9, 0.9e9])
+@pytest.mark.parametrize("needed", [3.6e9, 9e9])
+def test_memory_that_shoots_up_is_stopped_in_time_and_only_if_it_must(monkeypatch, start, needed):
+    now = 0.0
+
+    def used(_):
+        return int(min(start + 27e9 * now, needed))
+
+    monkeypatch.setattr(watchdog, "time", Mock(monotonic=lambda: now, thread_time=lambda: 0))
+    monkeypatch.setattr(watchdog, "_private_bytes", used)
+    monkeypatch.setattr(watchdog, "memory_bytes", used)
+    monkeypatch.setattr(watchdog, "free_memory_bytes", lambda _: 64e9 - used(_))
+    guard, reason = watchdog.Watchdog(lambda: [psutil.Process()], 4 * 10**9), None
+    while now < 1 and not reason:
+        now += guard.pause_seconds
+        reason = guard.check()
+    assert bool(reason) == (needed > 4e9)
+    assert 3.6e9 <= used(None) < 3.9e9
+
+
 def test_the_machines_own_memory_is_guarded_without_a_limit(monkeypatch):
     free = iter([8e9, 7.9e9, 7.9e9, 3e8])
-    monkeypatch.setattr(Watchdog, "_free_bytes", lambda _: int(next(free)))
-    watchdog = Watchdog(list)
-    assert watchdog.check() is None
-    assert watchdog.check() == "stopped with only 300 MB of the machine's memory left"
+    monkeypatch.setattr(watchdog, "free_memory_bytes", lambda _: int(next(free)))
+    guard = watchdog.Watchdog(list)
+    assert guard.check() is None
+    assert guard.check() == "stopped with only 300 MB of the machine's memory left"
 
 
 def test_a_crash_of_the_job_itself_gives_the_signal():

@@ -28,7 +28,7 @@ from feedrate.system.processes import (
     is_resource_tracker,
     process_tree,
 )
-from feedrate.system.watchdog import POLL_SECONDS, Watchdog
+from feedrate.system.watchdog import Watchdog
 
 _BREAK = signal.SIGTERM if sys.platform == "win32" else signal.SIGUSR2
 
@@ -121,7 +121,7 @@ class _Monitor:
     def _watch(self) -> None:
         deadline = time.monotonic() + self._limits.timeout_seconds
         while not self.failure:
-            if self._done.wait(POLL_SECONDS):
+            if self._done.wait(self.watchdog.pause_seconds):
                 return
             if overflow := self.watchdog.check():
                 self.failure = Outcome(None, "memory-limit", overflow, self.watchdog.peak_bytes)

@@ -23,7 +23,7 @@ from feedrate.system.jobs import child
 from feedrate.system.jobs.outcome import JobLimits, Outcome
 from feedrate.system.processes import end_processes, is_forkserver, process_tree
 from feedrate.system.scratch import scratch_folder
-from feedrate.system.watchdog import POLL_SECONDS, Watchdog
+from feedrate.system.watchdog import Watchdog
 
 
 def can_fork() -> bool:
@@ -190,7 +190,7 @@ def _supervise(
                 return Outcome(None, "memory-limit", overflow, watchdog.peak_bytes)
             if time.monotonic() > deadline:
                 return Outcome.of_timeout(limits)
-            time.sleep(POLL_SECONDS)
+            time.sleep(watchdog.pause_seconds)
     finally:
         tree.end()
         process.wait()
