@@ -12,7 +12,7 @@ from feedrate.loader.config import FetchSpec
 from feedrate.loader.jobs import BatchJob
 from feedrate.loader.workers.isolation import TorchModes
 from feedrate.loader.workers.server import WorkerSpec
-from feedrate.protocols.batch_source import NO_SAMPLE
+from feedrate.protocols.tracked_keys import NO_SAMPLE
 from support import wait_for
 
 

@@ -17,9 +17,10 @@ from feedrate.datasets.base import GetItems, unless_forwarded
 from feedrate.datasets.ordering.permutation import permute
 from feedrate.datasets.ordering.schedule import MAX_LENGTH, MixSchedule
 from feedrate.errors import InputError
-from feedrate.protocols.batch_source import BatchSource, can_fill, tracked_like
+from feedrate.protocols.batch_source import BatchSource, can_fill
 from feedrate.protocols.joining import Allocate
 from feedrate.protocols.samplers import ComputedShuffle
+from feedrate.protocols.tracked_keys import tracked_like
 from feedrate.report.text import printable
 from feedrate.storage.traffic import Traffic
 from feedrate.system.own_folder import digest

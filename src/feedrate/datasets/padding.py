@@ -9,9 +9,10 @@ from torch.utils.data import Subset, default_collate
 
 from feedrate.datasets.audio import AudioDataset
 from feedrate.errors import InputError
-from feedrate.protocols.batch_source import loads_like, tracked_like
+from feedrate.protocols.batch_source import loads_like
 from feedrate.protocols.collating import InPlaceCollate
 from feedrate.protocols.joining import Allocate, allocate_private
+from feedrate.protocols.tracked_keys import tracked_like
 from feedrate.units import checked_integer
 
 

@@ -2,7 +2,7 @@
 
 import bisect
 import random
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import astuple
 from functools import cached_property
 from itertools import groupby
@@ -14,10 +14,8 @@ from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Subset, default_collate
 
 from feedrate.protocols.joining import Allocate, BatchJoiner, PiecesDiffer, reordered
+from feedrate.protocols.tracked_keys import tracked_like
 from feedrate.storage.traffic import Traffic
-
-NO_SAMPLE = -1
-"""Stands for a position in a batch while no single sample is being loaded."""
 
 
 class BatchSource:
@@ -226,20 +224,6 @@ class RowWriter(BatchSource):
         raise NotImplementedError
 
 
-class TrackedKeys(list[Any]):
-    """A batch's keys, which report the position that a loop over them has reached."""
-
-    def __init__(self, keys: Iterable[Any], on_reach: Callable[[int], None]) -> None:
-        super().__init__(keys)
-        self.on_reach = on_reach
-
-    def __iter__(self) -> Iterator[Any]:
-        for position, key in enumerate(super().__iter__()):
-            self.on_reach(position)
-            yield key
-        self.on_reach(NO_SAMPLE)
-
-
 def can_fill(dataset: object) -> bool:
     """Return whether a dataset, or any under torch's wrappers, implements `fill_batch`."""
     return any(type(each).fill_batch is not BatchSource.fill_batch for each in _sources_in(dataset))
@@ -405,13 +389,3 @@ def _sources_in(dataset: Any) -> Iterator[BatchSource]:
             yield from _sources_in(part)
     elif source is not _NO_SOURCE:
         yield source
-
-
-def tracked_like(outer: Sequence[Any], inner: list[Any], *, start: int = 0) -> list[Any]:
-    """Return the inner keys, tracked as the outer ones from position `start` on, if those are."""
-    if not isinstance(outer, TrackedKeys):
-        return inner
-    report = outer.on_reach
-    if not start:
-        return TrackedKeys(inner, report)
-    return TrackedKeys(inner, lambda at: report(at if at == NO_SAMPLE else start + at))

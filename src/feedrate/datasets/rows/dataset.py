@@ -33,8 +33,9 @@ from feedrate.datasets.rows.opening import Opener
 from feedrate.datasets.samplers import BlockShuffle
 from feedrate.errors import InputError, redact
 from feedrate.media.mediums.base import MediaFile, Transform
-from feedrate.protocols.batch_source import BatchSource, tracked_like
+from feedrate.protocols.batch_source import BatchSource
 from feedrate.protocols.joining import Allocate
+from feedrate.protocols.tracked_keys import tracked_like
 from feedrate.report.text import printable
 from feedrate.storage.location import StorageOptions
 from feedrate.storage.traffic import Traffic

@@ -30,9 +30,10 @@ from feedrate.loader.subsets import unwrap
 from feedrate.loader.transport import serialization
 from feedrate.loader.transport.buffers import Arena
 from feedrate.loader.transport.collate import BufferCollator
-from feedrate.protocols.batch_source import NO_SAMPLE, TrackedKeys, can_fill, fill
+from feedrate.protocols.batch_source import can_fill, fill
 from feedrate.protocols.collating import InPlaceCollate
 from feedrate.protocols.joining import allocate_private
+from feedrate.protocols.tracked_keys import NO_SAMPLE, TrackedKeys
 from feedrate.torch_internals import set_worker_seed
 
 _UNSEEDED = object()

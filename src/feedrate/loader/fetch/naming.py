@@ -9,7 +9,8 @@ from typing import Any
 from feedrate.loader.config import FetchSpec
 from feedrate.loader.jobs import BatchJob
 from feedrate.loader.subsets import unwrap
-from feedrate.protocols.batch_source import NO_SAMPLE, BatchSource
+from feedrate.protocols.batch_source import BatchSource
+from feedrate.protocols.tracked_keys import NO_SAMPLE
 
 _NAMED_KEYS = 16
 _FILE_LISTS = ("samples", "paths", "files", "image_paths", "filenames")

@@ -24,7 +24,7 @@ from feedrate.loader.workers.timed import TimedFetcher
 from feedrate.measure import cuda
 from feedrate.measure.batches import count_bytes
 from feedrate.measure.costs import BatchCost
-from feedrate.protocols.batch_source import NO_SAMPLE
+from feedrate.protocols.tracked_keys import NO_SAMPLE
 
 
 class InlineWorker:

@@ -23,7 +23,7 @@ from feedrate.loader.transport.channel import Channel
 from feedrate.loader.transport.private_tensors import TensorCopies
 from feedrate.loader.workers.server import CURRENT_SAMPLE_BLOCK, WorkerSpec, serve
 from feedrate.measure.costs import BatchCost
-from feedrate.protocols.batch_source import NO_SAMPLE
+from feedrate.protocols.tracked_keys import NO_SAMPLE
 from feedrate.system.processes import PROCESS_GONE
 from feedrate.system.spawning import (
     CloudpickleContext,

@@ -45,7 +45,7 @@ from feedrate.loader.workers.errors import PortableError
 from feedrate.loader.workers.isolation import TorchModes, files_of
 from feedrate.loader.workers.template import fork_template
 from feedrate.measure.costs import Stopwatch
-from feedrate.protocols.batch_source import NO_SAMPLE
+from feedrate.protocols.tracked_keys import NO_SAMPLE
 from feedrate.system.forking import unshare_file_positions
 from feedrate.system.processes import kill_when_closed
 from feedrate.system.stacks import frames_of

@@ -11,7 +11,7 @@ from feedrate.loader.transport.buffers import Arena
 from feedrate.loader.workers.server import stack_of
 from feedrate.measure.batches import count_bytes
 from feedrate.measure.costs import Stopwatch
-from feedrate.protocols.batch_source import NO_SAMPLE
+from feedrate.protocols.tracked_keys import NO_SAMPLE
 
 
 class ThreadWorker:

@@ -16,8 +16,8 @@ from feedrate.loader.workers.process import EncodedResult
 from feedrate.loader.workers.ray.host import ActorLost
 from feedrate.loader.workers.ray.shipment import Shipment
 from feedrate.loader.workers.server import WorkerSpec
-from feedrate.protocols.batch_source import NO_SAMPLE
 from feedrate.protocols.compact import expand_batch
+from feedrate.protocols.tracked_keys import NO_SAMPLE
 
 if TYPE_CHECKING:
     from feedrate.loader.workers.ray.actors import Actor, Claim
