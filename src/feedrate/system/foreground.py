@@ -7,17 +7,18 @@ the group blocks those signals, and says on request whether it got one too.
 
 import contextlib
 import ctypes
-import math
 import os
 import signal
 import subprocess
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NoReturn
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _GROUP_SECONDS = 0.05  # A scheduler signals each process in turn.
+_POLL_SECONDS = 0.02  # A blocking wait would miss a signal that another thread took.
 
 
 def run_in_foreground(
@@ -32,32 +33,32 @@ def run_in_foreground(
         n for name in _NAMES if signal.getsignal(n := getattr(signal, name)) != signal.SIG_IGN
     }
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, passed)
+    caught: deque[int] = deque()
+
+    def note(number: int, _: object) -> None:
+        caught.append(number)  # No more than this: one handler can interrupt another anywhere.
 
     def prepare() -> None:
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+        for number in passed:
+            signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     with _signal_listener() as got_it_too, contextlib.ExitStack() as afterwards:
         afterwards.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        for number in passed:  # Before the command starts, since other threads do not block them.
+            afterwards.callback(signal.signal, number, signal.signal(number, note))
         process = subprocess.Popen(
             command, env=environ, stdout=stdout, close_fds=False, preexec_fn=prepare
         )
-        caught: list[int] = []
-
-        def pass_on(number: int, _: object) -> None:
-            caught.append(number)
-            if len(caught) == 1:  # Otherwise this call has interrupted one that will see to it.
-                while caught:
-                    if not got_it_too(caught[0]):
-                        process.send_signal(caught[0])
-                    caught.pop(0)
-
-        for number in passed:
-            afterwards.callback(signal.signal, number, signal.signal(number, pass_on))
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        # A timeout makes it poll. A blocking wait would miss a signal that another thread took.
-        return process.wait(timeout=math.inf)
+        while process.poll() is None:
+            if not caught:
+                time.sleep(_POLL_SECONDS)
+            elif not got_it_too(number := caught.popleft()):
+                process.send_signal(number)
+        return process.returncode
 
 
 def exit_like(status: int) -> NoReturn:
