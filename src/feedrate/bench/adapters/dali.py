@@ -241,15 +241,6 @@ def graph(
     return index, normalise(image, mirror=flip), *rest
 
 
-def as_array(output: Any) -> Any:
-    """Share a batch as an array, or on a GPU as a tensor. DLPack orders the two streams."""
-    from nvidia.dali.tensors import TensorListGPU
-    from torch.utils.dlpack import from_dlpack
-
-    share: Any = from_dlpack if isinstance(output, TensorListGPU) else np.from_dlpack
-    return share(output.as_tensor())
-
-
 class DALILoader:
     """One pipeline for all epochs, so that it works ahead across their ends."""
 
@@ -265,27 +256,30 @@ class DALILoader:
         self._order_seed, self._done, self._in_epoch = order_seed, done, False
 
     def __iter__(self) -> Iterator[Any]:
+        from torch.utils.dlpack import from_dlpack
+
         if self._in_epoch:  # A pipeline cannot be rewound, so a break needs a new one.
             self._start(random.Random(self._order_seed).getrandbits(31))
         data, pipeline, self._in_epoch = self._data, self._pipeline, True
         for left in range(self._share - self._done, 0, -data.batch_size):
-            outputs = pipeline.run()
-            indices, *arrays = (as_array(out)[:left] for out in outputs)
+            # DLPack shares the memory, and on a GPU it orders the two streams.
+            indices, *tensors = (from_dlpack(out.as_tensor())[:left] for out in pipeline.run())
             self._done += len(indices)
-            yield self._batch(indices[:, 0].tolist(), arrays)
+            yield self._batch(indices[:, 0].tolist(), tensors)
         self._done, self._in_epoch = 0, False
 
-    def _batch(self, indices: list[int], arrays: list[Any]) -> Any:
+    def _batch(self, indices: list[int], tensors: list[Any]) -> Any:
         import torch
 
-        data, images = self._data, torch.as_tensor(arrays[0])
+        data, (images, *others) = self._data, tensors
         if data.task == "detection":
+            windows, flips = (each.numpy() for each in others)
             return images, [
-                follow_window(data, *each) for each in zip(indices, *arrays[1:], strict=True)
+                follow_window(data, *each) for each in zip(indices, windows, flips, strict=True)
             ]
         if data.task == "segmentation":
-            return images, torch.from_numpy(arrays[1][..., 0])
-        views = list(map(torch.as_tensor, arrays)) if data.recipe.has_several_views else images
+            return images, others[0][..., 0]
+        views = tensors if data.recipe.has_several_views else images
         return views, torch.from_numpy(self._labels[indices])
 
     def state_dict(self) -> dict[str, Any]:
