@@ -96,16 +96,21 @@ def measure(workload: Workload, grid: list[Row]) -> Row:
 
 
 def reference(result: Row) -> Row:
-    best = (row for name, row in result["rows"].items() if name.startswith("grid"))
-    return max(best, key=lambda row: statistics.median(row["speeds"]))
+    best = [row for name, row in result["rows"].items() if name.startswith("grid")]
+    if not (timed := [row for row in best if all(row["speeds"])]):
+        sys.exit("Each of the grid's best settings failed a timing. Run reference_grid.py again.")
+    return max(timed, key=lambda row: statistics.median(row["speeds"]))
 
 
 def misses(result: Row) -> list[str]:
     found = []
     for own in OWN:
-        row = result["rows"][f"auto from {own}"]
+        row, own_row = result["rows"][f"auto from {own}"], result["rows"][f"own {own}"]
+        if not all(row["speeds"] + own_row["speeds"]):
+            found.append(f"from {own} workers: a timing failed")
+            continue
         to_grid = speed_ratio(row["speeds"], reference(result)["speeds"])
-        to_own = speed_ratio(row["speeds"], result["rows"][f"own {own}"]["speeds"])
+        to_own = speed_ratio(row["speeds"], own_row["speeds"])
         checks = {
             "behind the grid": to_grid.value < 0.95 and to_grid.differs,
             "took too long": row["seconds"] > result["grid_seconds"] / 10,
