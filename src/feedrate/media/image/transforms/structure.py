@@ -123,8 +123,8 @@ def find_geometric_step(transform: Any, depth: int = 0) -> str | None:
         return albumentations.moving_step(transform)
     is_function = inspect.isfunction(transform)
     for kind in [transform] if is_function else type(transform).__mro__:
-        is_librarys = str(kind.__module__).startswith(("torchvision", "timm."))
-        if is_librarys and _GEOMETRIC.search(kind.__name__):
+        is_from_library = str(kind.__module__).startswith(("torchvision", "timm."))
+        if is_from_library and _GEOMETRIC.search(kind.__name__):
             return name_of(transform)
     if depth == MAX_DEPTH:
         return None
