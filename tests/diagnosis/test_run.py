@@ -186,11 +186,13 @@ def test_a_stateful_loader_is_seen_and_still_resumes(tmp_path):
     assert found["stages"][0]["stage"] == "read"
 
 
-LISTENER = """
-import signal, sys, time
-signal.signal(signal.SIGINT, lambda *_: print("got", flush=True))
+# A handler cannot print while `print` runs, and a signal just before a sleep does not end it.
+LISTENER = r"""
+import os, signal, time
+signal.signal(signal.SIGINT, lambda *_: os.write(1, b"got\n"))
 print("ready", flush=True)
-time.sleep(60)
+for _ in range(6000):
+    time.sleep(0.01)
 """
 
 

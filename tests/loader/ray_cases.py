@@ -335,7 +335,7 @@ TRAINER = """
             time.sleep(0.01)
             return os.getpid(), os.getppid()
 
-    signal.signal(signal.SIGTERM, lambda *_: print("its own handler", flush=True))
+    signal.signal(signal.SIGTERM, lambda *_: os.write(1, b"its own handler\\n"))
     before, seen = dict(os.environ), set()
     batches = iter(feedrate.DataLoader(Places(), None, num_workers={workers}, worker_method="ray"))
     while len(seen) < 2 * {workers}:
