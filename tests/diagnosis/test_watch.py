@@ -2,11 +2,12 @@ import copy
 import json
 import pickle
 import sys
+import threading
 import time
 import traceback
 import weakref
 from itertools import count
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -55,12 +56,23 @@ def test_watching_changes_nothing(kind, options):
     assert sys.getswitchinterval() == pytest.approx(interval, rel=0.01)
 
 
+@pytest.fixture
+def ticking(monkeypatch):
+    """Each reading of the clock adds 2 ms. Earlier tests' profilers may still read the real one."""
+    ticks, ours = count(step=0.002), threading.get_ident()
+
+    def now():
+        return next(ticks) if threading.get_ident() == ours else time.perf_counter()
+
+    monkeypatch.setattr(sampling, "time", Mock(wraps=time, perf_counter=now))
+
+
 def look(sampler, frames, tick):
     if ended := sampler._time_sample(frames, tick):
         sampler._note_if_slow(ended)
 
 
-def test_a_sample_is_not_charged_for_the_slower_looks_after_its_batch(tmp_path, monkeypatch):
+def test_a_sample_is_not_charged_for_the_slower_looks_after_its_batch(tmp_path, ticking):
     class Looked:
         def __getitem__(self, index):
             for _ in range(2):
@@ -68,13 +80,12 @@ def test_a_sample_is_not_charged_for_the_slower_looks_after_its_batch(tmp_path, 
 
     sampler = sampling._ThreadProfiler(sampling.Profiler(tmp_path, 0))
     sampler._work.batches = 1
-    monkeypatch.setattr(sampling, "time", SimpleNamespace(perf_counter=count(step=0.002).__next__))
     Looked()[7]
     look(sampler, [], 0.05)
     assert list(sampler._work.slowest.values()) == [pytest.approx(0.004)]
 
 
-def test_a_sample_that_a_batch_source_fills_is_timed_under_its_outer_key(tmp_path, monkeypatch):
+def test_a_sample_that_a_batch_source_fills_is_timed_under_its_outer_key(tmp_path, ticking):
     class Filled(Noisy, feedrate.BatchSource):
         def fill_batch(self, keys, allocate):
             for key in keys:
@@ -85,7 +96,6 @@ def test_a_sample_that_a_batch_source_fills_is_timed_under_its_outer_key(tmp_pat
 
     sampler = sampling._ThreadProfiler(sampling.Profiler(tmp_path, 0))
     sampler._work.batches = 1
-    monkeypatch.setattr(sampling, "time", SimpleNamespace(perf_counter=count(step=0.002).__next__))
     list(feedrate.DataLoader(Filled() + Filled(), batch_sampler=[[1, 70, 71, 2]]))
     assert sampler._work.slowest == {"sample 71": pytest.approx(0.01)}
 
